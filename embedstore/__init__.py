@@ -1,0 +1,56 @@
+"""Classify a pile of images without training. The names below are the whole public API."""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from embedstore.errors import EmbedstoreError, SpaceMismatch
+
+if TYPE_CHECKING:
+    from embedstore.jobs.classify import ClassifySummary, classify
+    from embedstore.jobs.encode import EncodeSummary, encode_images
+    from embedstore.jobs.evaluate import Evaluation, evaluate
+    from embedstore.jobs.info import IndexInfo, StoreInfo, info
+    from embedstore.jobs.prototypes import PrototypeSummary, build_prototypes
+    from embedstore.jobs.sql import sql
+
+__all__ = [
+    "ClassifySummary",
+    "EmbedstoreError",
+    "EncodeSummary",
+    "Evaluation",
+    "IndexInfo",
+    "PrototypeSummary",
+    "SpaceMismatch",
+    "StoreInfo",
+    "build_prototypes",
+    "classify",
+    "encode_images",
+    "evaluate",
+    "info",
+    "sql",
+]
+
+# Each job is imported when first used, so that none pays for, or even needs, the libraries of another.
+_JOBS = {
+    "classify": ("classify", "ClassifySummary"),
+    "encode": ("encode_images", "EncodeSummary"),
+    "evaluate": ("evaluate", "Evaluation"),
+    "info": ("info", "IndexInfo", "StoreInfo"),
+    "prototypes": ("build_prototypes", "PrototypeSummary"),
+    "sql": ("sql",),
+}
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for job, names in _JOBS.items():
+            if name in names:
+                return getattr(importlib.import_module(f"embedstore.jobs.{job}"), name)
+        raise AttributeError(f"module 'embedstore' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

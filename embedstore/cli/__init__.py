@@ -1,0 +1,70 @@
+"""The command line: each command parses its options, makes one call of the library and prints the result."""
+
+import logging
+import os
+import signal
+import sys
+
+import click
+
+from embedstore.cli import analyse, encode, prototypes
+from embedstore.cli.output import StderrHandler, one_line
+from embedstore.errors import EmbedstoreError, first_line
+
+
+class InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=InOrder, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="embedstore")
+def cli() -> None:
+    """Classify a pile of images without training.
+
+    \b
+      embedstore encode-images photos --out store --labels folders
+      embedstore build-prototypes --store store --out index
+      embedstore classify store --index index --out predictions.parquet
+      embedstore evaluate predictions.parquet
+    """
+
+
+for command in (
+    encode.encode_images,
+    prototypes.build_prototypes,
+    analyse.classify,
+    analyse.evaluate,
+    analyse.sql,
+    analyse.info,
+):
+    cli.add_command(command)
+
+
+def main() -> None:
+    log = logging.getLogger("embedstore")
+    log.addHandler(StderrHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice is as good as Ctrl-C
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """The exit status. A mistake is one line; a bug keeps its traceback."""
+    try:
+        return int(cli.main(arguments, "embedstore", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        message, status = error.format_message(), error.exit_code
+    except click.Abort:
+        message, status = "Interrupted. What was finished is saved, and the same command goes on from there.", 130
+    except EmbedstoreError as error:
+        message, status = str(error), 1
+    except OSError as error:
+        message, status = f"{error.filename}: {first_line(error)}" if error.filename else first_line(error), 1
+    click.echo(f"Error: {one_line(message)}", err=True)
+    return status

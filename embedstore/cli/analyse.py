@@ -1,0 +1,74 @@
+"""The commands that give answers and say how good they are."""
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+import embedstore
+from embedstore.cli.evaluation import show_evaluation
+from embedstore.cli.output import format_option, one_line, progress_bar, show
+
+labels_option = click.option("--labels", metavar="folders|FILE", help="True classes, in place of the stored ones.")
+
+
+@click.command()
+@click.argument("store")
+@click.option("--index", metavar="INDEX", required=True)
+@click.option("--out", metavar="PREDICTIONS.parquet", required=True)
+@click.option("--top-k", default=5, show_default=True, help="How many classes to keep for each image.")
+@click.option("--min-probability", type=float, metavar="P", help="Below this, an answer is not accepted.")
+def classify(**options: Any) -> None:
+    """Find each stored image's nearest classes.
+
+    \b
+      embedstore classify store --index index --out predictions.parquet
+    """
+    with progress_bar("parts") as progress:
+        summary = embedstore.classify(**options, progress=progress)
+    accepted = f", {summary.accepted:,} accepted" if summary.accepted < summary.images else ""
+    click.echo(f"{summary.images:,} images classified among {summary.classes:,} classes{accepted}")
+
+
+@click.command()
+@click.argument("predictions", metavar="PREDICTIONS.parquet...", nargs=-1, required=True)
+@labels_option
+@format_option
+def evaluate(style: str, **options: Any) -> None:
+    """Say how each class did. Several files are set side by side, with a paired test.
+
+    \b
+      embedstore evaluate one-prompt.parquet eighty-prompts.parquet
+    """
+    show_evaluation(embedstore.evaluate(**options), style)
+
+
+@click.command()
+@click.argument("query")
+@click.option("--store", metavar="STORE", help="For the views embeddings and failures.")
+@click.option("--predictions", metavar="FILE", help="For the views predictions, class_accuracy and confusion.")
+@format_option
+def sql(style: str, **options: Any) -> None:
+    """Run a DuckDB query.
+
+    \b
+      embedstore sql "SELECT prediction, count(*) FROM predictions GROUP BY 1" --predictions predictions.parquet
+    """
+    show(embedstore.sql(**options), style)
+
+
+@click.command()
+@click.argument("location", metavar="STORE|INDEX")
+def info(location: str) -> None:
+    """Describe a store or an index.
+
+    \b
+      embedstore info store
+    """
+    for name, value in asdict(embedstore.info(location)).items():
+        if isinstance(value, dict):
+            value = [f"{key} ({count:,})" for key, count in value.items()]
+        if isinstance(value, list):
+            value = f"{len(value):,}{': ' * bool(value)}{', '.join(value[:4])}{', ...' * (len(value) > 4)}"
+        if value is not None:
+            click.echo(f"{name:<16} {one_line(str(value))}")

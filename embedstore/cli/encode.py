@@ -1,0 +1,54 @@
+"""The commands that write a store."""
+
+import ctypes
+import platform
+from typing import Any
+
+import click
+
+import embedstore
+from embedstore.cli.output import progress_bar
+from embedstore.models import PRECISIONS
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and then takes a page fault for every 4 kB of the next.
+
+    The setting is for the whole process, so it is the command's to make and not the library's.
+    """
+    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 1 << 30)
+        mallopt(M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(M_ARENA_MAX, 1)  # other threads' arenas are made of 64 MB pieces that heed neither setting
+
+
+@click.command("encode-images")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("--out", metavar="STORE", required=True, help="The store to create or bring up to date.")
+@click.option("--model", metavar="M", help="A Hugging Face name or a folder. Default: the store's, or SigLIP 2.")
+@click.option("--labels", metavar="folders|FILE", help="True classes: the images' folders, or a table of path, label.")
+@click.option("--device", metavar="D", default="auto", help="cpu, cuda, mps, a list such as cuda:0,cuda:1, or all.")
+@click.option("--precision", type=click.Choice(PRECISIONS), default="auto", help="float32 is the exact, slow path.")
+@click.option("--fast", is_flag=True, help="Trade a little accuracy for speed. A run without it encodes these again.")
+@click.option("--compile", is_flag=True, help="Run the model through torch.compile, with CUDA graphs on a GPU.")
+@click.option("--ray", metavar="ADDRESS", help="Encode on this Ray cluster, one worker for each GPU.")
+@click.option("--prune", is_flag=True, help="Remove the rows of images that are no longer in these sources.")
+@click.option("--strict", is_flag=True, help="Exit with an error if any image failed.")
+def encode_images(**options: Any) -> None:
+    """Encode what is new or changed in the sources.
+
+    A source is a folder, an image, a tar or zip file, a Hugging Face Parquet file or a manifest, on disk or at s3://.
+    Globs and {000..127} ranges are expanded. After any interruption, run the same command again.
+
+    \b
+      embedstore encode-images photos --out store --labels folders
+    """
+    keep_freed_memory()
+    with progress_bar("images") as progress:
+        summary = embedstore.encode_images(**options, progress=progress)
+    always, if_any = ["encoded", "unchanged", "reused", "failed"], ["relabelled", "moved", "pruned"]
+    shown = always + [name for name in if_any if getattr(summary, name)]
+    click.echo(", ".join(f"{getattr(summary, name):,} {name}" for name in shown))

@@ -1,0 +1,73 @@
+"""An evaluation, laid out for reading."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from embedstore.cli.output import interval, one_line, percent, points, show_csv, show_json, show_table
+
+if TYPE_CHECKING:
+    from embedstore import Evaluation
+
+Records = list[dict[str, Any]]
+
+
+def show_evaluation(evaluation: "Evaluation", style: str) -> None:
+    overall, classes = evaluation.overall.to_pylist(), evaluation.classes.to_pylist()
+    if style == "json":
+        show_json(vars(evaluation) | {"overall": overall, "classes": classes})
+    elif style == "csv":  # one table, in which a run's own row is the one without a label
+        rows = [*classes, *(row | {"accuracy": row["top1"]} for row in overall)]
+        header = [name for name in classes[0] | overall[0] if name != "top1"]
+        show_csv(header, [[row.get(name) for name in header] for row in rows])
+    else:
+        (_show_classes if len(overall) == 1 else _show_side_by_side)(classes)
+        click.echo()
+        _show_overall(overall)
+
+
+def _title(row: dict[str, Any]) -> str:
+    """The id, and the name too where the id does not say it."""
+    letters = ["".join(filter(str.isalnum, row[key].lower())) for key in ("label", "name")]
+    return str(row["label"]) if letters[0] in letters[1] else f"{row['label']} ({row['name']})"
+
+
+def _show_classes(classes: Records) -> None:
+    show_table(
+        ["class", "images", "accuracy", "95% interval", "precision", "most mistaken for"],
+        [
+            [
+                *(_title(row), row["count"], percent(row["accuracy"]), interval(row), percent(row["precision"])),
+                f"{row['mistaken_for']} ({row['mistaken_count']})" if row["mistaken_count"] else "",
+            ]
+            for row in classes
+        ],
+    )
+
+
+def _show_side_by_side(classes: Records) -> None:
+    header, rows = ["class", "images"], dict[str, list[object]]()
+    for row in classes:
+        later = row["difference"] is not None
+        if row["label"] == classes[0]["label"]:
+            header += [row["run"], "difference"][: 1 + later]
+        cells = rows.setdefault(row["label"], [_title(row), row["count"]])
+        cells += [percent(row["accuracy"]), points(row["difference"])][: 1 + later]
+    show_table(header, list(rows.values()))
+
+
+def _show_overall(overall: Records) -> None:
+    shares = {"top5": "top-5", "mean_per_class": "mean per class"}
+    if any(row["coverage"] < 1 for row in overall):
+        shares |= {"coverage": "coverage", "accepted_accuracy": "accuracy if accepted"}
+    show_table(
+        ["run", "images", "top-1", "95% interval", *shares.values()],
+        [
+            [row["run"], row["count"], percent(row["top1"]), interval(row), *(percent(row[key]) for key in shares)]
+            for row in overall
+        ],
+    )
+    for row in overall[1:]:
+        verdict = "more than chance" if row["p_value"] < 0.05 else "could be chance"
+        comparison = f"{row['run']} against {overall[0]['run']}: {points(row['difference'])} points"
+        click.echo(f"\n{one_line(comparison)}, {verdict} (McNemar's exact test, p = {row['p_value']:.2g})")

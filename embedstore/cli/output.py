@@ -1,0 +1,123 @@
+"""Results as tables, CSV or JSON on stdout; progress and warnings on stderr."""
+
+import csv
+import decimal
+import json
+import logging
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+Rows = Sequence[Sequence[Any]]
+
+format_option = click.option(
+    "--format", "style", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True
+)
+
+
+class StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + one_line(record.getMessage()), file=sys.stderr)
+
+
+@contextmanager
+def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
+    """Appears with the first report. In a log file it is redrawn only twice a minute."""
+    bars: list[tqdm[Any]] = []
+
+    def report(done: int, total: int | None) -> None:
+        if not bars:
+            interval = 0.2 if sys.stderr.isatty() else 30
+            bars.append(tqdm(unit=f" {unit}", mininterval=interval, miniters=1, delay=1, leave=False, smoothing=0.1))
+        bars[0].total = total
+        bars[0].update(done - bars[0].n)
+
+    try:
+        yield report
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+def one_line(text: str) -> str:
+    """A file's name may hold a line break or a terminal's escape code."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def show(table: Any, style: str) -> None:
+    """Any Arrow table."""
+    header, rows = table.column_names, list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+    if style == "json":
+        show_json([dict(zip(header, row, strict=True)) for row in rows])
+    elif header:
+        (show_csv if style == "csv" else show_table)(header, rows)
+
+
+def show_table(header: Sequence[str], rows: Rows) -> None:
+    cells = [[one_line(name) for name in header], *([_cell(value) for value in row] for row in rows)]
+    columns = list(zip(*cells, strict=True))
+    widths = [max(map(len, column)) for column in columns]
+    numeric = [all(re.fullmatch(r"[-+<\d.,e% ]*", cell) for cell in column[1:]) for column in columns]
+    cells.insert(1, ["-" * width for width in widths])
+    for row in cells:
+        padded = (
+            cell.rjust(n) if right else cell.ljust(n) for cell, n, right in zip(row, widths, numeric, strict=True)
+        )
+        click.echo("  ".join(padded).rstrip())
+
+
+def show_csv(header: Sequence[str], rows: Rows) -> None:
+    csv.writer(sys.stdout, lineterminator="\n").writerows(
+        [_csv_cell(value) for value in row] for row in (header, *rows)
+    )
+
+
+def show_json(value: object) -> None:
+    click.echo(json.dumps(_plain(value), indent=2, ensure_ascii=False))
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.1f}%"
+
+
+def points(difference: float | None) -> str:
+    return "" if difference is None else f"{100 * difference:+.1f}"
+
+
+def interval(row: Mapping[str, Any]) -> str:
+    return f"{100 * row['low']:.1f}-{100 * row['high']:.1f}"
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list | dict):
+        text = json.dumps(_plain(value), ensure_ascii=False)
+        return one_line(text if len(text) <= 100 else f"{text[:97]}...")
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else one_line(str(value))
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, list | dict):
+        return json.dumps(_plain(value), ensure_ascii=False)
+    # A spreadsheet would run a file named =cmd(...) as a formula. The apostrophe is its own mark for text.
+    is_formula = isinstance(value, str) and re.match(r"[=@\t\r]|[-+](?![\d.]*$)", value)
+    return f"'{value}" if is_formula else value
+
+
+def _plain(value: object) -> object:
+    """What JSON can hold."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, decimal.Decimal):
+        return int(value) if value == int(value) else float(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,0 +1,77 @@
+"""DuckDB over our files, and the SQL that says how each class did."""
+
+import glob
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import duckdb
+import pyarrow as pa
+
+from embedstore.errors import EmbedstoreError, first_line
+from embedstore.storage import storage_for
+
+# Over a view `confusion(label, prediction, count)`. low and high bound the 95% Wilson interval.
+CLASS_ACCURACY = """
+WITH truth AS (
+    SELECT label,
+           sum(count)::BIGINT AS count,
+           coalesce(sum(count) FILTER (prediction = label), 0)::BIGINT AS correct,
+           first(prediction ORDER BY count DESC, prediction) FILTER (prediction <> label) AS mistaken_for,
+           coalesce(max(count) FILTER (prediction <> label), 0) AS mistaken_count
+    FROM confusion GROUP BY label
+), claimed AS (
+    SELECT prediction AS label, sum(count) AS predicted FROM confusion GROUP BY prediction
+)
+SELECT label, count, correct,
+       correct / count AS accuracy,
+       wilson(correct, count, -1.959964) AS low,
+       wilson(correct, count, 1.959964) AS high,
+       correct / predicted AS precision,
+       mistaken_for, mistaken_count
+FROM truth LEFT JOIN claimed USING (label)
+ORDER BY label
+"""
+
+WILSON = """
+CREATE MACRO wilson(hits, n, z) AS least(1, greatest(0,
+    (hits + z::DOUBLE * z / 2 + z * sqrt(hits::DOUBLE * (n - hits) / n + z::DOUBLE * z / 4)) / (n + z::DOUBLE * z)
+))
+"""
+
+
+class Database:
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self.connection = connection
+
+    def add_parquet(self, view: str, files: Sequence[str]) -> None:
+        if files[0].startswith("s3://") and not self.connection.filesystem_is_registered("s3"):
+            # Through s3fs, so that DuckDB has the same settings as everything else and downloads no extension.
+            self.connection.register_filesystem(storage_for(files[0]).filesystem)  # type: ignore[attr-defined]
+        self.connection.read_parquet([glob.escape(file) for file in files], hive_partitioning=False).create_view(view)
+
+    def add_texts(self, view: str, **columns: Sequence[str]) -> None:
+        self.connection.register(view, pa.table({name: pa.array(each, pa.string()) for name, each in columns.items()}))
+
+    def query(self, sql: str, parameters: Sequence[object] = ()) -> pa.Table:
+        """The last statement's result, which for one such as COPY has no columns."""
+        result = self.connection.sql(sql, params=parameters or None)
+        return pa.table({}) if result is None else result.to_arrow_table()
+
+
+@contextmanager
+def connect(*, memory_limit: str | None = None) -> Iterator[Database]:
+    with tempfile.TemporaryDirectory(prefix="embedstore-") as spill, duckdb.connect() as connection:
+        connection.execute("SET temp_directory = ?", [spill])
+        connection.execute("SET autoinstall_known_extensions = false; SET enable_progress_bar = false")
+        connection.execute("SET python_enable_replacements = false; SET enable_external_file_cache = false")
+        if memory_limit:  # each thread needs its own share of it
+            connection.execute("SET memory_limit = ?", [memory_limit])
+            connection.execute(
+                "SET threads = least(4, current_setting('threads')); SET preserve_insertion_order = false"
+            )
+        connection.execute(WILSON)
+        try:
+            yield Database(connection)
+        except duckdb.Error as error:
+            raise EmbedstoreError(first_line(error)) from error

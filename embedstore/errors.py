@@ -1,0 +1,28 @@
+"""The errors that a user can put right. Any other exception is a bug and keeps its traceback."""
+
+from collections.abc import Collection
+
+
+class EmbedstoreError(Exception):
+    """Says, in one line, what was found, what was expected and what to do."""
+
+
+class SpaceMismatch(EmbedstoreError):
+    """Vectors of two different models were about to be mixed or compared."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut to fit in one of ours."""
+    text = (error.strerror if isinstance(error, OSError) else None) or str(error)
+    return text.strip().partition("\n")[0] or type(error).__name__
+
+
+def a_few(names: Collection[str], limit: int = 3) -> str:
+    """`'a', 'b', 'c' and 7 more`, for a message."""
+    shown = ", ".join(repr(name) for name, _ in zip(names, range(limit), strict=False))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def check_choice(option: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise EmbedstoreError(f"{option} is {value!r}. Choose one of: {', '.join(choices)}.")

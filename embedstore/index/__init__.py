@@ -1,0 +1,1 @@
+"""INDEX: from class names and templates to prototypes, and from prototypes to answers."""

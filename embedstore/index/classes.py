@@ -1,0 +1,87 @@
+"""The classes to choose among: an id, which labels are matched with, and the names that the model is shown."""
+
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from embedstore.errors import EmbedstoreError, a_few
+from embedstore.index.published import wordnet_names
+from embedstore.storage import Location, absolute
+from embedstore.store.reader import Store
+from embedstore.tables import read_lines, read_rows
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Class:
+    id: str
+    names: tuple[str, ...]
+
+
+def gather_classes(file: Location | None, given: Sequence[str], store: Store | None) -> list[Class]:
+    """Those of the file and those given; with neither, the store's labels."""
+    classes = [*(_read(absolute(file)) if file else []), *map(_from_names, given)]
+    if file and not classes:
+        raise EmbedstoreError(f"{file} lists no class.")
+    if not classes and store:
+        labels = {label for part in store.scan(["label"]) for label in part["label"].unique().drop_null().to_pylist()}
+        classes = [Class(label, (_folder_words(label),)) for label in sorted(labels)]
+    if not classes:
+        found = f"{store.root} has no labels to take classes from" if store else "No class is given"
+        raise EmbedstoreError(f"{found}. Name the classes with --class or --classes.")
+    _check(classes)
+    return classes
+
+
+def words(name: str) -> str:
+    """`AnnualCrop`, `golf_ball`, `017.Cardinal` or `n01440764` as one would say it. Other names are left alone."""
+    if re.fullmatch(r"n\d{8}", name):
+        return wordnet_names().get(name, name)
+    if " " in name:
+        return name
+    spoken = re.sub(r"^(n\d{8}[-_]|\d+\.)(?=[^\W\d])", "", name)
+    spoken = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", spoken).replace("_", " ")
+    return " ".join(spoken.lower().split()) if spoken != name and spoken.strip() else name
+
+
+def _folder_words(label: str) -> str:
+    return " ".join(words(folder) for folder in label.split("/")).lower()
+
+
+def _split(names: str) -> list[str]:
+    return [name for name in map(str.strip, names.split("|")) if name]
+
+
+def _from_names(text: str) -> Class:
+    if not (names := _split(text)):
+        raise EmbedstoreError(f"The class {text!r} has no name.")
+    return Class(names[0], tuple(map(words, names)))
+
+
+def _read(file: str) -> Iterator[Class]:
+    if file.lower().endswith(".txt"):
+        lines = list(read_lines(file))
+        if not (lines and re.fullmatch(r"id\s*[,;\t]\s*name", lines[0], re.IGNORECASE)):  # a table after all
+            yield from map(_from_names, lines)
+            return
+    for class_id, names in read_rows(file, [("id",), ("name",)]):
+        if not class_id or not _split(names):
+            raise EmbedstoreError(f"{file} has a row with the id {class_id!r} and the name {names!r}. It needs both.")
+        yield Class(class_id, tuple(_split(names)))
+
+
+def _check(classes: Sequence[Class]) -> None:
+    if repeated := [class_id for class_id, rows in Counter(each.id for each in classes).items() if rows > 1]:
+        raise EmbedstoreError(f"Listed twice: {a_few(repeated)}. Give a class one row, with its names joined by |.")
+    owners = defaultdict(list)
+    for each in classes:
+        for name in {name.casefold() for name in each.names}:
+            owners[name].append(each.id)
+    for name, ids in owners.items():
+        if len(ids) > 1:
+            log.warning("The classes %s share the name %r, so the model cannot tell them apart.", a_few(ids), name)
+    if numbers := [each.id for each in classes if all(re.fullmatch(r"n?\d+", name) for name in each.names)]:
+        log.warning("The model is shown only a number for %s. A table of id and name can name them.", a_few(numbers))

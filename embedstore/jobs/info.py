@@ -1,0 +1,78 @@
+"""info: what a store or an index holds."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from embedstore.errors import EmbedstoreError
+from embedstore.index.prototypes import Index, is_index, read_index
+from embedstore.parquet import read_parquet
+from embedstore.storage import Location, absolute
+from embedstore.store.reader import Store, parquet_files
+
+
+@dataclass(frozen=True)
+class StoreInfo:
+    model: str
+    revision: str | None
+    space_id: str
+    dimension: int
+    images: int
+    failures: int
+    parts: int
+    sources: dict[str, int]
+    """Images by source, most first. `labels` and `encoders` likewise."""
+    labels: dict[str, int]
+    encoders: dict[str, int]
+
+
+@dataclass(frozen=True)
+class IndexInfo:
+    model: str
+    revision: str | None
+    space_id: str
+    dimension: int
+    classes: list[str]
+    backgrounds: list[str]
+    templates: list[str]
+    temperature: float
+    min_probability: float
+    fitted_on: int
+    """The number of labelled images that shaped it."""
+
+
+def info(location: Location) -> StoreInfo | IndexInfo:
+    """Describe a store or an index."""
+    if store := Store.find(location):
+        return _of_store(store)
+    if is_index(absolute(location)):
+        return _of_index(read_index(location))
+    raise EmbedstoreError(f"{location} is neither a store nor an index: it has no embeddings/ and no classes.parquet.")
+
+
+def _of_store(store: Store) -> StoreInfo:
+    counts: dict[str, Counter[str]] = {"source": Counter(), "label": Counter(), "encoder": Counter()}
+    for part in store.scan(list(counts)):
+        for column, counter in counts.items():
+            counter.update(
+                {row["values"]: row["counts"] for row in part[column].drop_null().value_counts().to_pylist()}
+            )
+    space = store.space
+    failures = sum(len(read_parquet(file, ["uri"])) for file in parquet_files(f"{store.root}/failures"))
+    return StoreInfo(
+        *(space.model, space.revision, space.id, space.dimension),
+        *(counts["source"].total(), failures, len(store.parts)),
+        *(dict(counter.most_common()) for counter in counts.values()),
+    )
+
+
+def _of_index(index: Index) -> IndexInfo:
+    space = index.space
+    return IndexInfo(
+        *(space.model, space.revision, space.id, space.dimension),
+        classes=index.class_ids,
+        backgrounds=[name for name, background in zip(index.names, index.background, strict=True) if background],
+        templates=index.templates,
+        temperature=index.temperature,
+        min_probability=index.min_probability,
+        fitted_on=sum(map(len, index.fitted_on.values())),
+    )

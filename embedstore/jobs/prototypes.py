@@ -1,0 +1,77 @@
+"""build-prototypes: class names and templates to an index."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedstore.errors import a_few, check_choice
+from embedstore.index.classes import gather_classes
+from embedstore.index.ensemble import ensemble, prompts_of
+from embedstore.index.prototypes import Index, write_index
+from embedstore.index.templates import gather_templates
+from embedstore.models import PRECISIONS
+from embedstore.models.checkpoint import DEFAULT_MODEL, checkpoint_for, open_checkpoint
+from embedstore.models.prompts import PromptEncoder
+from embedstore.storage import Location, listed
+from embedstore.store.reader import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PrototypeSummary:
+    classes: int
+    templates: int
+    prompts: int
+    encoded: int
+    """The prompts that were not in the cache."""
+
+
+def build_prototypes(
+    *,
+    out: Location,
+    classes: Location | None = None,
+    class_names: Sequence[str] = (),
+    store: Location | None = None,
+    templates: Location | None = None,
+    template: Sequence[str] = (),
+    model: Location | None = None,
+    average: str = "unit",
+    device: str = "auto",
+    precision: str = "auto",
+    progress: Callable[[int, int], None] | None = None,
+) -> PrototypeSummary:
+    """Write the index `out`, with a prototype for each class: the mean of its names in every template.
+
+    The classes are those of the file `classes` and of `class_names`, or else the labels of `store`, which also
+    decides the model. `templates` is a set's name or a file, and `template` adds single ones.
+    """
+    check_choice("average", average, ("unit", "raw"))
+    check_choice("precision", precision, PRECISIONS)
+    opened = Store.open(store) if store else None
+    chosen = gather_classes(classes, listed(class_names), opened)
+    texts = gather_templates(templates, listed(template))
+    name = None if model is None else str(model)
+    checkpoint = (
+        checkpoint_for(opened.space, name, holder=opened.root) if opened else open_checkpoint(name or DEFAULT_MODEL)
+    )
+
+    examples = [prompts_of([each], [texts[n % len(texts)]])[0] for n, each in enumerate(chosen[:3])]
+    log.info("Prompts such as %s", a_few(examples))
+    encoder = PromptEncoder(checkpoint, device=device, precision=precision)
+    index = Index(
+        checkpoint.space,
+        ids=[each.id for each in chosen],
+        names=["|".join(each.names) for each in chosen],
+        prototypes=ensemble(chosen, texts, encoder, raw=average == "raw", progress=progress),
+        bias=np.zeros(len(chosen), np.float32),
+        background=np.zeros(len(chosen), bool),
+        templates=texts,
+        temperature=encoder.temperature,
+    )
+    write_index(index, out)
+    return PrototypeSummary(
+        len(chosen), len(texts), sum(len(each.names) for each in chosen) * len(texts), encoder.encoded
+    )

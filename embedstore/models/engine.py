@@ -1,0 +1,101 @@
+"""The arithmetic: which device, which precision, and that pair's fastest kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from embedstore.errors import EmbedstoreError, check_choice, first_line
+
+Layer = Callable[[Tensor], Tensor]
+
+# transformers' name -> the function, and oneDNN's name and algorithm where it can fuse it into the product.
+ACTIVATIONS: dict[str, tuple[Layer, tuple[str, str] | None]] = {
+    "none": (lambda x: x, ("none", "")),
+    "gelu": (F.gelu, ("gelu", "none")),
+    "gelu_new": (partial(F.gelu, approximate="tanh"), ("gelu", "tanh")),
+    "gelu_pytorch_tanh": (partial(F.gelu, approximate="tanh"), ("gelu", "tanh")),
+    "quick_gelu": (lambda x: x * torch.sigmoid(1.702 * x), None),
+}
+
+
+@dataclass(frozen=True)
+class Engine:
+    device: torch.device
+    dtype: torch.dtype  # of the matrix products
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: str = "auto") -> "Engine":
+        where = find_device(device)
+        if precision != "auto":
+            return cls(where, getattr(torch, precision))
+        if where.type != "cpu":
+            return cls(where, torch.float16)
+        return cls(where, torch.bfloat16 if _has_bfloat16_units() else torch.float32)
+
+    def __str__(self) -> str:
+        return f"torch-{self.device.type}/{str(self.dtype).removeprefix('torch.')}"
+
+    @property
+    def stream_dtype(self) -> torch.dtype:
+        """Of the residual stream. bfloat16's 8 bits are too few to add up a dozen layers; float16's 11 are enough."""
+        return torch.float32 if self.dtype == torch.bfloat16 else self.dtype
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.stream_dtype, copy=True)
+
+    def autocast(self) -> torch.autocast:
+        """For networks that another library runs."""
+        reduced = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if reduced else None, enabled=reduced)
+
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Layer:
+        weight, bias = self.constant(weight), None if bias is None else self.constant(bias)
+        return lambda x: F.layer_norm(x, weight.shape, weight, bias, epsilon)
+
+    def linear(self, weight: Tensor, bias: Tensor | None, activation: str = "none") -> Layer:
+        check_choice("The model's activation", activation, ACTIVATIONS)
+        activate, fused = ACTIVATIONS[activation]
+        weight = weight.to(self.device, self.dtype)
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        if not self._packs:
+            return lambda x: activate(F.linear(x.to(self.dtype), weight, bias))
+
+        # The operators behind torch.compile's CPU back end, without its minute of compiling. Weights are laid out
+        # for the kernel once rather than at each call, and float32 leaves MKL, which is slow on AMD processors.
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
+        name, algorithm = fused or ("none", "")
+
+        def layer(x: Tensor) -> Tensor:
+            y: Tensor = torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), packed, bias, name, [], algorithm)
+            return y if fused else activate(y)
+
+        return layer
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, causal: bool) -> Tensor:
+        """[batch, heads, tokens, width] each. `bias` is added to the scores."""
+        mask = None if bias is None else bias.to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
+
+    @property
+    def _packs(self) -> bool:
+        if self.device.type != "cpu" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+            return False
+        return self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and _has_bfloat16_units())
+
+
+def find_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        raise EmbedstoreError(f"Cannot use the device {name} ({first_line(error)}). Try --device cpu.") from None
+
+
+def _has_bfloat16_units() -> bool:
+    """oneDNN also accepts bfloat16 on plain AVX-512, but emulates it there, slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,30 @@
+"""Folders and single files."""
+
+from collections.abc import Iterator
+
+from embedstore.sources.items import Failure, Item, may_be_image, named_as_image, unreadable
+from embedstore.storage import storage_for
+from embedstore.storage.interface import is_hidden
+
+
+def list_folder(root: str) -> Iterator[Item | Failure]:
+    below = len(root.rstrip("/")) + 1
+    for entry in storage_for(root).walk(root, may_be_image):
+        if isinstance(entry, tuple):
+            uri, size, version = entry
+            yield Item(uri, root, uri[below:], size, version)
+        elif entry.may_be_folder or named_as_image(entry.uri):
+            yield Failure(entry.uri, entry.uri[below:], unreadable(entry.error), hides_images=entry.may_be_folder)
+
+
+def list_file(uri: str) -> Iterator[Item | Failure]:
+    if not is_hidden(name := uri.rpartition("/")[2]):
+        yield describe(uri, source=uri, path=name)
+
+
+def describe(uri: str, *, source: str, path: str, label: str | None = None) -> Item | Failure:
+    try:
+        _, size, version = storage_for(uri).stat(uri)
+    except OSError as error:
+        return Failure(uri, path, unreadable(error))
+    return Item(uri, source, path, size, version, label)

@@ -1,0 +1,44 @@
+"""Manifests: a table, or a text file, that names images one by one."""
+
+import logging
+import os
+from collections.abc import Iterator
+from itertools import islice
+
+from embedstore.errors import EmbedstoreError
+from embedstore.sources.files import describe
+from embedstore.sources.items import Failure, Item, named_as_image, suffix
+from embedstore.storage import storage_for
+from embedstore.tables import read_lines, read_rows
+
+log = logging.getLogger(__name__)
+
+
+def list_manifest(root: str) -> Iterator[Item | Failure]:
+    if suffix(root) == "txt":
+        rows: Iterator[list[str]] = ([line, ""] for line in read_lines(root))
+    else:
+        rows = (row for row in read_rows(root, [("uri", "path")], [("label",)]) if row[0])
+
+    def look_up(row: list[str]) -> Item | Failure:
+        path = row[0].removeprefix("file://").replace("\\", "/").removeprefix("./")
+        try:
+            return describe(_resolve(path, root), source=root, path=path, label=row[1] or None)
+        except EmbedstoreError as error:
+            return Failure(path, path, str(error))
+
+    trusted = False
+    while chunk := list(islice(rows, 1024)):
+        remote = next((row[0] for row in chunk if row[0].startswith("s3://")), root)
+        entries = storage_for(remote).map(look_up, chunk)
+        # `photos/*` in a shell names the notes among the photos too.
+        if not (trusted := trusted or any(isinstance(entry, Item) or named_as_image(entry.uri) for entry in entries)):
+            log.warning("%s names no image, and is passed over.", root)
+            return
+        yield from entries
+
+
+def _resolve(path: str, manifest: str) -> str:
+    """A relative path starts at the manifest's own folder."""
+    uri = path if "://" in path or os.path.isabs(path) else f"{manifest.rpartition('/')[0]}/{path}"
+    return uri if "://" in uri else os.path.normpath(uri)

@@ -1,0 +1,93 @@
+"""From what the user named to the images in it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import pyarrow as pa
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from embedstore.errors import EmbedstoreError, a_few
+from embedstore.parquet import open_parquet
+from embedstore.sources import containers, datasets, files, manifests
+from embedstore.sources.items import Failure, Item, suffix
+from embedstore.storage import Location, absolute, storage_for
+
+Kind = Literal["folder", "file", "manifest", "tar", "zip", "dataset"]
+Listing = Iterator[Item | Failure]
+
+KINDS: dict[str, Kind] = {"zip": "zip", "parquet": "dataset", "csv": "manifest", "tsv": "manifest", "txt": "manifest"}
+
+
+@dataclass(frozen=True)
+class Source:
+    root: str
+    kind: Kind
+
+    @property
+    def is_container(self) -> bool:
+        return self.kind in containers.READERS
+
+    def has_files(self) -> bool:
+        """Whether it may hold an image, as far as names tell."""
+        return self.kind != "folder" or any(self.list())
+
+    def list(self) -> Listing:
+        if self.is_container:
+            return containers.list_container(self.root, self.kind)
+        if self.kind == "manifest":
+            return manifests.list_manifest(self.root)
+        return files.list_folder(self.root) if self.kind == "folder" else files.list_file(self.root)
+
+
+def find_sources(locations: Sequence[Location]) -> list[Source]:
+    """Globs and `{000..127}` ranges expanded, each source once, and all of them known to exist."""
+    roots = list(dict.fromkeys(absolute(name) for location in locations for name in _expand(str(location))))
+    remote = [root for root in roots if root.startswith("s3://")]
+    kinds = dict(zip(remote, storage_for(remote[0]).map(_kind, remote), strict=True)) if remote else {}
+    return [Source(root, kinds.get(root) or _kind(root)) for root in roots]
+
+
+def no_image_error(sources: Sequence[Source]) -> EmbedstoreError:
+    message = f"No image in {a_few([source.root for source in sources]) or 'an empty list of sources'}."
+    for root in (source.root for source in sources if source.kind == "folder"):
+        for uri, _, _ in storage_for(root).files_in(root):
+            if kind_by_name(uri) in containers.READERS:
+                return EmbedstoreError(f"{message} Containers are read only when named: {root}/*.{suffix(uri)}")
+    return EmbedstoreError(message)
+
+
+def kind_by_name(name: str) -> Kind:
+    if re.search(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", name.lower()):
+        return "tar"
+    return KINDS.get(suffix(name), "file")
+
+
+def _expand(location: str) -> list[str]:
+    storage = storage_for(location.removeprefix("file://"))
+    if not re.search(r"[*?\[{]", location) or storage.exists(absolute(location)):
+        return [location]
+    try:
+        patterns = list(braceexpand(location.removeprefix("file://"), escape=False))
+    except UnbalancedBracesError:
+        patterns = [location]
+    names = [name for each in patterns for name in (storage.glob(each) if re.search(r"[*?\[]", each) else [each])]
+    if not names:
+        raise EmbedstoreError(f"Nothing matches {location}.")
+    return names
+
+
+def _kind(root: str) -> Kind:
+    storage = storage_for(root)
+    if storage.is_folder(root):
+        return "folder"
+    if not storage.exists(root):
+        raise EmbedstoreError(f"The source {root} does not exist.")
+    if (kind := kind_by_name(root)) != "dataset":
+        return kind
+    try:
+        with open_parquet(root) as file:
+            return "dataset" if datasets.image_column(file.schema_arrow) else "manifest"
+    except (OSError, pa.ArrowException):
+        return "dataset"  # listing it makes the failure row

@@ -1,0 +1,1 @@
+"""STORE: a folder of Parquet parts, with one row and one vector for each image."""

@@ -1,0 +1,1 @@
+"""Workers turn batches of images into vectors. They never touch the store."""

@@ -1,0 +1,126 @@
+"""The same workers, as actors on a Ray cluster. Ray decides where they run and restarts them."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+from embedstore.errors import EmbedstoreError, first_line
+from embedstore.vectors import Indices
+from embedstore.workers.local import KnownBytes, LocalWorker
+from embedstore.workers.messages import Results, Settings, Task, WorkerLost
+
+log = logging.getLogger(__name__)
+
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+try:
+    import ray
+except ImportError:
+    raise EmbedstoreError("--ray needs Ray. Install embedstore with the extra [ray].") from None
+
+LOOK_EVERY = 2.0  # seconds between looks for new nodes
+
+
+class Actor:
+    """An error in the constructor is kept for the first call, where the coordinator can hear it."""
+
+    def __init__(self, settings: Settings, device: str, known: Indices, cores: int) -> None:
+        self._worker: LocalWorker | EmbedstoreError
+        try:
+            self._worker = LocalWorker(settings, device, KnownBytes(known), cores)
+        except EmbedstoreError as error:
+            self._worker = EmbedstoreError(f"On the node {ray.util.get_node_ip_address()}: {error}")
+
+    def ping(self) -> bool:
+        return True
+
+    def encode(self, tasks: Sequence[Task]) -> Results | EmbedstoreError:
+        """A user's mistake is returned, because a raised one would come back wrapped in a traceback."""
+        try:
+            return self._worker.encode(tasks) if isinstance(self._worker, LocalWorker) else self._worker
+        except EmbedstoreError as error:
+            return error
+
+
+class RemoteWorker:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        self._ping = actor.ping.remote()  # answered once the actor has been placed and started
+
+    def wait_until_ready(self) -> bool:
+        try:
+            return bool(ray.get(self._ping, timeout=1))
+        except ray.exceptions.GetTimeoutError:
+            return False
+        except ray.exceptions.ActorUnavailableError:
+            time.sleep(1)
+            self._ping = self._actor.ping.remote()
+            return False
+        except ray.exceptions.ActorDiedError as error:
+            raise EmbedstoreError(f"A worker cannot start. Is embedstore on every node? {error}") from error
+
+    def encode(self, tasks: Sequence[Task]) -> Results:
+        # Ray could retry the call itself, but only on this actor, whose node may be gone for good.
+        try:
+            answer: Results | EmbedstoreError = ray.get(self._actor.encode.remote(tasks))
+        except (
+            ray.exceptions.RayActorError,
+            ray.exceptions.ObjectLostError,
+            ray.exceptions.OutOfMemoryError,
+        ) as error:
+            self._ping = self._actor.ping.remote()
+            raise WorkerLost(first_line(error)) from error
+        if isinstance(answer, EmbedstoreError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        ray.kill(self._actor)
+
+
+class Cluster:
+    """Keeps as many actors as there is room for: one a GPU or, without GPUs, one a node."""
+
+    def __init__(self, address: str, settings: Settings, device: str, known: Indices) -> None:
+        if device not in ("auto", "all", "cuda", "cpu"):
+            raise EmbedstoreError(f"With --ray the device is {device!r}. Ray assigns devices: use auto, cuda or cpu.")
+        self._address = address
+        self._settings = settings
+        self._device = device
+        self._known = known
+        self._actors = 0
+        self._next_look = 0.0
+
+    def __enter__(self) -> Self:
+        self._connected_here = not ray.is_initialized()
+        if self._connected_here:
+            try:
+                ray.init(self._address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError) as error:
+                raise EmbedstoreError(f"Cannot reach Ray at {self._address}: {first_line(error)}") from error
+        self._known = ray.put(self._known)
+        self._gpus = self._device == "cuda" or (self._device != "cpu" and "GPU" in ray.cluster_resources())
+        log.info("Encoding on Ray, with a worker for each %s that is there or joins.", "GPU" if self._gpus else "node")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._connected_here:
+            ray.shutdown()
+
+    def new_workers(self) -> list[RemoteWorker]:
+        if time.monotonic() < self._next_look:
+            return []
+        self._next_look = time.monotonic() + LOOK_EVERY
+        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        # cores, places. Every actor asks for the smallest share, so that it can be restarted on any node.
+        nodes = [(int(each.get("CPU", 0)), int(each.get("GPU", 0)) if self._gpus else 1) for each in resources]
+        if not (nodes := [(cores, places) for cores, places in nodes if cores and places]):
+            return []
+        share = min(cores // places for cores, places in nodes)
+        room = sum(places if self._gpus else cores // share for cores, places in nodes)
+        actor = ray.remote(num_cpus=share, num_gpus=int(self._gpus), max_restarts=-1, max_concurrency=share + 4)(Actor)
+        arguments = self._settings, "cuda" if self._gpus else "cpu", self._known, max(share, 1)
+        workers = [RemoteWorker(actor.remote(*arguments)) for _ in range(room - self._actors)]
+        self._actors += len(workers)
+        return workers
