@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from embedstore.jobs.info import IndexInfo, StoreInfo, info
     from embedstore.jobs.prototypes import PrototypeSummary, build_prototypes
     from embedstore.jobs.sql import sql
+    from embedstore.jobs.verify import Verification, verify
 
 __all__ = [
     "ClassifySummary",
@@ -23,12 +24,14 @@ __all__ = [
     "PrototypeSummary",
     "SpaceMismatch",
     "StoreInfo",
+    "Verification",
     "build_prototypes",
     "classify",
     "encode_images",
     "evaluate",
     "info",
     "sql",
+    "verify",
 ]
 
 # Each job is imported when first used, so that none pays for, or even needs, the libraries of another.
@@ -39,6 +42,7 @@ _JOBS = {
     "info": ("info", "IndexInfo", "StoreInfo"),
     "prototypes": ("build_prototypes", "PrototypeSummary"),
     "sql": ("sql",),
+    "verify": ("verify", "Verification"),
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -11,6 +11,17 @@ class SpaceMismatch(EmbedstoreError):
     """Vectors of two different models were about to be mixed or compared."""
 
 
+class Damaged(EmbedstoreError):
+    """A file's own bytes are at fault, rather than the disk or the network on the way to them."""
+
+    def __init__(self, file: str, reason: str, fix: str = "") -> None:
+        super().__init__(file, reason, fix)
+        self.file, self.reason, self.fix = file, reason, fix
+
+    def __str__(self) -> str:
+        return f"Cannot use {self.file}: {self.reason}. {self.fix}".strip()
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit in one of ours."""
     text = (error.strerror if isinstance(error, OSError) else None) or str(error)

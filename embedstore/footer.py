@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from embedstore.errors import EmbedstoreError, SpaceMismatch
+from embedstore.errors import Damaged, EmbedstoreError, SpaceMismatch
 
 FORMAT_VERSION = 1
 
@@ -47,5 +47,5 @@ def read_footer(schema: pa.Schema, kind: str, location: str) -> tuple[Space, dic
             "Upgrade embedstore."
         )
     if fields.get("kind") != kind:
-        raise EmbedstoreError(f"{location} is not an embedstore {kind} file: its footer does not say so.")
+        raise Damaged(location, f"its footer is not that of an embedstore {kind} file")
     return Space(fields["space_id"], fields["model"], fields["revision"] or None, int(fields["dimension"])), fields

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embedstore.errors import EmbedstoreError, first_line
+from embedstore.errors import Damaged, EmbedstoreError, first_line
 from embedstore.storage import storage_for
 
 
@@ -16,7 +16,7 @@ from embedstore.storage import storage_for
 def open_parquet(uri: str) -> Iterator[pq.ParquetFile]:
     """One file by itself, so a folder above it named `label=cat` adds no column. It stays that file if replaced."""
     with storage_for(uri).open(uri) as stream:
-        yield pq.ParquetFile(stream, pre_buffer=False)
+        yield pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
 
 
 def read_parquet(uri: str, columns: Sequence[str] | None = None, *, fix: str = "") -> pa.Table:
@@ -27,16 +27,27 @@ def read_parquet(uri: str, columns: Sequence[str] | None = None, *, fix: str = "
             with open_parquet(uri) as file:
                 return file.read(columns, use_threads=False)
         except (OSError, pa.ArrowException) as error:
-            if not (attempts := attempts - 1) or isinstance(error, FileNotFoundError):
-                raise EmbedstoreError(f"Cannot read {uri}: {first_line(error).rstrip('.')}. {fix}".strip()) from error
+            attempts -= 1
+            # Arrow reports some damage as an OSError too, but without an errno.
+            if not getattr(error, "errno", None) and not isinstance(error, MemoryError):
+                raise Damaged(uri, first_line(error).rstrip("."), fix) from error
+            if not attempts or isinstance(error, FileNotFoundError):
+                raise EmbedstoreError(f"Cannot read {uri}: {first_line(error)}.") from error
             time.sleep(0.05)
+
+
+def parse_parquet(data: bytes, uri: str, *, fix: str) -> pa.Table:
+    try:
+        return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
+    except (OSError, pa.ArrowException) as error:
+        raise Damaged(uri, first_line(error).rstrip("."), fix) from error
 
 
 def serialise(table: pa.Table) -> memoryview:
     """Whole, in memory: an exception inside a `ParquetWriter` on the real file would leave it valid and short."""
     # Floats neither repeat nor compress. Trying costs a third of the reading speed, and more of the writing.
     plain = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
-    options: dict[str, Any] = {"use_dictionary": plain, "write_statistics": plain}
+    options: dict[str, Any] = {"use_dictionary": plain, "write_statistics": plain, "write_page_checksum": True}
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression=dict.fromkeys(plain, "snappy"), **options)
     return memoryview(sink.getvalue())

@@ -37,6 +37,7 @@ for command in (
     analyse.evaluate,
     analyse.sql,
     analyse.info,
+    encode.verify,
 ):
     cli.add_command(command)
 

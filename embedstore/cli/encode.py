@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.output import progress_bar
+from embedstore.cli.output import one_line, progress_bar
 from embedstore.models import PRECISIONS
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
@@ -52,3 +52,21 @@ def encode_images(**options: Any) -> None:
     always, if_any = ["encoded", "unchanged", "reused", "failed"], ["relabelled", "moved", "pruned"]
     shown = always + [name for name in if_any if getattr(summary, name)]
     click.echo(", ".join(f"{getattr(summary, name):,} {name}" for name in shown))
+
+
+@click.command()
+@click.argument("store")
+@click.option("--drop", is_flag=True, help="Empty the parts at fault, so that the next run encodes their images again.")
+def verify(store: str, drop: bool) -> None:
+    """Check that a store keeps every guarantee.
+
+    \b
+      embedstore verify store
+    """
+    with progress_bar("parts") as progress:
+        result = embedstore.verify(store, drop=drop, progress=progress)
+    for file, fault in result.faults.items():
+        click.echo(one_line(f"{'dropped ' * drop}{file}: {fault}"))
+    click.echo(f"{result.images:,} sound images, {result.parts:,} parts, {len(result.faults):,} files at fault")
+    if result.faults and not drop:
+        raise click.ClickException("The store is damaged. --drop empties those files; encode-images then refills them.")

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from embedstore.errors import EmbedstoreError, first_line
+from embedstore.errors import EmbedstoreError
 from embedstore.footer import Space, read_footer, write_footer
-from embedstore.parquet import serialise
+from embedstore.parquet import parse_parquet, serialise
 from embedstore.storage import Location, absolute, storage_for
 from embedstore.store.reader import Store
 from embedstore.vectors import Vectors, from_column, to_column
@@ -45,10 +44,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
     if not is_index(root := absolute(location)):
         raise EmbedstoreError(f"{location} is not an index: it has no classes.parquet. Run build-prototypes first.")
     data = storage_for(root).read(file := f"{root}/classes.parquet")
-    try:
-        table = pq.ParquetFile(pa.BufferReader(data)).read()
-    except (pa.ArrowException, OSError) as error:
-        raise EmbedstoreError(f"Cannot read {file}: {first_line(error)} Build the index again.") from error
+    table = parse_parquet(data, file, fix="Build the index again.")
     space, footer = read_footer(table.schema, "index", file)
     if store:
         store.space.require(space, ours=store.root, theirs=root, fix=f"Rebuild it with --store {store.root}.")

@@ -14,6 +14,11 @@ def hashes(texts: Iterable[str]) -> Indices:
     return np.fromiter(map(hash, texts), np.int64)
 
 
+def uri_keys(uris: Sequence[str]) -> tuple[Indices, Indices]:
+    """A key to search by and an independent check. 64 bits alone would confuse two of a billion uris one time in 40."""
+    return hashes(uris), hashes([uri + "/" for uri in uris])
+
+
 def digest_keys(content_hashes: Sequence[str]) -> Indices:
     """The first 64 bits of each SHA-256, the same in every process."""
     return np.frombuffer(bytes.fromhex("".join(content_hashes)), "<i8")[::4].copy()

@@ -6,15 +6,15 @@ which on S3 also makes two coordinators collide there instead of both adding the
 """
 
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from embedstore.footer import Space, write_footer
-from embedstore.parquet import read_parquet, serialise
+from embedstore.parquet import parse_parquet, read_parquet, serialise
 from embedstore.storage import storage_for
 from embedstore.storage.interface import Lock
 from embedstore.store.reader import Store, parquet_files
@@ -59,8 +59,8 @@ class Writer:
         is_last = part == len(self.parts) - 1
         if is_last and self._last is not None:
             return self._last
-        data = pa.BufferReader(self._lock.read(self.parts[part]))
-        table = pq.ParquetFile(data).read().cast(self.schema)
+        file = self.parts[part]
+        table = parse_parquet(self._lock.read(file), file, fix=f"Run: embedstore verify {self.root}")
         self._last = table if is_last else self._last
         return table
 
@@ -87,6 +87,13 @@ class Writer:
         self._lock.publish(self.parts[part], serialise(table.replace_schema_metadata(self.schema.metadata)))
         if part == len(self.parts) - 1:
             self._last = table
+
+    def drop(self, part: int) -> None:
+        """Empty a part, which need not be readable, keeping a copy of its bytes outside the store's two folders."""
+        name = self.parts[part].rpartition("/")[2]
+        with storage_for(self.root).writing(f"{self.root}/dropped/{name}.{time.time_ns()}") as copy:
+            copy.write(self._lock.read(self.parts[part]))
+        self.replace(part, self.schema.empty_table())
 
     def read_failures(self) -> dict[str, tuple[str, str]]:
         """uri -> path, error"""

@@ -85,6 +85,8 @@ class Cluster:
     def __init__(self, address: str, settings: Settings, device: str, known: Indices) -> None:
         if device not in ("auto", "all", "cuda", "cpu"):
             raise EmbedstoreError(f"With --ray the device is {device!r}. Ray assigns devices: use auto, cuda or cpu.")
+        if address in ("", "local"):  # a new head node asks the cloud's metadata service where it is running
+            raise EmbedstoreError("--ray joins a cluster and starts none. Use `ray start`, then --ray auto.")
         self._address = address
         self._settings = settings
         self._device = device
@@ -96,7 +98,7 @@ class Cluster:
         self._connected_here = not ray.is_initialized()
         if self._connected_here:
             try:
-                ray.init(self._address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+                ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, ValueError) as error:
                 raise EmbedstoreError(f"Cannot reach Ray at {self._address}: {first_line(error)}") from error
         self._known = ray.put(self._known)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.store.hash_index import NOTHING, HashIndex, hashes
+from embedstore.store.hash_index import NOTHING, HashIndex, hashes, uri_keys
 from embedstore.store.reader import Store
 from embedstore.store.rows import FAST
 from embedstore.vectors import Indices
@@ -20,11 +20,6 @@ ABSENT, REPEATED = -1, -2
 def stamps(sizes: Sequence[int], versions: Sequence[str]) -> Indices:
     stamped: Indices = hashes(versions) ^ np.asarray(sizes, np.int64)
     return stamped
-
-
-def _identify(uris: Sequence[str]) -> tuple[Indices, Indices]:
-    """A key to search by and an independent check. 64 bits alone would confuse two of a billion uris one time in 40."""
-    return hashes(uris), hashes([uri + "/" for uri in uris])
 
 
 class Catalog:
@@ -42,7 +37,7 @@ class Catalog:
 
     def claim(self, uris: Sequence[str]) -> Indices:
         """Note these as listed. Gives each one's row, or ABSENT, or REPEATED if it has been listed before."""
-        keys, checks = _identify(uris)
+        keys, checks = uri_keys(uris)
         rows = self._find(keys, checks)
         repeated = self._was_listed(rows, keys, checks)
         if len(set(uris)) < len(uris):
@@ -54,10 +49,10 @@ class Catalog:
         return rows
 
     def has(self, uris: Sequence[str]) -> NDArray[np.bool_]:
-        return self._find(*_identify(uris)) >= 0
+        return self._find(*uri_keys(uris)) >= 0
 
     def was_listed(self, uris: Sequence[str]) -> NDArray[np.bool_]:
-        keys, checks = _identify(uris)
+        keys, checks = uri_keys(uris)
         return self._was_listed(self._find(keys, checks), keys, checks)
 
     def parts_with_unlisted(self, sources: Collection[str]) -> list[int]:
@@ -87,7 +82,7 @@ class Catalog:
         rows = np.empty(len(table), ROW)
         if not len(table):
             return NOTHING, rows
-        keys, rows["check"] = _identify(table["uri"].to_pylist())
+        keys, rows["check"] = uri_keys(table["uri"].to_pylist())
         rows["stamp"] = stamps(table["size"].to_numpy(), table["version"].to_pylist())
         rows["part"] = part
         rows["fast"] = pc.ends_with(table["encoder"], FAST).to_numpy()

@@ -1,0 +1,77 @@
+import os
+
+import pytest
+from support import put
+
+os.environ |= {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "test",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",  # until a test starts a server
+}
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("EMBEDSTORE_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def build_model(tmp_path_factory):
+    import tiny_models
+
+    built = {}
+
+    def build(family, **options):
+        if (key := f"{family}{options}") not in built:
+            built[key] = getattr(tiny_models, family)(tmp_path_factory.mktemp(family), **options)
+        return built[key]
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def tiny_model(build_model):
+    return build_model("siglip")
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for seed, name in enumerate(["birds/hen.jpg", "birds/owl.jpg", "foxes/fox.jpg"]):
+        put(tmp_path / "photos" / name, seed)
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def encode(store, tiny_model):
+    """`encode_images` into `store` with the tiny model. Returns the counts that are not zero."""
+    from support import counts
+
+    from embedstore import encode_images
+
+    return lambda *sources, **options: counts(encode_images(sources, **{"out": store, "model": tiny_model} | options))
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr("embedstore.store.writer.PART_ROWS", 4)
+
+
+@pytest.fixture
+def in_every_process(tmp_path, monkeypatch):
+    """Has each Python process that starts from now on, decoders too, run some code first."""
+
+    def install(code):
+        folder = put(tmp_path / "site" / "sitecustomize.py", code).parent
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+    return install

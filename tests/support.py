@@ -1,0 +1,127 @@
+"""Pictures to encode, and ways to look at results that do not go through embedstore."""
+
+import io
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data sets are not beside the checkout")
+COMMAND = [sys.executable, "-m", "embedstore"]
+
+
+def picture(seed, size=(61, 47)):
+    blobs = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
+    return Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC)
+
+
+def image_bytes(seed, size=(61, 47), format="JPEG"):
+    picture(seed, size).save(buffer := io.BytesIO(), format)
+    return buffer.getvalue()
+
+
+def put(path, content):
+    """A number stands for that picture."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(
+        image_bytes(content) if isinstance(content, int) else content.encode() if isinstance(content, str) else content
+    )
+    return path
+
+
+def rows(store, folder="embeddings"):
+    """As bare DuckDB reads them, by path."""
+    import duckdb
+
+    query = f"SELECT * FROM read_parquet('{store}/{folder}/*.parquet', hive_partitioning=false) ORDER BY path, uri"
+    with duckdb.connect() as connection:
+        return connection.sql(query).to_arrow_table().to_pylist()
+
+
+def column(store, name, folder="embeddings"):
+    found = rows(store, folder)
+    assert len({row["uri"] for row in found}) == len(found)
+    return [row[name] for row in found]
+
+
+def labels_of(store):
+    return dict(zip(column(store, "path"), column(store, "label"), strict=True))
+
+
+def vectors(store):
+    return np.array(column(store, "embedding"), np.float32)
+
+
+def prototypes(index):
+    return np.array(pq.read_table(f"{index}/classes.parquet")["prototype"].to_pylist(), np.float32)
+
+
+def counts(summary):
+    names = ("encoded", "unchanged", "reused", "failed", "relabelled", "moved", "pruned")
+    return {name: getattr(summary, name) for name in names if getattr(summary, name)}
+
+
+def unit(matrix):
+    matrix = np.asarray(matrix, np.float64)
+    return (matrix / np.linalg.norm(matrix, axis=-1, keepdims=True)).astype(np.float32)
+
+
+def cosines(a, b):
+    return (unit(a) * unit(b)).sum(-1)
+
+
+def run(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
+
+
+def stored_count(store):
+    return sum(
+        pq.read_metadata(pa.BufferReader(part.read_bytes())).num_rows for part in store.glob("embeddings/*.parquet")
+    )
+
+
+def make_store(root, embeddings, labels=None, *, space=None, sources=None):
+    """A store of given vectors, whose nth image is `{n:06}.jpg`."""
+    from embedstore.footer import Space
+    from embedstore.store.rows import to_table
+    from embedstore.store.writer import Writer, lock_store
+
+    space = space or Space("test", "none", None, embeddings.shape[1])
+    records = []
+    for n, vector in enumerate(embeddings):
+        source, path = sources[n] if sources else "/images", f"{n:06}.jpg"
+        records.append(
+            {"uri": f"{source}/{path}", "source": source, "path": path, "label": labels[n] if labels else None}
+            | {"embedding": vector, "size": 1, "version": "1", "content_hash": f"{n:016x}" * 4}
+            | {"width": 1, "height": 1, "encoder": "test"}
+        )
+    with lock_store(str(root)) as lock:
+        writer = Writer(str(root), space, lock)
+        writer.append(to_table(records, writer.schema))
+    return root
+
+
+def make_index(root, matrix, ids=None, *, bias=None, temperature=0.01):
+    from embedstore.footer import Space
+    from embedstore.index.prototypes import Index, write_index
+
+    ids = ids or [f"c{n}" for n in range(len(matrix))]
+    bias = np.zeros(len(ids), np.float32) if bias is None else bias
+    space = Space("test", "none", None, matrix.shape[1])
+    write_index(Index(space, ids, ids, matrix, bias, np.zeros(len(ids), bool), ["{label}"], temperature), root)
+    return root

@@ -1,0 +1,115 @@
+"""An image becomes the picture that a person sees."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from support import SHARED, column, image_bytes, needs_shared, picture
+
+from embedstore.models.decode import Undecodable, decode
+from embedstore.models.preprocess import Preprocess
+
+SQUASH = Preprocess(32, 32, "squash", 0, 2, (0.5,) * 3, (0.5,) * 3)
+CROP = Preprocess(32, 32, "crop", 32, 3, (0.5,) * 3, (0.5,) * 3)
+
+
+def saved(image, format, **options):
+    image.save(buffer := io.BytesIO(), format, **options)
+    return buffer.getvalue()
+
+
+def distance(a, b):
+    return np.abs(np.asarray(a, float) - np.asarray(b, float)).mean()
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_applied_once(orientation, format):
+    (exif := Image.Exif())[274] = orientation
+    stored = picture(0, (601, 409))  # large enough to be drafted, and no multiple of the draft's 8
+    data = saved(stored, format, exif=exif, quality=95) if format != "TIFF" else saved(stored, format, exif=exif)
+    stored.info["exif"] = exif.tobytes()
+    upright = ImageOps.exif_transpose(stored)
+    result = decode(data, SQUASH)
+    assert (result.width, result.height) == upright.size
+    assert distance(result.pixels, upright.resize((32, 32), 2)) < 1
+
+
+def test_transparency_lies_over_white():
+    clear = Image.new("RGBA", (8, 8), (255, 0, 0, 0))
+    assert (decode(saved(clear, "PNG"), SQUASH).pixels == 255).all()
+    assert (decode(saved(Image.new("P", (8, 8)), "GIF", transparency=0), SQUASH).pixels == 255).all()
+    assert (decode(saved(Image.new("LA", (8, 8), (0, 128)), "PNG"), SQUASH).pixels == 127).all()
+
+
+@pytest.mark.parametrize(
+    ("value", "format"),
+    [(np.uint16(100 * 257), "PNG"), (np.uint16(100 * 257), "TIFF"), (np.float32(100 / 255), "TIFF")],
+)
+def test_deep_pixels_are_scaled_and_not_clipped(value, format):
+    assert (decode(saved(Image.fromarray(np.full((8, 8), value)), format), SQUASH).pixels == 100).all()
+
+
+def test_cmyk_is_converted_and_an_animation_gives_its_first_frame():
+    assert distance(decode(saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG"), SQUASH).pixels, [255, 0, 0]) < 2
+    red, blue = Image.new("RGB", (8, 8), "red"), Image.new("RGB", (8, 8), "blue")
+    assert (decode(saved(red, "GIF", save_all=True, append_images=[blue]), SQUASH).pixels == [255, 0, 0]).all()
+
+
+def test_a_long_strip_is_cropped_without_being_scaled_whole():
+    assert (decode(saved(Image.new("L", (1, 3_000_000), 7), "PNG"), CROP).pixels == 7).all()
+
+
+def test_a_200_megapixel_photo_is_under_the_limit():
+    result = decode(saved(Image.new("L", (16320, 12240), 90), "JPEG"), SQUASH)
+    assert (result.width, result.height, result.pixels.max()) == (16320, 12240, 90)
+
+
+def claiming(side):
+    png = image_bytes(0, format="PNG")
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "empty"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
+        (image_bytes(0)[:-300], "truncated"),
+        (image_bytes(0, format="PNG")[:-300], "truncated"),
+        (claiming(16_000), "250 megapixels"),
+        (claiming(60_000), "250 megapixels"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_image_gives_its_reason(data, reason):
+    with pytest.raises(Undecodable, match=reason):
+        decode(data, SQUASH)
+
+
+@needs_shared
+def test_every_common_format_encodes(encode, store):
+    files = [path for path in (SHARED / "formats").rglob("*.*") if not path.name.startswith("LICENSE")]
+    assert "failed" not in encode(SHARED / "formats")
+    assert len(column(store, "path")) == len(files)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "same_as"),
+    [
+        *((f"exif-orientation/Landscape_{n}.jpg", "exif-orientation/Landscape_1.jpg") for n in range(2, 9)),
+        ("avif/kimono.rotate90.avif", "avif/kimono.avif"),
+        ("pillow/hopper.Lab.tif", "pillow/hopper.png"),
+        ("pillow/16bit.MM.cropped.tif", "pillow/16bit.cropped.tif"),
+        ("pngsuite/tbwn0g16.png", "pngsuite/tbbn0g04.png"),
+    ],
+)
+def test_one_scene_looks_the_same_in_each_form(name, same_as):
+    one, other = (decode((SHARED / "formats" / each).read_bytes(), SQUASH).pixels for each in (name, same_as))
+    assert distance(one, other) < 6
