@@ -81,7 +81,12 @@ def run(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
 
 
-def wait_for(condition, seconds=90):
+def command_with_checkpoints(seconds):
+    imports = "import embedstore.cli, embedstore.jobs.encode.coordinator as coordinator"
+    return [sys.executable, "-c", f"{imports}; coordinator.CHECKPOINT_SECONDS = {seconds}; embedstore.cli.main()"]
+
+
+def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"

@@ -5,7 +5,7 @@ import subprocess
 
 import psutil
 import pytest
-from support import COMMAND, column, put, rows, stored_count, wait_for
+from support import column, command_with_checkpoints, put, rows, stored_count, wait_for
 
 from embedstore import verify
 
@@ -39,11 +39,15 @@ def many(tmp_path):
 
 
 def start(source, store, model, checkpoint_seconds):
-    code = (
-        "import embedstore.cli, embedstore.jobs.encode.coordinator as c;"
-        f"c.CHECKPOINT_SECONDS = {checkpoint_seconds}; embedstore.cli.main()"
-    )
-    arguments = [COMMAND[0], "-c", code, "encode-images", source, "--out", store, "--model", model]
+    arguments = [
+        *command_with_checkpoints(checkpoint_seconds),
+        "encode-images",
+        source,
+        "--out",
+        store,
+        "--model",
+        model,
+    ]
     return subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True)
 
 

@@ -39,7 +39,10 @@ def ours(model, tmp_path, precision):
 @pytest.mark.parametrize("family", ["clip", "siglip", "naflex"])
 def test_both_towers_agree_with_transformers(family, precision, build_model, pictures, tmp_path):
     folder = build_model(family)
-    model, tokenizer = tf.AutoModel.from_pretrained(folder), tf.AutoTokenizer.from_pretrained(folder, padding_side="right")
+    model, tokenizer = (
+        tf.AutoModel.from_pretrained(folder),
+        tf.AutoTokenizer.from_pretrained(folder, padding_side="right"),
+    )
     if family == "clip":
         text = tokenizer(PROMPTS, padding=True, return_tensors="pt")
     else:

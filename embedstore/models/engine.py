@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from embedstore.errors import EmbedstoreError, check_choice, first_line
+from embedstore.models.int8 import Int8Linear
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -26,6 +27,7 @@ ACTIVATIONS: dict[str, tuple[Layer, tuple[str, str] | None]] = {
 class Engine:
     device: torch.device
     dtype: torch.dtype  # of the matrix products
+    int8: bool = False  # where the processor has it, and the layer allows it
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Engine":
@@ -56,9 +58,13 @@ class Engine:
         weight, bias = self.constant(weight), None if bias is None else self.constant(bias)
         return lambda x: F.layer_norm(x, weight.shape, weight, bias, epsilon)
 
-    def linear(self, weight: Tensor, bias: Tensor | None, activation: str = "none") -> Layer:
+    def linear(self, weight: Tensor, bias: Tensor | None, activation: str = "none", *, coarse: bool = False) -> Layer:
+        """`coarse` says that the input has no outliers so large that 8 bits would lose all the rest."""
         check_choice("The model's activation", activation, ACTIVATIONS)
         activate, fused = ACTIVATIONS[activation]
+        if coarse and self.int8 and self._packs:
+            product = Int8Linear(weight, bias, self.dtype)
+            return lambda x: activate(product(x))
         weight = weight.to(self.device, self.dtype)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         if not self._packs:
@@ -75,10 +81,15 @@ class Engine:
 
         return layer
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None, causal: bool) -> Tensor:
-        """[batch, heads, tokens, width] each. `bias` is added to the scores."""
-        mask = None if bias is None else bias.to(q.dtype)
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal)
+    def attend(self, qkv: Tensor, *, bias: Tensor | None, causal: bool) -> Tensor:
+        """[3, batch, heads, tokens, width] -> [batch, heads, tokens, width]. `bias` is added to the scores."""
+        if causal or not self._packs or self.dtype != torch.bfloat16 or torch.cpu._is_amx_tile_supported():
+            mask = None if bias is None else bias.to(qkv.dtype)
+            return F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], attn_mask=mask, is_causal=causal)
+        # Without AMX, torch's fused attention takes twice as long in bfloat16 as the two products written out.
+        q, k, v = qkv.contiguous()
+        scores = q.mul_(q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
+        return (scores if bias is None else scores.add_(bias.to(scores.dtype))).softmax(-1) @ v
 
     @property
     def _packs(self) -> bool:

@@ -1,15 +1,23 @@
-"""Token merging (Bolya et al., 2023), which is what `--fast` does: alike patches go on as one token."""
+"""Token merging (Bolya et al., 2023), which `--fast` does on every device: alike patches go on as one token."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SCHEDULE = [12] * 12
+# Merging early costs far more accuracy for the time that it saves, so the first blocks see every patch.
+UNTOUCHED_DEPTH = 5 / 12
+TOKENS_LEFT = 0.3
 
 
 def schedule(tokens: int, depth: int) -> list[int]:
-    """How many tokens each block merges away."""
-    return SCHEDULE
+    """How many tokens each block merges away: none at first, then the same share in every block but the last."""
+    first = round(UNTOUCHED_DEPTH * depth)
+    share = 1 - TOKENS_LEFT ** (1 / max(1, depth - 1 - first))
+    merges = [0] * depth
+    for block in range(first, depth - 1):
+        merges[block] = min(round(share * tokens), (tokens - 1) // 2)
+        tokens -= merges[block]
+    return merges
 
 
 def merge_tokens(x: Tensor, sizes: Tensor | None, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+BATCH = 32
 ROUND = 256  # prompts between two writes to the cache
 
 
@@ -56,21 +57,20 @@ class PromptEncoder:
 
     @cached_property
     def _tower(self) -> "TextTower":
-        from embedstore.models.engine import Engine, find_device
+        from embedstore.models.engine import Engine
         from embedstore.models.towers import text_tower
 
-        # Text models overflow float16 more readily than image models, and on a GPU even float32 takes only seconds.
-        on_cpu = find_device(self._device).type == "cpu"
-        precision = "float32" if self._precision == "auto" and not on_cpu else self._precision
-        self._batch = 32 if on_cpu else ROUND
-        return text_tower(self._checkpoint, Engine.choose(self._device, precision))
+        engine = Engine.choose(self._device, self._precision)
+        if self._precision == "auto" and engine.device.type != "cpu":
+            engine = Engine.choose(self._device, "float32")  # which cannot overflow, and on a GPU takes only seconds
+        return text_tower(self._checkpoint, engine)
 
     def _encode(self, prompts: list[str]) -> Iterator[tuple[str, bytes]]:
         import torch
 
         tower = self._tower
         with torch.inference_mode():
-            batches = [tower(prompts[start : start + self._batch]) for start in range(0, len(prompts), self._batch)]
+            batches = [tower(prompts[start : start + BATCH]) for start in range(0, len(prompts), BATCH)]
         vectors = torch.cat(batches).float().cpu().numpy()
         if not np.isfinite(vectors).all():
             raise EmbedstoreError(f"{self._checkpoint.space} gives prompt vectors that are not finite.")

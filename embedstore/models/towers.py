@@ -1,6 +1,7 @@
 """Which code runs which family of model. Each family's library is imported only when it is needed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from torch import Tensor
@@ -25,7 +26,9 @@ def image_tower(checkpoint: Checkpoint, engine: Engine, *, fast: bool = False) -
         from embedstore.models.openclip import OpenClipVision
 
         return OpenClipVision(checkpoint, engine)
-    return (ClipVision if checkpoint.family == "clip" else SiglipVision)(checkpoint, engine, fast=fast)
+    return (ClipVision if checkpoint.family == "clip" else SiglipVision)(
+        checkpoint, replace(engine, int8=fast), fast=fast
+    )
 
 
 def text_tower(checkpoint: Checkpoint, engine: Engine) -> TextTower:

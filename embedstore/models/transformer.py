@@ -14,8 +14,8 @@ from embedstore.models.weights import Weights
 
 def feed_forward(weights: Weights, norm_name: str, settings: dict[str, Any], engine: Engine) -> Layer:
     norm = engine.norm(*weights.pair(norm_name), settings["epsilon"])
-    up = engine.linear(*weights.pair("mlp.fc1"), settings["activation"])
-    down = engine.linear(*weights.pair("mlp.fc2"))
+    up = engine.linear(*weights.pair("mlp.fc1"), settings["activation"], coarse=True)
+    down = engine.linear(*weights.pair("mlp.fc2"))  # a few of its inputs are a thousand times the usual size
     return lambda x: x.add_(down(up(norm(x))))
 
 
@@ -28,16 +28,17 @@ class Block:
         self._qkv = engine.linear(
             torch.cat([attention[f"{name}_proj.weight"] for name in "qkv"]),
             torch.cat([attention[f"{name}_proj.bias"] for name in "qkv"]),
+            coarse=True,
         )
-        self.project = engine.linear(*attention.pair("out_proj"))
+        self.project = engine.linear(*attention.pair("out_proj"), coarse=True)
         self.feed_forward = feed_forward(weights, "layer_norm2", settings, engine)
 
     def attend(self, x: Tensor, sizes: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:
         """What each token gathered [batch, tokens, width], and the keys [batch, heads, tokens, width / heads]."""
-        q, k, v = self._qkv(self._norm(x)).unflatten(-1, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+        qkv = self._qkv(self._norm(x)).unflatten(-1, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
         # A token that stands for n patches draws the attention that those n would have drawn.
         bias = None if sizes is None else sizes.log()[:, None, None, :]
-        return self._engine.attend(q, k, v, bias=bias, causal=causal).transpose(1, 2).flatten(2), k
+        return self._engine.attend(qkv, bias=bias, causal=causal).transpose(1, 2).flatten(2), qkv[1]
 
 
 class Transformer:
@@ -61,8 +62,8 @@ class Transformer:
             gathered, keys = block.attend(x, sizes, causal)
             if only is not None and block is self._blocks[-1]:
                 rows = torch.arange(len(x), device=x.device)
-                x = x[rows, only].add_(block.project(gathered[rows, only]))
-                return block.feed_forward(x), None
+                x = x[rows, only, None].add_(block.project(gathered[rows, only, None]))
+                return block.feed_forward(x)[:, 0], None
             x = x.add_(block.project(gathered))
             if merges and merges[depth]:
                 x, sizes = merge_tokens(x, sizes, keys.mean(1), merges[depth])

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any, Self
@@ -23,29 +24,30 @@ LOOK_EVERY = 2.0  # seconds between looks for new nodes
 
 
 class Actor:
-    """An error in the constructor is kept for the first call, where the coordinator can hear it."""
+    """Builds its worker on the first call, where a failure can be heard, and large arguments do not hinder restarts."""
 
-    def __init__(self, settings: Settings, device: str, known: Indices, cores: int) -> None:
-        self._worker: LocalWorker | EmbedstoreError
-        try:
-            self._worker = LocalWorker(settings, device, KnownBytes(known), cores)
-        except EmbedstoreError as error:
-            self._worker = EmbedstoreError(f"On the node {ray.util.get_node_ip_address()}: {error}")
+    def __init__(self, settings: Settings, device: str, cores: int) -> None:
+        self._build = lambda known: LocalWorker(settings, device, KnownBytes(known), cores)
+        self._building = threading.Lock()
+        self._worker: LocalWorker | None = None
 
     def ping(self) -> bool:
         return True
 
-    def encode(self, tasks: Sequence[Task]) -> Results | EmbedstoreError:
+    def encode(self, tasks: Sequence[Task], known: Indices) -> Results | EmbedstoreError:
         """A user's mistake is returned, because a raised one would come back wrapped in a traceback."""
         try:
-            return self._worker.encode(tasks) if isinstance(self._worker, LocalWorker) else self._worker
+            with self._building:
+                worker = self._worker = self._worker or self._build(known)
+            return worker.encode(tasks)
         except EmbedstoreError as error:
-            return error
+            return EmbedstoreError(f"On the node {ray.util.get_node_ip_address()}: {error}")
 
 
 class RemoteWorker:
-    def __init__(self, actor: Any) -> None:
+    def __init__(self, actor: Any, known: Any) -> None:
         self._actor = actor
+        self._known = known  # a reference: each node fetches the array once, and maps it
         self._ping = actor.ping.remote()  # answered once the actor has been placed and started
 
     def wait_until_ready(self) -> bool:
@@ -63,7 +65,7 @@ class RemoteWorker:
     def encode(self, tasks: Sequence[Task]) -> Results:
         # Ray could retry the call itself, but only on this actor, whose node may be gone for good.
         try:
-            answer: Results | EmbedstoreError = ray.get(self._actor.encode.remote(tasks))
+            answer: Results | EmbedstoreError = ray.get(self._actor.encode.remote(tasks, self._known))
         except (
             ray.exceptions.RayActorError,
             ray.exceptions.ObjectLostError,
@@ -122,7 +124,7 @@ class Cluster:
         share = min(cores // places for cores, places in nodes)
         room = sum(places if self._gpus else cores // share for cores, places in nodes)
         actor = ray.remote(num_cpus=share, num_gpus=int(self._gpus), max_restarts=-1, max_concurrency=share + 4)(Actor)
-        arguments = self._settings, "cuda" if self._gpus else "cpu", self._known, max(share, 1)
-        workers = [RemoteWorker(actor.remote(*arguments)) for _ in range(room - self._actors)]
+        arguments = self._settings, "cuda" if self._gpus else "cpu", max(share, 1)
+        workers = [RemoteWorker(actor.remote(*arguments), self._known) for _ in range(room - self._actors)]
         self._actors += len(workers)
         return workers

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from embedstore.errors import EmbedstoreError
 from embedstore.models.checkpoint import checkpoint_for
+from embedstore.models.files import TRANSFORMERS_TYPES
 from embedstore.models.preprocess import Picture
 from embedstore.store.hash_index import HashIndex, digest_keys
 from embedstore.store.rows import FAST
@@ -58,6 +60,8 @@ class LocalWorker:
         self._known = known
         self._cores = cores
         self._checkpoint = checkpoint_for(settings.space, None, holder="The store")
+        if settings.fast and self._checkpoint.family not in TRANSFORMERS_TYPES:
+            raise EmbedstoreError("--fast is for CLIP and SigLIP in transformers' layout. Run this model without it.")
         self._draft = settings.precision != "float32"  # which promises the pixels of a full decode
         self._decoders = Decoders(cores)
         self._appetite = Appetite()

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PEER := .venv-clip-retrieval
+# For the benchmarks: a folder of JPEGs. Without one they make up their own.
+IMAGES ?=
+# For bench-gpu, which installs nothing: a Python that has torch and our other libraries. DEVICE=cpu rehearses it.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+DEVICE ?= cuda
+COUNT ?= $(if $(filter cpu,$(DEVICE)),64,32768)
+ROUNDS ?= 2
+
+.PHONY: install install-gpu demo test stress bench bench-gpu
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Both builds own the module `faiss`, so each must be gone before the other comes.
+install-gpu: install
+	$(BIN)/pip install --quiet --editable '.[gpu]'
+	$(BIN)/pip uninstall --quiet --yes faiss-cpu faiss-gpu
+	$(BIN)/pip install --quiet faiss-gpu
+	$(BIN)/python -c 'import faiss; print("FAISS sees", faiss.get_num_gpus(), "GPUs")'
+
+demo: install
+	$(BIN)/python -m pipelines.demo
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+stress: install
+	$(BIN)/python -m tests.stress
+
+$(PEER)/.installed:
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/pip install --quiet clip-retrieval
+	touch $@
+
+bench: install $(PEER)/.installed
+	$(BIN)/python -m pipelines.bench.encoding $(if $(IMAGES),--images '$(IMAGES)') \
+		--clip-retrieval $(PEER)/bin/python --chart build/speed.png
+
+bench-gpu:
+	$(GPU_PYTHON) -m pytest --quiet tests/test_cuda.py
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pipelines.bench.encoding --model random --device $(DEVICE) \
+		--count $(COUNT) --rounds $(ROUNDS) --baseline 'tuned script' --only 'plain loop' --only 'tuned script' \
+		--only embedstore --only 'embedstore --fast' --only ceiling

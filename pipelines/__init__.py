@@ -1,0 +1,1 @@
+"""Runnable recipes and benchmarks. Run them from the checkout: `python -m pipelines.demo`."""

@@ -1,0 +1,1 @@
+"""Benchmarks. Those that take the product apart reach below its public API."""

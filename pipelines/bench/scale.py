@@ -1,0 +1,148 @@
+"""Time and memory at a million rows and more, on stores made by a trivial encoder. Needs 6 GB of disk."""
+
+import argparse
+import io
+import shutil
+import tarfile
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from embedstore.index.prototypes import Index, write_index
+from embedstore.store.reader import Store
+from embedstore.vectors import unit
+from pipelines.bench.processes import Measured, measure
+from pipelines.report import machine, print_table, spread
+
+ALL_AT_ONCE = """
+import sys, faiss, numpy as np, pyarrow as pa, pyarrow.parquet as pq
+table = pq.read_table(sys.argv[1] + "/embeddings")
+vectors = table["embedding"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+index = faiss.read_index(sys.argv[2] + "/index.faiss")
+scores, classes = index.search(vectors, 5)
+logits = vectors @ (index.reconstruct_n().T / 0.01)
+logits -= scores[:, :1] / 0.01
+probability = 1 / np.exp(logits, out=logits).sum(1)
+columns = {"uri": table["uri"], "prediction": classes[:, 0], "score": scores[:, 0], "probability": probability}
+pq.write_table(pa.table(columns), sys.argv[3])
+"""
+
+STAT = """
+import os, sys
+for folder, _, names in os.walk(sys.argv[1]):
+    for name in names:
+        os.stat(f"{folder}/{name}")
+"""
+
+
+def command(*arguments: object) -> Measured:
+    return measure("-m", "embedstore", *arguments)
+
+
+def fill(work: Path, name: str, dimension: int, rows: int) -> Measured:
+    """The store work/name, from a made-up listing, and beside it an index of 1,000 classes."""
+    made = measure("-m", "pipelines.bench.trivial", work, work / name, dimension, rows)
+    ids, prototypes = (
+        [str(n) for n in range(1000)],
+        unit(np.random.default_rng(1).standard_normal((1000, dimension), np.float32)),
+    )
+    index = Index(
+        Store.open(work / name).space, ids, ids, prototypes, np.zeros(1000, np.float32), np.zeros(1000, bool), [], 0.01
+    )
+    write_index(index, work / f"{name}-index")
+    return made
+
+
+def compare(title: str, programs: dict, rounds: int) -> None:
+    runs = defaultdict(list)
+    for name, program in list(programs.items()) * rounds:
+        runs[name].append(program())
+    rows = (
+        [name, spread([run.seconds for run in each]), f"{max(run.megabytes for run in each):,.0f}"]
+        for name, each in runs.items()
+    )
+    print_table([title, "Seconds", "Peak MB"], rows)
+
+
+def each_command(work: Path, name: str, dimension: int, rows: int) -> dict[str, Measured]:
+    store, index, out = work / name, work / f"{name}-index", work / f"{name}.parquet"
+    return {
+        "encode-images": fill(work, name, dimension, rows),
+        "encode-images again": measure("-m", "pipelines.bench.trivial", work, store, dimension, rows),
+        "classify": command("classify", store, "--index", index, "--out", out),
+        "evaluate": command("evaluate", out),
+        "evaluate, two runs": command("evaluate", out, out),
+        "sql": command("sql", "FROM class_accuracy", "--predictions", out),
+        "info": command("info", store),
+        "verify": command("verify", store),
+    }
+
+
+def cells(run: Measured) -> str:
+    return f"{run.seconds:.1f} s, {run.megabytes:,.0f} MB"
+
+
+def tenfold(work: Path, rounds: int) -> None:
+    small, large = each_command(work, "100k", 768, 10**5), each_command(work, "1M", 768, 10**6)
+    rows = (
+        [name, cells(run), cells(large[name]), f"{large[name].seconds / run.seconds:.1f}"]
+        for name, run in small.items()
+    )
+    print_table(["768 dimensions, 1,000 classes", "100,000 rows", "1,000,000 rows", "Ratio"], rows)
+    print(f"\nThe coordinator published {10**6 / large['encode-images'].seconds:,.0f} rows/s, start-up included.")
+    store, index, out = work / "1M", work / "1M-index", work / "out.parquet"
+    programs = {
+        "all in memory": lambda: measure("-c", ALL_AT_ONCE, store, index, out),
+        "embedstore": lambda: command("classify", store, "--index", index, "--out", out),
+    }
+    compare("classify, 1,000,000 rows", programs, rounds)
+
+
+def ten_million(work: Path, _: int) -> None:
+    runs = each_command(work, "10M", 8, 10**7)
+    print_table(["8 dimensions, 1,000 classes", "10,000,000 rows"], ([name, cells(run)] for name, run in runs.items()))
+
+
+def rerun(work: Path, rounds: int) -> None:
+    for folder in range(1000):
+        (work / "files" / str(folder)).mkdir(parents=True)
+        for n in range(1000):
+            (work / "files" / str(folder) / f"image-{folder:04}{n:03}.jpg").touch()
+    measure("-m", "pipelines.bench.trivial", work / "files", work / "listed", 768)
+    programs = {
+        "os.walk and os.stat": lambda: measure("-c", STAT, work / "files"),
+        "embedstore": lambda: command("encode-images", work / "files", "--out", work / "listed"),
+    }
+    compare("1,000,000 unchanged files", programs, rounds)
+
+
+def shard(work: Path, _: int) -> None:
+    with tarfile.open(work / "shard.tar", "w") as archive:
+        for n in range(20_000):
+            for name, data in ((f"{n:06}.jpg", bytes(50_000)), (f"{n:06}.cls", b"7")):
+                (info := tarfile.TarInfo(name)).size = len(data)
+                archive.addfile(info, io.BytesIO(data))
+    run = measure("-m", "pipelines.bench.trivial", work / "shard.tar", work / "sharded", 768)
+    print(
+        f"\nA WebDataset shard of 50 kB images streams through the coordinator at {20_000 / run.seconds:,.0f} a second."
+    )
+
+
+PARTS = {"tenfold": tenfold, "rerun": rerun, "ten-million": ten_million, "shard": shard}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=PARTS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--work", type=Path, default=Path("build/scale"))
+    parser.add_argument("--keep", action="store_true", help="leave the stores in place afterwards")
+    options = parser.parse_args()
+    print(machine())
+    for part in options.only or PARTS:
+        (folder := options.work.resolve() / part).mkdir(parents=True)
+        try:
+            PARTS[part](folder, options.rounds)
+        finally:
+            if not options.keep:
+                shutil.rmtree(folder)

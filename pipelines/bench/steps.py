@@ -1,0 +1,133 @@
+"""One row for each optimisation of the CPU path, of JPEG decoding and of prompts, in interleaved rounds."""
+
+import argparse
+import io
+import os
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers as tf
+from PIL import Image
+
+from embedstore.cli.encode import keep_freed_memory
+from embedstore.index.templates import fill, gather_templates
+from embedstore.models.checkpoint import DEFAULT_MODEL, open_checkpoint
+from embedstore.models.decode import decode
+from embedstore.models.engine import Engine
+from embedstore.models.image_encoder import ImageEncoder
+from embedstore.models.prompts import PromptEncoder
+from embedstore.models.text import canonical
+from embedstore.models.vision import SiglipVision
+from embedstore.vectors import unit
+from pipelines.report import machine, print_table, spread
+
+
+def race(title, contenders, count, rounds, to_vectors=np.asarray):
+    """Each contender is a function that handles `count` things. The first is the reference."""
+    rates, results = defaultdict(list), {}
+    for name, contender in list(contenders.items()) * rounds:
+        started = time.perf_counter()
+        results[name] = contender()
+        rates[name].append(count / (time.perf_counter() - started))
+    vectors = {name: unit(to_vectors(result)) for name, result in results.items()}
+    first, rows = next(iter(contenders)), []
+    for name, each in rates.items():
+        cosines = (vectors[name] * vectors[first]).sum(1)
+        ratio = statistics.median(ours / theirs for ours, theirs in zip(each, rates[first], strict=True))
+        rows.append([name, spread(each), f"{ratio:.2f}", f"{cosines.mean():.5f} / {cosines.min():.5f}"])
+    print_table([title, "A second", "Ratio", "Cosine, mean / worst"], rows)
+
+
+def model_steps(checkpoint, paths, rounds):
+    pixels = np.stack([decode(path.read_bytes(), checkpoint.preprocess).pixels for path in paths])
+    batches, cpu = (torch.from_numpy(pixels) / 127.5 - 1).split(8), torch.device("cpu")
+    theirs, usual = tf.AutoModel.from_pretrained(checkpoint.folder).vision_model, Engine.choose("cpu")
+    coarse = Engine(cpu, usual.dtype, int8=True)
+    with mock.patch.object(Engine, "_packs", False):
+        unpacked = SiglipVision(checkpoint, Engine(cpu, torch.float32), fast=False)
+
+    def looped(tower, context=nullcontext):
+        def loop():
+            with context():
+                return torch.cat([tower(batch) for batch in batches])
+
+        with context():
+            tower(batches[0][:2])
+        return loop
+
+    default = SiglipVision(checkpoint, usual, fast=False)
+    steps = {
+        "transformers, float32": looped(lambda batch: theirs(batch.permute(0, 3, 1, 2)).pooler_output),
+        "our forward pass": looped(unpacked),
+        "+ packed oneDNN layers": looped(SiglipVision(checkpoint, Engine(cpu, torch.float32), fast=False)),
+        f"+ {usual.dtype} products": looped(default, lambda: mock.patch.object(Engine, "_packs", False)),
+        "+ attention written out (the default)": looped(default),
+        "+ int8 products": looped(SiglipVision(checkpoint, coarse, fast=False)),
+        "+ token merging (--fast)": looped(SiglipVision(checkpoint, coarse, fast=True)),
+    }
+    race("Images in memory", steps, len(paths), rounds)
+
+
+def decode_steps(checkpoint, paths, rounds):
+    """Each JPEG is a mosaic of photos at their own resolution, so every pixel of the twelve million has real detail."""
+    photos, jpegs = [Image.open(path).convert("RGB") for path in paths], []
+    for first in range(8):
+        mosaic = Image.new("RGB", (4032, 3024))
+        for n, corner in enumerate((x, y) for y in range(0, 3024, 320) for x in range(0, 4032, 320)):
+            mosaic.paste(photos[(first * 7 + n) % len(photos)], corner)
+        scene = Image.blend(photos[first].resize(mosaic.size, Image.Resampling.BICUBIC), mosaic, 0.25)
+        scene.save(file := io.BytesIO(), "JPEG", quality=92)
+        jpegs.append(file.getvalue())
+    steps = {
+        name: lambda draft=draft: [decode(jpeg, checkpoint.preprocess, draft=draft).pixels for jpeg in jpegs]
+        for name, draft in (("full decode", False), ("at 1/8 scale (the default)", True))
+    }
+    encoder = ImageEncoder(checkpoint, Engine.choose("cpu", "float32"))
+    title = f"12-megapixel JPEGs of {np.mean([len(jpeg) for jpeg in jpegs]) / 1e6:.1f} MB, one core"
+    race(title, steps, len(jpegs), rounds, lambda pictures: encoder.embed(pictures)[0])
+
+
+def prompt_steps(checkpoint, _, rounds):
+    names = ["tench", "English springer", "cassette player", "chain saw", "church"]
+    names += ["French horn", "garbage truck", "gas pump", "golf ball", "parachute"]
+    prompts = [fill(template, name) for name in names for template in gather_templates("openai-80")]
+    tokenizer, model = (
+        tf.AutoTokenizer.from_pretrained(checkpoint.folder),
+        tf.AutoModel.from_pretrained(checkpoint.folder),
+    )
+    tower = PromptEncoder(checkpoint, device="cpu")._tower
+
+    def plain():
+        ids = tokenizer([canonical(each) for each in prompts], padding="max_length", max_length=64, return_tensors="pt")
+        return torch.cat([model.text_model(batch).pooler_output for batch in ids["input_ids"].split(32)])
+
+    def ours():
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, EMBEDSTORE_CACHE=cache):
+            encoder = PromptEncoder(checkpoint, device="cpu")
+            encoder._tower = tower
+            return encoder.embed(prompts)
+
+    race("800 prompts", {"plain loop": plain, "embedstore": ours}, len(prompts), rounds)
+
+
+STEPS = {"model": model_steps, "decode": decode_steps, "prompts": prompt_steps}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("images", type=Path, help="a folder of real photos")
+    parser.add_argument("--only", action="append", choices=STEPS)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    keep_freed_memory()
+    print(machine())
+    files = sorted(path for path in options.images.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    with torch.inference_mode():
+        for step in options.only or STEPS:
+            STEPS[step](open_checkpoint(DEFAULT_MODEL), files[:: max(1, len(files) // 16)][:16], options.rounds)
