@@ -41,6 +41,7 @@ stress: install
 $(PEER)/.installed:
 	$(PYTHON) -m venv $(PEER)
 	$(PEER)/bin/pip install --quiet clip-retrieval
+	$(PEER)/bin/pip install --quiet --no-deps 'setuptools<70'  # its `clip` imports pkg_resources
 	touch $@
 
 bench: install $(PEER)/.installed

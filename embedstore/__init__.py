@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from embedstore.jobs.info import IndexInfo, StoreInfo, info
     from embedstore.jobs.prototypes import PrototypeSummary, build_prototypes
     from embedstore.jobs.sql import sql
+    from embedstore.jobs.train import TrainingSummary, train
     from embedstore.jobs.verify import Verification, verify
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "PrototypeSummary",
     "SpaceMismatch",
     "StoreInfo",
+    "TrainingSummary",
     "Verification",
     "build_prototypes",
     "classify",
@@ -31,6 +33,7 @@ __all__ = [
     "evaluate",
     "info",
     "sql",
+    "train",
     "verify",
 ]
 
@@ -43,6 +46,7 @@ _JOBS = {
     "prototypes": ("build_prototypes", "PrototypeSummary"),
     "sql": ("sql",),
     "verify": ("verify", "Verification"),
+    "train": ("train", "TrainingSummary"),
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -26,6 +26,14 @@ class Space:
             raise SpaceMismatch(f"{ours} holds vectors of the model {self}, but {theirs} is {other}. {fix}")
 
 
+def check_version(version: int, location: str) -> None:
+    if version > FORMAT_VERSION:
+        raise EmbedstoreError(
+            f"{location} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade embedstore."
+        )
+
+
 def write_footer(kind: str, space: Space, **more: str) -> dict[str, str]:
     return {
         "kind": kind,
@@ -41,11 +49,8 @@ def write_footer(kind: str, space: Space, **more: str) -> dict[str, str]:
 def read_footer(schema: pa.Schema, kind: str, location: str) -> tuple[Space, dict[str, str]]:
     """The file's space and all its footer's fields, once it is known to be a `kind` that this release can read."""
     fields = {key.decode(): value.decode(errors="replace") for key, value in (schema.metadata or {}).items()}
-    if (version := fields.get("format_version", "")).isdecimal() and int(version) > FORMAT_VERSION:
-        raise EmbedstoreError(
-            f"{location} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade embedstore."
-        )
+    if (version := fields.get("format_version", "")).isdecimal():
+        check_version(int(version), location)
     if fields.get("kind") != kind:
         raise Damaged(location, f"its footer is not that of an embedstore {kind} file")
     return Space(fields["space_id"], fields["model"], fields["revision"] or None, int(fields["dimension"])), fields

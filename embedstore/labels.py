@@ -5,7 +5,7 @@ from collections import Counter
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.storage import Location, absolute
-from embedstore.tables import read_rows
+from embedstore.tables import read_rows, typed_path
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class FileLabels:
         self.by_name: dict[str, str] = {}
         self._matches: Counter[str] = Counter()
         for name, label in read_rows(self.file, [("uri", "path"), ("label",)]):
-            name = name.replace("\\", "/").removeprefix("./").removeprefix("file://")
+            name = typed_path(name)
             if label and self.by_name.setdefault(name, label) != label:
                 raise EmbedstoreError(f"{self.file} labels {name} both {self.by_name[name]!r} and {label!r}. Keep one.")
         if not self.by_name:

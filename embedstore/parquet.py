@@ -1,5 +1,6 @@
 """Parquet files on any storage, written so that vectors read back fast."""
 
+import io
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -48,6 +49,6 @@ def serialise(table: pa.Table) -> memoryview:
     # Floats neither repeat nor compress. Trying costs a third of the reading speed, and more of the writing.
     plain = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
     options: dict[str, Any] = {"use_dictionary": plain, "write_statistics": plain, "write_page_checksum": True}
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression=dict.fromkeys(plain, "snappy"), **options)
-    return memoryview(sink.getvalue())
+    sink = io.BytesIO()
+    pq.write_table(table, sink, compression=dict.fromkeys(plain, "snappy"), write_batch_size=1 << 16, **options)
+    return sink.getbuffer()

@@ -27,6 +27,11 @@ def read_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] =
     return (row for row in rows(uri, required, optional) if any(row))
 
 
+def typed_path(cell: str) -> str:
+    """A path from a table, as the store would spell it."""
+    return cell.removeprefix("file://").replace("\\", "/").removeprefix("./")
+
+
 def _raw_lines(uri: str) -> Iterator[str]:
     try:
         with io.TextIOWrapper(storage_for(uri).open(uri), encoding="utf-8-sig", newline="") as text:

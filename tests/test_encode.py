@@ -146,14 +146,14 @@ def test_pruning_removes_deleted_images_of_the_named_sources_only(photos, encode
 
 def test_nothing_is_pruned_after_a_listing_with_an_error(photos, encode, store, monkeypatch, caplog):
     encode(photos)
-    scandir = os.scandir
+    opened = os.open
 
-    def refuse_birds(path):
+    def refuse_birds(path, *more, **options):
         if str(path).endswith("birds"):
             raise PermissionError(13, "Permission denied")
-        return scandir(path)
+        return opened(path, *more, **options)
 
-    monkeypatch.setattr(os, "scandir", refuse_birds)
+    monkeypatch.setattr(os, "open", refuse_birds)
     assert encode(photos, prune=True) == {"unchanged": 1, "failed": 1}
     assert column(store, "path") == ALL
     assert "Nothing is pruned" in caplog.text

@@ -82,3 +82,21 @@ def open_clip(folder):
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": preprocess}))
     save_file(shake(open_clip.CLIP(**config)).state_dict(), folder / "open_clip_model.safetensors")
     return folder
+
+
+def timm_backbone(folder):
+    import timm
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    folder.mkdir()
+    save_file(timm.create_model("test_resnet").state_dict(), folder / "model.safetensors")
+    inputs = {"input_size": [3, 32, 32], "crop_pct": 0.9, "num_classes": 1000, "classifier": "fc"}
+    (folder / "config.json").write_text(json.dumps({"architecture": "test_resnet", "pretrained_cfg": inputs}))
+    return folder
+
+
+def text_backbone(folder):
+    torch.manual_seed(0)
+    config = tf.DistilBertConfig(vocab_size=len(LETTERS), dim=32, hidden_dim=64, n_layers=1, n_heads=2)
+    return save(folder, tf.DistilBertModel(config), letter_tokenizer())

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from embedstore.cli import analyse, encode, prototypes
+from embedstore.cli import analyse, encode, prototypes, train
 from embedstore.cli.output import StderrHandler, one_line
 from embedstore.errors import EmbedstoreError, first_line
 
@@ -38,6 +38,7 @@ for command in (
     analyse.sql,
     analyse.info,
     encode.verify,
+    train.train,
 ):
     cli.add_command(command)
 
@@ -48,6 +49,8 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice is as good as Ctrl-C
     sys.exit(run(sys.argv[1:]))
 

@@ -1,28 +1,13 @@
 """The commands that write a store."""
 
-import ctypes
-import platform
 from typing import Any
 
 import click
 
 import embedstore
 from embedstore.cli.output import one_line, progress_bar
+from embedstore.cli.tuning import tune_process
 from embedstore.models import PRECISIONS
-
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and then takes a page fault for every 4 kB of the next.
-
-    The setting is for the whole process, so it is the command's to make and not the library's.
-    """
-    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 1 << 30)
-        mallopt(M_TRIM_THRESHOLD, 1 << 30)
-        mallopt(M_ARENA_MAX, 1)  # other threads' arenas are made of 64 MB pieces that heed neither setting
 
 
 @click.command("encode-images")
@@ -46,7 +31,7 @@ def encode_images(**options: Any) -> None:
     \b
       embedstore encode-images photos --out store --labels folders
     """
-    keep_freed_memory()
+    tune_process()
     with progress_bar("images") as progress:
         summary = embedstore.encode_images(**options, progress=progress)
     always, if_any = ["encoded", "unchanged", "reused", "failed"], ["relabelled", "moved", "pruned"]

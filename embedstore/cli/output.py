@@ -36,6 +36,8 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
         if not bars:
             interval = 0.2 if sys.stderr.isatty() else 30
             bars.append(tqdm(unit=f" {unit}", mininterval=interval, miniters=1, delay=1, leave=False, smoothing=0.1))
+        if done < bars[0].n:  # a new stage
+            bars[0].reset(total)
         bars[0].total = total
         bars[0].update(done - bars[0].n)
 

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.encode import keep_freed_memory
 from embedstore.cli.output import progress_bar
+from embedstore.cli.tuning import tune_process
 from embedstore.models import PRECISIONS
 
 
@@ -34,7 +34,7 @@ def build_prototypes(**options: Any) -> None:
     \b
       embedstore build-prototypes --store store --class cat --class dog --out index
     """
-    keep_freed_memory()
+    tune_process()
     with progress_bar("prompts") as progress:
         summary = embedstore.build_prototypes(**options, progress=progress)
     click.echo(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from embedstore.errors import EmbedstoreError
-from embedstore.footer import Space
+from embedstore.footer import Space, check_version
 from embedstore.models import files
 from embedstore.models.preprocess import Preprocess
 
@@ -21,7 +21,7 @@ BILINEAR, BICUBIC = 2, 3
 
 @dataclass(frozen=True)
 class Checkpoint:
-    family: str  # clip, siglip, siglip2 (NaFlex), open_clip or trained
+    family: str  # clip, siglip, siglip2 (NaFlex), open_clip or embedstore
     folder: Path
     weights: list[Path]
     settings: dict[str, Any]  # what shapes the vectors besides the weights and `preprocess`
@@ -138,7 +138,15 @@ def _describe_open_clip(folder: Path, _: dict[str, Any]) -> Description:
     return model["embed_dim"], model, preprocess
 
 
+def _describe_trained(folder: Path, config: dict[str, Any]) -> Description:
+    check_version(config["format_version"], str(folder))
+    given = config["preprocess"]
+    preprocess = Preprocess(**given | {"mean": tuple(given["mean"]), "std": tuple(given["std"])})
+    return config["dimension"], {side: config[side] for side in ("image", "text")}, preprocess
+
+
 DESCRIBERS = {
     **dict.fromkeys(files.TRANSFORMERS_TYPES, _describe_transformers),
     "open_clip": _describe_open_clip,
+    files.TRAINED: _describe_trained,
 }

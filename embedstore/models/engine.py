@@ -89,7 +89,7 @@ class Engine:
         # Without AMX, torch's fused attention takes twice as long in bfloat16 as the two products written out.
         q, k, v = qkv.contiguous()
         scores = q.mul_(q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
-        return (scores if bias is None else scores.add_(bias.to(scores.dtype))).softmax(-1) @ v
+        return torch.matmul((scores if bias is None else scores.add_(bias.to(scores.dtype))).softmax(-1), v)
 
     @property
     def _packs(self) -> bool:

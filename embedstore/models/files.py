@@ -10,6 +10,7 @@ from embedstore.cache import Cache
 from embedstore.errors import EmbedstoreError, first_line
 
 TRANSFORMERS_TYPES = ("clip", "siglip", "siglip2")
+TRAINED = "embedstore"  # the model_type of what `train` writes
 # In order of preference.
 WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
 OPEN_CLIP_WEIGHTS = (
@@ -49,7 +50,10 @@ def from_hub(name: str, revision: str | None) -> Path:
             if isinstance(cached, str) and _is_whole(Path(cached).parent):
                 return Path(cached).parent
         folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.model", "*.txt"]))
-        if is_open_clip(folder) or read_json(folder / "config.json").get("model_type") in TRANSFORMERS_TYPES:
+        if is_open_clip(folder) or read_json(folder / "config.json").get("model_type") in (
+            *TRANSFORMERS_TYPES,
+            TRAINED,
+        ):
             for pattern in _weight_patterns(folder):
                 hub.snapshot_download(name, revision=folder.name, allow_patterns=pattern)
                 if weight_files(folder):

@@ -17,14 +17,14 @@ from embedstore.models.weights import Weights
 NO_PUNCTUATION = str.maketrans("_", " ", string.punctuation.replace("_", ""))
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, **options: Any) -> Any:
     from transformers import AutoTokenizer
 
     # Without its files transformers builds an empty tokenizer, which would make every prompt the same.
     if not any(file for pattern in ("tokenizer.json", "*.model", "vocab.*") for file in folder.glob(pattern)):
         raise EmbedstoreError(f"{folder} has no tokenizer files. Save the model's tokenizer beside it.")
     try:
-        return AutoTokenizer.from_pretrained(folder, padding_side="right")
+        return AutoTokenizer.from_pretrained(folder, padding_side="right", **options)
     except (OSError, ValueError) as error:
         raise EmbedstoreError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
 

@@ -7,7 +7,9 @@ from typing import Protocol
 from torch import Tensor
 
 from embedstore.models.checkpoint import Checkpoint
+from embedstore.models.dual import TrainedText, TrainedVision
 from embedstore.models.engine import Engine, Layer
+from embedstore.models.files import TRAINED
 from embedstore.models.text import Text
 from embedstore.models.vision import ClipVision, SiglipVision
 
@@ -26,6 +28,8 @@ def image_tower(checkpoint: Checkpoint, engine: Engine, *, fast: bool = False) -
         from embedstore.models.openclip import OpenClipVision
 
         return OpenClipVision(checkpoint, engine)
+    if checkpoint.family == TRAINED:
+        return TrainedVision(checkpoint, engine)
     return (ClipVision if checkpoint.family == "clip" else SiglipVision)(
         checkpoint, replace(engine, int8=fast), fast=fast
     )
@@ -36,4 +40,4 @@ def text_tower(checkpoint: Checkpoint, engine: Engine) -> TextTower:
         from embedstore.models.openclip import OpenClipText
 
         return OpenClipText(checkpoint, engine)
-    return Text(checkpoint, engine)
+    return (TrainedText if checkpoint.family == TRAINED else Text)(checkpoint, engine)

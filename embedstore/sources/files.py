@@ -12,7 +12,7 @@ def list_folder(root: str) -> Iterator[Item | Failure]:
     for entry in storage_for(root).walk(root, may_be_image):
         if isinstance(entry, tuple):
             uri, size, version = entry
-            yield Item(uri, root, uri[below:], size, version)
+            yield tuple.__new__(Item, (uri, root, uri[below:], size, version, None, None))  # half the time of Item()
         elif entry.may_be_folder or named_as_image(entry.uri):
             yield Failure(entry.uri, entry.uri[below:], unreadable(entry.error), hides_images=entry.may_be_folder)
 

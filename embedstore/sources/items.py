@@ -51,6 +51,7 @@ IMAGE_MAGIC = re.compile(
 )
 # Camera raw files begin like TIFF, but all that a TIFF reader finds in them is a thumbnail, or nothing.
 RAW_SUFFIXES = frozenset({"arw", "cr2", "dng", "nef", "orf", "pef", "rw2", "srw"})
+PASSED_OVER = SIDECAR_SUFFIXES | RAW_SUFFIXES
 
 
 def suffix(name: str) -> str:
@@ -58,8 +59,7 @@ def suffix(name: str) -> str:
 
 
 def may_be_image(name: str) -> bool:
-    ending = suffix(name)
-    return ending not in SIDECAR_SUFFIXES and ending not in RAW_SUFFIXES
+    return name.rpartition(".")[2].lower() not in PASSED_OVER
 
 
 def named_as_image(name: str) -> bool:

@@ -9,7 +9,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.sources.files import describe
 from embedstore.sources.items import Failure, Item, named_as_image, suffix
 from embedstore.storage import storage_for
-from embedstore.tables import read_lines, read_rows
+from embedstore.tables import read_lines, read_rows, typed_path
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def list_manifest(root: str) -> Iterator[Item | Failure]:
         rows = (row for row in read_rows(root, [("uri", "path")], [("label",)]) if row[0])
 
     def look_up(row: list[str]) -> Item | Failure:
-        path = row[0].removeprefix("file://").replace("\\", "/").removeprefix("./")
+        path = typed_path(row[0])
         try:
             return describe(_resolve(path, root), source=root, path=path, label=row[1] or None)
         except EmbedstoreError as error:

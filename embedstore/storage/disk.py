@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_ISDIR
 from typing import BinaryIO
 
 from embedstore.errors import EmbedstoreError, first_line
@@ -52,25 +53,12 @@ class Disk:
     def walk(self, root: str, wanted: Callable[[str], bool]) -> Iterator[Entry | Unlisted]:
         pending, linked = [root], [Path(root)]
         while pending:
-            folder, subfolders = pending.pop(), []
+            subfolders: list[str] = []
             try:
-                with os.scandir(folder) as entries:
-                    for entry in entries:
-                        if is_hidden(entry.name):
-                            continue
-                        try:
-                            if entry.is_dir():
-                                subfolders.append(entry)
-                            elif wanted(entry.name):
-                                stat = entry.stat()
-                                if entry.is_file():  # a pipe would block its reader for ever
-                                    yield entry.path, stat.st_size, str(stat.st_mtime_ns)
-                        except OSError as error:  # a link to nowhere may well be a folder on an unmounted disk
-                            yield Unlisted(entry.path, error, may_be_folder="." not in entry.name)
+                yield from _scan(folder := pending.pop(), wanted, subfolders)
             except OSError as error:
                 yield Unlisted(folder, error, may_be_folder=True)
-            subfolders.sort(key=lambda entry: entry.name)
-            pending += reversed([sub.path for sub in subfolders if not sub.is_symlink() or _follow(sub.path, linked)])
+            pending += reversed([sub for sub in sorted(subfolders) if not os.path.islink(sub) or _follow(sub, linked)])
 
     def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
         return [request(argument) for argument in arguments]
@@ -112,6 +100,26 @@ class Disk:
                 for leftover in Path(folder).glob(TEMPORARY.format("*")):
                     leftover.unlink()
             yield self
+
+
+def _scan(folder: str, wanted: Callable[[str], bool], subfolders: list[str]) -> Iterator[Entry | Unlisted]:
+    """Through a descriptor, so that the kernel does not look up the whole path again for each file."""
+    prefix, descriptor = f"{folder.rstrip('/')}/", os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with os.scandir(descriptor) as entries:
+            for entry in entries:
+                name = entry.name
+                try:
+                    if entry.is_file():  # and not a pipe, which would block its reader for ever
+                        if wanted(name) and name[0] != ".":
+                            stat = entry.stat()
+                            yield prefix + name, stat.st_size, str(stat.st_mtime_ns)
+                    elif not is_hidden(name) and S_ISDIR(entry.stat().st_mode):
+                        subfolders.append(prefix + name)
+                except OSError as error:  # a link to nowhere may well be a folder on an unmounted disk
+                    yield Unlisted(prefix + name, error, may_be_folder="." not in name)
+    finally:
+        os.close(descriptor)
 
 
 def _follow(link: str, walked: list[Path]) -> bool:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 from embedstore.errors import EmbedstoreError, first_line
@@ -27,7 +28,7 @@ class Actor:
     """Builds its worker on the first call, where a failure can be heard, and large arguments do not hinder restarts."""
 
     def __init__(self, settings: Settings, device: str, cores: int) -> None:
-        self._build = lambda known: LocalWorker(settings, device, KnownBytes(known), cores)
+        self._build = partial(LocalWorker, settings, device, cores=cores)
         self._building = threading.Lock()
         self._worker: LocalWorker | None = None
 
@@ -38,7 +39,7 @@ class Actor:
         """A user's mistake is returned, because a raised one would come back wrapped in a traceback."""
         try:
             with self._building:
-                worker = self._worker = self._worker or self._build(known)
+                worker = self._worker = self._worker or self._build(KnownBytes(known))
             return worker.encode(tasks)
         except EmbedstoreError as error:
             return EmbedstoreError(f"On the node {ray.util.get_node_ip_address()}: {error}")

@@ -35,14 +35,14 @@ def ours(model, paths, device, log, **options):
     import pyarrow.parquet as pq
 
     import embedstore
-    from embedstore.cli.encode import keep_freed_memory
+    from embedstore.cli.tuning import tune_process
 
     def progress(done, _):
         if fresh := done - (log.ticks[-1][1] if log.ticks else 0):
             log.tick(fresh)
 
     if options.pop("as_command", True):
-        keep_freed_memory()
+        tune_process()
     with tempfile.TemporaryDirectory() as store:
         summary = embedstore.encode_images(
             paths[0].parent, out=store, model=model, device=device, progress=progress, **options
@@ -56,13 +56,13 @@ def ceiling(model, paths, device, log):
     """Our model, on pixels that are already on the device."""
     import torch
 
-    from embedstore.cli.encode import keep_freed_memory
+    from embedstore.cli.tuning import tune_process
     from embedstore.models.checkpoint import open_checkpoint
     from embedstore.models.decode import decode
     from embedstore.models.engine import Engine
     from embedstore.models.image_encoder import ImageEncoder
 
-    keep_freed_memory()
+    tune_process()
     checkpoint, batch = open_checkpoint(model), 8 if device == "cpu" else 256
     encoder = ImageEncoder(checkpoint, Engine.choose(device))
     pictures = [decode(path.read_bytes(), checkpoint.preprocess).pixels for path in paths[:256]]

@@ -16,7 +16,7 @@ import torch
 import transformers as tf
 from PIL import Image
 
-from embedstore.cli.encode import keep_freed_memory
+from embedstore.cli.tuning import tune_process
 from embedstore.index.templates import fill, gather_templates
 from embedstore.models.checkpoint import DEFAULT_MODEL, open_checkpoint
 from embedstore.models.decode import decode
@@ -125,7 +125,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", action="append", choices=STEPS)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    keep_freed_memory()
+    tune_process()
     print(machine())
     files = sorted(path for path in options.images.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     with torch.inference_mode():

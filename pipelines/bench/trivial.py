@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 
 import embedstore
+from embedstore.cli.tuning import tune_process
 from embedstore.footer import Space
 from embedstore.jobs import encode
 from embedstore.storage.disk import Disk
@@ -22,7 +23,7 @@ from embedstore.workers.messages import Appetite, Encoded, Results
 
 class TrivialWorker:
     def __init__(self, dimension):
-        self._vectors = unit(np.random.default_rng(0).standard_normal((65_521, dimension), np.float32))
+        self._vectors = unit(np.random.default_rng(0).standard_normal((4093, dimension), np.float32))
 
     def wait_until_ready(self):
         return True
@@ -48,6 +49,7 @@ def made_up_listing(count):
 
 
 def main(source, store, dimension, count=None):
+    tune_process()
     with ExitStack() as patches:
         space = Space("trivial", "trivial", None, int(dimension))
         patches.enter_context(mock.patch.object(encode, "_space_for", return_value=space))

@@ -60,7 +60,7 @@ class Planner:
         if self._labels:
             given = [
                 self._labels.get(uri, path) if new else None
-                for uri, path, new in zip(uris, paths, rows != REPEATED, strict=True)
+                for uri, path, new in zip(uris, paths, (rows != REPEATED).tolist(), strict=True)
             ]
             labels = tuple(label or own for label, own in zip(given, labels, strict=True))
 
@@ -81,7 +81,7 @@ class Planner:
                 plan.tasks.append(Task(item, int(row["part"])))
             elif edit := _edit(item, row["label"], self._catalog.sources[row["source"]]):
                 plan.edits.append((int(row["part"]), item.uri, edit))
-        new = _images([items[n]._replace(label=labels[n]) for n in np.flatnonzero(rows == ABSENT).tolist()])
+        new = _images([Item(*items[n][:5], labels[n], items[n].data) for n in np.flatnonzero(rows == ABSENT).tolist()])
         plan.tasks += [Task(item, None) for item in new]
         plan.tasks.sort(key=lambda task: task.item.uri)
         plan.unchanged = int(same.sum())

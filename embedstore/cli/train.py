@@ -1,0 +1,37 @@
+"""The command that writes a model."""
+
+from typing import Any
+
+import click
+
+import embedstore
+from embedstore.cli.output import percent, progress_bar
+from embedstore.cli.tuning import tune_process
+
+
+@click.command()
+@click.argument("images")
+@click.option("--captions", metavar="FILE", required=True, help="Flickr8k's token file, COCO's JSON, or path, caption.")
+@click.option("--out", metavar="MODEL", required=True, help="A new folder, or that of a run to go on with.")
+@click.option("--epochs", default=20, show_default=True)
+@click.option("--freeze-backbones", is_flag=True, help="Train only the projections: minutes on a CPU.")
+@click.option("--seed", default=0, show_default=True)
+@click.option("--image-backbone", default="resnet50.a1_in1k", show_default=True, help="A timm name or folder.")
+@click.option("--text-backbone", default="distilbert/distilbert-base-uncased", show_default=True)
+@click.option("--batch-size", type=int, help="Default: up to 64, or up to 256 with frozen backbones.")
+@click.option("--device", metavar="D", default="auto", help="cpu, cuda or mps.")
+def train(**options: Any) -> None:
+    """Train an image-text model on your own captions.
+
+    \b
+      embedstore train photos --captions captions.csv --out model --freeze-backbones
+    """
+    tune_process()
+    with progress_bar("steps") as progress:
+        summary = embedstore.train(**options, progress=progress)
+    best = summary.log.to_pylist()[summary.best_epoch - 1]
+    click.echo(
+        f"{summary.images:,} images, {summary.captions:,} captions. Kept epoch {summary.best_epoch}: "
+        f"validation loss {best['validation_loss']:.3f}, "
+        f"image recall@1 {percent(best['image_recall_at_1'])} and @5 {percent(best['image_recall_at_5'])}"
+    )

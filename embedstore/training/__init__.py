@@ -1,0 +1,1 @@
+"""Making an image-text model from images and their captions."""

@@ -1,0 +1,72 @@
+"""Pretrained backbones by name, and the MODEL folder that they end up in."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+from safetensors.torch import save
+from transformers import AutoModel, AutoTokenizer
+
+from embedstore.errors import EmbedstoreError, first_line
+from embedstore.footer import FORMAT_VERSION
+from embedstore.models.checkpoint import BICUBIC, BILINEAR
+from embedstore.models.dual import DualEncoder, ImageSide, TextSide
+from embedstore.models.files import TRAINED, read_json
+from embedstore.models.preprocess import Preprocess
+from embedstore.storage.disk import Disk
+
+DIMENSION = 256
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """With the weights, all that is needed to build the model again, without a network."""
+
+    image: dict[str, Any]  # for timm.create_model
+    text: dict[str, Any]  # for transformers' AutoConfig.for_model
+    preprocess: Preprocess
+    dimension: int
+
+
+def pretrained(image_backbone: str, text_backbone: str) -> tuple[DualEncoder, Blueprint]:
+    """Each is a name or a folder."""
+    folder = Path(image_backbone)
+    name = f"local-dir:{folder}" if folder.is_dir() else image_backbone.removeprefix("timm/")
+    try:
+        image = timm.create_model(name, pretrained=True, num_classes=0)
+    except Exception as error:  # timm's, the hub's or its HTTP client's
+        raise EmbedstoreError(f"Cannot load the timm model {image_backbone}: {first_line(error)}") from error
+    try:
+        text = AutoModel.from_pretrained(text_backbone, dtype="float32")
+        tokenizer = AutoTokenizer.from_pretrained(text_backbone, padding_side="right")
+    except Exception as error:
+        raise EmbedstoreError(f"Cannot load the transformers model {text_backbone}: {first_line(error)}") from error
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+
+    data = timm.data.resolve_model_data_config(image)
+    side, resample = data["input_size"][-1], BILINEAR if data["interpolation"] == "bilinear" else BICUBIC
+    edge = max(side, int(side / data["crop_pct"]))
+    preprocess = Preprocess(
+        side, side, "crop", edge, resample, tuple(data["mean"]), tuple(data["std"]), round_margin=True
+    )
+    arguments = read_json(folder / "config.json").get("model_args", {}) if folder.is_dir() else {}
+    config = json.loads(text.config.to_json_string(use_diff=False))
+    blueprint = Blueprint(
+        image={"model_name": image.pretrained_cfg["architecture"], **arguments},
+        text={key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_version")},
+        preprocess=preprocess,
+        dimension=DIMENSION,
+    )
+    return DualEncoder(ImageSide(image, DIMENSION), TextSide(text, tokenizer, DIMENSION)), blueprint
+
+
+def save_model(model: DualEncoder, blueprint: Blueprint, training: dict[str, Any], folder: Path) -> None:
+    """config.json comes last: until it is there the folder is no model, and no store can come to depend on it."""
+    model.text.tokenizer.save_pretrained(folder)
+    weights = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
+    Disk().publish(f"{folder}/model.safetensors", save(weights))
+    config = {"model_type": TRAINED, "format_version": FORMAT_VERSION, **asdict(blueprint), "training": training}
+    Disk().publish(f"{folder}/config.json", json.dumps(config, indent=2).encode())
