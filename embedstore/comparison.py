@@ -53,6 +53,7 @@ class Comparison:
         if not self.runs:
             raise EmbedstoreError("No predictions are given.")
         self.names = _short_names([run.file for run in self.runs])
+        self.left_out: list[str] = []  # in words, once `evaluate` has run
         self._db = db
         for n, run in enumerate(self.runs):
             db.add_parquet(f"run{n}", [run.file])
@@ -124,7 +125,9 @@ class Comparison:
             "fit": "were used to fit the index",
             "unknown": f"have a label that is not among the classes ({a_few(unknown_labels)})",
         }
-        left_out = [f"{counts[status]:,} {reason}" for status, reason in reasons.items() if status in counts]
+        left_out = self.left_out = [
+            f"{counts[status]:,} {reason}" for status, reason in reasons.items() if status in counts
+        ]
         if len(self.runs) > 1:
             everything = " UNION ".join(f"SELECT uri FROM run{n}" for n in range(len(self.runs)))
             if apart := self._db.query(f"SELECT count(*) FROM ({everything})")[0][0].as_py() - sum(counts.values()):

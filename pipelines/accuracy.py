@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import embedstore
 from pipelines.report import machine, print_table
 
+SETS = ("imagenette-500", "eurosat-1000")
 PATHS = {"default": {}, "--fast": {"fast": True}, "--precision float32": {"precision": "float32"}}
 
 
@@ -23,10 +24,10 @@ def imagenet_classes(work: Path) -> Path:
     return file
 
 
-def top1(store: Path, index: Path, **evaluate_options: object) -> float:
+def top1(store: Path, index: Path) -> float:
     predictions = index.with_suffix(".parquet")
     embedstore.classify(store, index=index, out=predictions)
-    return 100 * embedstore.evaluate(predictions, **evaluate_options).overall["top1"][0].as_py()
+    return 100 * embedstore.evaluate(predictions).overall["top1"][0].as_py()
 
 
 def cosines(store: Path, reference: Path) -> np.ndarray:
@@ -37,10 +38,7 @@ def cosines(store: Path, reference: Path) -> np.ndarray:
 def main(data: Path, work: Path, paths: list[str]) -> None:
     work.mkdir(parents=True, exist_ok=True)
     print(machine())
-    stores = {
-        name: [work / f"{name}{path.replace(' ', '-')}" for path in paths]
-        for name in ("imagenette-500", "eurosat-1000")
-    }
+    stores = {name: [work / f"{name}-{path.split()[-1].strip('-')}" for path in paths] for name in SETS}
     fidelity = []
     for name, each in stores.items():
         for path, store in zip(paths, each, strict=True):

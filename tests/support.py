@@ -121,12 +121,15 @@ def make_store(root, embeddings, labels=None, *, space=None, sources=None):
     return root
 
 
-def make_index(root, matrix, ids=None, *, bias=None, temperature=0.01):
+def make_index(root, matrix, ids=None, *, bias=None, temperature=0.01, backgrounds=0):
     from embedstore.footer import Space
     from embedstore.index.prototypes import Index, write_index
 
     ids = ids or [f"c{n}" for n in range(len(matrix))]
     bias = np.zeros(len(ids), np.float32) if bias is None else bias
     space = Space("test", "none", None, matrix.shape[1])
-    write_index(Index(space, ids, ids, matrix, bias, np.zeros(len(ids), bool), ["{label}"], temperature), root)
+    write_index(
+        Index(space, ids, ids, matrix, bias, np.arange(len(ids)) >= len(ids) - backgrounds, ["{label}"], temperature),
+        root,
+    )
     return root

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from embedstore.cli import analyse, encode, prototypes, train
+from embedstore.cli import analyse, encode, explore, prototypes, train
 from embedstore.cli.output import StderrHandler, one_line
 from embedstore.errors import EmbedstoreError, first_line
 
@@ -37,6 +37,12 @@ for command in (
     analyse.evaluate,
     analyse.sql,
     analyse.info,
+    prototypes.compare_templates,
+    prototypes.refine,
+    prototypes.calibrate,
+    explore.search,
+    explore.duplicates,
+    explore.report,
     encode.verify,
     train.train,
 ):

@@ -36,6 +36,14 @@ def gather_classes(file: Location | None, given: Sequence[str], store: Store | N
     return classes
 
 
+def backgrounds(given: Sequence[str], classes: Sequence[Class]) -> list[Class]:
+    """Things that are none of the classes. They are named, and put into templates, just as classes are."""
+    found = [_from_names(text) for text in dict.fromkeys(given)]
+    if both := {each.id for each in found} & {each.id for each in classes}:
+        raise EmbedstoreError(f"Both a class and a background: {a_few(sorted(both))}.")
+    return found
+
+
 def words(name: str) -> str:
     """`AnnualCrop`, `golf_ball`, `017.Cardinal` or `n01440764` as one would say it. Other names are left alone."""
     if re.fullmatch(r"n\d{8}", name):

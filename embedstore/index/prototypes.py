@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from embedstore.footer import Space, read_footer, write_footer
 from embedstore.parquet import parse_parquet, serialise
 from embedstore.storage import Location, absolute, storage_for
 from embedstore.store.reader import Store
+from embedstore.store.sample import Labelled
 from embedstore.vectors import Vectors, from_column, to_column
 
 
@@ -33,6 +34,13 @@ class Index:
     @property
     def class_ids(self) -> list[str]:
         return [class_id for class_id, background in zip(self.ids, self.background, strict=True) if not background]
+
+    def also_fitted_on(self, rows: Labelled) -> "Index":
+        """`rows.classes` are positions in `class_ids`."""
+        ids, fitted = self.class_ids, {key: dict.fromkeys(contents) for key, contents in self.fitted_on.items()}
+        for position, content in zip(rows.classes.tolist(), rows.content_hashes, strict=True):
+            fitted.setdefault(ids[position], {})[content] = None
+        return replace(self, fitted_on={key: list(contents) for key, contents in fitted.items()})
 
 
 def is_index(root: str) -> bool:

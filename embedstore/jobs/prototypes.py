@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedstore.errors import a_few, check_choice
-from embedstore.index.classes import gather_classes
+from embedstore.index.classes import backgrounds, gather_classes
 from embedstore.index.ensemble import ensemble, prompts_of
 from embedstore.index.prototypes import Index, write_index
 from embedstore.index.templates import gather_templates
@@ -37,6 +37,7 @@ def build_prototypes(
     store: Location | None = None,
     templates: Location | None = None,
     template: Sequence[str] = (),
+    background: Sequence[str] = (),
     model: Location | None = None,
     average: str = "unit",
     device: str = "auto",
@@ -46,32 +47,34 @@ def build_prototypes(
     """Write the index `out`, with a prototype for each class: the mean of its names in every template.
 
     The classes are those of the file `classes` and of `class_names`, or else the labels of `store`, which also
-    decides the model. `templates` is a set's name or a file, and `template` adds single ones.
+    decides the model. `templates` is a set's name or a file, and `template` adds single ones. An image that is
+    nearer to a `background` than to every class is not `accepted`.
     """
     check_choice("average", average, ("unit", "raw"))
     check_choice("precision", precision, PRECISIONS)
     opened = Store.open(store) if store else None
     chosen = gather_classes(classes, listed(class_names), opened)
     texts = gather_templates(templates, listed(template))
-    name = None if model is None else str(model)
-    checkpoint = (
-        checkpoint_for(opened.space, name, holder=opened.root) if opened else open_checkpoint(name or DEFAULT_MODEL)
-    )
+    rows = chosen + backgrounds(listed(background), chosen)
+    if opened:
+        checkpoint = checkpoint_for(opened.space, model, holder=opened.root)
+    else:
+        checkpoint = open_checkpoint(str(model or DEFAULT_MODEL))
 
     examples = [prompts_of([each], [texts[n % len(texts)]])[0] for n, each in enumerate(chosen[:3])]
     log.info("Prompts such as %s", a_few(examples))
     encoder = PromptEncoder(checkpoint, device=device, precision=precision)
     index = Index(
         checkpoint.space,
-        ids=[each.id for each in chosen],
-        names=["|".join(each.names) for each in chosen],
-        prototypes=ensemble(chosen, texts, encoder, raw=average == "raw", progress=progress),
-        bias=np.zeros(len(chosen), np.float32),
-        background=np.zeros(len(chosen), bool),
+        ids=[each.id for each in rows],
+        names=["|".join(each.names) for each in rows],
+        prototypes=ensemble(rows, texts, encoder, raw=average == "raw", progress=progress),
+        bias=np.zeros(len(rows), np.float32),
+        background=np.arange(len(rows)) >= len(chosen),
         templates=texts,
         temperature=encoder.temperature,
     )
     write_index(index, out)
     return PrototypeSummary(
-        len(chosen), len(texts), sum(len(each.names) for each in chosen) * len(texts), encoder.encoded
+        len(chosen), len(texts), sum(len(each.names) for each in rows) * len(texts), encoder.encoded
     )

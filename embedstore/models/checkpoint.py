@@ -10,6 +10,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.footer import Space, check_version
 from embedstore.models import files
 from embedstore.models.preprocess import Preprocess
+from embedstore.storage import Location
 
 DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 # The version of what happens to an image or a prompt before the model: EXIF, alpha, resizing, text cleaning.
@@ -61,12 +62,12 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     return Checkpoint(family, folder, weights, settings, preprocess, Space(space_id, model, revision, dimension))
 
 
-def checkpoint_for(space: Space, model: str | None, *, holder: str) -> Checkpoint:
+def checkpoint_for(space: Space, model: Location | None, *, holder: str) -> Checkpoint:
     """The model that made the vectors in `holder`: at its pinned revision, or wherever the user says it now is."""
-    if model is None or model == space.model:
+    if model is None or str(model) == space.model:
         checkpoint = open_checkpoint(space.model, space.revision)
     else:
-        checkpoint = open_checkpoint(model)
+        checkpoint = open_checkpoint(str(model))
     space.require(checkpoint.space, ours=holder, theirs="the model given", fix="Use the same model, or a new store.")
     return checkpoint
 

@@ -1,0 +1,57 @@
+"""The commands for looking at a collection."""
+
+from typing import Any
+
+import click
+
+import embedstore
+from embedstore.cli.analyse import labels_option
+from embedstore.cli.output import format_option, one_line, show
+
+
+@click.command()
+@click.argument("store")
+@click.argument("text", required=False)
+@click.option("--image", metavar="FILE", help="Search for images like this one, and not for a text.")
+@click.option("--top-k", default=10, show_default=True)
+@click.option("--model", metavar="M", help="Where the store's model is, if it has moved.")
+@click.option("--device", metavar="D", default="auto", help="cpu, cuda or mps.")
+@format_option
+def search(style: str, **options: Any) -> None:
+    """Find the images nearest to a text or an image.
+
+    \b
+      embedstore search store "a red bicycle"
+    """
+    found = embedstore.search(**options)
+    show(found.drop_columns("path") if style == "table" else found, style)
+
+
+@click.command()
+@click.argument("store")
+@click.option("--threshold", default=0.97, show_default=True, help="The cosine of a near copy. 1: exact copies only.")
+@format_option
+def duplicates(style: str, **options: Any) -> None:
+    """List groups of exact and near copies, those that cross two sources first.
+
+    \b
+      embedstore duplicates store --format csv > copies.csv
+    """
+    found = embedstore.duplicates(**options)
+    show(found.drop_columns(["source", "path", "content_hash"]) if style == "table" else found, style)
+    groups, crossing = (len(rows["group"].unique()) for rows in (found, found.filter(found["crosses_sources"])))
+    click.echo(f"{len(found):,} images in {groups:,} groups, of which {crossing:,} cross sources", err=True)
+
+
+@click.command()
+@click.argument("predictions", metavar="PREDICTIONS.parquet...", nargs=-1, required=True)
+@click.option("--out", metavar="report.html", required=True)
+@labels_option
+def report(**options: Any) -> None:
+    """Write one self-contained page of accuracy, confusions and thumbnails.
+
+    \b
+      embedstore report before.parquet after.parquet --out report.html
+    """
+    embedstore.report(**options)
+    click.echo(one_line(f"Wrote {options['out']}"))

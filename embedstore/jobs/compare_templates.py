@@ -1,0 +1,96 @@
+"""compare-templates: which prompts suit this collection, judged on its labelled rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from embedstore.comparison import mcnemar
+from embedstore.database import connect
+from embedstore.errors import EmbedstoreError
+from embedstore.index.classes import gather_classes
+from embedstore.index.ensemble import prompts_of
+from embedstore.index.templates import SETS, gather_templates
+from embedstore.labels import open_labels
+from embedstore.models.checkpoint import checkpoint_for
+from embedstore.models.prompts import PromptEncoder
+from embedstore.storage import Location, listed
+from embedstore.store.reader import Store
+from embedstore.store.sample import sample_labelled
+from embedstore.vectors import Vectors, unit
+
+MOST_ROWS = 20_000
+
+RANKED = """
+SELECT name, templates, right_ / $1 AS accuracy,
+       wilson(right_, $1, -1.959964) AS low, wilson(right_, $1, 1.959964) AS high, p_value
+FROM sets ORDER BY accuracy DESC, templates, name
+"""
+
+
+@dataclass(frozen=True)
+class TemplateComparison:
+    rows: int
+    sets: pa.Table
+    """Best first: name, templates, accuracy, low, high, and the p_value of a paired test against the best."""
+    templates: pa.Table
+    """Most helpful first: template, its accuracy alone, and its effect, which is the accuracy gained by giving it
+    half the weight in the mean of all the templates."""
+
+
+def compare_templates(
+    store: Location,
+    *,
+    classes: Location | None = None,
+    templates: Sequence[Location] = (),
+    template: Sequence[str] = (),
+    labels: Location | None = None,
+    model: Location | None = None,
+    device: str = "auto",
+    progress: Callable[[int, int], None] | None = None,
+) -> TemplateComparison:
+    """Rank the built-in template sets, each file of `templates`, and those of `template` as one more set."""
+    opened = Store.open(store)
+    chosen = gather_classes(classes, (), opened)
+    if len(chosen) < 2:
+        raise EmbedstoreError("With one class every template is always right. Give two or more.")
+    sets = {name: gather_templates(name) for name in [*SETS, *listed(templates)]}
+    if template:
+        sets["--template"] = gather_templates(None, listed(template))
+    rows = sample_labelled(opened, [each.id for each in chosen], open_labels(labels), limit=MOST_ROWS)
+
+    every = list(dict.fromkeys(text for texts in sets.values() for text in texts))
+    encoder = PromptEncoder(checkpoint_for(opened.space, model, holder=opened.root), device=device)
+    prompts = prompts_of(chosen, every)
+    vectors = encoder.embed(prompts, lambda left: progress(len(prompts) - left, len(prompts)) if progress else None)
+    firsts = np.cumsum([0] + [len(each.names) for each in chosen[:-1]])
+    by_template = np.add.reduceat(unit(vectors).reshape(-1, len(every), vectors.shape[1]), firsts).swapaxes(0, 1)
+
+    def is_right(sums: Vectors) -> NDArray[np.bool_]:
+        """sums [classes, dim] -> [rows]"""
+        return np.asarray((rows.vectors @ unit(sums).T).argmax(1) == rows.classes)
+
+    hits = {name: is_right(by_template[[every.index(text) for text in texts]].sum(0)) for name, texts in sets.items()}
+    mean = by_template.mean(0)
+    effects = {
+        "template": every,
+        "accuracy": [is_right(own).mean() for own in by_template],
+        "effect": np.array([is_right(mean + own).mean() for own in by_template]) - is_right(mean).mean(),
+    }
+    ranked = pa.table(effects).sort_by([("effect", "descending"), ("accuracy", "descending")])
+    return TemplateComparison(len(rows.classes), _rank(hits, sets), ranked)
+
+
+def _rank(hits: dict[str, NDArray[np.bool_]], sets: dict[str, list[str]]) -> pa.Table:
+    best = hits[min(hits, key=lambda name: (-hits[name].sum(), len(sets[name]), name))]
+    columns = {
+        "name": list(sets),
+        "templates": [len(texts) for texts in sets.values()],
+        "right_": [int(each.sum()) for each in hits.values()],
+        "p_value": [mcnemar(int((each & ~best).sum()), int((best & ~each).sum())) for each in hits.values()],
+    }
+    with connect() as db:
+        db.connection.register("sets", pa.table(columns))
+        return db.query(RANKED, [len(best)])

@@ -1,0 +1,57 @@
+"""duplicates: groups of exact and near copies."""
+
+import tempfile
+
+import numpy as np
+import pyarrow as pa
+
+from embedstore.database import connect
+from embedstore.errors import EmbedstoreError
+from embedstore.learning.near_copies import near_groups
+from embedstore.storage import Location
+from embedstore.store.hash_index import digest_keys
+from embedstore.store.reader import Store
+from embedstore.vectors import from_column
+
+DESCRIBED = ["source", "path", "label", "uri", "content_hash"]
+
+GROUPS = """
+WITH described AS (
+    SELECT *, count(*) OVER mates AS size, min(uri) OVER mates AS first,
+           min(source) OVER mates <> max(source) OVER mates AS crosses_sources,
+           if(min(content_hash) OVER mates = max(content_hash) OVER mates, 'exact', 'near') AS kind
+    FROM copies WINDOW mates AS (PARTITION BY component)
+)
+SELECT dense_rank() OVER (ORDER BY crosses_sources DESC, size DESC, first) AS "group",
+       kind, crosses_sources, source, path, label, uri, content_hash
+FROM described ORDER BY "group", uri
+"""
+
+
+def duplicates(store: Location, *, threshold: float = 0.97) -> pa.Table:
+    """A row for each image that has a copy: group, kind, crosses_sources, source, path, label, uri, content_hash.
+
+    A group is joined by equal bytes or by cosines of at least `threshold`, and is "exact" if all its bytes are equal.
+    Groups that cross sources come first. A threshold of 1 finds exact copies alone.
+    """
+    if not 0 < threshold <= 1:
+        raise EmbedstoreError(f"threshold is {threshold}. Expected a cosine above 0 and up to 1, such as 0.97.")
+    opened, parts = Store.open(store), []
+    with tempfile.TemporaryFile() as spool:  # so that the vectors need not fit in memory
+        for part in opened.scan([*DESCRIBED, "embedding"]):
+            parts.append(part.select(DESCRIBED))
+            spool.write(from_column(part["embedding"]).astype(np.float16).tobytes())
+        if not parts:
+            raise EmbedstoreError(f"{store} holds no image. Run encode-images first.")
+        spool.flush()
+        rows = pa.concat_tables(parts)
+        keys = np.concatenate([digest_keys(part["content_hash"].to_pylist()) for part in parts])
+        _, firsts, component = np.unique(keys, return_index=True, return_inverse=True)
+        if threshold < 1:
+            vectors = np.memmap(spool, np.float16, "r", shape=(len(rows), opened.space.dimension))
+            component = near_groups(vectors, np.sort(firsts), threshold)[firsts][component]
+
+    with connect() as db:
+        has_copy = np.bincount(component)[component] > 1
+        db.connection.register("copies", rows.append_column("component", [component]).filter(has_copy))
+        return db.query(GROUPS)

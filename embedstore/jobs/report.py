@@ -1,0 +1,68 @@
+"""report: one self-contained HTML page about one or more runs."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from embedstore.comparison import Comparison, NothingToScore
+from embedstore.database import Database, connect
+from embedstore.errors import EmbedstoreError
+from embedstore.reporting.findings import Findings
+from embedstore.reporting.thumbnails import thumbnails
+from embedstore.storage import Location, absolute, storage_for
+
+log = logging.getLogger(__name__)
+
+
+def report(predictions: Location | Sequence[Location], *, out: Location, labels: Location | None = None) -> None:
+    """Write the page `out`. Labels are optional; with several files, the pictures are those of the last."""
+    if not (file := absolute(out)).lower().endswith((".html", ".htm")):
+        raise EmbedstoreError(f"The report is a web page, and {out} is not named like one. Try --out report.html.")
+    with connect(memory_limit="1GB") as db:
+        contents = _contents(db, Comparison(db, predictions, labels))
+
+    strips = [
+        contents["suspects"],
+        *(row[kind] for row in contents["classes"] for kind in ("surest", "least_sure", "missed")),
+    ]
+    uris = {image["uri"] for strip in strips for image in strip}
+    if missing := len(uris) - len(pictures := thumbnails(uris)):
+        log.warning("%d of %d images can no longer be read, and are shown by name.", missing, len(uris))
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    template = environment.from_string((files("embedstore.reporting") / "page.html").read_text("utf-8"))
+    with storage_for(file).writing(file) as page:
+        page.write(template.render(contents, pictures=pictures).lstrip().encode())
+
+
+def _contents(db: Database, comparison: Comparison) -> dict[str, Any]:
+    run, findings, overall, scores = comparison.runs[-1], Findings(db, len(comparison.runs)), [], defaultdict(list)
+    try:
+        evaluation = comparison.evaluate()
+        overall = evaluation.overall.to_pylist()
+        for row in evaluation.classes.to_pylist():
+            scores[row["label"]].append(row)
+    except NothingToScore:
+        pass  # there is still what each class was given, and how surely
+    if not (images := db.query("SELECT count(*) FROM images")[0][0].as_py()):
+        raise EmbedstoreError("The prediction files have no image in common.")
+
+    galleries = findings.galleries(len(run.classes))
+    names = run.classes
+    classes = [galleries[key] | {"name": names[key], "scores": scores[key]} for key in run.classes if key in galleries]
+    return {
+        "runs": comparison.names,
+        "model": run.space.model,
+        "images": images,
+        "names": names,
+        "left_out": f"Not scored: {'; '.join(comparison.left_out)}." if comparison.left_out else "",
+        "overall": overall,
+        "classes": sorted(classes, key=lambda row: row["scores"][-1]["accuracy"] if row["scores"] else 2),
+        "unused": len(run.classes) - len(classes),
+        "confusion": findings.confusion(list(run.classes)),
+        "suspects": findings.suspects(),
+    }

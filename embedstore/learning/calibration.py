@@ -1,0 +1,43 @@
+"""A temperature that makes probabilities honest, and a threshold that keeps a promised precision."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import minimize_scalar
+from scipy.special import betaincinv, logsumexp
+
+from embedstore.vectors import Indices, Vectors
+
+# The chance allowed for one threshold's bound to be wrong. It is well below the promised one in ten, because the
+# best of many thresholds is taken, and because the rows that the promise is later checked on are a sample too.
+RISK = 0.02
+
+
+def fewest_rows(precision: float) -> int:
+    """Below this, not even a run without a single mistake would vouch for that precision."""
+    return math.ceil(math.log(RISK) / math.log(precision))
+
+
+def fit_temperature(scores: Vectors, classes: Indices) -> float:
+    """The one under which the true classes are most likely. scores [rows, classes]."""
+    gaps = scores - scores.max(1, keepdims=True)
+    # Laplace's rule: n labels leave a doubt of 1 / (n + 2). Without it, no mistakes would mean a temperature of 0.
+    doubt = 1 / (len(scores) + 2)
+    expected = (1 - doubt) * gaps[np.arange(len(gaps)), classes].mean() + doubt * gaps.mean()
+
+    def loss(log_temperature: float) -> float:
+        scale = math.exp(-log_temperature)
+        return float(logsumexp(gaps * np.float32(scale), axis=1).mean() - scale * expected)
+
+    return math.exp(minimize_scalar(loss, bounds=(math.log(1e-4), math.log(10)), options={"xatol": 1e-3}).x)
+
+
+def assured_precision(probabilities: Vectors, is_right: NDArray[np.bool_]) -> tuple[Vectors, NDArray[np.float64]]:
+    """Every possible threshold, descending, and a lower bound (Clopper-Pearson) on the precision at or above it."""
+    order = np.argsort(-probabilities)
+    thresholds, right = probabilities[order], np.cumsum(is_right[order])
+    wrong = np.arange(1, len(order) + 1) - right
+    bounds = np.where(right > 0, betaincinv(np.maximum(right, 1), wrong + 1, RISK), 0)
+    ends_a_tie = np.append(thresholds[1:] < thresholds[:-1], True)
+    return thresholds[ends_a_tie], bounds[ends_a_tie]

@@ -1,0 +1,84 @@
+"""Rows of a store in memory: all of them, or an even sample of a bounded size."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from embedstore.errors import EmbedstoreError, a_few
+from embedstore.labels import Labels
+from embedstore.store.reader import Store
+from embedstore.vectors import Indices, Vectors, from_column
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Labelled:
+    vectors: Vectors  # [rows, dim]
+    classes: Indices  # [rows] positions in the ids that were asked for
+    content_hashes: list[str]
+
+
+def sample_vectors(store: Store, limit: int) -> Vectors:
+    sizes = [len(store.read(part, ["size"])) for part in store.parts]
+    if not sum(sizes):
+        raise EmbedstoreError(f"{store.root} holds no image. Run encode-images first.")
+    chosen = np.random.default_rng(0).choice(sum(sizes), min(limit, sum(sizes)), replace=False)
+    return _take(store, sizes, np.sort(chosen))
+
+
+def sample_labelled(
+    store: Store,
+    ids: Sequence[str],
+    labels: Labels | None,
+    *,
+    limit: int,
+    skip: Callable[[str], bool] = lambda content_hash: False,
+) -> Labelled:
+    """The rows whose label is one of `ids`, copies counted once. Given `labels`, the store's own are not looked at."""
+    position, unknown = {class_id: n for n, class_id in enumerate(ids)}, Counter[str]()
+    random, sizes, kept = np.random.default_rng(0), list[int](), dict[str, tuple[float, int, int]]()
+    for part in store.parts:
+        table, first = store.read(part, ["uri", "path", "label", "content_hash"]), sum(sizes)
+        sizes.append(len(table))
+        for row, (label, content) in enumerate(
+            zip(_labels(table, labels), table["content_hash"].to_pylist(), strict=True)
+        ):
+            if label in position and not skip(content):
+                kept.setdefault(content, (random.random(), first + row, position[label]))
+            elif label is not None and label not in position:
+                unknown[label] += 1
+        if len(kept) > limit:  # the lowest lots so far are an even sample of all so far
+            kept = dict(sorted(kept.items(), key=lambda item: item[1])[:limit])
+    if labels:
+        labels.report()
+    if unknown:
+        log.warning("%d images are left out, as their labels are not classes: %s.", unknown.total(), a_few(unknown))
+    if not kept:
+        raise EmbedstoreError(f"No image of {store.root} has a usable label among the classes {a_few(ids)}.")
+    contents = sorted(kept, key=lambda content: kept[content][1])
+    rows, classes = np.array([kept[content][1:] for content in contents]).T
+    return Labelled(_take(store, sizes, rows), classes, contents)
+
+
+def _labels(table: pa.Table, labels: Labels | None) -> list[str | None]:
+    if labels is None:
+        return list(table["label"].to_pylist())
+    return list(map(labels.get, table["uri"].to_pylist(), table["path"].to_pylist()))
+
+
+def _take(store: Store, sizes: Sequence[int], rows: Indices) -> Vectors:
+    """`rows` ascend, and count through the parts in order."""
+    vectors, first = np.empty((len(rows), store.space.dimension), np.float32), 0
+    for part, size in zip(store.parts, sizes, strict=True):
+        start, stop = rows.searchsorted([first, first + size])
+        if start < stop:
+            if len(column := store.read(part, ["embedding"])["embedding"]) != size:
+                raise EmbedstoreError(f"{store.root} changed while it was being sampled. Let encode-images finish.")
+            vectors[start:stop] = from_column(column)[rows[start:stop] - first]
+        first += size
+    return vectors
