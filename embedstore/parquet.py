@@ -1,6 +1,5 @@
 """Parquet files on any storage, written so that vectors read back fast."""
 
-import io
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -49,6 +48,6 @@ def serialise(table: pa.Table) -> memoryview:
     # Floats neither repeat nor compress. Trying costs a third of the reading speed, and more of the writing.
     plain = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
     options: dict[str, Any] = {"use_dictionary": plain, "write_statistics": plain, "write_page_checksum": True}
-    sink = io.BytesIO()
+    sink = pa.BufferOutputStream()  # Arrow's own, which is written to without the GIL
     pq.write_table(table, sink, compression=dict.fromkeys(plain, "snappy"), write_batch_size=1 << 16, **options)
-    return sink.getbuffer()
+    return memoryview(sink.getvalue())

@@ -37,7 +37,7 @@ class World:
 def test_refining_without_labels_helps_whatever_the_class_sizes(sizes, tmp_path):
     world = World(tmp_path, sizes)
     assert refine(world.store, index=world.index, out=tmp_path / "refined").labelled == 0
-    assert world.top1(tmp_path / "refined") > world.top1(world.index) + 0.05
+    assert 1 - world.top1(tmp_path / "refined") < (1 - world.top1(world.index)) / 2
     assert world.score(tmp_path / "refined").used_for_fit == 0
 
 
@@ -66,7 +66,7 @@ def test_a_few_labels_help_are_left_out_and_spare_the_other_classes(tmp_path):
     assert np.flatnonzero(pq.read_table(tmp_path / "p.parquet")["used_for_fit"]).tolist() == used
     assert (after.used_for_fit, after.overall["count"][0].as_py()) == (20, 580)
     gains = after.classes["accuracy"].to_numpy() - before.classes["accuracy"].to_numpy()
-    assert gains[:4].mean() > 0.1
+    assert gains[:4].sum() > (1 - before.classes["accuracy"].to_numpy()[:4]).sum() / 2
     assert gains[4:].mean() > -0.01
 
 

@@ -13,20 +13,20 @@ from embedstore.models.text import load_tokenizer
 from embedstore.models.weights import Weights
 
 MAX_TOKENS = 64
-DROPOUT = 0.3
+IMAGE_DROPOUT, TEXT_DROPOUT = 0.7, 0.2  # each image comes back with every caption, and is memorised that much sooner
 INITIAL_TEMPERATURE, LOWEST_TEMPERATURE = 0.07, 0.01  # as in the CLIP paper
 
 
-def projection(features: int, dimension: int) -> nn.Sequential:
+def projection(features: int, dimension: int, dropout: float) -> nn.Sequential:
     """Standardised, then linear."""
-    return nn.Sequential(nn.BatchNorm1d(features, affine=False), nn.Dropout(DROPOUT), nn.Linear(features, dimension))
+    return nn.Sequential(nn.BatchNorm1d(features, affine=False), nn.Dropout(dropout), nn.Linear(features, dimension))
 
 
 class ImageSide(nn.Module):
     def __init__(self, backbone: Any, dimension: int) -> None:
         super().__init__()
         self.backbone = backbone
-        self.projection = projection(backbone.head_hidden_size, dimension)
+        self.projection = projection(backbone.head_hidden_size, dimension, IMAGE_DROPOUT)
 
     def features(self, pixels: Tensor) -> Tensor:
         """Of normalised pixels [batch, height, width, 3], which is the layout that convolutions are fastest in."""
@@ -39,13 +39,14 @@ class TextSide(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.tokenizer = tokenizer
-        self.projection = projection(backbone.config.hidden_size, dimension)
+        self.projection = projection(backbone.config.hidden_size, dimension, TEXT_DROPOUT)
 
     def features(self, texts: Sequence[str]) -> Tensor:
-        """The mean over the tokens that are not padding."""
+        """The mean over every layer and every real token. The last layer alone is too taken up with masked words."""
         tokens = self.tokenizer(list(texts), padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt")
         ids, mask = (tokens[name].to(self.backbone.device) for name in ("input_ids", "attention_mask"))
-        states: Tensor = self.backbone(input_ids=ids, attention_mask=mask).last_hidden_state.float()
+        layers = self.backbone(input_ids=ids, attention_mask=mask, output_hidden_states=True).hidden_states
+        states = torch.stack([layer.float() for layer in layers]).mean(0)
         return states.mul(mask[..., None]).sum(1).div(mask.sum(1, keepdim=True))
 
 

@@ -21,7 +21,7 @@ from embedstore.training.objective import clip_loss, recall
 from embedstore.vectors import Indices
 
 LEARNING_RATES = {"image.backbone": 1e-4, "text.backbone": 1e-5}  # small, so as to adapt and not to forget
-PROJECTION_RATE, WEIGHT_DECAY = 1e-3, 0.1
+PROJECTION_RATE, WEIGHT_DECAY = 3e-4, 0.1
 
 
 class Trainer:
