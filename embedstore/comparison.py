@@ -128,6 +128,9 @@ class Comparison:
         left_out = self.left_out = [
             f"{counts[status]:,} {reason}" for status, reason in reasons.items() if status in counts
         ]
+        rejected = f"SELECT sum(count)::BIGINT FROM tally WHERE status = 'unknown' AND NOT accepted{len(self.runs) - 1}"
+        if turned_away := self._db.query(rejected)[0][0].as_py():
+            left_out[-1] += f", of which {turned_away:,} were rightly not accepted"
         if len(self.runs) > 1:
             everything = " UNION ".join(f"SELECT uri FROM run{n}" for n in range(len(self.runs)))
             if apart := self._db.query(f"SELECT count(*) FROM ({everything})")[0][0].as_py() - sum(counts.values()):

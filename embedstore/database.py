@@ -75,3 +75,7 @@ def connect(*, memory_limit: str | None = None) -> Iterator[Database]:
             yield Database(connection)
         except duckdb.Error as error:
             raise EmbedstoreError(first_line(error)) from error
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # DuckDB's word for Ctrl-C
+                raise KeyboardInterrupt from None
+            raise

@@ -8,6 +8,7 @@ from itertools import islice
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few, first_line
+from embedstore.formulas import unmarked
 from embedstore.parquet import open_parquet
 from embedstore.storage import storage_for
 
@@ -62,7 +63,7 @@ def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) 
             if any(map(str.strip, cells[len(header) :])):
                 raise csv.Error(f"{len(cells)} cells under {len(header)} headings. Quote a value with {delimiter!r}")
             if cells != header:  # as it is again where two files were joined
-                yield [cells[n].strip() if n is not None and n < len(cells) else "" for n in positions]
+                yield [unmarked(cells[n].strip()) if n is not None and n < len(cells) else "" for n in positions]
     except csv.Error as error:
         raise EmbedstoreError(f"{uri}, line {above + reader.line_num}: {error}.") from None
 

@@ -14,7 +14,7 @@ import embedstore
 from pipelines.report import machine, print_table
 
 SETS = ("imagenette-500", "eurosat-1000")
-PATHS = {"default": {}, "--fast": {"fast": True}, "--precision float32": {"precision": "float32"}}
+PATHS = {"default": {}, "fast": {"fast": True}}
 
 
 def imagenet_classes(work: Path) -> Path:
@@ -35,16 +35,15 @@ def cosines(store: Path, reference: Path) -> np.ndarray:
     return (np.array(ours) * pq.read_table(reference).sort_by("path")["embedding"].to_pylist()).sum(1)
 
 
-def main(data: Path, work: Path, paths: list[str]) -> None:
+def main(data: Path, work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     print(machine())
-    stores = {name: [work / f"{name}-{path.split()[-1].strip('-')}" for path in paths] for name in SETS}
+    runs = [(name, path, options) for name in SETS for path, options in PATHS.items()]
     fidelity = []
-    for name, each in stores.items():
-        for path, store in zip(paths, each, strict=True):
-            embedstore.encode_images(data / name, out=store, labels="folders", **PATHS[path])
-            found = cosines(store, data / "reference" / f"{name}.parquet")
-            fidelity.append([name, path, f"{found.mean():.6f}", f"{found.min():.6f}"])
+    for name, path, options in [*runs, (SETS[0], "float32", {"precision": "float32"})]:
+        embedstore.encode_images(data / name, out=work / f"{name}-{path}", labels="folders", **options)
+        found = cosines(work / f"{name}-{path}", data / "reference" / f"{name}.parquet")
+        fidelity.append([name, path, f"{found.mean():.6f}", f"{found.min():.6f}"])
     print_table(["Images", "Path", "Mean cosine", "Worst"], fidelity)
 
     general, satellite = ["single", "openai-7", "openai-80"], data / "eurosat.templates.txt"
@@ -56,10 +55,11 @@ def main(data: Path, work: Path, paths: list[str]) -> None:
     ]
     rows = []
     for name, classes, templates in cases:
-        embedstore.build_prototypes(store=stores[name][0], classes=classes, templates=templates, out=work / "index")
-        scores = [f"{top1(store, work / 'index'):.1f}" for store in stores[name]]
+        stores = [work / f"{name}-{path}" for path in PATHS]
+        embedstore.build_prototypes(store=stores[0], classes=classes, templates=templates, out=work / "index")
+        scores = [f"{top1(store, work / 'index'):.1f}" for store in stores]
         rows.append([name, classes.name if classes else "folder names", Path(templates).name, *scores])
-    print_table(["Images", "Classes", "Templates", *paths], rows)
+    print_table(["Images", "Classes", "Templates", *PATHS], rows)
 
 
 if __name__ == "__main__":
@@ -67,4 +67,4 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
     options = parser.parse_args()
-    main(options.data, options.work, list(PATHS))
+    main(options.data, options.work)

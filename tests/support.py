@@ -115,8 +115,7 @@ def make_store(root, embeddings, labels=None, *, space=None, sources=None):
             | {"embedding": vector, "size": 1, "version": "1", "content_hash": f"{n:016x}" * 4}
             | {"width": 1, "height": 1, "encoder": "test"}
         )
-    with lock_store(str(root)) as lock:
-        writer = Writer(str(root), space, lock)
+    with lock_store(str(root)) as lock, Writer(str(root), space, lock) as writer:
         writer.append(to_table(records, writer.schema))
     return root
 

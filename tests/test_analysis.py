@@ -117,8 +117,8 @@ def test_reading_while_parts_are_rewritten(store):
     finished = threading.Event()
 
     def rewrite():
-        with lock_store(str(store)) as lock:
-            writer, n = Writer(str(store), Store.open(store).space, lock), 0
+        with lock_store(str(store)) as lock, Writer(str(store), Store.open(store).space, lock) as writer:
+            n = 0
             while not finished.wait(0.05):
                 writer.edit(0, {"/images/000000.jpg": {"label": "x" * (n := n + 1)}})
 

@@ -4,14 +4,18 @@ import io
 import json
 import os
 import re
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
-from support import put, run
+from support import COMMAND, put, run, wait_for
 
 import embedstore
 from embedstore.cli import cli
 from embedstore.cli import run as run_here
+from embedstore.tables import read_rows
 
 MANUAL = (Path(__file__).parents[1] / "docs" / "commands.md").read_text
 
@@ -97,3 +101,26 @@ def test_every_command_is_documented_and_is_a_public_function(name):
 
 def test_every_public_name_is_there():
     assert all(getattr(embedstore, name).__name__ == name for name in embedstore.__all__)
+
+
+def test_our_csv_reads_back_as_what_was_written(capsys, tmp_path):
+    names = ["+ve", "-Xk3.jpg", "@user/1.jpg", "'=x", "'twas", "a\r=1+1", "-1"]
+    query = " UNION ALL ".join(f"SELECT $${name}$$ AS id, 1 AS n, 2 AS n" for name in names)
+    run_here(["sql", query, "--format", "csv"])
+    file = put(tmp_path / "out.csv", capsys.readouterr().out)
+    assert [row[0] for row in read_rows(str(file), [("id",)])] == names
+    run_here(["sql", query, "--format", "json"])
+    assert json.loads(capsys.readouterr().out)[0] == {"id": "+ve", "n": 1, "n_1": 2}
+
+
+def test_an_interrupt_during_a_query_is_no_traceback():
+    query = "SELECT sum(hash(range)) FROM range(1e13::BIGINT)"
+    process = psutil.Popen([*COMMAND, "sql", query], stderr=subprocess.PIPE, text=True)
+    try:
+        wait_for(lambda: process.cpu_times().user > 2)
+        process.terminate()
+        assert "Traceback" not in process.communicate(timeout=20)[1]
+        assert process.wait() == 130
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

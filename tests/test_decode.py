@@ -113,3 +113,19 @@ def test_every_common_format_encodes(encode, store):
 def test_one_scene_looks_the_same_in_each_form(name, same_as):
     one, other = (decode((SHARED / "formats" / each).read_bytes(), SQUASH).pixels for each in (name, same_as))
     assert distance(one, other) < 6
+
+
+def test_a_garbled_exif_block_does_not_hide_the_picture():
+    assert (decode(saved(Image.new("L", (8, 8), 7), "PNG", exif=b"Exif\0\0garbled!"), SQUASH).pixels == 7).all()
+
+
+@pytest.mark.parametrize("resample", [2, 3], ids=["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(320, 426), (481, 320), (64, 64), (224, 900), (1500, 97)])
+def test_the_exact_method_equals_torchvision_bit_for_bit(size, resample):
+    import torch
+    from torchvision.transforms.v2.functional import resize
+
+    noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    expected = resize(torch.from_numpy(noise).permute(2, 0, 1), [224, 224], resample).permute(1, 2, 0).numpy()
+    preprocess = Preprocess(224, 224, "squash", 0, resample, (), ())
+    assert (decode(saved(Image.fromarray(noise), "PNG"), preprocess, "pillow-exact").pixels == expected).all()

@@ -250,3 +250,28 @@ def test_progress_ends_at_the_total(photos, store, tiny_model):
     reports = []
     encode_images(photos, out=store, model=tiny_model, progress=lambda *report: reports.append(report))
     assert reports[-1] == (3, 3)
+
+
+def test_a_copy_whose_original_goes_later_inherits_its_labels(small_parts, photos, encode, store, tmp_path):
+    encode(photos, labels="folders")
+    copy = shutil.copytree(photos, tmp_path / "copy")
+    encode(copy, labels=put(tmp_path / "labels.csv", "path,label\nfoxes/fox.jpg,wolves"))
+    shutil.rmtree(photos)
+    assert encode(copy) == {"unchanged": 3, "moved": 2}
+    assert encode(copy) == {"unchanged": 3}
+    assert column(store, "label") == ["birds", "birds", "wolves", "foxes"]
+
+
+def test_a_linked_folder_that_is_unmounted_is_not_pruned(photos, encode, store, tmp_path):
+    (photos / "2023.05").symlink_to(put(tmp_path / "disk/elk.jpg", 10).parent)
+    encode(photos)
+    (tmp_path / "disk").rename(tmp_path / "unmounted")
+    assert encode(photos, prune=True) == {"unchanged": 3, "failed": 1}
+
+
+def test_a_part_that_cannot_be_seen_stops_the_run(photos, encode, store):
+    encode(photos)
+    (store / "embeddings/part-000001.parquet").symlink_to("unmounted")
+    with pytest.raises(FileNotFoundError):
+        encode(photos)
+    assert pq.read_metadata(store / "embeddings/part-000000.parquet").num_rows == 3

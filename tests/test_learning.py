@@ -153,3 +153,24 @@ def test_each_template_set_scores_as_its_own_index_would(tiny_model, store, tmp_
         )
     alone = dict(zip(*result.templates.select(["template", "accuracy"]).to_pydict().values(), strict=True))
     assert alone["{} at dusk"] == sets[str(mine)]["accuracy"]
+
+
+def test_calibrating_again_uses_the_same_labels_but_never_those_refined_on(tmp_path):
+    world = World(tmp_path, [150] * 4, amiss=0.1)
+    calibrate(world.store, index=world.index, out=tmp_path / "a")
+    refine(world.store, index=tmp_path / "a", out=tmp_path / "b", labels=world.labels(range(0, 600, 30)))
+    assert calibrate(world.store, index=tmp_path / "b", out=tmp_path / "c", precision=0.9).rows == 580
+
+
+def test_an_accepted_image_of_no_class_counts_against_the_precision(tmp_path):
+    world = World(tmp_path, [200] * 4, amiss=0.05)
+    two_of_four = make_index(tmp_path / "two", prototypes(world.index)[:2], temperature=0.1)
+    assert calibrate(world.store, index=two_of_four, out=tmp_path / "sure", precision=0.8).coverage < 0.5 / 0.8
+    matrix = np.stack([-world.vectors.mean(0)] * 2 + [world.vectors.mean(0)])
+    with pytest.raises(EmbedstoreError, match="no threshold vouches"):
+        calibrate(world.store, index=make_index(tmp_path / "soaked", matrix, backgrounds=1), out=tmp_path / "x")
+
+
+def test_templates_are_compared_on_labels_that_the_store_lacks(photos, encode, store):
+    encode(photos)
+    assert compare_templates(store, labels="folders").rows == 3

@@ -52,7 +52,7 @@ def test_both_towers_agree_with_transformers(family, precision, build_model, pic
         expected = model(**text, **tf.AutoImageProcessor.from_pretrained(folder)(pictures, return_tensors="pt"))
 
     images, texts, temperature = ours(folder, tmp_path, precision)
-    floor = 0.99998 if precision == "float32" else 0.999
+    floor = 0.999999 if precision == "float32" else 0.999
     assert cosines(images, expected.image_embeds).min() > floor
     assert cosines(texts, expected.text_embeds).min() > floor
     assert cosines(images[0], images[1]) < 0.99  # or agreeing would be easy

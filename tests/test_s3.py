@@ -74,6 +74,7 @@ def test_containers_and_manifests_in_a_bucket(bucket, encode, tmp_path):
     manifest = bucket.put("list.csv", f"path\nphotos/birds/hen.jpg\n{bucket / 'photos-too/elk.jpg'}\n".encode())
     assert encode(bucket / "shards/*", manifest) == {"encoded": 4, "reused": 7}
     assert encode(bucket / "shards/*", manifest) == {"unchanged": 11}
+    assert encode(bucket.put("short.zip", b"PK"), manifest) == {"unchanged": 2, "failed": 1}
 
 
 def test_a_collection_that_went_into_a_bucket_is_recognised(bucket, photos, encode, tmp_path):

@@ -152,4 +152,14 @@ def test_a_manifest_names_images_near_and_far(kind, photos, encode, store, tmp_p
 
 def test_notes_caught_by_a_shells_star_are_no_manifest(photos, encode):
     put(photos / "notes.txt", "Taken in May.\nMostly birds.")
+    put(photos / "older notes.txt", "Café".encode("cp1252"))
+    put(photos / "cameras.csv", "make,model")
+    put(photos / "raw.NEF", image_bytes(9, format="TIFF"))
     assert encode(*photos.iterdir()) == {"encoded": 3}
+
+
+def test_a_corrected_label_outlasts_another_reading_of_its_shard(encode, store, tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {"1.jpg": image_bytes(1), "1.cls": b"7", "2.jpg": b""})
+    encode(shard, labels=put(tmp_path / "labels.csv", "path,label\n1.jpg,8"))
+    assert encode(shard) == {"unchanged": 1, "failed": 1}
+    assert column(store, "label") == ["8"]

@@ -14,9 +14,11 @@ from support import put
 
 import embedstore
 from embedstore import EmbedstoreError
+from embedstore.models.preprocess import Preprocess
+from embedstore.sources.source import find_sources
 from embedstore.training.captions import read_captions
 from embedstore.training.objective import clip_loss, recall
-from embedstore.training.pairs import Pairs
+from embedstore.training.pairs import Pairs, join
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220), "yellow": (230, 230, 30)}
 
@@ -147,3 +149,10 @@ def test_the_best_epoch_is_kept_and_not_the_last(world, tmp_path, monkeypatch):
 def test_a_folder_with_something_else_in_it_is_left_alone(world, tmp_path):
     with pytest.raises(EmbedstoreError, match="already holds"):
         embedstore.train(**world, out=put(tmp_path / "mine/thesis.tex", "mine").parent)
+
+
+def test_a_caption_never_goes_to_a_namesake_in_another_folder(world):
+    captions = [(path.name, "x") for path in world["images"].rglob("*.png") if path.name != "red1.png"]
+    captions += [("blue/red1.png", "elsewhere"), ("data/images/red/red2.png", "deeper")]
+    pairs = join(find_sources([world["images"]]), captions, Preprocess(8, 8, "squash", 0, 2, (), ()))
+    assert (pairs.captions_without_image, pairs.images_without_caption, "deeper" in pairs.captions) == (1, 1, True)

@@ -2,19 +2,22 @@
 
 import csv
 import decimal
+import itertools
 import json
 import logging
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import click
 from tqdm import tqdm
 
-Rows = Sequence[Sequence[Any]]
+from embedstore.formulas import as_text
+
+Rows = Iterable[Sequence[Any]]
 
 format_option = click.option(
     "--format", "style", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True
@@ -54,10 +57,13 @@ def one_line(text: str) -> str:
 
 
 def show(table: Any, style: str) -> None:
-    """Any Arrow table."""
-    header, rows = table.column_names, list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+    """Any Arrow table, made into Python values a few rows at a time: a vector takes 25 kB as a list."""
+    header = table.column_names
+    batches = ([column.to_pylist() for column in batch.columns] for batch in table.to_batches(256))
+    rows = (row for columns in batches for row in zip(*columns, strict=True))
     if style == "json":
-        show_json([dict(zip(header, row, strict=True)) for row in rows])
+        keys = [f"{name}_{count}" if (count := header[:n].count(name)) else name for n, name in enumerate(header)]
+        show_json([dict(zip(keys, row, strict=True)) for row in rows])
     elif header:
         (show_csv if style == "csv" else show_table)(header, rows)
 
@@ -76,9 +82,10 @@ def show_table(header: Sequence[str], rows: Rows) -> None:
 
 
 def show_csv(header: Sequence[str], rows: Rows) -> None:
-    csv.writer(sys.stdout, lineterminator="\n").writerows(
-        [_csv_cell(value) for value in row] for row in (header, *rows)
-    )
+    usual, quoted = (csv.writer(sys.stdout, lineterminator="\n", quoting=q) for q in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL))
+    for row in itertools.chain([header], rows):
+        cells = [_csv_cell(value) for value in row]
+        (quoted if any("\r" in str(cell) for cell in cells) else usual).writerow(cells)  # csv would leave it bare
 
 
 def show_json(value: object) -> None:
@@ -99,7 +106,7 @@ def interval(row: Mapping[str, Any]) -> str:
 
 def _cell(value: object) -> str:
     if isinstance(value, list | dict):
-        text = json.dumps(_plain(value), ensure_ascii=False)
+        text = json.dumps(_plain(value[:50] if isinstance(value, list) else value), ensure_ascii=False)
         return one_line(text if len(text) <= 100 else f"{text[:97]}...")
     return "" if value is None else f"{value:.6g}" if isinstance(value, float) else one_line(str(value))
 
@@ -107,9 +114,7 @@ def _cell(value: object) -> str:
 def _csv_cell(value: object) -> object:
     if isinstance(value, list | dict):
         return json.dumps(_plain(value), ensure_ascii=False)
-    # A spreadsheet would run a file named =cmd(...) as a formula. The apostrophe is its own mark for text.
-    is_formula = isinstance(value, str) and re.match(r"[=@\t\r]|[-+](?![\d.]*$)", value)
-    return f"'{value}" if is_formula else value
+    return as_text(value) if isinstance(value, str) else value
 
 
 def _plain(value: object) -> object:

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.index.published import wordnet_names
+from embedstore.labels import Labels
 from embedstore.storage import Location, absolute
 from embedstore.store.reader import Store
+from embedstore.store.sample import labels_in
 from embedstore.tables import read_lines, read_rows
 
 log = logging.getLogger(__name__)
@@ -21,17 +23,18 @@ class Class:
     names: tuple[str, ...]
 
 
-def gather_classes(file: Location | None, given: Sequence[str], store: Store | None) -> list[Class]:
-    """Those of the file and those given; with neither, the store's labels."""
+def gather_classes(
+    file: Location | None, given: Sequence[str], store: Store | None, labels: Labels | None = None
+) -> list[Class]:
+    """Those of the file and those given; with neither, the labels of the store's images."""
     classes = [*(_read(absolute(file)) if file else []), *map(_from_names, given)]
     if file and not classes:
         raise EmbedstoreError(f"{file} lists no class.")
     if not classes and store:
-        labels = {label for part in store.scan(["label"]) for label in part["label"].unique().drop_null().to_pylist()}
-        classes = [Class(label, (_folder_words(label),)) for label in sorted(labels)]
+        classes = [Class(label, (_folder_words(label),)) for label in labels_in(store, labels)]
     if not classes:
         found = f"{store.root} has no labels to take classes from" if store else "No class is given"
-        raise EmbedstoreError(f"{found}. Name the classes with --class or --classes.")
+        raise EmbedstoreError(f"{found}. Name them with --classes FILE.")
     _check(classes)
     return classes
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,6 @@ from embedstore.footer import Space, read_footer, write_footer
 from embedstore.parquet import parse_parquet, serialise
 from embedstore.storage import Location, absolute, storage_for
 from embedstore.store.reader import Store
-from embedstore.store.sample import Labelled
 from embedstore.vectors import Vectors, from_column, to_column
 
 
@@ -28,19 +27,14 @@ class Index:
     templates: list[str]
     temperature: float  # logit = score / temperature
     min_probability: float = 0.0
-    fitted_on: dict[str, list[str]] = field(default_factory=dict)  # id -> content hashes of the rows that shaped it
+    # Content hashes of the images whose labels shaped the prototypes, and the temperature and threshold.
+    refined_on: frozenset[str] = frozenset()
+    calibrated_on: frozenset[str] = frozenset()
     checksum: str = ""  # of the file that it was read from
 
     @property
     def class_ids(self) -> list[str]:
         return [class_id for class_id, background in zip(self.ids, self.background, strict=True) if not background]
-
-    def also_fitted_on(self, rows: Labelled) -> "Index":
-        """`rows.classes` are positions in `class_ids`."""
-        ids, fitted = self.class_ids, {key: dict.fromkeys(contents) for key, contents in self.fitted_on.items()}
-        for position, content in zip(rows.classes.tolist(), rows.content_hashes, strict=True):
-            fitted.setdefault(ids[position], {})[content] = None
-        return replace(self, fitted_on={key: list(contents) for key, contents in fitted.items()})
 
 
 def is_index(root: str) -> bool:
@@ -56,10 +50,9 @@ def read_index(location: Location, store: Store | None = None) -> Index:
     space, footer = read_footer(table.schema, "index", file)
     if store:
         store.space.require(space, ours=store.root, theirs=root, fix=f"Rebuild it with --store {store.root}.")
-    ids = table["id"].to_pylist()
     return Index(
         space,
-        ids,
+        ids=table["id"].to_pylist(),
         names=table["name"].to_pylist(),
         prototypes=from_column(table["prototype"]),
         bias=table["bias"].to_numpy(),
@@ -67,7 +60,8 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         templates=json.loads(footer["templates"]),
         temperature=float(footer["temperature"]),
         min_probability=float(footer["min_probability"]),
-        fitted_on={key: rows for key, rows in zip(ids, table["fitted_on"].to_pylist(), strict=True) if rows},
+        refined_on=frozenset(footer["refined_on"].split()),
+        calibrated_on=frozenset(footer["calibrated_on"].split()),
         checksum=hashlib.sha256(data).hexdigest(),
     )
 
@@ -81,6 +75,8 @@ def write_index(index: Index, location: Location) -> None:
         templates=json.dumps(index.templates),
         temperature=str(index.temperature),
         min_probability=str(index.min_probability),
+        refined_on=" ".join(sorted(index.refined_on)),
+        calibrated_on=" ".join(sorted(index.calibrated_on)),
     )
     columns = {
         "id": pa.array(index.ids, pa.string()),
@@ -88,7 +84,6 @@ def write_index(index: Index, location: Location) -> None:
         "prototype": to_column(index.prototypes),
         "bias": pa.array(index.bias, pa.float32()),
         "background": pa.array(index.background, pa.bool_()),
-        "fitted_on": pa.array([index.fitted_on.get(key, []) for key in index.ids], pa.list_(pa.string())),
     }
     flat = faiss.IndexFlatIP(index.space.dimension)
     flat.add(index.prototypes)

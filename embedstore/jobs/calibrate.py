@@ -9,7 +9,7 @@ from embedstore.labels import open_labels
 from embedstore.learning.calibration import assured_precision, fewest_rows, fit_temperature
 from embedstore.storage import Location
 from embedstore.store.reader import Store
-from embedstore.store.sample import sample_labelled
+from embedstore.store.sample import OTHER, sample_labelled
 
 MOST_ROWS = 20_000
 
@@ -29,21 +29,24 @@ def calibrate(
     """Write a copy of `index` whose accepted answers are right at least `precision` of the time, 9 times in 10.
 
     It is fitted on the rows that `labels` names, or else on the store's labelled ones, which become `used_for_fit`.
+    An image whose label is not a class is a wrong answer whenever it is accepted.
     """
     if not 0 < precision < 1:
         raise EmbedstoreError(f"precision is {precision}. Expected a number between 0 and 1, such as 0.95.")
     before = read_index(index, opened := Store.open(store))
     # The index has seen the rows that it was refined on, and is surer of them than it will be of any others.
-    seen = {content for contents in before.fitted_on.values() for content in contents}
-    rows = sample_labelled(opened, before.class_ids, open_labels(labels), limit=MOST_ROWS, skip=seen.__contains__)
+    rows = sample_labelled(
+        opened, before.class_ids, open_labels(labels), limit=MOST_ROWS, skip=before.refined_on, keep_others=True
+    )
     if (count := len(rows.classes)) < (needed := fewest_rows(precision)):
         raise EmbedstoreError(
             f"{count} labelled images are too few to vouch for a precision of {precision}. "
             f"That takes {needed} even if none is wrong, and a few hundred in practice."
         )
 
-    scores = (rows.vectors @ before.prototypes.T + before.bias)[:, ~before.background]
-    after = replace(before, temperature=fit_temperature(scores, rows.classes))
+    known = rows.classes != OTHER
+    scores = (rows.vectors[known] @ before.prototypes.T + before.bias)[:, ~before.background]
+    after = replace(before, temperature=fit_temperature(scores, rows.classes[known]))
     ranking = Ranker(after, 1)(rows.vectors)
     candidates = ~ranking.in_background
     probabilities = ranking.probabilities[candidates, 0]
@@ -55,5 +58,5 @@ def calibrate(
         )
 
     threshold = float(thresholds[bounds >= precision][-1])
-    write_index(replace(after, min_probability=threshold).also_fitted_on(rows), out)
+    write_index(replace(after, min_probability=threshold, calibrated_on=frozenset(rows.content_hashes)), out)
     return Calibration(count, after.temperature, threshold, float((probabilities >= threshold).sum() / count))

@@ -54,7 +54,7 @@ def classify(
     rank = Ranker(prototypes, top_k)
     schema, ids = predictions_schema(prototypes, rank.k), pa.array(prototypes.class_ids, pa.string())
     threshold = prototypes.min_probability if min_probability is None else min_probability
-    fitted = pa.array([content for rows in prototypes.fitted_on.values() for content in rows], pa.string())
+    fitted = pa.array(list(prototypes.refined_on | prototypes.calibrated_on), pa.string())
     images = accepted = 0
     with storage_for(file).writing(file) as stream, pq.ParquetWriter(stream, schema) as writer:
         for done, part in enumerate(opened.scan(["uri", "path", "label", "content_hash", "embedding"]), 1):

@@ -53,7 +53,7 @@ def compare_templates(
 ) -> TemplateComparison:
     """Rank the built-in template sets, each file of `templates`, and those of `template` as one more set."""
     opened = Store.open(store)
-    chosen = gather_classes(classes, (), opened)
+    chosen = gather_classes(classes, (), opened, open_labels(labels))
     if len(chosen) < 2:
         raise EmbedstoreError("With one class every template is always right. Give two or more.")
     sets = {name: gather_templates(name) for name in [*SETS, *listed(templates)]}

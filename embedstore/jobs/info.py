@@ -74,5 +74,5 @@ def _of_index(index: Index) -> IndexInfo:
         templates=index.templates,
         temperature=index.temperature,
         min_probability=index.min_probability,
-        fitted_on=sum(map(len, index.fitted_on.values())),
+        fitted_on=len(index.refined_on | index.calibrated_on),
     )

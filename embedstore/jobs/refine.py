@@ -46,7 +46,7 @@ def refine(store: Location, *, index: Location, out: Location, labels: Location 
     else:
         refined = refine_unlabelled(text, vectors)
 
-    after = before.also_fitted_on(given) if given else before
+    after = replace(before, refined_on=before.refined_on | set(given.content_hashes)) if given else before
     if refined is text:
         reason = "These labels do not show" if given else "The collection's structure does not show"
         log.warning("%s anything better than the index as it is, so its prototypes are unchanged.", reason)

@@ -49,11 +49,11 @@ def verify(store: Location, *, drop: bool = False, progress: Callable[[int, int]
         failures = _check_failures(f"{root}/failures")
 
         if lock:
-            writer = Writer(root, space, lock)
-            for part in faults:
-                writer.drop(parts.index(part))
-            if failures:
-                writer.write_failures({})
+            with Writer(root, space, lock, check=False) as writer:
+                for part in faults:
+                    writer.drop(parts.index(part))
+                if failures:
+                    writer.write_failures({})
     return Verification(len(parts), images, faults | failures)
 
 

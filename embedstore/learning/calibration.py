@@ -39,5 +39,5 @@ def assured_precision(probabilities: Vectors, is_right: NDArray[np.bool_]) -> tu
     thresholds, right = probabilities[order], np.cumsum(is_right[order])
     wrong = np.arange(1, len(order) + 1) - right
     bounds = np.where(right > 0, betaincinv(np.maximum(right, 1), wrong + 1, RISK), 0)
-    ends_a_tie = np.append(thresholds[1:] < thresholds[:-1], True)
+    ends_a_tie = np.append(thresholds[1:] < thresholds[:-1], True)[: len(thresholds)]
     return thresholds[ends_a_tie], bounds[ends_a_tie]

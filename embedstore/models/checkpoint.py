@@ -9,7 +9,7 @@ from typing import Any
 from embedstore.errors import EmbedstoreError
 from embedstore.footer import Space, check_version
 from embedstore.models import files
-from embedstore.models.preprocess import Preprocess
+from embedstore.models.preprocess import BICUBIC, BILINEAR, Preprocess
 from embedstore.storage import Location
 
 DEFAULT_MODEL = "google/siglip2-base-patch16-224"
@@ -17,7 +17,6 @@ DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 RECIPE = 1
 
 OPENAI_MEAN, OPENAI_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-BILINEAR, BICUBIC = 2, 3
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ A change here that alters the pixels of an ordinary image needs a new `checkpoin
 """
 
 import io
+from contextlib import suppress
 
 import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from embedstore.models.preprocess import Picture, Preprocess
+from embedstore.models.exact_resize import exact_resize
+from embedstore.models.preprocess import BICUBIC, BILINEAR, Method, Picture, Preprocess
 
 MAX_PIXELS = 250_000_000
 # Named, because Pillow would otherwise hand a PostScript file called x.jpg to Ghostscript.
@@ -35,12 +37,12 @@ class Undecodable(Exception):
     """The bytes are not a whole image within the limits."""
 
 
-def decode(data: bytes, preprocess: Preprocess, *, draft: bool = True) -> Picture:
+def decode(data: bytes, preprocess: Preprocess, method: Method = "pillow-draft") -> Picture:
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _picture(image, preprocess, draft)
+            return _picture(image, preprocess, method)
     except UnidentifiedImageError:
         raise Undecodable("not an image in a known format" if data else "empty file") from None
     except Image.DecompressionBombError:
@@ -49,13 +51,13 @@ def decode(data: bytes, preprocess: Preprocess, *, draft: bool = True) -> Pictur
         raise Undecodable(f"cannot decode: {error or type(error).__name__}") from error
 
 
-def _picture(image: Image.Image, preprocess: Preprocess, draft: bool) -> Picture:
+def _picture(image: Image.Image, preprocess: Preprocess, method: Method) -> Picture:
     width, height = image.size
-    shrink = _draft(image, preprocess) if draft else 1
+    shrink = _draft(image, preprocess) if method == "pillow-draft" else 1
     image.load()  # before asking for the orientation, since TIFF applies its own while loading
     if shrink == 1:
         width, height = image.size
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    orientation = _orientation(image)
     image = _to_rgb(image)
     if orientation in UPRIGHT:
         image = image.transpose(UPRIGHT[orientation])
@@ -67,7 +69,15 @@ def _picture(image: Image.Image, preprocess: Preprocess, draft: bool) -> Picture
     x = image.width - width / shrink if orientation in (2, 3, 6, 7) else 0
     y = image.height - height / shrink if orientation in (3, 4, 7, 8) else 0
     box = (x + left / shrink, y + top / shrink, x + right / shrink, y + bottom / shrink)
+    if method == "pillow-exact" and preprocess.resample in (BILINEAR, BICUBIC):
+        return Picture(exact_resize(np.asarray(image), size, box, preprocess.resample), width, height)
     return Picture(np.asarray(image.resize(size, preprocess.resample, box)), width, height)
+
+
+def _orientation(image: Image.Image) -> int:
+    with suppress(Exception):  # a viewer shows the picture however garbled its EXIF block is
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 def _draft(image: Image.Image, preprocess: Preprocess) -> int:

@@ -1,6 +1,7 @@
 """The arithmetic: which device, which precision, and that pair's fastest kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -54,6 +55,13 @@ class Engine:
         reduced = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if reduced else None, enabled=reduced)
 
+    @contextmanager
+    def fitting(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise EmbedstoreError(f"{what} does not fit in the free memory of {self.device}.") from None
+
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Layer:
         weight, bias = self.constant(weight), None if bias is None else self.constant(bias)
         return lambda x: F.layer_norm(x, weight.shape, weight, bias, epsilon)
@@ -64,6 +72,8 @@ class Engine:
         activate, fused = ACTIVATIONS[activation]
         if coarse and self.int8 and self._packs:
             product = Int8Linear(weight, bias, self.dtype)
+            # The two forms of GELU differ by less than int8's rounding, and torch's exact one is three times as fast.
+            activate = F.gelu if activation.startswith("gelu") else activate
             return lambda x: activate(product(x))
         weight = weight.to(self.device, self.dtype)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
@@ -83,10 +93,11 @@ class Engine:
 
     def attend(self, qkv: Tensor, *, bias: Tensor | None, causal: bool) -> Tensor:
         """[3, batch, heads, tokens, width] -> [batch, heads, tokens, width]. `bias` is added to the scores."""
-        if causal or not self._packs or self.dtype != torch.bfloat16 or torch.cpu._is_amx_tile_supported():
+        if not (self.int8 and self._packs and self.dtype == torch.bfloat16) or torch.cpu._is_amx_tile_supported():
             mask = None if bias is None else bias.to(qkv.dtype)
             return F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], attn_mask=mask, is_causal=causal)
         # Without AMX, torch's fused attention takes twice as long in bfloat16 as the two products written out.
+        # But these round the scores, which costs too much fidelity for anything but --fast. Images are never causal.
         q, k, v = qkv.contiguous()
         scores = q.mul_(q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
         return torch.matmul((scores if bias is None else scores.add_(bias.to(scores.dtype))).softmax(-1), v)

@@ -47,7 +47,7 @@ def from_hub(name: str, revision: str | None) -> Path:
     try:
         for config in ("config.json", "open_clip_config.json"):
             cached = hub.try_to_load_from_cache(name, config, revision=revision)
-            if isinstance(cached, str) and _is_whole(Path(cached).parent):
+            if isinstance(cached, str) and _is_settled(Path(cached).parent):
                 return Path(cached).parent
         folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.model", "*.txt"]))
         if is_open_clip(folder) or read_json(folder / "config.json").get("model_type") in (
@@ -56,8 +56,10 @@ def from_hub(name: str, revision: str | None) -> Path:
         ):
             for pattern in _weight_patterns(folder):
                 hub.snapshot_download(name, revision=folder.name, allow_patterns=pattern)
-                if weight_files(folder):
+                if any(folder.glob(pattern)):
                     break
+            if not hub.constants.HF_HUB_OFFLINE:
+                Cache("snapshots").put({str(folder): _names_in(folder)})
     except Exception as error:  # the hub's errors and those of its HTTP client share no base class
         raise EmbedstoreError(
             f"The model {name} is not a folder, and Hugging Face did not serve it ({first_line(error)}). "
@@ -84,10 +86,14 @@ def _weight_patterns(folder: Path) -> tuple[str, ...]:
     return OPEN_CLIP_WEIGHTS if is_open_clip(folder) else WEIGHTS
 
 
-def _is_whole(folder: Path) -> bool:
-    """Another program may have cached only the files that it needed, and a download may have been cut short."""
-    weights = weight_files(folder)
-    shards = re.search(r"-of-(\d+)", weights[0].name) if weights else None
-    if len(weights) != (int(shards[1]) if shards else 1):
-        return False
-    return is_open_clip(folder) or (any(folder.glob("*processor_config.json")) and any(folder.glob("tokenizer*")))
+def _is_settled(folder: Path) -> bool:
+    """Whether the hub has nothing that we would rather use. Another program may have cached only what it needed,
+    and a repository's other layout, or its other copy of the weights, would make a different space."""
+    usual = ("model.safetensors", "preprocessor_config.json", "tokenizer.json", "tokenizer_config.json")
+    if not is_open_clip(folder) and all((folder / name).exists() for name in usual):
+        return True
+    return Cache("snapshots").get([str(folder)]) == {str(folder): _names_in(folder)}
+
+
+def _names_in(folder: Path) -> bytes:
+    return " ".join(sorted(file.name for file in folder.iterdir())).encode()

@@ -55,7 +55,8 @@ class ImageEncoder:
         for shape, rows in by_shape.items():
             pixels = torch.empty(len(rows), *shape, dtype=torch.uint8, pin_memory=self._cuda)
             np.stack([pictures[row] for row in rows], out=pixels.numpy())
-            vectors[rows], spent = self._on_cuda(pixels) if self._cuda else self._in_step(pixels)
+            with self.engine.fitting("One image"):
+                vectors[rows], spent = self._on_cuda(pixels) if self._cuda else self._in_step(pixels)
             seconds += spent
 
         if overflowed := np.flatnonzero(~np.isfinite(vectors).all(1)).tolist():
@@ -66,7 +67,8 @@ class ImageEncoder:
 
     @cached_property
     def _in_float32(self) -> "ImageEncoder":
-        return ImageEncoder(self._checkpoint, Engine(self.engine.device, torch.float32), fast=self._fast)
+        with self.engine.fitting("A second copy of the model, in float32,"):
+            return ImageEncoder(self._checkpoint, Engine(self.engine.device, torch.float32), fast=self._fast)
 
     def _in_step(self, pixels: Tensor) -> tuple[Vectors, float]:
         def run() -> tuple[Vectors, float]:
@@ -105,7 +107,7 @@ class ImageEncoder:
             except torch.OutOfMemoryError:
                 self._largest_batch = min(self._largest_batch, len(pixels)) // 2
                 if not self._largest_batch:
-                    raise EmbedstoreError(f"One image does not fit in {self.engine.device}'s memory.") from None
+                    raise
                 log.info("Out of memory on %s: batches are now of %d.", self.engine.device, self._largest_batch)
 
     def _run_tower(self, pixels: Tensor) -> Tensor:

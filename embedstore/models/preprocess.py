@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 Pixels = NDArray[np.uint8]  # [height, width, 3], RGB
 Box = tuple[float, float, float, float]  # left, top, right, bottom
+# Decoding large JPEGs at a fraction of their size; in full, as open_clip and timm do; in full, as transformers does.
+Method = Literal["pillow-draft", "pillow", "pillow-exact"]
+
+BILINEAR, BICUBIC = 2, 3  # as Pillow numbers them
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Preprocess:
     # patches: keep the aspect ratio, in as many whole patches of side `edge` as width x height has room for.
     fit: Literal["squash", "crop", "patches"]
     edge: int
-    resample: int  # Pillow's number for the filter
+    resample: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
     # torchvision, and so open_clip and timm, round half a pixel of the crop's margin to even. transformers drops it.

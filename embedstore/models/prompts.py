@@ -63,7 +63,8 @@ class PromptEncoder:
         engine = Engine.choose(self._device, self._precision)
         if self._precision == "auto" and engine.device.type != "cpu":
             engine = Engine.choose(self._device, "float32")  # which cannot overflow, and on a GPU takes only seconds
-        return text_tower(self._checkpoint, engine)
+        with engine.fitting("The model"):
+            return text_tower(self._checkpoint, engine)
 
     def _encode(self, prompts: list[str]) -> Iterator[tuple[str, bytes]]:
         import torch

@@ -42,19 +42,19 @@ def _container_of(uri: str) -> str | None:
 
 
 def _from(holder: str, wanted: set[str]) -> dict[str, str]:
-    contents = {}
+    found = {}
     if holder in wanted:
         try:
-            contents[holder] = storage_for(holder).read(holder)
+            found[holder] = _thumbnail(storage_for(holder).read(holder))
         except OSError:
             return {}
     else:
         for item in list_container(holder, kind_by_name(holder)):
             if isinstance(item, Item) and item.uri in wanted:
-                contents[item.uri] = item.data or b""
-            if len(contents) == len(wanted):
+                found[item.uri] = _thumbnail(item.data or b"")
+            if len(found) == len(wanted):
                 break
-    return {uri: picture for uri, data in contents.items() if (picture := _thumbnail(data))}
+    return {uri: picture for uri, picture in found.items() if picture}
 
 
 def _thumbnail(data: bytes) -> str | None:

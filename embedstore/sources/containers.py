@@ -5,6 +5,7 @@ A member's `version` is its container's size and version. The last member's also
 they were written in and whatever was lost since, and nothing but the rows has to be kept.
 """
 
+import logging
 import lzma
 import tarfile
 import zipfile
@@ -18,6 +19,8 @@ from embedstore.sources.datasets import read_dataset
 from embedstore.sources.items import Failure, Item, unreadable
 from embedstore.storage import storage_for
 
+log = logging.getLogger(__name__)
+
 READERS = {"tar": read_tar, "zip": read_zip, "dataset": read_dataset}
 DAMAGE = (OSError, EOFError, KeyError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
@@ -30,6 +33,7 @@ def list_container(root: str, kind: str) -> Iterator[Item | Failure]:
         for member in READERS[kind](root):
             uri = f"{root}#{member.name}"
             if member.name in names:
+                log.warning("%s holds %s more than once. The first is used.", root, member.name)
                 continue
             names.add(member.name)
             if member.error:

@@ -13,12 +13,13 @@ def list_folder(root: str) -> Iterator[Item | Failure]:
         if isinstance(entry, tuple):
             uri, size, version = entry
             yield tuple.__new__(Item, (uri, root, uri[below:], size, version, None, None))  # half the time of Item()
-        elif entry.may_be_folder or named_as_image(entry.uri):
-            yield Failure(entry.uri, entry.uri[below:], unreadable(entry.error), hides_images=entry.may_be_folder)
+        else:  # a link to nowhere may well be a folder on an unmounted disk
+            hides_images = not named_as_image(entry.uri)
+            yield Failure(entry.uri, entry.uri[below:], unreadable(entry.error), hides_images)
 
 
 def list_file(uri: str) -> Iterator[Item | Failure]:
-    if not is_hidden(name := uri.rpartition("/")[2]):
+    if not is_hidden(name := uri.rpartition("/")[2]) and may_be_image(name):
         yield describe(uri, source=uri, path=name)
 
 

@@ -1,17 +1,14 @@
 """Manifests: a table, or a text file, that names images one by one."""
 
-import logging
 import os
 from collections.abc import Iterator
 from itertools import islice
 
 from embedstore.errors import EmbedstoreError
 from embedstore.sources.files import describe
-from embedstore.sources.items import Failure, Item, named_as_image, suffix
+from embedstore.sources.items import Failure, Item, suffix
 from embedstore.storage import storage_for
 from embedstore.tables import read_lines, read_rows, typed_path
-
-log = logging.getLogger(__name__)
 
 
 def list_manifest(root: str) -> Iterator[Item | Failure]:
@@ -27,15 +24,9 @@ def list_manifest(root: str) -> Iterator[Item | Failure]:
         except EmbedstoreError as error:
             return Failure(path, path, str(error))
 
-    trusted = False
-    while chunk := list(islice(rows, 1024)):
+    while chunk := list(islice(rows, 256)):
         remote = next((row[0] for row in chunk if row[0].startswith("s3://")), root)
-        entries = storage_for(remote).map(look_up, chunk)
-        # `photos/*` in a shell names the notes among the photos too.
-        if not (trusted := trusted or any(isinstance(entry, Item) or named_as_image(entry.uri) for entry in entries)):
-            log.warning("%s names no image, and is passed over.", root)
-            return
-        yield from entries
+        yield from storage_for(remote).map(look_up, chunk)
 
 
 def _resolve(path: str, manifest: str) -> str:

@@ -1,8 +1,10 @@
 """From what the user named to the images in it."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 import pyarrow as pa
@@ -11,8 +13,10 @@ from braceexpand import UnbalancedBracesError, braceexpand
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.parquet import open_parquet
 from embedstore.sources import containers, datasets, files, manifests
-from embedstore.sources.items import Failure, Item, suffix
+from embedstore.sources.items import Failure, Item, named_as_image, suffix
 from embedstore.storage import Location, absolute, storage_for
+
+log = logging.getLogger(__name__)
 
 Kind = Literal["folder", "file", "manifest", "tar", "zip", "dataset"]
 Listing = Iterator[Item | Failure]
@@ -46,7 +50,8 @@ def find_sources(locations: Sequence[Location]) -> list[Source]:
     roots = list(dict.fromkeys(absolute(name) for location in locations for name in _expand(str(location))))
     remote = [root for root in roots if root.startswith("s3://")]
     kinds = dict(zip(remote, storage_for(remote[0]).map(_kind, remote), strict=True)) if remote else {}
-    return [Source(root, kinds.get(root) or _kind(root)) for root in roots]
+    sources = [Source(root, kinds.get(root) or _kind(root)) for root in roots]
+    return [source for source in sources if source.kind != "manifest" or _is_manifest(source, alone=len(roots) == 1)]
 
 
 def no_image_error(sources: Sequence[Source]) -> EmbedstoreError:
@@ -62,6 +67,19 @@ def kind_by_name(name: str) -> Kind:
     if re.search(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", name.lower()):
         return "tar"
     return KINDS.get(suffix(name), "file")
+
+
+def _is_manifest(source: Source, *, alone: bool) -> bool:
+    """`photos/*` in a shell names the notes and the spreadsheets among the photos too."""
+    try:
+        if any(isinstance(entry, Item) or named_as_image(entry.uri) for entry in islice(source.list(), 20)):
+            return True
+        raise EmbedstoreError(f"{source.root} names no image.")
+    except EmbedstoreError as error:
+        if alone:
+            raise
+        log.warning("%s It is passed over.", error)
+        return False
 
 
 def _expand(location: str) -> list[str]:

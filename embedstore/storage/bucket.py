@@ -82,7 +82,10 @@ class Bucket:
             return bytes(self.filesystem.cat_file(uri, end=limit, max_concurrency=1))
 
     def files_in(self, folder: str) -> list[Entry]:
-        return [entry for entry in self._list(folder, Delimiter="/") if not is_hidden(entry[0].rpartition("/")[2])]
+        try:
+            return [entry for entry in self._list(folder, Delimiter="/") if not is_hidden(entry[0].rpartition("/")[2])]
+        except FileNotFoundError:
+            return []
 
     def walk(self, root: str, wanted: Callable[[str], bool]) -> Iterator[Entry]:
         for entry in self._list(root):
@@ -162,7 +165,10 @@ class _Object(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return int(self._file.seek(offset, whence))
+        try:
+            return int(self._file.seek(offset, whence))
+        except ValueError as error:  # before the start, which is where zipfile looks in a file that is too short
+            raise OSError(errno.EINVAL, str(error), self._uri) from error
 
     def readinto(self, buffer: Any) -> int:
         with _as_os_errors(self._uri):

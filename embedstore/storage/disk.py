@@ -57,7 +57,7 @@ class Disk:
             try:
                 yield from _scan(folder := pending.pop(), wanted, subfolders)
             except OSError as error:
-                yield Unlisted(folder, error, may_be_folder=True)
+                yield Unlisted(folder, error)
             pending += reversed([sub for sub in sorted(subfolders) if not os.path.islink(sub) or _follow(sub, linked)])
 
     def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
@@ -116,8 +116,9 @@ def _scan(folder: str, wanted: Callable[[str], bool], subfolders: list[str]) -> 
                             yield prefix + name, stat.st_size, str(stat.st_mtime_ns)
                     elif not is_hidden(name) and S_ISDIR(entry.stat().st_mode):
                         subfolders.append(prefix + name)
-                except OSError as error:  # a link to nowhere may well be a folder on an unmounted disk
-                    yield Unlisted(prefix + name, error, may_be_folder="." not in name)
+                except OSError as error:
+                    if wanted(name):
+                        yield Unlisted(prefix + name, error)
     finally:
         os.close(descriptor)
 

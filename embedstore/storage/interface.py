@@ -15,7 +15,6 @@ Entry = tuple[str, int, str]  # uri, size, version. A plain tuple, since a rerun
 class Unlisted:
     uri: str
     error: OSError
-    may_be_folder: bool
 
 
 class Lock(Protocol):

@@ -13,10 +13,7 @@ from embedstore.storage import Location, absolute, storage_for
 
 
 def parquet_files(folder: str) -> list[str]:
-    try:
-        return [uri for uri, _, _ in storage_for(folder).files_in(folder) if uri.endswith(".parquet")]
-    except FileNotFoundError:  # a bucket that does not exist
-        return []
+    return [uri for uri, _, _ in storage_for(folder).files_in(folder) if uri.endswith(".parquet")]
 
 
 @dataclass(frozen=True)

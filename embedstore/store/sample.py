@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,8 @@ from embedstore.store.reader import Store
 from embedstore.vectors import Indices, Vectors, from_column
 
 log = logging.getLogger(__name__)
+
+OTHER = -1
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,13 @@ def sample_labelled(
     labels: Labels | None,
     *,
     limit: int,
-    skip: Callable[[str], bool] = lambda content_hash: False,
+    skip: frozenset[str] = frozenset(),
+    keep_others: bool = False,
 ) -> Labelled:
-    """The rows whose label is one of `ids`, copies counted once. Given `labels`, the store's own are not looked at."""
+    """The rows whose label is one of `ids`, copies counted once, but for the contents in `skip`.
+
+    Given `labels`, the store's own are not looked at. With `keep_others`, any other label gives the class OTHER.
+    """
     position, unknown = {class_id: n for n, class_id in enumerate(ids)}, Counter[str]()
     random, sizes, kept = np.random.default_rng(0), list[int](), dict[str, tuple[float, int, int]]()
     for part in store.parts:
@@ -48,21 +54,31 @@ def sample_labelled(
         for row, (label, content) in enumerate(
             zip(_labels(table, labels), table["content_hash"].to_pylist(), strict=True)
         ):
-            if label in position and not skip(content):
-                kept.setdefault(content, (random.random(), first + row, position[label]))
-            elif label is not None and label not in position:
+            if label is None or content in skip:
+                continue
+            if label not in position:
                 unknown[label] += 1
+            if label in position or keep_others:
+                kept.setdefault(content, (random.random(), first + row, position.get(label, OTHER)))
         if len(kept) > limit:  # the lowest lots so far are an even sample of all so far
             kept = dict(sorted(kept.items(), key=lambda item: item[1])[:limit])
     if labels:
         labels.report()
     if unknown:
-        log.warning("%d images are left out, as their labels are not classes: %s.", unknown.total(), a_few(unknown))
-    if not kept:
-        raise EmbedstoreError(f"No image of {store.root} has a usable label among the classes {a_few(ids)}.")
+        fate = "count as none of them" if keep_others else "are left out"
+        log.warning("%d images have labels that are not classes, and %s: %s.", unknown.total(), fate, a_few(unknown))
+    if all(class_ == OTHER for _, _, class_ in kept.values()):
+        besides = f", besides the {len(skip):,} that the index was refined on" if skip else ""
+        raise EmbedstoreError(f"No image of {store.root} is labelled with one of the classes {a_few(ids)}{besides}.")
     contents = sorted(kept, key=lambda content: kept[content][1])
     rows, classes = np.array([kept[content][1:] for content in contents]).T
     return Labelled(_take(store, sizes, rows), classes, contents)
+
+
+def labels_in(store: Store, labels: Labels | None = None) -> list[str]:
+    """Every label that an image of the store has, or is given."""
+    parts = store.scan(["uri", "path"] if labels else ["label"])
+    return sorted({label for part in parts for label in _labels(part, labels) if label is not None})
 
 
 def _labels(table: pa.Table, labels: Labels | None) -> list[str | None]:

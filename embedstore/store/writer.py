@@ -9,14 +9,16 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.footer import Space, write_footer
-from embedstore.parquet import parse_parquet, read_parquet, serialise
+from embedstore.parquet import parse_parquet, read_parquet
 from embedstore.storage import storage_for
 from embedstore.storage.interface import Lock
+from embedstore.store.publisher import Publisher
 from embedstore.store.reader import Store, parquet_files
 from embedstore.store.rows import FAILURES, Row, embeddings_schema, to_rows, to_table
 
@@ -32,22 +34,32 @@ def lock_store(root: str) -> Iterator[Lock]:
 
 
 class Writer:
-    def __init__(self, root: str, space: Space, lock: Lock) -> None:
-        """Creates the store if there is none."""
+    def __init__(self, root: str, space: Space, lock: Lock, *, check: bool = True) -> None:
+        """Creates the store if there is none. Its changes are all on disk once its `with` block is left."""
         self.root = root
         self.space = space
         self.schema = embeddings_schema(space)
         self._lock = lock
+        self._publisher = Publisher(lock)
         self._failures = f"{root}/failures/failures.parquet"
         self._last: pa.Table | None = None
         self.parts = parquet_files(f"{root}/embeddings")
+        if self.parts and check:  # another run may have created the store since the caller looked
+            Store.open(root).space.require(space, ours=root, theirs="the model given", fix="Use a new store.")
         if self._failures not in parquet_files(f"{root}/failures"):
             self.write_failures({})
         if not self.parts:
             self._start_part(self.schema.empty_table())
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._publisher.close()
+
     @property
     def store(self) -> Store:
+        self._publisher.wait()
         return Store(self.root, self.space, tuple(self.parts))
 
     @property
@@ -59,6 +71,7 @@ class Writer:
         is_last = part == len(self.parts) - 1
         if is_last and self._last is not None:
             return self._last
+        self._publisher.wait()
         file = self.parts[part]
         table = parse_parquet(self._lock.read(file), file, fix=f"Run: embedstore verify {self.root}")
         self._last = table if is_last else self._last
@@ -84,7 +97,7 @@ class Writer:
         self.replace(part, pa.concat_tables([table.filter(pc.invert(named)), to_table(edited, self.schema)]))
 
     def replace(self, part: int, table: pa.Table) -> None:
-        self._lock.publish(self.parts[part], serialise(table.replace_schema_metadata(self.schema.metadata)))
+        self._publisher.publish(self.parts[part], table.replace_schema_metadata(self.schema.metadata))
         if part == len(self.parts) - 1:
             self._last = table
 
@@ -97,17 +110,18 @@ class Writer:
 
     def read_failures(self) -> dict[str, tuple[str, str]]:
         """uri -> path, error"""
+        self._publisher.wait()
         table = read_parquet(self._failures, fix="It is only advisory: delete it and run again.")
         return {row["uri"]: (row["path"], row["error"]) for row in table.to_pylist()}
 
     def write_failures(self, failures: Mapping[str, tuple[str, str]]) -> None:
         rows = [{"uri": uri, "path": path, "error": error} for uri, (path, error) in sorted(failures.items())]
         schema = FAILURES.with_metadata(write_footer("failures", self.space))
-        self._lock.publish(self._failures, serialise(pa.Table.from_pylist(rows, schema)))
+        self._publisher.publish(self._failures, pa.Table.from_pylist(rows, schema))
 
     def _start_part(self, table: pa.Table) -> None:
         numbers = [int(match[1]) for part in self.parts if (match := re.search(r"/part-(\d+)\.parquet$", part))]
         name = f"{self.root}/embeddings/part-{max(numbers, default=-1) + 1:06}.parquet"
-        self._lock.publish(name, serialise(table))
+        self._publisher.publish(name, table)
         self.parts.append(name)
         self._last = table

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save
 from transformers import AutoModel, AutoTokenizer
 
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.footer import FORMAT_VERSION
-from embedstore.models.checkpoint import BICUBIC, BILINEAR
 from embedstore.models.dual import DualEncoder, ImageSide, TextSide
 from embedstore.models.files import TRAINED, read_json
-from embedstore.models.preprocess import Preprocess
+from embedstore.models.preprocess import BICUBIC, BILINEAR, Preprocess
 from embedstore.storage.disk import Disk
 
 DIMENSION = 256
@@ -32,9 +32,16 @@ class Blueprint:
 
 def pretrained(image_backbone: str, text_backbone: str) -> tuple[DualEncoder, Blueprint]:
     """Each is a name or a folder."""
-    folder = Path(image_backbone)
-    name = f"local-dir:{folder}" if folder.is_dir() else image_backbone.removeprefix("timm/")
+    name = image_backbone.removeprefix("timm/")
     try:
+        if Path(image_backbone).is_dir():
+            name, config_file = f"local-dir:{image_backbone}", Path(image_backbone, "config.json")
+        elif "/" in name:
+            repository = name.removeprefix("hf-hub:")
+            name, config_file = f"hf-hub:{repository}", Path(hf_hub_download(repository, "config.json"))
+        else:
+            config_file = None
+        arguments = read_json(config_file).get("model_args", {}) if config_file else {}
         image = timm.create_model(name, pretrained=True, num_classes=0)
     except Exception as error:  # timm's, the hub's or its HTTP client's
         raise EmbedstoreError(f"Cannot load the timm model {image_backbone}: {first_line(error)}") from error
@@ -52,10 +59,12 @@ def pretrained(image_backbone: str, text_backbone: str) -> tuple[DualEncoder, Bl
     preprocess = Preprocess(
         side, side, "crop", edge, resample, tuple(data["mean"]), tuple(data["std"]), round_margin=True
     )
-    arguments = read_json(folder / "config.json").get("model_args", {}) if folder.is_dir() else {}
     config = json.loads(text.config.to_json_string(use_diff=False))
     blueprint = Blueprint(
-        image={"model_name": image.pretrained_cfg["architecture"], **arguments},
+        image={
+            "model_name": image.pretrained_cfg["architecture"],
+            **{k: v for k, v in arguments.items() if k != "num_classes"},
+        },
         text={key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_version")},
         preprocess=preprocess,
         dimension=DIMENSION,

@@ -54,7 +54,7 @@ def read_pixels(items: Sequence[Item], preprocess: Preprocess, threads: ThreadPo
 
 
 def join(sources: Sequence[Source], captions: Sequence[tuple[str, str]], preprocess: Preprocess) -> Pairs:
-    """A caption names its image by its path below the source, by its uri, or by a file name that only it has."""
+    """A caption names its image by its path below the source, by its uri, or by an ending that only it has."""
     items = [entry for source in sources for entry in source.list() if isinstance(entry, Item)]
     by_name = defaultdict(list)
     for item in items:
@@ -65,7 +65,7 @@ def join(sources: Sequence[Source], captions: Sequence[tuple[str, str]], preproc
     orphans = []
     for image, caption in captions:
         name = typed_path(image)
-        found = [exact[name]] if name in exact else by_name.get(name.rpartition("/")[2], [])
+        found = [exact[name]] if name in exact else _ending_alike(name, by_name[name.rpartition("/")[2]])
         if len(found) > 1:
             raise EmbedstoreError(f"{image} could be {a_few([item.path for item in found])}. Give the whole path.")
         if found:
@@ -98,6 +98,11 @@ def join(sources: Sequence[Source], captions: Sequence[tuple[str, str]], preproc
         captions_without_image=len(orphans) + sum(len(texts[item]) for item in broken),
         images_without_caption=len(bare),
     )
+
+
+def _ending_alike(name: str, items: list[Item]) -> list[Item]:
+    """`001.jpg` and `data/cats/001.jpg` may both mean `cats/001.jpg`, but `dogs/001.jpg` does not."""
+    return [item for item in items if f"/{name}".endswith(f"/{item.path}") or f"/{item.path}".endswith(f"/{name}")]
 
 
 def _digest_if_sound(item: Item, preprocess: Preprocess) -> str | None:

@@ -4,9 +4,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.vectors import Indices
@@ -16,6 +16,7 @@ from embedstore.workers.messages import Results, Settings, Task, WorkerLost
 log = logging.getLogger(__name__)
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # or a call that outlives the run would start a cluster
 try:
     import ray
 except ImportError:
@@ -85,7 +86,7 @@ class RemoteWorker:
 class Cluster:
     """Keeps as many actors as there is room for: one a GPU or, without GPUs, one a node."""
 
-    def __init__(self, address: str, settings: Settings, device: str, known: Indices) -> None:
+    def __init__(self, address: str, settings: Settings, device: str) -> None:
         if device not in ("auto", "all", "cuda", "cpu"):
             raise EmbedstoreError(f"With --ray the device is {device!r}. Ray assigns devices: use auto, cuda or cpu.")
         if address in ("", "local"):  # a new head node asks the cloud's metadata service where it is running
@@ -93,39 +94,38 @@ class Cluster:
         self._address = address
         self._settings = settings
         self._device = device
-        self._known = known
-        self._actors = 0
-        self._next_look = 0.0
+        self._connected_here = False
+        self._closed = threading.Event()
 
-    def __enter__(self) -> Self:
-        self._connected_here = not ray.is_initialized()
-        if self._connected_here:
+    def workers(self, known: Indices) -> Iterator[RemoteWorker]:
+        """Those that there is room for now, and then more as nodes join, until `close`."""
+        if not ray.is_initialized():
             try:
                 ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, ValueError) as error:
                 raise EmbedstoreError(f"Cannot reach Ray at {self._address}: {first_line(error)}") from error
-        self._known = ray.put(self._known)
-        self._gpus = self._device == "cuda" or (self._device != "cpu" and "GPU" in ray.cluster_resources())
-        log.info("Encoding on Ray, with a worker for each %s that is there or joins.", "GPU" if self._gpus else "node")
-        return self
+            self._connected_here = True
+        shared, started = ray.put(known), 0
+        gpus = self._device == "cuda" or (self._device != "cpu" and "GPU" in ray.cluster_resources())
+        log.info("Encoding on Ray, with a worker for each %s that is there or joins.", "GPU" if gpus else "node")
+        while not self._closed.is_set():
+            for actor in self._start_actors(gpus, beyond=started):
+                started += 1
+                yield RemoteWorker(actor, shared)
+            self._closed.wait(LOOK_EVERY)
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        self._closed.set()
         if self._connected_here:
             ray.shutdown()
 
-    def new_workers(self) -> list[RemoteWorker]:
-        if time.monotonic() < self._next_look:
-            return []
-        self._next_look = time.monotonic() + LOOK_EVERY
+    def _start_actors(self, gpus: bool, beyond: int) -> list[Any]:
         resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         # cores, places. Every actor asks for the smallest share, so that it can be restarted on any node.
-        nodes = [(int(each.get("CPU", 0)), int(each.get("GPU", 0)) if self._gpus else 1) for each in resources]
+        nodes = [(int(each.get("CPU", 0)), int(each.get("GPU", 0)) if gpus else 1) for each in resources]
         if not (nodes := [(cores, places) for cores, places in nodes if cores and places]):
             return []
         share = min(cores // places for cores, places in nodes)
-        room = sum(places if self._gpus else cores // share for cores, places in nodes)
-        actor = ray.remote(num_cpus=share, num_gpus=int(self._gpus), max_restarts=-1, max_concurrency=share + 4)(Actor)
-        arguments = self._settings, "cuda" if self._gpus else "cpu", max(share, 1)
-        workers = [RemoteWorker(actor.remote(*arguments), self._known) for _ in range(room - self._actors)]
-        self._actors += len(workers)
-        return workers
+        room = sum(places if gpus else cores // share for cores, places in nodes)
+        actor = ray.remote(num_cpus=share, num_gpus=int(gpus), max_restarts=-1, max_concurrency=share + 4)(Actor)
+        return [actor.remote(self._settings, "cuda" if gpus else "cpu", max(share, 1)) for _ in range(room - beyond)]

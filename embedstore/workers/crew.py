@@ -10,6 +10,7 @@ from embedstore.workers.messages import Appetite, Results, Task, Worker, WorkerL
 
 BACKLOG_BYTES = 256 << 20  # room for half a million files, so that the time left is known early in most runs
 TASK_BYTES = 500
+BATCH_BYTES = 256 << 20  # of files, which a decoder holds all at once
 LOSSES_IN_A_ROW = 5
 
 
@@ -31,10 +32,13 @@ class Backlog:
             self._changed.wait_for(lambda: self._bytes < BACKLOG_BYTES or self.closed)
 
     def take(self, limit: int) -> list[Task]:
-        """Waits for at least one. None means that the run is over."""
+        """Waits for at least one. An empty list means that the run is over."""
         with self._changed:
             self._changed.wait_for(lambda: self._tasks or self.closed)
-            tasks = [] if self.closed else [self._tasks.popleft() for _ in range(min(limit, len(self._tasks)))]
+            tasks, size = list[Task](), 0
+            while self._tasks and len(tasks) < limit and size < BATCH_BYTES and not self.closed:
+                tasks.append(self._tasks.popleft())
+                size += tasks[-1].item.size
             self._bytes -= _weight(tasks)
             self._changed.notify_all()
             return tasks

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 
 from embedstore.models.decode import Undecodable, decode
-from embedstore.models.preprocess import Picture, Preprocess
+from embedstore.models.preprocess import Method, Picture, Preprocess
 from embedstore.sources.items import MAX_BYTES, TOO_LARGE, Item, unreadable
 from embedstore.storage import storage_for
 
@@ -24,12 +24,12 @@ class Batch:
             data if isinstance(data, str) else (hashlib.sha256(data).hexdigest(), len(data)) for data in self._contents
         ]
 
-    def decode(self, positions: Sequence[int], preprocess: Preprocess, draft: bool) -> list[Picture | str]:
+    def decode(self, positions: Sequence[int], preprocess: Preprocess, method: Method) -> list[Picture | str]:
         """Each of those items' picture, or why it has none."""
         pictures: list[Picture | str] = []
         for data in (self._contents[position] for position in positions):
             try:
-                pictures.append(data if isinstance(data, str) else decode(data, preprocess, draft=draft))
+                pictures.append(data if isinstance(data, str) else decode(data, preprocess, method))
             except Undecodable as error:
                 pictures.append(str(error))
         return pictures

@@ -13,7 +13,7 @@ import numpy as np
 from embedstore.errors import EmbedstoreError
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.files import TRANSFORMERS_TYPES
-from embedstore.models.preprocess import Picture
+from embedstore.models.preprocess import Method, Picture
 from embedstore.store.hash_index import HashIndex, digest_keys
 from embedstore.store.rows import FAST
 from embedstore.vectors import Indices
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from embedstore.models.image_encoder import ImageEncoder
 
 SMALLEST_BATCH, LARGEST_BATCH = 2, 256
+LONGEST_DECODE = 4.0  # seconds for one batch, however fast the model is
 
 
 class KnownBytes:
@@ -62,7 +63,9 @@ class LocalWorker:
         self._checkpoint = checkpoint_for(settings.space, None, holder="The store")
         if settings.fast and self._checkpoint.family not in TRANSFORMERS_TYPES:
             raise EmbedstoreError("--fast is for CLIP and SigLIP in transformers' layout. Run this model without it.")
-        self._draft = settings.precision != "float32"  # which promises the pixels of a full decode
+        self._method: Method = "pillow-draft"
+        if settings.precision == "float32":  # which promises the very pixels of the model's own library
+            self._method = "pillow-exact" if self._checkpoint.family in TRANSFORMERS_TYPES else "pillow"
         self._decoders = Decoders(cores)
         self._appetite = Appetite()
         self._loading = threading.Lock()
@@ -78,7 +81,7 @@ class LocalWorker:
         if decoded := {n: each for n, each in enumerate(prepared) if isinstance(each, Decoded)}:
             encoder = self._load(seconds)
             vectors, seconds["model"] = encoder.embed([each.picture.pixels for each in decoded.values()])
-            made_by = f"{encoder.engine}/pillow{'-draft' * self._draft}{FAST * self._settings.fast}"
+            made_by = f"{encoder.engine}/{self._method}{FAST * self._settings.fast}"
             for (n, each), vector in zip(decoded.items(), vectors, strict=True):
                 content, picture = each.content, each.picture
                 outcomes[n] = Encoded(
@@ -108,7 +111,7 @@ class LocalWorker:
             contents = {n: Seen(*answer) for n, answer in enumerate(answers) if not isinstance(answer, str)}
             is_new = self._known.claim([content.content_hash for content in contents.values()])
             wanted = [n for n, new in zip(contents, is_new, strict=True) if new or tasks[n].force]
-            pictures = decoder.call("decode", wanted, self._checkpoint.preprocess, self._draft)
+            pictures = decoder.call("decode", wanted, self._checkpoint.preprocess, self._method)
             seconds["decode"] += time.perf_counter() - read
 
         prepared: list[Prepared] = [contents.get(n) or Failed(why, was_read=False) for n, why in enumerate(answers)]
@@ -126,16 +129,17 @@ class LocalWorker:
 
                 settings = self._settings
                 engine = Engine.choose(self._device, settings.precision)
-                self._encoder = ImageEncoder(self._checkpoint, engine, fast=settings.fast, compile=settings.compile)
+                with engine.fitting("The model"):
+                    self._encoder = ImageEncoder(self._checkpoint, engine, fast=settings.fast, compile=settings.compile)
                 seconds["load"] = time.perf_counter() - started
             return self._encoder
 
     def _appetite_after(self, images: int, seconds: dict[str, float]) -> Appetite:
         """Batches of about a second, so that little is ever unsaved, and enough at once that the model never waits."""
-        model = max(seconds["model"], 1e-6)
-        batch = min(max(2 ** round(math.log2(images / model)), SMALLEST_BATCH), LARGEST_BATCH)
-        decoding = math.ceil((seconds["read"] + seconds["decode"]) / model)
-        return Appetite(batch, at_once=min(decoding, self._cores) + 2)
+        model, preparing = max(seconds["model"], 1e-6), seconds["read"] + seconds["decode"]
+        batch = 2 ** round(math.log2(images / max(model, preparing / LONGEST_DECODE)))
+        at_once = min(math.ceil(preparing / model), self._cores) + 2
+        return Appetite(min(max(batch, SMALLEST_BATCH), LARGEST_BATCH), at_once)
 
 
 def local_workers(settings: Settings, devices: str, known: Indices) -> list[LocalWorker]:

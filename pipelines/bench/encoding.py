@@ -17,7 +17,15 @@ from pipelines.bench.contenders import CONTENDERS
 from pipelines.bench.processes import measure
 from pipelines.report import machine, print_table, spread
 
-USUAL = ["plain loop", "zero-shot pipeline", "tuned script", "embedstore", "embedstore --fast", "ceiling"]
+USUAL = [
+    "plain loop",
+    "zero-shot pipeline",
+    "tuned script",
+    "embedstore",
+    "embedstore --fast",
+    "embedstore, imported",
+    "ceiling",
+]
 SLOW, SLOW_COUNT = ("plain loop", "zero-shot pipeline"), 1024  # on a GPU these would outlast all the others
 
 
@@ -134,7 +142,7 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=Path, help="a folder of JPEGs; without it, 500-pixel JPEGs are made up")
-    parser.add_argument("--count", type=int, default=128)
+    parser.add_argument("--count", type=int, default=96)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="or `random`, for its architecture without a download")
     parser.add_argument("--device", default="cpu")

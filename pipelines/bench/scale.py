@@ -9,8 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from embedstore.footer import Space
 from embedstore.index.prototypes import Index, write_index
 from embedstore.store.reader import Store
+from embedstore.store.rows import to_table
+from embedstore.store.writer import Writer, lock_store
 from embedstore.vectors import unit
 from pipelines.bench.processes import Measured, measure
 from pipelines.report import machine, print_table, spread
@@ -40,17 +43,16 @@ def command(*arguments: object) -> Measured:
     return measure("-m", "embedstore", *arguments)
 
 
+def write_classes(folder: Path, space: Space, prototypes: np.ndarray) -> None:
+    ids, zeros = [str(n) for n in range(len(prototypes))], np.zeros(len(prototypes), np.float32)
+    write_index(Index(space, ids, ids, prototypes, zeros, zeros.astype(bool), [], 0.01), folder)
+
+
 def fill(work: Path, name: str, dimension: int, rows: int) -> Measured:
     """The store work/name, from a made-up listing, and beside it an index of 1,000 classes."""
     made = measure("-m", "pipelines.bench.trivial", work, work / name, dimension, rows)
-    ids, prototypes = (
-        [str(n) for n in range(1000)],
-        unit(np.random.default_rng(1).standard_normal((1000, dimension), np.float32)),
-    )
-    index = Index(
-        Store.open(work / name).space, ids, ids, prototypes, np.zeros(1000, np.float32), np.zeros(1000, bool), [], 0.01
-    )
-    write_index(index, work / f"{name}-index")
+    prototypes = unit(np.random.default_rng(1).standard_normal((1000, dimension), np.float32))
+    write_classes(work / f"{name}-index", Store.open(work / name).space, prototypes)
     return made
 
 
@@ -99,6 +101,32 @@ def tenfold(work: Path, rounds: int) -> None:
     compare("classify, 1,000,000 rows", programs, rounds)
 
 
+def learning(work: Path, _: int) -> None:
+    """On clusters, since on noise `refine` would stop as soon as it saw that there is nothing to learn."""
+    random, space = np.random.default_rng(0), Space("made-up", "none", None, 768)
+    centres, root = unit(random.standard_normal((1000, 768), np.float32)), str(work / "store")
+    with lock_store(root) as lock, Writer(root, space, lock) as writer:
+        for first in range(0, 10**6, 12_500):
+            numbers = range(first, first + 12_500)
+            vectors = unit(centres[np.array(numbers) % 1000] + 0.03 * random.standard_normal((12_500, 768), np.float32))
+            vectors[1] = vectors[0]
+            rows = [
+                {"uri": f"/{n}", "source": "/", "path": str(n), "content_hash": f"{n:016x}" * 4, "embedding": vector}
+                for n, vector in zip(numbers, vectors, strict=True)
+            ]
+            writer.append(to_table(rows, writer.schema))
+    write_classes(work / "index", space, unit(centres + 0.1 * random.standard_normal(centres.shape, np.float32)))
+    (work / "labels.csv").write_text("path,label\n" + "".join(f"{n},{n % 1000}\n" for n in range(2, 4002)))
+    refine = ["refine", root, "--index", work / "index", "--out", work / "refined"]
+    runs = {
+        "refine": command(*refine),
+        "refine, 4 labels a class": command(*refine, "--labels", work / "labels.csv"),
+        "duplicates, with 80 pairs to find": command("duplicates", root, "--format", "csv"),
+    }
+    print_table(["768 dimensions, 1,000 classes", "1,000,000 rows"], ([name, cells(run)] for name, run in runs.items()))
+    print(f"\nduplicates found {len(runs['duplicates, with 80 pairs to find'].output.splitlines()) // 2} pairs.")
+
+
 def ten_million(work: Path, _: int) -> None:
     runs = each_command(work, "10M", 8, 10**7)
     print_table(["8 dimensions, 1,000 classes", "10,000,000 rows"], ([name, cells(run)] for name, run in runs.items()))
@@ -129,7 +157,7 @@ def shard(work: Path, _: int) -> None:
     )
 
 
-PARTS = {"tenfold": tenfold, "rerun": rerun, "ten-million": ten_million, "shard": shard}
+PARTS = {"tenfold": tenfold, "rerun": rerun, "ten-million": ten_million, "shard": shard, "learning": learning}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

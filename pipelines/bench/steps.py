@@ -7,7 +7,6 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -53,23 +52,16 @@ def model_steps(checkpoint, paths, rounds):
     with mock.patch.object(Engine, "_packs", False):
         unpacked = SiglipVision(checkpoint, Engine(cpu, torch.float32), fast=False)
 
-    def looped(tower, context=nullcontext):
-        def loop():
-            with context():
-                return torch.cat([tower(batch) for batch in batches])
+    def looped(tower):
+        tower(batches[0][:2])  # the warm-up
+        return lambda: torch.cat([tower(batch) for batch in batches])
 
-        with context():
-            tower(batches[0][:2])
-        return loop
-
-    default = SiglipVision(checkpoint, usual, fast=False)
     steps = {
         "transformers, float32": looped(lambda batch: theirs(batch.permute(0, 3, 1, 2)).pooler_output),
         "our forward pass": looped(unpacked),
         "+ packed oneDNN layers": looped(SiglipVision(checkpoint, Engine(cpu, torch.float32), fast=False)),
-        f"+ {usual.dtype} products": looped(default, lambda: mock.patch.object(Engine, "_packs", False)),
-        "+ attention written out (the default)": looped(default),
-        "+ int8 products": looped(SiglipVision(checkpoint, coarse, fast=False)),
+        f"+ {usual.dtype} products (the default)": looped(SiglipVision(checkpoint, usual, fast=False)),
+        "+ int8 products, attention written out": looped(SiglipVision(checkpoint, coarse, fast=False)),
         "+ token merging (--fast)": looped(SiglipVision(checkpoint, coarse, fast=True)),
     }
     race("Images in memory", steps, len(paths), rounds)
@@ -86,15 +78,15 @@ def decode_steps(checkpoint, paths, rounds):
         scene.save(file := io.BytesIO(), "JPEG", quality=92)
         jpegs.append(file.getvalue())
     steps = {
-        name: lambda draft=draft: [decode(jpeg, checkpoint.preprocess, draft=draft).pixels for jpeg in jpegs]
-        for name, draft in (("full decode", False), ("at 1/8 scale (the default)", True))
+        name: lambda method=method: [decode(jpeg, checkpoint.preprocess, method).pixels for jpeg in jpegs]
+        for name, method in (("full decode", "pillow"), ("at 1/8 scale (the default)", "pillow-draft"))
     }
     encoder = ImageEncoder(checkpoint, Engine.choose("cpu", "float32"))
     title = f"12-megapixel JPEGs of {np.mean([len(jpeg) for jpeg in jpegs]) / 1e6:.1f} MB, one core"
     race(title, steps, len(jpegs), rounds, lambda pictures: encoder.embed(pictures)[0])
 
 
-def prompt_steps(checkpoint, _, rounds):
+def prompt_steps(checkpoint, *_):
     names = ["tench", "English springer", "cassette player", "chain saw", "church"]
     names += ["French horn", "garbage truck", "gas pump", "golf ball", "parachute"]
     prompts = [fill(template, name) for name in names for template in gather_templates("openai-80")]
@@ -114,7 +106,7 @@ def prompt_steps(checkpoint, _, rounds):
             encoder._tower = tower
             return encoder.embed(prompts)
 
-    race("800 prompts", {"plain loop": plain, "embedstore": ours}, len(prompts), rounds)
+    race("800 prompts", {"plain loop": plain, "embedstore": ours}, len(prompts), rounds=1)
 
 
 STEPS = {"model": model_steps, "decode": decode_steps, "prompts": prompt_steps}

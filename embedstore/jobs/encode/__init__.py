@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from embedstore.errors import EmbedstoreError, a_few, check_choice
 from embedstore.footer import Space
-from embedstore.jobs.encode.catalog import Catalog
 from embedstore.jobs.encode.coordinator import Coordinator, Progress, Recruit
 from embedstore.jobs.encode.ledger import Ledger
 from embedstore.jobs.encode.moves import follow_moved_folders
@@ -22,7 +21,7 @@ from embedstore.storage import Location, absolute, listed
 from embedstore.store.reader import Store
 from embedstore.store.writer import Writer, lock_store
 from embedstore.workers.local import local_workers
-from embedstore.workers.messages import Settings, Worker
+from embedstore.workers.messages import Settings
 
 log = logging.getLogger(__name__)
 
@@ -67,16 +66,11 @@ def encode_images(
     label_source, root = open_labels(labels), absolute(out)
     space = _space_for(root, None if model is None else str(model), found)
 
-    with lock_store(root) as lock:
-        if existing := Store.find(root):  # another run may have created it since we looked
-            existing.space.require(space, ours=root, theirs="the model given", fix="Use a new store.")
-        writer = Writer(root, space, lock)
-        catalog = Catalog(writer.store)
-        if moved := follow_moved_folders(found, catalog, writer):
-            catalog = Catalog(writer.store)
+    with lock_store(root) as lock, Writer(root, space, lock) as writer:
+        catalog, moved = follow_moved_folders(found, writer)
         ledger = Ledger(writer, fast=fast)
         ledger.counts["moved"] = sum(moved.values())
-        with _recruiting(Settings(space, precision, fast, compile), device, ray, ledger) as recruit:
+        with _recruiting(Settings(space, precision, fast, compile), device, ray) as recruit:
             run = Coordinator(Planner(catalog, label_source, fast=fast), ledger, recruit, progress)
             run.run(found)
 
@@ -113,21 +107,14 @@ def _space_for(root: str, model: str | None, sources: Sequence[Source]) -> Space
 
 
 @contextmanager
-def _recruiting(settings: Settings, device: str, ray: str | None, ledger: Ledger) -> Iterator[Recruit]:
-    with ExitStack() as cleanup:
+def _recruiting(settings: Settings, device: str, ray: str | None) -> Iterator[Recruit]:
+    if ray is None:
+        yield lambda known: local_workers(settings, device, known)
+    else:
+        from embedstore.workers.cluster import Cluster
 
-        def rounds() -> Iterator[Sequence[Worker]]:
-            if ray is None:
-                yield local_workers(settings, device, ledger.reusable_contents())
-                return
-            from embedstore.workers.cluster import Cluster
-
-            cluster = cleanup.enter_context(Cluster(ray, settings, device, ledger.reusable_contents()))
-            while True:
-                yield cluster.new_workers()
-
-        arrivals = rounds()
-        yield lambda: next(arrivals, ())
+        with closing(Cluster(ray, settings, device)) as cluster:
+            yield cluster.workers
 
 
 def _prunable(sources: Sequence[Source], run: Coordinator) -> list[str]:

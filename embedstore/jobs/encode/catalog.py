@@ -48,8 +48,9 @@ class Catalog:
         self._listed_new.add(keys[rows == ABSENT], checks[rows == ABSENT])
         return rows
 
-    def has(self, uris: Sequence[str]) -> NDArray[np.bool_]:
-        return self._find(*uri_keys(uris)) >= 0
+    def find(self, uris: Sequence[str]) -> Indices:
+        """Each one's row, or ABSENT."""
+        return self._find(*uri_keys(uris))
 
     def was_listed(self, uris: Sequence[str]) -> NDArray[np.bool_]:
         keys, checks = uri_keys(uris)

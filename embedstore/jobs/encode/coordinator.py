@@ -4,24 +4,21 @@ import queue
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Protocol
 
 from embedstore.jobs.encode.ledger import Ledger
 from embedstore.jobs.encode.plan import Plan, Planner
 from embedstore.sources.source import Source
+from embedstore.vectors import Indices
 from embedstore.workers.crew import Backlog, Crew, Done
 from embedstore.workers.messages import Task, Worker
 
 CHECKPOINT_SECONDS = 10.0
 
 Progress = Callable[[int, int | None], None]  # images done, and their total once it is known
-
-
-class Recruit(Protocol):
-    def __call__(self) -> Sequence[Worker]:
-        """The workers that have become available since the last call. Not called until there is work."""
+# The keys of the known contents -> workers, as they become available. Not called until there is work.
+Recruit = Callable[[Indices], Iterable[Worker]]
 
 
 class Coordinator:
@@ -33,7 +30,7 @@ class Coordinator:
         self._ledger = ledger
         self._recruit = recruit
         self._progress = progress
-        self._inbox: queue.Queue[Plan | Done | Exception | None] = queue.Queue(32)  # None: the listing is over
+        self._inbox: queue.Queue[Plan | Done | Exception | None] = queue.Queue(64)  # None: the listing is over
         self._backlog = Backlog()
         self._crew = Crew(self._backlog, self._deliver)
         self._interrupted = threading.Event()
@@ -68,9 +65,6 @@ class Coordinator:
         try:
             due = time.monotonic() + CHECKPOINT_SECONDS
             while not self._interrupted.is_set() and self._has_work():
-                if self._planned:
-                    for worker in self._recruit():
-                        self._crew.hire(worker)
                 with suppress(queue.Empty):
                     self._receive(self._inbox.get(timeout=0.2))
                 if self._ledger.is_full or time.monotonic() > due:
@@ -111,12 +105,22 @@ class Coordinator:
             self._progress(self._done, None if self._listing else self._planned)
 
     def _assign(self, tasks: list[Task]) -> None:
+        if tasks and not self._planned:
+            threading.Thread(target=self._hire, args=[self._ledger.reusable_contents()], daemon=True).start()
         self._planned += len(tasks)
         self._backlog.put(tasks)
 
     def _checkpoint(self) -> None:
         with self._timed("write"):
             self._ledger.checkpoint()
+
+    def _hire(self, known: Indices) -> None:
+        """It may take a download, or a cluster that does not answer, and Ctrl-C must not wait for those."""
+        try:
+            for worker in self._recruit(known):
+                self._crew.hire(worker)
+        except Exception as error:
+            self._deliver(error)
 
     def _list(self, sources: Sequence[Source]) -> None:
         try:

@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.jobs.encode.catalog import Catalog
-from embedstore.jobs.encode.moves import claim_left_row, has_left
+from embedstore.jobs.encode.moves import claim_left_row, file_exists, has_left
 from embedstore.jobs.encode.plan import Plan
 from embedstore.store.hash_index import NOTHING, HashIndex, digest_keys
 from embedstore.store.rows import FAST, Row, to_rows, to_table
@@ -127,12 +127,13 @@ class Ledger:
     def _place(self, twins: dict[str, list[Row]]) -> None:
         """Each pending row replaces the one of its uri, or the one that it moved away from, or else is appended."""
         new, written = [], defaultdict(list)
+        exists = cache(file_exists)  # all the members of a container ask after the same file
         left: dict[tuple[str, str], list[Row]] = {}
         for task, row in self._complete_rows(twins):
             part, uri, key = task.part, row["uri"], (row["content_hash"], row["source"])
             if part is None and key[0] in twins:
                 if key not in left:
-                    left[key] = [twin for twin in twins[key[0]] if has_left(twin, key[1])]
+                    left[key] = [twin for twin in twins[key[0]] if has_left(twin, key[1], exists)]
                 left[key] = [twin for twin in left[key] if twin["uri"] not in self._edits.get(twin["part"], ())]
                 if origin := claim_left_row(task.item, left[key]):
                     part, uri = origin["part"], origin["uri"]

@@ -3,13 +3,13 @@
 import hashlib
 import logging
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import pyarrow.compute as pc
 
-from embedstore.jobs.encode.catalog import Catalog
+from embedstore.jobs.encode.catalog import ABSENT, Catalog
 from embedstore.sources.items import Item
 from embedstore.sources.source import Source, kind_by_name
 from embedstore.storage import storage_for
@@ -21,32 +21,30 @@ log = logging.getLogger(__name__)
 SAMPLED_PARTS, SAMPLED_ROWS = 4, 16
 
 
-def follow_moved_folders(sources: Sequence[Source], catalog: Catalog, writer: Writer) -> dict[str, int]:
-    """Give the rows of a folder that has moved to one of `sources` their new address. Returns old root -> rows.
+def follow_moved_folders(sources: Sequence[Source], writer: Writer) -> tuple[Catalog, dict[str, int]]:
+    """Give the rows of a folder that has moved to one of `sources` their new address.
 
     This comes before anything is listed, so the run then sees an ordinary folder: what is unchanged is not read,
-    and what was changed or deleted on the way is updated or pruned as usual.
+    and what was changed or deleted on the way is updated or pruned as usual. Returns the catalog of the store as it
+    then is, and the number of rows that left each old root.
     """
-    named = {source.root for source in sources}
+    catalog, named, moved = Catalog(writer.store), {source.root for source in sources}, {}
     folders = [source.root for source in sources if source.kind == "folder"]
-    moved = {}
-    for old in catalog.sources:
-        if old in named or kind_by_name(old) != "file":
-            continue
-        if not (candidates := [new for new in folders if _is_same_folder(old, new) or not _is_in_place(old)]):
-            continue
-        samples = _sample(old, catalog)
+    for old in [root for root in catalog.sources if root not in named and kind_by_name(root) == "file"]:
+        candidates = [new for new in folders if _is_same_folder(old, new)] if _is_in_place(old) else folders
+        samples = _sample(old, catalog) if candidates else {}
         for new in candidates:
             votes = {part: [_has_moved(row, new) for row in rows] for part, rows in samples.items()}
             # Half, because two unrelated folders may well share a logo, and one of them may be merely unmounted.
-            if (ballot := [vote for part in votes.values() for vote in part]) and 2 * sum(ballot) >= len(ballot):
+            if 2 * sum(map(sum, votes.values())) >= sum(map(len, votes.values())):
                 # The best evidence goes last, so that after a crash halfway the rest is still recognised.
-                share = Counter({part: sum(each) / len(each) for part, each in votes.items() if each})
-                parts = sorted(catalog.parts_of[old], key=lambda part: share[part])
-                moved[old] = sum(_readdress(part, old, new, catalog, writer) for part in parts)
-                log.info("%s has moved to %s.", old, new)
-                return moved | follow_moved_folders(sources, Catalog(writer.store), writer)
-    return moved
+                share = {part: sum(each) / len(each) for part, each in votes.items()}
+                parts = sorted(catalog.parts_of[old], key=lambda part: share.get(part, 0))
+                if count := sum(_readdress(part, old, new, catalog, writer) for part in parts):
+                    log.info("%s has moved to %s.", old, new)
+                    catalog, moved[old] = Catalog(writer.store), count
+                break
+    return catalog, moved
 
 
 def claim_left_row(item: Item, left: list[Row]) -> Row | None:
@@ -62,12 +60,17 @@ def claim_left_row(item: Item, left: list[Row]) -> Row | None:
     return None
 
 
-def has_left(row: Row, new_source: str) -> bool:
+def file_exists(uri: str) -> bool:
+    """In doubt it does, so that its row stays where it is."""
+    with suppress(OSError):
+        return storage_for(uri).exists(uri)
+    return True
+
+
+def has_left(row: Row, new_source: str, exists: Callable[[str], bool] = file_exists) -> bool:
     """Whether the row's file, or its container, is gone, or is only a second name for `new_source`."""
     file = row["source"] if row["uri"].startswith(f"{row['source']}#") else row["uri"]
-    with suppress(OSError):
-        return _is_same_folder(row["source"], new_source) or not storage_for(file).exists(file)
-    return False
+    return _is_same_folder(row["source"], new_source) or not exists(file)
 
 
 def _is_same_folder(old: str, new: str) -> bool:
@@ -102,10 +105,20 @@ def _has_moved(row: Row, root: str) -> bool:
 
 
 def _readdress(part: int, old: str, new: str, catalog: Catalog, writer: Writer) -> int:
-    rows = writer.read(part).select(["uri", "source", "path"]).filter(pc.field("source") == old).to_pylist()
+    """Where the folder was copied and encoded before the original went, the copy's row stays and inherits the label."""
+    rows = writer.read(part).select(["uri", "source", "path", "label"]).filter(pc.field("source") == old).to_pylist()
     uris = [f"{new}/{row['path']}" for row in rows]
-    # Where the new address has a row already, the folder was copied before the original was deleted. Both stay.
-    free = [(row["uri"], uri) for row, uri, taken in zip(rows, uris, catalog.has(uris), strict=True) if not taken]
-    if free:
-        writer.edit(part, {before: {"uri": after, "source": new} for before, after in free})
-    return len(free)
+    inherited: dict[int, dict[str, Row]] = defaultdict(dict)
+    edits: dict[str, Row | None] = {}
+    for row, uri, found in zip(rows, uris, catalog.find(uris).tolist(), strict=True):
+        if found == ABSENT:
+            edits[row["uri"]] = {"uri": uri, "source": new}
+        elif not row["label"] or catalog.rows["label"][found] == hash(row["label"]):
+            edits[row["uri"]] = None
+        elif catalog.rows["label"][found] == hash(""):
+            inherited[int(catalog.rows["part"][found])][uri], edits[row["uri"]] = {"label": row["label"]}, None
+    for heir, labels in inherited.items():
+        writer.edit(heir, labels)
+    if edits:
+        writer.edit(part, edits)
+    return len(edits)

@@ -57,6 +57,12 @@ class Planner:
     def _compare(self, items: list[Item], plan: Plan) -> None:
         uris, _, paths, sizes, versions, labels, _ = zip(*items, strict=True)
         rows = self._catalog.claim(uris)
+        present = np.flatnonzero(rows >= 0)
+        stored = self._catalog.rows[rows[present]]
+        same = (stored["stamp"] == stamps(sizes, versions)[present]) & (self._fast | ~stored["fast"])
+        if plan.source.is_container:  # its labels were taken when it was new, and may have been corrected since
+            settled = set(present[same].tolist())
+            labels = tuple(None if n in settled else label for n, label in enumerate(labels))
         if self._labels:
             given = [
                 self._labels.get(uri, path) if new else None
@@ -64,9 +70,6 @@ class Planner:
             ]
             labels = tuple(label or own for label, own in zip(given, labels, strict=True))
 
-        present = np.flatnonzero(rows >= 0)
-        stored = self._catalog.rows[rows[present]]
-        same = (stored["stamp"] == stamps(sizes, versions)[present]) & (self._fast | ~stored["fast"])
         differs = stored["source"] != self._catalog.code(plan.source.root)
         if any(labels):
             wanted = hashes(label or "" for label in labels)[present]
