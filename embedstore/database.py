@@ -3,6 +3,7 @@
 import glob
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import duckdb
@@ -55,8 +56,17 @@ class Database:
 
     def query(self, sql: str, parameters: Sequence[object] = ()) -> pa.Table:
         """The last statement's result, which for one such as COPY has no columns."""
-        result = self.connection.sql(sql, params=parameters or None)
-        return pa.table({}) if result is None else result.to_arrow_table()
+
+        def run() -> pa.Table:
+            result = self.connection.sql(sql, params=parameters or None)
+            return pa.table({}) if result is None else result.to_arrow_table()
+
+        with ThreadPoolExecutor(1, "query") as thread:  # DuckDB does not always hear Ctrl-C from inside a query
+            try:
+                return thread.submit(run).result()
+            except KeyboardInterrupt:
+                self.connection.interrupt()
+                raise
 
 
 @contextmanager
@@ -75,7 +85,3 @@ def connect(*, memory_limit: str | None = None) -> Iterator[Database]:
             yield Database(connection)
         except duckdb.Error as error:
             raise EmbedstoreError(first_line(error)) from error
-        except RuntimeError as error:
-            if str(error) == "Query interrupted":  # DuckDB's word for Ctrl-C
-                raise KeyboardInterrupt from None
-            raise
