@@ -49,7 +49,7 @@ def _positions(header: Sequence[str], columns: Sequence[Column]) -> list[int | N
 
 
 def _no_header(uri: str, found: Sequence[str], required: Sequence[Column]) -> EmbedstoreError:
-    expected = " and ".join(column[0] for column in required)
+    expected = " and ".join(f"{first} (or {', '.join(others)})" if others else first for first, *others in required)
     return EmbedstoreError(f"{uri} has {a_few(found, 6) or 'nothing'} where a header with {expected} was expected.")
 
 

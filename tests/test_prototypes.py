@@ -90,6 +90,10 @@ def test_every_set_has_templates_and_other_braces_are_text():
     assert fill("{0} {label} {x.y} {{ {} {c}", r"a\1{}") == r"{0} a\1{} {x.y} {{ a\1{} a\1{}"
 
 
+def test_any_run_of_spaces_is_one_space():
+    assert fill("a\u00a0photo  of {}", "golf\u00a0ball") == "a photo of golf ball"
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -54,3 +54,8 @@ def test_a_list_loses_its_mark_and_its_blank_lines(tmp_path):
 def test_two_labels_for_one_image_are_refused(tmp_path):
     with pytest.raises(EmbedstoreError, match="both 'x' and 'y'"):
         FileLabels(put(tmp_path / "t.csv", "path,label\na.jpg,x\n./a.jpg,y\n"))
+
+
+def test_a_missing_column_is_asked_for_by_all_its_names(tmp_path):
+    with pytest.raises(EmbedstoreError, match=r"a header with uri \(or path\) and label"):
+        FileLabels(put(tmp_path / "t.csv", "file,label\na.jpg,x\n"))

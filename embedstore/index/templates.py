@@ -64,7 +64,8 @@ def gather_templates(named: Location | None, given: Sequence[str] = ()) -> list[
 
 
 def fill(template: str, name: str) -> str:
-    return PLACEHOLDER.sub(lambda _: name, template)  # a function, so that a backslash in the name stays one
+    prompt = PLACEHOLDER.sub(lambda _: name, template)  # a function, so that a backslash in the name stays one
+    return " ".join(prompt.split())  # a pasted no-break space is a space
 
 
 def _read(named: Location) -> list[str]:
