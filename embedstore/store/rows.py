@@ -43,5 +43,7 @@ def to_rows(table: pa.Table) -> list[Row]:
 def to_table(rows: Sequence[Row], schema: pa.Schema) -> pa.Table:
     if not rows:
         return schema.empty_table()
-    columns: Row = {name: [row.get(name) for row in rows] for name in schema.names}
-    return pa.table(columns | {"embedding": to_column(np.array(columns["embedding"]))}, schema=schema)
+    place = schema.get_field_index("embedding")
+    others = pa.Table.from_struct_array(pa.array(rows, pa.struct(schema.remove(place))))  # one pass, in C++
+    vectors = np.concatenate([row["embedding"] for row in rows]).reshape(len(rows), -1)
+    return others.add_column(place, schema.field(place), to_column(vectors)).replace_schema_metadata(schema.metadata)

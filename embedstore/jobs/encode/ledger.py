@@ -57,9 +57,9 @@ class Ledger:
             return
         self._old_failures.pop(item.uri, None)
         row: Row = {"uri": item.uri, "source": item.source, "path": item.path, "version": item.version}
-        row |= {"size": outcome.size, "content_hash": outcome.content_hash} | (
-            {"label": item.label} if item.label else {}
-        )
+        row["size"], row["content_hash"] = outcome.size, outcome.content_hash
+        if item.label:
+            row["label"] = item.label
         if isinstance(outcome, Seen):
             self._copies.append((task, row))
             self._held_bytes += len(item.data or b"")
