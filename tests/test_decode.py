@@ -29,13 +29,19 @@ def distance(a, b):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_rotation_is_applied_once(orientation, format):
     (exif := Image.Exif())[274] = orientation
-    stored = picture(0, (601, 409))  # large enough to be drafted, and no multiple of the draft's 8
+    stored = picture(0, (1201, 817))  # large enough to be drafted, and no multiple of the draft's 8
     data = saved(stored, format, exif=exif, quality=95) if format != "TIFF" else saved(stored, format, exif=exif)
     stored.info["exif"] = exif.tobytes()
     upright = ImageOps.exif_transpose(stored)
     result = decode(data, SQUASH)
     assert (result.width, result.height) == upright.size
     assert distance(result.pixels, upright.resize((32, 32), 2)) < 1
+
+
+@pytest.mark.parametrize(("side", "drafted"), [(190, False), (192, True)])
+def test_a_jpeg_is_drafted_only_if_three_times_the_needed_pixels_remain(side, drafted):
+    data = saved(picture(0, (side, side)), "JPEG")
+    assert (distance(decode(data, SQUASH).pixels, decode(data, SQUASH, "pillow").pixels) > 0) == drafted
 
 
 def test_transparency_lies_over_white():

@@ -17,7 +17,8 @@ MAX_PIXELS = 250_000_000
 # Named, because Pillow would otherwise hand a PostScript file called x.jpg to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM", "ICO")
 # A JPEG is decoded at 1/2, 1/4 or 1/8 scale while that leaves this many times the pixels needed along each side.
-DRAFT_MARGIN = 1.5
+# With less, a photo's vector falls below a cosine of 0.9995 to that of a full decode.
+DRAFT_MARGIN = 3
 
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -79,7 +79,7 @@ def decode_steps(checkpoint, paths, rounds):
         jpegs.append(file.getvalue())
     steps = {
         name: lambda method=method: [decode(jpeg, checkpoint.preprocess, method).pixels for jpeg in jpegs]
-        for name, method in (("full decode", "pillow"), ("at 1/8 scale (the default)", "pillow-draft"))
+        for name, method in (("full decode", "pillow"), ("at reduced scale (the default)", "pillow-draft"))
     }
     encoder = ImageEncoder(checkpoint, Engine.choose("cpu", "float32"))
     title = f"12-megapixel JPEGs of {np.mean([len(jpeg) for jpeg in jpegs]) / 1e6:.1f} MB, one core"
