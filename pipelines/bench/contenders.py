@@ -68,8 +68,8 @@ def ceiling(model, paths, device, log):
     pictures = [decode(path.read_bytes(), checkpoint.preprocess).pixels for path in paths[:256]]
     batches, vectors = torch.from_numpy(np.stack(pictures)).to(device).split(batch), []
     for n in range(-(-len(paths) // batch)):
-        with log.stage("model"):
-            vectors.append(encoder._forward(batches[n % len(batches)]).cpu())
+        with log.stage("model"):  # on the model's thread: a second OpenMP team would slow both
+            vectors.append(encoder._thread.submit(encoder._forward, batches[n % len(batches)]).result().cpu())
         log.tick(len(vectors[-1]))
     return torch.cat(vectors).numpy()
 
