@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from support import column, image_bytes, labels_of, put, rows, vectors
+from support import column, cosines, image_bytes, labels_of, put, rows, vectors
 
 from embedstore import EmbedstoreError, encode_images, info
 from embedstore.store.writer import lock_store
@@ -275,3 +275,11 @@ def test_a_part_that_cannot_be_seen_stops_the_run(photos, encode, store):
     with pytest.raises(FileNotFoundError):
         encode(photos)
     assert pq.read_metadata(store / "embeddings/part-000000.parquet").num_rows == 3
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_compile_changes_nothing_on_a_cpu(fast, encode, photos, store, tmp_path, caplog):
+    encode(photos, device="cpu", fast=fast)
+    encode(photos, device="cpu", fast=fast, compile=True, out=tmp_path / "compiled")
+    assert cosines(vectors(tmp_path / "compiled"), vectors(store)).min() > 0.9999
+    assert "--compile is for CUDA" in caplog.text

@@ -18,7 +18,7 @@ from embedstore.models import PRECISIONS
 @click.option("--device", metavar="D", default="auto", help="cpu, cuda, mps, a list such as cuda:0,cuda:1, or all.")
 @click.option("--precision", type=click.Choice(PRECISIONS), default="auto", help="float32 is the exact, slow path.")
 @click.option("--fast", is_flag=True, help="Trade a little accuracy for speed. A run without it encodes these again.")
-@click.option("--compile", is_flag=True, help="Run the model through torch.compile, with CUDA graphs on a GPU.")
+@click.option("--compile", is_flag=True, help="On CUDA devices, run the model through torch.compile and CUDA graphs.")
 @click.option("--ray", metavar="ADDRESS", help="Encode on this Ray cluster, one worker for each GPU.")
 @click.option("--prune", is_flag=True, help="Remove the rows of images that are no longer in these sources.")
 @click.option("--strict", is_flag=True, help="Exit with an error if any image failed.")

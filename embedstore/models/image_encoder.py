@@ -33,8 +33,8 @@ class ImageEncoder:
         self.engine = engine
         self._checkpoint = checkpoint
         self._fast = fast
-        self._compiled = compile
         self._cuda = engine.device.type == "cuda"
+        self._compiled = compile and self._cuda  # a CPU already has the compiler's kernels, and weights it cannot take
         self._uploads = torch.cuda.Stream(engine.device) if self._cuda else None
         self._largest_batch = 1024
         self._thread = ThreadPoolExecutor(1, "model")
@@ -42,8 +42,10 @@ class ImageEncoder:
         mean, std = torch.tensor(checkpoint.preprocess.mean), torch.tensor(checkpoint.preprocess.std)
         self._gain, self._offset = (1 / (255 * std)).to(engine.device), (-mean / std).to(engine.device)
         self._tower = self._thread.submit(image_tower, checkpoint, engine, fast=fast).result()
-        if compile:
-            self._tower = torch.compile(self._tower, mode="reduce-overhead" if self._cuda else None, dynamic=False)
+        if self._compiled:
+            self._tower = torch.compile(self._tower, mode="reduce-overhead", dynamic=False)
+        elif compile:
+            log.warning("--compile is for CUDA devices, and changes nothing on %s.", engine.device)
 
     def embed(self, pictures: Sequence[Pixels]) -> tuple[Vectors, float]:
         """[pictures, dim], and the seconds for which the device worked on them."""
