@@ -70,7 +70,7 @@ class Engine:
         """`coarse` says that the input has no outliers so large that 8 bits would lose all the rest."""
         check_choice("The model's activation", activation, ACTIVATIONS)
         activate, fused = ACTIVATIONS[activation]
-        if coarse and self.int8 and self._packs:
+        if coarse and self.int8 and self._on_x86:
             product = Int8Linear(weight, bias, self.dtype)
             # The two forms of GELU differ by less than int8's rounding, and torch's exact one is three times as fast.
             activate = F.gelu if activation.startswith("gelu") else activate
@@ -81,7 +81,7 @@ class Engine:
             return lambda x: activate(F.linear(x.to(self.dtype), weight, bias))
 
         # The operators behind torch.compile's CPU back end, without its minute of compiling. Weights are laid out
-        # for the kernel once rather than at each call, and float32 leaves MKL, which is slow on AMD processors.
+        # for the kernel once rather than at each call, and float32 leaves MKL, which is slow on AMD's AVX-512.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
         name, algorithm = fused or ("none", "")
 
@@ -103,10 +103,16 @@ class Engine:
         return torch.matmul((scores if bias is None else scores.add_(bias.to(scores.dtype))).softmax(-1), v)
 
     @property
-    def _packs(self) -> bool:
+    def _on_x86(self) -> bool:
+        """And in a precision that the processor has units for."""
         if self.device.type != "cpu" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             return False
         return self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and _has_bfloat16_units())
+
+    @property
+    def _packs(self) -> bool:
+        """With only AVX2, MKL's products are faster than oneDNN's."""
+        return self._on_x86 and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def find_device(name: str) -> torch.device:

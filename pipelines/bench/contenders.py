@@ -41,8 +41,7 @@ def ours(model, paths, device, log, **options):
         if fresh := done - (log.ticks[-1][1] if log.ticks else 0):
             log.tick(fresh)
 
-    if options.pop("as_command", True):
-        tune_process()
+    tune_process()
     with tempfile.TemporaryDirectory() as store:
         summary = embedstore.encode_images(
             paths[0].parent, out=store, model=model, device=device, progress=progress, **options
@@ -169,7 +168,6 @@ CONTENDERS = {
     "embedstore --fast": partial(ours, fast=True),
     "embedstore --compile": partial(ours, compile=True),
     "embedstore --precision float32": partial(ours, precision="float32"),
-    "embedstore, imported": partial(ours, as_command=False),
     "ceiling": ceiling,
 }
 

@@ -17,15 +17,7 @@ from pipelines.bench.contenders import CONTENDERS
 from pipelines.bench.processes import measure
 from pipelines.report import machine, print_table, spread
 
-USUAL = [
-    "plain loop",
-    "zero-shot pipeline",
-    "tuned script",
-    "embedstore",
-    "embedstore --fast",
-    "embedstore, imported",
-    "ceiling",
-]
+USUAL = ["plain loop", "zero-shot pipeline", "tuned script", "embedstore", "embedstore --fast", "ceiling"]
 SLOW, SLOW_COUNT = ("plain loop", "zero-shot pipeline"), 1024  # on a GPU these would outlast all the others
 
 
