@@ -21,7 +21,12 @@ from embedstore.training.objective import clip_loss, recall
 from embedstore.vectors import Indices
 
 LEARNING_RATES = {"image.backbone": 1e-4, "text.backbone": 1e-5}  # small, so as to adapt and not to forget
-PROJECTION_RATE, WEIGHT_DECAY = 3e-4, 0.1
+WEIGHT_DECAY = 0.1
+
+
+def projection_rate(batches: float) -> float:
+    """Higher for a collection of few batches, which would otherwise end with much of its random start still there."""
+    return min(max(0.03 / batches, 3e-4), 1e-3)
 
 
 class Trainer:
@@ -38,7 +43,7 @@ class Trainer:
         learning = {name: each for name, each in model.named_parameters() if each.requires_grad}
         groups: dict[tuple[float, float], list[Tensor]] = {}
         for name, parameter in learning.items():
-            rate = LEARNING_RATES.get(".".join(name.split(".")[:2]), PROJECTION_RATE)
+            rate = LEARNING_RATES.get(".".join(name.split(".")[:2]), projection_rate(len(image_of) / batch_size))
             groups.setdefault((rate, WEIGHT_DECAY * (parameter.ndim > 1)), []).append(parameter)
         self._optimiser = torch.optim.AdamW(
             [{"params": each, "lr": rate, "weight_decay": decay} for (rate, decay), each in groups.items()], fused=True
