@@ -11,6 +11,7 @@ from support import column, cosines, image_bytes, labels_of, put, rows, vectors
 
 from embedstore import EmbedstoreError, encode_images, info
 from embedstore.store.writer import lock_store
+from embedstore.workers.local import appetite_after
 
 ALL = ["birds/hen.jpg", "birds/owl.jpg", "foxes/fox.jpg"]
 
@@ -283,3 +284,12 @@ def test_compile_changes_nothing_on_a_cpu(fast, encode, photos, store, tmp_path,
     encode(photos, device="cpu", fast=fast, compile=True, out=tmp_path / "compiled")
     assert cosines(vectors(tmp_path / "compiled"), vectors(store)).min() > 0.9999
     assert "--compile is for CUDA" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model_rate", "decode_rate", "batch", "at_once"),
+    [(0.2, 100, 2, 3), (1, 100, 4, 3), (2.5, 100, 8, 3), (16, 100, 16, 3), (16, 1, 4, 18), (10_000, 400, 256, 18)],
+)
+def test_batches_follow_the_pace_of_the_model_and_of_decoding(model_rate, decode_rate, batch, at_once):
+    appetite = appetite_after(8, {"read": 0, "decode": 8 / decode_rate, "model": 8 / model_rate}, cores=16)
+    assert (appetite.batch, appetite.at_once) == (batch, at_once)

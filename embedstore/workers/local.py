@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from embedstore.models.image_encoder import ImageEncoder
 
 SMALLEST_BATCH, LARGEST_BATCH = 2, 256
-LONGEST_DECODE = 4.0  # seconds for one batch, however fast the model is
+EFFICIENT_BATCH = 8  # a processor's matrix products slow down with fewer
+LONGEST_STAGE = 4.0  # seconds for which one batch may be decoded, or in the model
 
 
 class KnownBytes:
@@ -87,7 +88,7 @@ class LocalWorker:
                 outcomes[n] = Encoded(
                     content.content_hash, content.size, picture.width, picture.height, vector, made_by
                 )
-            self._appetite = self._appetite_after(len(decoded), seconds)
+            self._appetite = appetite_after(len(decoded), seconds, self._cores)
         return Results([outcome for outcome in outcomes if outcome], seconds, self._appetite)
 
     def close(self) -> None:
@@ -134,12 +135,13 @@ class LocalWorker:
                 seconds["load"] = time.perf_counter() - started
             return self._encoder
 
-    def _appetite_after(self, images: int, seconds: dict[str, float]) -> Appetite:
-        """Batches of about a second, so that little is ever unsaved, and enough at once that the model never waits."""
-        model, preparing = max(seconds["model"], 1e-6), seconds["read"] + seconds["decode"]
-        batch = 2 ** round(math.log2(images / max(model, preparing / LONGEST_DECODE)))
-        at_once = min(math.ceil(preparing / model), self._cores) + 2
-        return Appetite(min(max(batch, SMALLEST_BATCH), LARGEST_BATCH), at_once)
+
+def appetite_after(images: int, seconds: dict[str, float], cores: int) -> Appetite:
+    """Batches of about a second, so that little is ever unsaved, and enough at once that the model never waits."""
+    model, preparing = max(seconds["model"], 1e-6), seconds["read"] + seconds["decode"]
+    wanted, allowed = max(images / model, EFFICIENT_BATCH), images * LONGEST_STAGE / max(model, preparing)
+    batch = 2 ** round(math.log2(min(wanted, allowed)))
+    return Appetite(min(max(batch, SMALLEST_BATCH), LARGEST_BATCH), min(math.ceil(preparing / model), cores) + 2)
 
 
 def local_workers(settings: Settings, devices: str, known: Indices) -> list[LocalWorker]:
