@@ -69,23 +69,6 @@ def small_parts(monkeypatch):
 
 
 @pytest.fixture
-def quick_decoders(monkeypatch):
-    """The real decoder, without the time that its process takes to start. For tests that are about something else."""
-    from embedstore.workers.decoder_main import Batch
-
-    class InProcess(Batch):
-        def call(self, method, *arguments):
-            return getattr(self, method)(*arguments)
-
-        def close(self):
-            pass
-
-        kill = close
-
-    monkeypatch.setattr("embedstore.workers.decoders.Decoder", InProcess)
-
-
-@pytest.fixture
 def in_every_process(tmp_path, monkeypatch):
     """Has each Python process that starts from now on, decoders too, run some code first."""
 

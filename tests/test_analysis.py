@@ -10,8 +10,6 @@ from support import make_index, make_store, put, unit
 from embedstore import EmbedstoreError, classify, evaluate, info, sql
 from embedstore.store.writer import Writer, lock_store
 
-pytestmark = pytest.mark.usefixtures("quick_decoders")
-
 IDS = ["007", "7", "it's"]
 # label, nearest class, how many
 IMAGES = [("007", 0, 6), ("007", 1, 3), ("007", 2, 1), ("7", 1, 4), ("it's", 0, 2), ("NA", 0, 3), (None, 1, 5)]

@@ -13,8 +13,6 @@ from embedstore import EmbedstoreError, SpaceMismatch, classify
 from embedstore.footer import Space
 from embedstore.index.nearest import flat_index
 
-pytestmark = pytest.mark.usefixtures("quick_decoders")
-
 random = np.random.default_rng(0)
 
 

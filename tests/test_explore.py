@@ -8,8 +8,6 @@ from support import column, make_store, prototypes, put, unit, vectors
 from embedstore import EmbedstoreError, build_prototypes, duplicates, search
 from embedstore.learning import near_copies
 
-pytestmark = pytest.mark.usefixtures("quick_decoders")
-
 
 def test_search_is_exact_across_parts(small_parts, photos, encode, store, tmp_path):
     for seed in range(10, 25):

@@ -16,6 +16,7 @@ from support import image_bytes, put
 from embedstore import encode_images, verify
 from embedstore.storage.disk import Disk
 from embedstore.store.reader import Store
+from embedstore.workers import decoder_main, decoders
 
 NAMES = st.sampled_from([f"{folder}/{n}.jpg" for folder in "ab" for n in range(4)])
 STEPS = st.one_of(
@@ -29,6 +30,18 @@ STEPS = st.one_of(
 
 class Crash(BaseException):
     pass
+
+
+class DecoderInProcess(decoder_main.Batch):
+    """The real decoder, without the fifth of a second that its process takes to start."""
+
+    def call(self, method, *arguments):
+        return getattr(self, method)(*arguments)
+
+    def close(self):
+        pass
+
+    kill = close
 
 
 @contextmanager
@@ -110,15 +123,16 @@ class World:
         self.new_labels = {}
 
 
-def test_every_history_leaves_the_store_that_it_should(tiny_model, tmp_path, monkeypatch, quick_decoders):
+def test_every_history_leaves_the_store_that_it_should(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("embedstore.store.writer.PART_ROWS", 3)
+    monkeypatch.setattr(decoders, "Decoder", DecoderInProcess)
     for content in range(6):
         put(tmp_path / "all" / f"{content}.jpg", image_bytes(content))
     encode_images(tmp_path / "all", out=tmp_path / "once", model=tiny_model, precision="float32")
     once = Store.open(tmp_path / "once")
     expected = {int(row["path"][0]): row["embedding"] for part in once.parts for row in once.read(part).to_pylist()}
 
-    @settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
     @given(st.lists(STEPS, min_size=6, max_size=16))
     def play(history):
         world = World(Path(tempfile.mkdtemp(dir=tmp_path)), tiny_model, expected)

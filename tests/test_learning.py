@@ -10,8 +10,6 @@ from support import make_index, make_store, prototypes, put, unit
 from embedstore import EmbedstoreError, build_prototypes, calibrate, classify, compare_templates, evaluate, info, refine
 from embedstore.learning.calibration import RISK, assured_precision, fit_temperature
 
-pytestmark = pytest.mark.usefixtures("quick_decoders")
-
 
 class World:
     def __init__(self, root, sizes, *, spread=0.15, amiss=0.3, seed=0):

@@ -16,8 +16,6 @@ from embedstore.models.engine import Engine
 from embedstore.models.image_encoder import ImageEncoder
 from embedstore.models.merging import merge_tokens
 
-pytestmark = pytest.mark.usefixtures("quick_decoders")
-
 SIZES = [(61, 47), (47, 90), (32, 32), (203, 64), (20, 25)]
 PROMPTS = ["A Pink_Primrose, in bloom!", "owl"]
 

@@ -10,8 +10,6 @@ from embedstore import EmbedstoreError, build_prototypes, info
 from embedstore.index.classes import words
 from embedstore.index.templates import SETS, fill, gather_templates
 
-pytestmark = pytest.mark.usefixtures("quick_decoders")
-
 
 @pytest.fixture
 def build(tmp_path, tiny_model):

@@ -14,8 +14,6 @@ from support import column, image_bytes, labels_of, put, rows, vectors
 from embedstore import EmbedstoreError, verify
 from embedstore.sources import containers
 
-pytestmark = pytest.mark.usefixtures("quick_decoders")
-
 MEMBERS = {"birds/hen.jpg": image_bytes(0), "birds/owl.jpg": image_bytes(1), "foxes/fox.jpg": image_bytes(2)}
 CLUTTER = {"__MACOSX/._hen.jpg": b"x", "notes.txt": b"x", "README": b"x"}
 

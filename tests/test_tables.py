@@ -9,8 +9,6 @@ from embedstore import EmbedstoreError
 from embedstore.labels import FileLabels
 from embedstore.tables import read_lines, read_rows
 
-pytestmark = pytest.mark.usefixtures("quick_decoders")
-
 COLUMNS = [("id",), ("name",)]
 
 

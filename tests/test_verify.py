@@ -9,8 +9,6 @@ from embedstore import EmbedstoreError, verify
 from embedstore.cli import run
 from embedstore.vectors import to_column
 
-pytestmark = pytest.mark.usefixtures("quick_decoders")
-
 
 def rewritten(change):
     return lambda part: pq.write_table(change(pq.read_table(part)), part)
