@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST := .venv-lowest
 PEER := .venv-clip-retrieval
 # For the benchmarks: a folder of JPEGs. Without one they make up their own.
 IMAGES ?=
@@ -8,9 +9,10 @@ IMAGES ?=
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 DEVICE ?= cuda
 COUNT ?= $(if $(filter cpu,$(DEVICE)),64,32768)
+FEED_COUNT ?= $(if $(filter cpu,$(DEVICE)),2000,32768)
 ROUNDS ?= 2
 
-.PHONY: install install-gpu demo test stress bench bench-gpu
+.PHONY: install install-gpu demo test test-lowest stress bench bench-gpu
 
 install: $(VENV)/.installed
 
@@ -21,7 +23,6 @@ $(VENV)/.installed: pyproject.toml
 
 # Both builds own the module `faiss`, so each must be gone before the other comes.
 install-gpu: install
-	$(BIN)/pip install --quiet --editable '.[gpu]'
 	$(BIN)/pip uninstall --quiet --yes faiss-cpu faiss-gpu
 	$(BIN)/pip install --quiet faiss-gpu
 	$(BIN)/python -c 'import faiss; print("FAISS sees", faiss.get_num_gpus(), "GPUs")'
@@ -32,8 +33,17 @@ demo: install
 test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The same tests, with each direct dependency at the lowest version that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+		print(*(each.replace('>=', '==') for each in p['dependencies']), sep='\n')" > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/lowest.txt --editable '.[dev]'
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses 2 --dist loadfile
 
 stress: install
 	$(BIN)/python -m tests.stress
@@ -49,7 +59,8 @@ bench: install $(PEER)/.installed
 		--clip-retrieval $(PEER)/bin/python --chart build/speed.png
 
 bench-gpu:
-	$(GPU_PYTHON) -m pytest --quiet tests/test_cuda.py
+	$(GPU_PYTHON) -m pytest --quiet tests/models/test_cuda.py
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pipelines.bench.feed --device $(DEVICE) --count $(FEED_COUNT) --rounds $(ROUNDS) --only feed
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pipelines.bench.encoding --model random --device $(DEVICE) \
 		--count $(COUNT) --rounds $(ROUNDS) --baseline 'tuned script' --only 'plain loop' --only 'tuned script' \
-		--only embedstore --only 'embedstore --fast' --only ceiling
+		--only embedstore --only 'embedstore --compile' --only 'embedstore --compile --fast' --only 'model alone'

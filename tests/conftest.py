@@ -2,6 +2,7 @@ import os
 
 import pytest
 from support import put
+from web_server import Site
 
 os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -64,8 +65,18 @@ def encode(store, tiny_model):
 
 
 @pytest.fixture
-def small_parts(monkeypatch):
-    monkeypatch.setattr("embedstore.store.writer.PART_ROWS", 4)
+def site():
+    with Site() as site:
+        yield site
+        site.shutdown()
+
+
+@pytest.fixture
+def small_parts(monkeypatch, tmp_path):
+    """Parts of four rows. The test fails unless one of its stores really has several."""
+    monkeypatch.setattr("embedstore.formats.store.writer.PART_ROWS", 4)
+    yield
+    assert list(tmp_path.rglob("embeddings/part-000001.parquet"))
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ class Server:
     def __init__(self):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.meddle = lambda method, path, query: None  # may wait, or answer "throttle", "drop" or "drop the answer"
+        self.headers = set()
         self._moto = DomainDispatcherApplication(create_backend_app)
         self._one_at_a_time = threading.Lock()  # moto checks a condition and writes in two steps
         self._server = make_server("127.0.0.1", 0, self._answer, threaded=True)
@@ -23,6 +24,9 @@ class Server:
 
     def _answer(self, environ, start_response):
         fault = self.meddle(environ["REQUEST_METHOD"], environ["PATH_INFO"], environ["QUERY_STRING"])
+        self.headers.update(environ)
+        if fault == "too many":  # as R2 says it
+            return Response("<Error><Code>ServiceUnavailable</Code></Error>", 429)(environ, start_response)
         if fault == "throttle":
             return Response(SLOW_DOWN, 503)(environ, start_response)
         with self._one_at_a_time:

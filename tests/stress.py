@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 
 import embedstore
 import embedstore.models.image_encoder
-from embedstore.jobs.encode import coordinator
-from embedstore.store import writer
+from embedstore.encoding import coordinator
+from embedstore.formats.store import writer
 from tests import tiny_models
 from tests.support import put, rows
 

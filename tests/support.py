@@ -1,9 +1,12 @@
 """Pictures to encode, and ways to look at results that do not go through embedstore."""
 
 import io
+import json
 import subprocess
 import sys
+import tarfile
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ import pytest
 from PIL import Image
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+ROOT = Path(__file__).parents[1]
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data sets are not beside the checkout")
 COMMAND = [sys.executable, "-m", "embedstore"]
 
@@ -34,6 +38,44 @@ def put(path, content):
         image_bytes(content) if isinstance(content, int) else content.encode() if isinstance(content, str) else content
     )
     return path
+
+
+def write_tar(path, members):
+    with tarfile.open(put(path, b""), "w:gz" if path.suffix == ".gz" else "w") as archive:
+        for name, data in members.items():
+            (info := tarfile.TarInfo(f"./{name}")).size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+def write_zip(path, members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return path
+
+
+def write_unflagged_zip(path, name, data):
+    """With its name in UTF-8 and no flag that says so, as `zip -r` writes it."""
+    stand_in = "x" * (len(name.encode()) - 4) + name[-4:]
+    return put(path, write_zip(path, {stand_in: data}).read_bytes().replace(stand_in.encode(), name.encode()))
+
+
+def write_dataset(path, members, labels=None):
+    images = [
+        {"bytes": data, "path": name} for name, data in (members.items() if isinstance(members, dict) else members)
+    ]
+    about = {
+        "info": {"features": {"image": {"_type": "Image"}, "label": {"names": ["007", "owl"], "_type": "ClassLabel"}}}
+    }
+    table = pa.table(
+        {"image": images, "label": labels or [-1] * len(images)}, metadata={"huggingface": json.dumps(about)}
+    )
+    pq.write_table(table, path)
+    return path
+
+
+MEMBERS = {"birds/hen.jpg": image_bytes(0), "birds/owl.jpg": image_bytes(1), "foxes/fox.jpg": image_bytes(2)}
 
 
 def rows(store, folder="embeddings"):
@@ -82,7 +124,7 @@ def run(*arguments, **options):
 
 
 def command_with_checkpoints(seconds):
-    imports = "import embedstore.cli, embedstore.jobs.encode.coordinator as coordinator"
+    imports = "import embedstore.cli, embedstore.encoding.coordinator as coordinator"
     return [sys.executable, "-c", f"{imports}; coordinator.CHECKPOINT_SECONDS = {seconds}; embedstore.cli.main()"]
 
 
@@ -102,9 +144,9 @@ def stored_count(store):
 
 def make_store(root, embeddings, labels=None, *, space=None, sources=None):
     """A store of given vectors, whose nth image is `{n:06}.jpg`."""
-    from embedstore.footer import Space
-    from embedstore.store.rows import to_table
-    from embedstore.store.writer import Writer, lock_store
+    from embedstore.formats.footer import Space
+    from embedstore.formats.store.rows import to_table
+    from embedstore.formats.store.writer import Writer, lock_store
 
     space = space or Space("test", "none", None, embeddings.shape[1])
     records = []
@@ -121,8 +163,8 @@ def make_store(root, embeddings, labels=None, *, space=None, sources=None):
 
 
 def make_index(root, matrix, ids=None, *, bias=None, temperature=0.01, backgrounds=0):
-    from embedstore.footer import Space
-    from embedstore.index.prototypes import Index, write_index
+    from embedstore.formats.footer import Space
+    from embedstore.formats.index import Index, write_index
 
     ids = ids or [f"c{n}" for n in range(len(matrix))]
     bias = np.zeros(len(ids), np.float32) if bias is None else bias

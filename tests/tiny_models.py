@@ -35,10 +35,11 @@ def save(folder, *parts):
     return folder
 
 
-def siglip(folder, seed=0):
+def siglip(folder, seed=0, width=32):
     torch.manual_seed(seed)
-    text = TOWER | {"vocab_size": len(LETTERS), "bos_token_id": None, "eos_token_id": 2}
-    config = tf.SiglipConfig(text_config=text, vision_config=TOWER | {"image_size": 32, "patch_size": 4})
+    tower = TOWER | {"hidden_size": width}
+    text = tower | {"vocab_size": len(LETTERS), "bos_token_id": None, "eos_token_id": 2}
+    config = tf.SiglipConfig(text_config=text, vision_config=tower | {"image_size": 32, "patch_size": 4})
     model = shake(tf.SiglipModel(config))
     model.logit_scale.data.fill_(4.0)
     return save(folder, model, tf.SiglipImageProcessor(size={"height": 32, "width": 32}), letter_tokenizer())

@@ -43,6 +43,7 @@ for command in (
     explore.search,
     explore.duplicates,
     explore.report,
+    encode.label,
     encode.verify,
     train.train,
 ):

@@ -7,9 +7,8 @@ import click
 
 import embedstore
 from embedstore.cli.evaluation import show_evaluation
-from embedstore.cli.output import format_option, one_line, progress_bar, show
-
-labels_option = click.option("--labels", metavar="folders|FILE", help="True classes, in place of the stored ones.")
+from embedstore.cli.options import column_options, format_option, labels_option
+from embedstore.cli.output import one_line, progress_bar, show
 
 
 @click.command()
@@ -33,6 +32,7 @@ def classify(**options: Any) -> None:
 @click.command()
 @click.argument("predictions", metavar="PREDICTIONS.parquet...", nargs=-1, required=True)
 @labels_option
+@column_options
 @format_option
 def evaluate(style: str, **options: Any) -> None:
     """Say how each class did. Several files are set side by side, with a paired test.
@@ -47,6 +47,8 @@ def evaluate(style: str, **options: Any) -> None:
 @click.argument("query")
 @click.option("--store", metavar="STORE", help="For the views embeddings and failures.")
 @click.option("--predictions", metavar="FILE", help="For the views predictions, class_accuracy and confusion.")
+@labels_option
+@column_options
 @format_option
 def sql(style: str, **options: Any) -> None:
     """Run a DuckDB query.

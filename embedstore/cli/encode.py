@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 import embedstore
+from embedstore.cli.options import column_options
 from embedstore.cli.output import one_line, progress_bar
 from embedstore.cli.tuning import tune_process
 from embedstore.models import PRECISIONS
@@ -18,10 +19,13 @@ from embedstore.models import PRECISIONS
 @click.option("--device", metavar="D", default="auto", help="cpu, cuda, mps, a list such as cuda:0,cuda:1, or all.")
 @click.option("--precision", type=click.Choice(PRECISIONS), default="auto", help="float32 is the exact, slow path.")
 @click.option("--fast", is_flag=True, help="Trade a little accuracy for speed. A run without it encodes these again.")
-@click.option("--compile", is_flag=True, help="On CUDA devices, run the model through torch.compile and CUDA graphs.")
+@click.option("--compile/--no-compile", default=None, help="Use torch.compile on CUDA. Default: only for long jobs.")
 @click.option("--ray", metavar="ADDRESS", help="Encode on this Ray cluster, one worker for each GPU.")
 @click.option("--prune", is_flag=True, help="Remove the rows of images that are no longer in these sources.")
 @click.option("--strict", is_flag=True, help="Exit with an error if any image failed.")
+@click.option("--refresh", is_flag=True, help="Encode again the non-JPEG images that the first release decoded.")
+@column_options
+@click.option("--image-column", metavar="NAME", help="The column of a Parquet source that holds the images.")
 def encode_images(**options: Any) -> None:
     """Encode what is new or changed in the sources.
 
@@ -37,6 +41,20 @@ def encode_images(**options: Any) -> None:
     always, if_any = ["encoded", "unchanged", "reused", "failed"], ["relabelled", "moved", "pruned"]
     shown = always + [name for name in if_any if getattr(summary, name)]
     click.echo(", ".join(f"{getattr(summary, name):,} {name}" for name in shown))
+
+
+@click.command()
+@click.argument("store")
+@click.argument("file")
+@column_options
+def label(**options: Any) -> None:
+    """Set labels in a store from a table of path and label. No image is read.
+
+    \b
+      embedstore label store corrections.csv
+    """
+    summary = embedstore.label(**options)
+    click.echo(f"{summary.changed:,} labels changed, {summary.unchanged:,} were already as in the file")
 
 
 @click.command()

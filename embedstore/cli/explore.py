@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.analyse import labels_option
-from embedstore.cli.output import format_option, one_line, show
+from embedstore.cli.options import format_option, labels_option
+from embedstore.cli.output import one_line, show
 
 
 @click.command()

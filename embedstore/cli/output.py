@@ -13,15 +13,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import click
+from tabulate import tabulate
 from tqdm import tqdm
 
-from embedstore.formulas import as_text
+from embedstore.files.spreadsheet import as_text
 
 Rows = Iterable[Sequence[Any]]
-
-format_option = click.option(
-    "--format", "style", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True
-)
 
 
 class StderrHandler(logging.Handler):
@@ -69,16 +66,10 @@ def show(table: Any, style: str) -> None:
 
 
 def show_table(header: Sequence[str], rows: Rows) -> None:
-    cells = [[one_line(name) for name in header], *([_cell(value) for value in row] for row in rows)]
-    columns = list(zip(*cells, strict=True))
-    widths = [max(map(len, column)) for column in columns]
-    numeric = [all(re.fullmatch(r"[-+<\d.,e% ]*", cell) for cell in column[1:]) for column in columns]
-    cells.insert(1, ["-" * width for width in widths])
-    for row in cells:
-        padded = (
-            cell.rjust(n) if right else cell.ljust(n) for cell, n, right in zip(row, widths, numeric, strict=True)
-        )
-        click.echo("  ".join(padded).rstrip())
+    cells = [[_cell(value) for value in row] for row in rows]
+    numeric = [all(re.fullmatch(r"[-+<\d.,e% ]*", row[n]) for row in cells) for n in range(len(header))]
+    aligned = ["right" if each else "left" for each in numeric] if cells else None
+    click.echo(tabulate(cells, [one_line(name) for name in header], disable_numparse=True, colalign=aligned))
 
 
 def show_csv(header: Sequence[str], rows: Rows) -> None:

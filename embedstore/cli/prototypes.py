@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.output import format_option, interval, percent, points, progress_bar, show, show_json, show_table
+from embedstore.cli.options import device_option, format_option, moved_model_option
+from embedstore.cli.output import interval, percent, points, progress_bar, show, show_json, show_table
 from embedstore.cli.tuning import tune_process
 from embedstore.models import PRECISIONS
 
@@ -27,7 +28,7 @@ from embedstore.models import PRECISIONS
 @click.option("--background", metavar="TEXT", multiple=True, help="Something that is none of the classes.")
 @click.option("--model", metavar="M", help="A Hugging Face name or a folder. Default: the store's, or SigLIP 2.")
 @click.option("--average", type=click.Choice(["unit", "raw"]), default="unit", help="raw: do not normalise first.")
-@click.option("--device", metavar="D", default="auto", help="cpu, cuda or mps.")
+@device_option
 @click.option("--precision", type=click.Choice(PRECISIONS), default="auto", help="float32 is the exact, slow path.")
 def build_prototypes(**options: Any) -> None:
     """Turn class names and prompt templates into an index.
@@ -50,8 +51,8 @@ def build_prototypes(**options: Any) -> None:
 @click.option("--templates", metavar="FILE", multiple=True, help="A set of your own, with one template a line.")
 @click.option("--template", metavar="TEXT", multiple=True, help="These together are one more set.")
 @click.option("--labels", metavar="folders|FILE", help="Judge on these, and not on the stored labels.")
-@click.option("--model", metavar="M", help="Where the store's model is, if it has moved.")
-@click.option("--device", metavar="D", default="auto", help="cpu, cuda or mps.")
+@moved_model_option
+@device_option
 @format_option
 def compare_templates(style: str, **options: Any) -> None:
     """Rank template sets on the labelled images.

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from embedstore.errors import EmbedstoreError
-from embedstore.index.nearest import Ranker
-from embedstore.index.prototypes import read_index, write_index
-from embedstore.labels import open_labels
-from embedstore.learning.calibration import assured_precision, fewest_rows, fit_temperature
-from embedstore.storage import Location
-from embedstore.store.reader import Store
-from embedstore.store.sample import OTHER, sample_labelled
+from embedstore.files.locations import Location
+from embedstore.formats.index import read_index, write_index
+from embedstore.formats.store.reader import Store
+from embedstore.methods.calibration import assured_precision, fewest_rows, fit_temperature
+from embedstore.methods.nearest import Ranker
+from embedstore.methods.sample import OTHER, sample_labelled
+from embedstore.sources.labels import open_labels
 
 MOST_ROWS = 20_000
 

@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from embedstore.errors import EmbedstoreError
-from embedstore.index.nearest import Ranker, Ranking
-from embedstore.index.prototypes import read_index
-from embedstore.predictions import CANDIDATE, predictions_schema
-from embedstore.storage import Location, absolute, storage_for
-from embedstore.store.reader import Store
+from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.formats.index import read_index
+from embedstore.formats.predictions import CANDIDATE, predictions_schema
+from embedstore.formats.store.reader import Store
+from embedstore.methods.nearest import Ranker, Ranking
 from embedstore.vectors import from_column
 
 CANDIDATES_AT_ONCE = 1 << 21  # rows x k, so that a large --top-k needs no more memory

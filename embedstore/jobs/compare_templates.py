@@ -7,18 +7,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from embedstore.comparison import mcnemar
-from embedstore.database import connect
+from embedstore.analysis.comparison import mcnemar
+from embedstore.analysis.database import connect
 from embedstore.errors import EmbedstoreError
-from embedstore.index.classes import gather_classes
-from embedstore.index.ensemble import prompts_of
-from embedstore.index.templates import SETS, gather_templates
-from embedstore.labels import open_labels
+from embedstore.files.locations import Location, listed
+from embedstore.formats.store.reader import Store
+from embedstore.methods.sample import sample_labelled
 from embedstore.models.checkpoint import checkpoint_for
-from embedstore.models.prompts import PromptEncoder
-from embedstore.storage import Location, listed
-from embedstore.store.reader import Store
-from embedstore.store.sample import sample_labelled
+from embedstore.models.text_encoder import PromptEncoder
+from embedstore.prompts.classes import gather_classes
+from embedstore.prompts.ensemble import count_prompts, prompts_of
+from embedstore.prompts.templates import SETS, gather_templates
+from embedstore.sources.labels import open_labels
 from embedstore.vectors import Vectors, unit
 
 MOST_ROWS = 20_000
@@ -62,6 +62,7 @@ def compare_templates(
     rows = sample_labelled(opened, [each.id for each in chosen], open_labels(labels), limit=MOST_ROWS)
 
     every = list(dict.fromkeys(text for texts in sets.values() for text in texts))
+    count_prompts(chosen, every)
     encoder = PromptEncoder(checkpoint_for(opened.space, model, holder=opened.root), device=device)
     prompts = prompts_of(chosen, every)
     vectors = encoder.embed(prompts, lambda left: progress(len(prompts) - left, len(prompts)) if progress else None)

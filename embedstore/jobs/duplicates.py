@@ -5,12 +5,12 @@ import tempfile
 import numpy as np
 import pyarrow as pa
 
-from embedstore.database import connect
+from embedstore.analysis.database import connect
 from embedstore.errors import EmbedstoreError
-from embedstore.learning.near_copies import near_groups
-from embedstore.storage import Location
-from embedstore.store.hash_index import digest_keys
-from embedstore.store.reader import Store
+from embedstore.files.locations import Location
+from embedstore.formats.store.hash_index import digest_keys
+from embedstore.formats.store.reader import Store
+from embedstore.methods.near_copies import near_groups
 from embedstore.vectors import from_column
 
 DESCRIBED = ["source", "path", "label", "uri", "content_hash"]

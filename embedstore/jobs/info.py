@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from embedstore.errors import EmbedstoreError
-from embedstore.index.prototypes import Index, is_index, read_index
-from embedstore.parquet import read_parquet
-from embedstore.storage import Location, absolute
-from embedstore.store.reader import Store, parquet_files
+from embedstore.files.locations import Location, absolute
+from embedstore.files.parquet import read_parquet
+from embedstore.formats.index import Index, is_index, read_index
+from embedstore.formats.store.reader import Store, parquet_files
 
 
 @dataclass(frozen=True)

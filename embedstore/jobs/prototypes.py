@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedstore.errors import a_few, check_choice
-from embedstore.index.classes import backgrounds, gather_classes
-from embedstore.index.ensemble import ensemble, prompts_of
-from embedstore.index.prototypes import Index, write_index
-from embedstore.index.templates import gather_templates
+from embedstore.files.locations import Location, listed
+from embedstore.formats.index import Index, write_index
+from embedstore.formats.store.reader import Store
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import DEFAULT_MODEL, checkpoint_for, open_checkpoint
-from embedstore.models.prompts import PromptEncoder
-from embedstore.storage import Location, listed
-from embedstore.store.reader import Store
+from embedstore.models.text_encoder import PromptEncoder
+from embedstore.prompts.classes import backgrounds, gather_classes
+from embedstore.prompts.ensemble import count_prompts, ensemble, prompts_of
+from embedstore.prompts.templates import gather_templates
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +56,8 @@ def build_prototypes(
     chosen = gather_classes(classes, listed(class_names), opened)
     texts = gather_templates(templates, listed(template))
     rows = chosen + backgrounds(listed(background), chosen)
+    if (prompts := count_prompts(rows, texts)) > 50_000:
+        log.warning("%s prompts may take hours on a CPU. --templates openai-7 needs fewer.", f"{prompts:,}")
     if opened:
         checkpoint = checkpoint_for(opened.space, model, holder=opened.root)
     else:
@@ -75,6 +77,4 @@ def build_prototypes(
         temperature=encoder.temperature,
     )
     write_index(index, out)
-    return PrototypeSummary(
-        len(chosen), len(texts), sum(len(each.names) for each in rows) * len(texts), encoder.encoded
-    )
+    return PrototypeSummary(len(chosen), len(texts), prompts, encoder.encoded)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from embedstore.errors import EmbedstoreError
-from embedstore.index.prototypes import read_index, write_index
-from embedstore.labels import FileLabels
-from embedstore.learning.labelled import refine_labelled
-from embedstore.learning.linear import Linear
-from embedstore.learning.unlabelled import refine_unlabelled
-from embedstore.storage import Location
-from embedstore.store.reader import Store
-from embedstore.store.sample import sample_labelled, sample_vectors
+from embedstore.files.locations import Location
+from embedstore.formats.index import read_index, write_index
+from embedstore.formats.store.reader import Store
+from embedstore.methods.labelled import refine_labelled
+from embedstore.methods.linear import Linear
+from embedstore.methods.sample import sample_labelled, sample_vectors
+from embedstore.methods.unlabelled import refine_unlabelled
+from embedstore.sources.labels import FileLabels
 
 log = logging.getLogger(__name__)
 

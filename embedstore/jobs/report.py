@@ -8,12 +8,13 @@ from typing import Any
 
 import jinja2
 
-from embedstore.comparison import Comparison, NothingToScore
-from embedstore.database import Database, connect
+from embedstore.analysis.comparison import Comparison, NothingToScore
+from embedstore.analysis.database import Database, connect
+from embedstore.analysis.findings import Findings
+from embedstore.analysis.thumbnails import thumbnails
 from embedstore.errors import EmbedstoreError
-from embedstore.reporting.findings import Findings
-from embedstore.reporting.thumbnails import thumbnails
-from embedstore.storage import Location, absolute, storage_for
+from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.sources.labels import open_labels
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ def report(predictions: Location | Sequence[Location], *, out: Location, labels:
     if not (file := absolute(out)).lower().endswith((".html", ".htm")):
         raise EmbedstoreError(f"The report is a web page, and {out} is not named like one. Try --out report.html.")
     with connect(memory_limit="1GB") as db:
-        contents = _contents(db, Comparison(db, predictions, labels))
+        contents = _contents(db, Comparison(db, predictions, open_labels(labels)))
 
     strips = [
         contents["suspects"],
@@ -34,7 +35,7 @@ def report(predictions: Location | Sequence[Location], *, out: Location, labels:
         log.warning("%d of %d images can no longer be read, and are shown by name.", missing, len(uris))
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string((files("embedstore.reporting") / "page.html").read_text("utf-8"))
+    template = environment.from_string((files("embedstore.analysis") / "report.html").read_text("utf-8"))
     with storage_for(file).writing(file) as page:
         page.write(template.render(contents, pictures=pictures).lstrip().encode())
 
@@ -63,6 +64,6 @@ def _contents(db: Database, comparison: Comparison) -> dict[str, Any]:
         "overall": overall,
         "classes": sorted(classes, key=lambda row: row["scores"][-1]["accuracy"] if row["scores"] else 2),
         "unused": len(run.classes) - len(classes),
-        "confusion": findings.confusion(list(run.classes)),
+        "confusion": findings.confusion(list(run.classes)) if overall else None,
         "suspects": findings.suspects(),
     }

@@ -4,10 +4,11 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.models.checkpoint import Checkpoint, checkpoint_for
-from embedstore.models.prompts import PromptEncoder
-from embedstore.storage import Location, absolute, storage_for
-from embedstore.store.reader import Store
+from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.formats.store.reader import Store
+from embedstore.models.checkpoint import checkpoint_for
+from embedstore.models.family import Checkpoint
+from embedstore.models.text_encoder import PromptEncoder
 from embedstore.vectors import Vectors, from_column, unit
 
 FOUND = pa.schema([("score", pa.float32()), ("path", pa.string()), ("label", pa.string()), ("uri", pa.string())])
@@ -44,7 +45,7 @@ def search(
 
 
 def _embed_image(uri: str, checkpoint: Checkpoint, device: str) -> Vectors:
-    from embedstore.models.decode import Undecodable, decode
+    from embedstore.images.decode import Undecodable, decode
 
     try:
         picture = decode(storage_for(uri).read(uri), checkpoint.preprocess)
@@ -54,4 +55,4 @@ def _embed_image(uri: str, checkpoint: Checkpoint, device: str) -> Vectors:
     from embedstore.models.engine import Engine
     from embedstore.models.image_encoder import ImageEncoder
 
-    return ImageEncoder(checkpoint, Engine.choose(device)).embed([picture.pixels])[0]
+    return ImageEncoder(checkpoint, Engine.choose(device)).embed(picture.pixels[None].copy()).vectors

@@ -1,14 +1,22 @@
 """sql: any query over a store and its predictions."""
 
+import logging
 import re
+from collections.abc import Callable
+from functools import partial
 
 import pyarrow as pa
 
-from embedstore.database import CLASS_ACCURACY, connect
+from embedstore.analysis.database import connect
+from embedstore.analysis.views import add_accuracy, add_labelled, add_run
 from embedstore.errors import EmbedstoreError
-from embedstore.predictions import Predictions
-from embedstore.storage import Location, absolute, storage_for
-from embedstore.store.reader import Store, parquet_files
+from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.formats.predictions import Predictions
+from embedstore.formats.store.reader import Store, parquet_files
+from embedstore.sources.columns import Columns
+from embedstore.sources.labels import Labels, open_labels
+
+log = logging.getLogger(__name__)
 
 ATTEMPTS = 8
 NEEDS = {
@@ -16,28 +24,36 @@ NEEDS = {
     **dict.fromkeys(["predictions", "class_accuracy", "confusion"], "--predictions"),
 }
 
-CONFUSION = """
-SELECT label, prediction, count(*) AS count
-FROM predictions
-WHERE NOT used_for_fit AND label IN (SELECT id FROM classes)
-GROUP BY ALL ORDER BY count DESC, label, prediction
-"""
+SCORED = """(
+    SELECT label, prediction, 1 AS count FROM predictions WHERE NOT used_for_fit AND label IN (SELECT id FROM classes)
+)"""
 
 
-def sql(query: str, *, store: Location | None = None, predictions: Location | None = None) -> pa.Table:
+def sql(
+    query: str,
+    *,
+    store: Location | None = None,
+    predictions: Location | None = None,
+    labels: Location | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+) -> pa.Table:
     """Run a DuckDB query. `store` gives it the views `embeddings` and `failures`; `predictions` gives it
-    `predictions`, `class_accuracy` and `confusion`."""
+    `predictions`, `class_accuracy` and `confusion`. `labels` takes the place of the stored labels in all of them."""
+    if labels and not (store or predictions):
+        raise EmbedstoreError("--labels needs --store or --predictions, whose images it labels.")
+    given = partial(open_labels, labels, Columns(path_column, label_column))
     if not query.strip("; \n\t"):
         raise EmbedstoreError("The query is empty.")
     # A part that is replaced under DuckDB fails the query, which then runs again.
     for _ in range(ATTEMPTS - 1):
         before = _versions(store)
         try:
-            return _run(query, store, predictions)
+            return _run(query, store, predictions, given)
         except EmbedstoreError:
             if _versions(store) == before:
                 raise
-    return _run(query, store, predictions)
+    return _run(query, store, predictions, given)
 
 
 def _versions(store: Location | None) -> object:
@@ -45,19 +61,25 @@ def _versions(store: Location | None) -> object:
     return [storage_for(folder).files_in(folder) for folder in folders]
 
 
-def _run(query: str, store: Location | None, predictions: Location | None) -> pa.Table:
+def _run(
+    query: str, store: Location | None, predictions: Location | None, labels: Callable[[], Labels | None]
+) -> pa.Table:
     try:
         with connect() as db:
             if store:
                 opened = Store.open(store)
-                db.add_parquet("embeddings", opened.parts)
+                add_labelled(db, "embeddings", opened.parts, labels())
                 if failures := parquet_files(f"{opened.root}/failures"):
                     db.add_parquet("failures", failures)
             if predictions:
                 run = Predictions.open(predictions)
-                db.add_parquet("predictions", [run.file])
+                add_run(db, "predictions", run, labels())
                 db.add_texts("classes", id=list(run.classes), name=list(run.classes.values()))
-                db.query(f"CREATE VIEW confusion AS {CONFUSION}; CREATE VIEW class_accuracy AS {CLASS_ACCURACY}")
+                add_accuracy(db, SCORED)
+                if re.search(r"(?i)\b(confusion|class_accuracy)\b", query) and not len(
+                    db.query(f"FROM {SCORED} LIMIT 1")
+                ):
+                    log.warning("No image can be scored, because none has a label among the classes. Try --labels.")
             return db.query(query)
     except EmbedstoreError as error:
         if (missing := re.search(r"Table with name \"?(\w+)\"? does not exist", str(error))) and missing[1] in NEEDS:

@@ -12,12 +12,12 @@ import pyarrow as pa
 import torch
 
 from embedstore.errors import EmbedstoreError, a_few
+from embedstore.files.disk import Disk
+from embedstore.files.locations import Location, absolute, scheme_of
+from embedstore.files.parquet import read_parquet, serialise
 from embedstore.models.engine import Engine, find_device
-from embedstore.models.files import read_json
-from embedstore.parquet import read_parquet, serialise
+from embedstore.models.family import read_json
 from embedstore.sources.source import find_sources
-from embedstore.storage import Location, absolute
-from embedstore.storage.disk import Disk
 from embedstore.training.backbones import pretrained, save_model
 from embedstore.training.captions import read_captions
 from embedstore.training.features import FrozenFeatures, LiveFeatures
@@ -64,7 +64,7 @@ def train(
     """
     if epochs < 1 or seed < 0 or (batch_size is not None and batch_size < 2):
         raise EmbedstoreError("Expected 1 or more epochs, a seed of 0 or more, and batches of 2 or more.")
-    if (folder := absolute(out)).startswith("s3://"):
+    if scheme_of(folder := absolute(out)):
         raise EmbedstoreError(f"A model is a local folder, and {out} is not one.")
     sources, texts, engine = (
         find_sources([images]),

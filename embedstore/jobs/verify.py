@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import Damaged, EmbedstoreError
-from embedstore.footer import Space, read_footer
-from embedstore.parquet import read_parquet
-from embedstore.storage import Location, absolute, storage_for
-from embedstore.store.hash_index import HashIndex, uri_keys
-from embedstore.store.reader import parquet_files
-from embedstore.store.rows import embeddings_schema
-from embedstore.store.writer import Writer, lock_store
+from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.files.parquet import read_parquet
+from embedstore.formats.footer import Space, read_footer
+from embedstore.formats.store.hash_index import HashIndex, uri_keys
+from embedstore.formats.store.reader import parquet_files
+from embedstore.formats.store.rows import FAILURES, embeddings_schema
+from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.vectors import from_column
 
 
@@ -52,8 +52,8 @@ def verify(store: Location, *, drop: bool = False, progress: Callable[[int, int]
             with Writer(root, space, lock, check=False) as writer:
                 for part in faults:
                     writer.drop(parts.index(part))
-                if failures:
-                    writer.write_failures({})
+                for file in failures:
+                    writer.write_failures(file, FAILURES.empty_table())
     return Verification(len(parts), images, faults | failures)
 
 
@@ -102,8 +102,10 @@ def _check(table: pa.Table, part: str, space: Space, seen: HashIndex) -> int:
 def _check_failures(folder: str) -> dict[str, str]:
     if not storage_for(folder).exists(file := f"{folder}/failures.parquet"):
         return {file: "it is missing"}
-    try:
-        read_parquet(file)
-    except Damaged as error:
-        return {file: error.reason}
-    return {}
+    faults = {}
+    for file in parquet_files(folder):
+        try:
+            read_parquet(file)
+        except Damaged as error:
+            faults[file] = error.reason
+    return faults

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from embedstore.errors import EmbedstoreError, check_choice, first_line
-from embedstore.models.int8 import Int8Linear
+from embedstore.models.eight_bits import BLOCK, Fp8Linear, Int8Linear
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -27,20 +27,39 @@ ACTIVATIONS: dict[str, tuple[Layer, tuple[str, str] | None]] = {
 @dataclass(frozen=True)
 class Engine:
     device: torch.device
-    dtype: torch.dtype  # of the matrix products
-    int8: bool = False  # where the processor has it, and the layer allows it
+    dtype: torch.dtype = torch.float32  # of the matrix multiplications
+    packed: bool = False  # through oneDNN's own operators, with the weights laid out for them
+    eight_bits: bool = False  # in the layers that allow it: int8 on a CPU, FP8 on a GPU
+    careful: bool = True  # the layers that 8 bits harm most stay in floating point
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Engine":
         where = find_device(device)
         if precision != "auto":
-            return cls(where, getattr(torch, precision))
-        if where.type != "cpu":
-            return cls(where, torch.float16)
-        return cls(where, torch.bfloat16 if _has_bfloat16_units() else torch.float32)
+            engine = cls(where, getattr(torch, precision))
+        elif where.type != "cpu":
+            engine = cls(where, torch.float16)
+        else:
+            engine = cls(where, torch.bfloat16 if _has_bfloat16_units() else torch.float32)
+        # With only AVX2, MKL's float32 is faster than oneDNN's.
+        return replace(engine, packed=engine._on_x86 and torch.backends.cpu.get_cpu_capability() == "AVX512")
 
     def __str__(self) -> str:
-        return f"torch-{self.device.type}/{str(self.dtype).removeprefix('torch.')}"
+        eight_bits = "+int8" if self.device.type == "cpu" else "+fp8"
+        extras = "+onednn" * self.packed + eight_bits * self.eight_bits
+        return f"torch-{self.device.type}/{str(self.dtype).removeprefix('torch.')}{extras}"
+
+    @property
+    def has_eight_bits(self) -> bool:
+        return self._on_x86 or (self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9))
+
+    def sparing(self, is_sensitive: bool) -> "Engine":
+        return replace(self, eight_bits=False) if is_sensitive and self.careful else self
+
+    @property
+    def exact(self) -> "Engine":
+        """For the small layers at either end of a network."""
+        return Engine(self.device, packed=self.packed)
 
     @property
     def stream_dtype(self) -> torch.dtype:
@@ -59,25 +78,27 @@ class Engine:
     def fitting(self, what: str) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             raise EmbedstoreError(f"{what} does not fit in the free memory of {self.device}.") from None
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Layer:
         weight, bias = self.constant(weight), None if bias is None else self.constant(bias)
         return lambda x: F.layer_norm(x, weight.shape, weight, bias, epsilon)
 
-    def linear(self, weight: Tensor, bias: Tensor | None, activation: str = "none", *, coarse: bool = False) -> Layer:
-        """`coarse` says that the input has no outliers so large that 8 bits would lose all the rest."""
+    def linear(self, weight: Tensor, bias: Tensor | None, activation: str = "none") -> Layer:
         check_choice("The model's activation", activation, ACTIVATIONS)
         activate, fused = ACTIVATIONS[activation]
-        if coarse and self.int8 and self._on_x86:
-            product = Int8Linear(weight, bias, self.dtype)
+        if self.eight_bits and not weight.shape[1] % BLOCK:
+            kind = Int8Linear if self.device.type == "cpu" else Fp8Linear
+            product = kind(weight.to(self.device), None if bias is None else bias.to(self.device), self.dtype)
             # The two forms of GELU differ by less than int8's rounding, and torch's exact one is three times as fast.
             activate = F.gelu if activation.startswith("gelu") else activate
             return lambda x: activate(product(x))
         weight = weight.to(self.device, self.dtype)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        if not self._packs:
+        if not self.packed:
             return lambda x: activate(F.linear(x.to(self.dtype), weight, bias))
 
         # The operators behind torch.compile's CPU back end, without its minute of compiling. Weights are laid out
@@ -92,15 +113,13 @@ class Engine:
         return layer
 
     def attend(self, qkv: Tensor, *, bias: Tensor | None, causal: bool) -> Tensor:
-        """[3, batch, heads, tokens, width] -> [batch, heads, tokens, width]. `bias` is added to the scores."""
-        if not (self.int8 and self._packs and self.dtype == torch.bfloat16) or torch.cpu._is_amx_tile_supported():
-            mask = None if bias is None else bias.to(qkv.dtype)
-            return F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], attn_mask=mask, is_causal=causal)
-        # Without AMX, torch's fused attention takes twice as long in bfloat16 as the two products written out.
-        # But these round the scores, which costs too much fidelity for anything but --fast. Images are never causal.
-        q, k, v = qkv.contiguous()
-        scores = q.mul_(q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
-        return torch.matmul((scores if bias is None else scores.add_(bias.to(scores.dtype))).softmax(-1), v)
+        """[3, batch, heads, tokens, width] -> [batch, heads, tokens, width]. `bias` [batch, tokens] favours keys."""
+        q, k, v = qkv
+        if bias is None:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+        if self.device.type == "cuda":
+            return attend_without_mask(qkv, bias)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias.to(q.dtype)[:, None, None])
 
     @property
     def _on_x86(self) -> bool:
@@ -109,10 +128,19 @@ class Engine:
             return False
         return self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and _has_bfloat16_units())
 
-    @property
-    def _packs(self) -> bool:
-        """With only AVX2, MKL's products are faster than oneDNN's."""
-        return self._on_x86 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+def attend_without_mask(qkv: Tensor, bias: Tensor) -> Tensor:
+    """FlashAttention takes no mask. So the bias rides in an extra channel of the keys, where each query has a 1."""
+    width = qkv.shape[-1]
+    padded = F.pad(qkv, (0, 8))  # its widths are multiples of 8
+    padded[0, ..., width] = 1
+    padded[1, ..., width] = bias[:, None] * width**0.5
+    return F.scaled_dot_product_attention(padded[0], padded[1], padded[2], scale=width**-0.5)[..., :width]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MPS, and some of CUDA's libraries, say so in a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
 def find_device(name: str) -> torch.device:

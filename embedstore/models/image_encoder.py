@@ -1,120 +1,159 @@
-"""Pictures to unit vectors on one device, for any number of calling threads."""
+"""Pixels to unit vectors on one device, for any number of calling threads."""
 
 import logging
+import math
 import time
-from collections import defaultdict
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from embedstore.errors import EmbedstoreError
-from embedstore.models.checkpoint import Checkpoint
-from embedstore.models.engine import Engine
-from embedstore.models.preprocess import Pixels
-from embedstore.models.towers import image_tower
+from embedstore.cores import usable_cores
+from embedstore.errors import EmbedstoreError, first_line
+from embedstore.images.preprocess import Pixels
+from embedstore.models import compiled, guard
+from embedstore.models.engine import Engine, is_out_of_memory
+from embedstore.models.family import Checkpoint, ImageTower
 from embedstore.vectors import Vectors
 
 log = logging.getLogger(__name__)
 
+CHECKED_IMAGES = 4
+INT8_FROM_IMAGES, INT8_FROM_WIDTH = 32, 512  # below either, rounding the weights and checking them does not pay
+
+
+@dataclass(frozen=True)
+class Embedded:
+    vectors: Vectors  # [images, dim]
+    engines: list[str]  # what really made each one
+    seconds: float  # for which the device worked on them
+
+
+def engine_for(checkpoint: Checkpoint, device: str, precision: str, *, fast: bool, images: float = math.inf) -> Engine:
+    """The fastest engine that these options allow, for a job of about so many images."""
+    engine = Engine.choose(device, precision)
+    pays = images >= INT8_FROM_IMAGES and checkpoint.dimension >= INT8_FROM_WIDTH
+    by_default = precision == "auto" and engine.device.type == "cpu" and pays and not torch.cpu._is_amx_tile_supported()
+    eight_bits = checkpoint.family.OWN_LAYERS and (fast or by_default) and engine.has_eight_bits
+    return replace(engine, eight_bits=eight_bits, careful=not (fast and engine.device.type == "cpu"))
+
 
 class ImageEncoder:
-    """Callers stack and upload their own batches side by side, then queue for the one thread that runs the model.
+    """Callers upload their own batches side by side, then queue for the one thread that runs the model.
 
-    One thread, because OpenMP keeps a team of workers for each thread that calls it, and CUDA graphs belong to
-    the thread that recorded them.
+    One thread, because OpenMP keeps a team of workers for each thread that calls it. The tower is built for the
+    first batch, whose images the engine has to prove itself on.
     """
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, *, fast: bool = False, compile: bool = False) -> None:
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, *, fast: bool = False, cores: int | None = None) -> None:
         self.engine = engine
+        self.threads = self.most_threads = min(torch.get_num_threads(), cores or usable_cores())  # on a CPU
         self._checkpoint = checkpoint
-        self._fast = fast
-        self._cuda = engine.device.type == "cuda"
-        self._compiled = compile and self._cuda  # a CPU already has the compiler's kernels, and weights it cannot take
-        self._uploads = torch.cuda.Stream(engine.device) if self._cuda else None
-        self._largest_batch = 1024
+        self.fast = fast
+        self._uploads = torch.cuda.Stream(engine.device) if engine.device.type == "cuda" else None
+        self._largest_batch = max(32, 2 * self.threads) if engine.device.type == "cpu" else 1024  # for the CPU's cache
         self._thread = ThreadPoolExecutor(1, "model")
+        self._tower: ImageTower | None = None
+        self._compiled: ImageTower | None = None
+        self._may_compile = checkpoint.preprocess.fit != "patches"  # whose every aspect ratio is another shape
+        self._in_float32: ImageEncoder | None = None
 
-        mean, std = torch.tensor(checkpoint.preprocess.mean), torch.tensor(checkpoint.preprocess.std)
-        self._gain, self._offset = (1 / (255 * std)).to(engine.device), (-mean / std).to(engine.device)
-        self._tower = self._thread.submit(image_tower, checkpoint, engine, fast=fast).result()
-        if self._compiled:
-            self._tower = torch.compile(self._tower, mode="reduce-overhead", dynamic=False)
-        elif compile:
-            log.warning("--compile is for CUDA devices, and changes nothing on %s.", engine.device)
-
-    def embed(self, pictures: Sequence[Pixels]) -> tuple[Vectors, float]:
-        """[pictures, dim], and the seconds for which the device worked on them."""
-        vectors = np.empty((len(pictures), self._checkpoint.space.dimension), np.float32)
-        seconds = 0.0
-        by_shape = defaultdict(list)  # one shape, unless the model keeps each picture's aspect ratio
-        for row, picture in enumerate(pictures):
-            by_shape[picture.shape].append(row)
-        for shape, rows in by_shape.items():
-            pixels = torch.empty(len(rows), *shape, dtype=torch.uint8, pin_memory=self._cuda)
-            np.stack([pictures[row] for row in rows], out=pixels.numpy())
-            with self.engine.fitting("One image"):
-                vectors[rows], spent = self._on_cuda(pixels) if self._cuda else self._in_step(pixels)
-            seconds += spent
+    def embed(self, pixels: Pixels | Tensor) -> Embedded:
+        """uint8 [images, height, width, 3], on the host or already on the device."""
+        pixels = torch.as_tensor(pixels)
+        if self._tower is None:
+            with self.engine.fitting("The model"):
+                self._thread.submit(self._build, pixels[:CHECKED_IMAGES]).result()
+        with self.engine.fitting("One image"):
+            vectors, seconds = (
+                self._on_cuda(pixels) if self._uploads else self._thread.submit(self._run, pixels).result()
+            )
+        engines = np.full(len(vectors), f"{self.engine}{'+compiled' * bool(self._compiled)}", object)
 
         if overflowed := np.flatnonzero(~np.isfinite(vectors).all(1)).tolist():
-            if self.engine.dtype == torch.float32:
+            if self.engine.dtype == torch.float32 and not self.engine.eight_bits:
                 raise EmbedstoreError(f"{self._checkpoint.space} gives vectors that are not finite. Check its weights.")
-            vectors[overflowed], _ = self._in_float32.embed([pictures[row] for row in overflowed])
-        return vectors, seconds
+            again = self._thread.submit(self._float32_encoder).result().embed(pixels[overflowed])
+            vectors[overflowed], engines[overflowed] = again.vectors, again.engines
+        return Embedded(vectors, engines.tolist(), seconds)
 
-    @cached_property
-    def _in_float32(self) -> "ImageEncoder":
-        with self.engine.fitting("A second copy of the model, in float32,"):
-            return ImageEncoder(self._checkpoint, Engine(self.engine.device, torch.float32), fast=self._fast)
+    def compile(self, pixels: Pixels | Tensor, **options: object) -> None:
+        """Compile the tower, at most once, and use it from now on if it gives the same vectors for these pixels."""
+        if self._may_compile:
+            self._thread.submit(self._compile, torch.as_tensor(pixels), options).result()
 
-    def _in_step(self, pixels: Tensor) -> tuple[Vectors, float]:
-        def run() -> tuple[Vectors, float]:
-            started = time.perf_counter()
+    def _build(self, sample: Tensor) -> None:
+        if self._tower is None:
+            build = partial(self._checkpoint.family.image_tower, self._checkpoint)
+            self.engine, self._tower = guard.proven(self.engine, build, lambda tower, on: tower(sample.to(on.device)))
+
+    @torch.inference_mode()
+    def _compile(self, pixels: Tensor, options: dict[str, object]) -> None:
+        self._build(pixels[:CHECKED_IMAGES])
+        if not self._may_compile or not (eager := self._tower):
+            return
+        self._may_compile = False
+        log.info("Compiling the model, which takes a minute or two.")
+        # Rounding decides which tokens --fast merges, so two sound runs of it differ as much as FP8 does.
+        floor, reason = guard.FLOORS["FP8" if self.fast else "compilation"], None
+        try:
+            tower = compiled.Compiled(eager, **options)
+            for size in (compiled.SMALL, compiled.LARGE):
+                batch = pixels[torch.arange(size) % len(pixels)].to(self.engine.device)
+                reason = reason or guard.disagreement(partial(tower, batch, self.fast), eager(batch, self.fast), floor)
+        except RuntimeError as error:
+            reason = f"it failed ({first_line(error)})"
+        if reason:
+            guard.turn_off("compilation", reason)
+        else:
+            self._compiled = tower
+
+    def _float32_encoder(self) -> "ImageEncoder":
+        self._in_float32 = self._in_float32 or ImageEncoder(
+            self._checkpoint, Engine(self.engine.device), fast=self.fast
+        )
+        return self._in_float32
+
+    def _run(self, pixels: Tensor) -> tuple[Vectors, float]:
+        started, usual = time.perf_counter(), torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
             return self._forward(pixels.to(self.engine.device)).cpu().numpy(), time.perf_counter() - started
-
-        return self._thread.submit(run).result()
+        finally:
+            torch.set_num_threads(usual)
 
     def _on_cuda(self, pixels: Tensor) -> tuple[Vectors, float]:
         """The model's thread only queues kernels. It is the caller who waits, so the GPU always has a next batch."""
         device = self.engine.device
-        vectors = torch.empty(len(pixels), self._checkpoint.space.dimension, pin_memory=True)
         started, finished = (torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2))
-        with torch.cuda.device(device), torch.cuda.stream(self._uploads):
-            uploaded = pixels.to(device, non_blocking=True)
-            arrived = torch.cuda.current_stream().record_event()
+        with torch.cuda.stream(self._uploads):
+            uploaded = pixels.to(device)  # returns once the bytes are there, and waits for no other stream
 
-        def queue() -> None:
+        def queue() -> Tensor:
             with torch.cuda.device(device):
-                stream = torch.cuda.current_stream()
-                stream.wait_event(arrived)
-                uploaded.record_stream(stream)  # or the allocator would hand its memory to the next upload too soon
                 started.record()
-                vectors.copy_(self._forward(uploaded), non_blocking=True)
+                vectors = self._forward(uploaded)
                 finished.record()
+            return vectors
 
-        self._thread.submit(queue).result()
-        finished.synchronize()
-        return vectors.numpy(), started.elapsed_time(finished) / 1000
+        vectors = self._thread.submit(queue).result()
+        finished.synchronize()  # `uploaded` lives until now, so the allocator cannot hand its memory on too soon
+        with torch.cuda.stream(self._uploads):
+            return vectors.cpu().numpy(), started.elapsed_time(finished) / 1000
 
     @torch.inference_mode()
     def _forward(self, pixels: Tensor) -> Tensor:
         while True:
+            tower = self._compiled or self._tower
+            assert tower
             try:
-                return torch.cat([self._run_tower(chunk) for chunk in pixels.split(self._largest_batch)])
-            except torch.OutOfMemoryError:
-                self._largest_batch = min(self._largest_batch, len(pixels)) // 2
-                if not self._largest_batch:
+                output = torch.cat([tower(chunk, self.fast) for chunk in pixels.split(self._largest_batch)]).float()
+                return output.div(output.norm(dim=-1, keepdim=True))
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or min(self._largest_batch, len(pixels)) == 1:
                     raise
+                self._largest_batch = min(self._largest_batch, len(pixels)) // 2
                 log.info("Out of memory on %s: batches are now of %d.", self.engine.device, self._largest_batch)
-
-    def _run_tower(self, pixels: Tensor) -> Tensor:
-        count = len(pixels)
-        if self._compiled:  # each new shape is compiled anew, so only powers of two are shown to the compiler
-            pixels = F.pad(pixels, (0, 0) * 3 + (0, (1 << (count - 1).bit_length()) - count))
-        output = self._tower(torch.addcmul(self._offset, pixels, self._gain))[:count].float()
-        return output.div(output.norm(dim=-1, keepdim=True))

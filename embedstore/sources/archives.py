@@ -1,13 +1,17 @@
 """Tar files, WebDataset shards and zip files, read member by member."""
 
+import logging
 import posixpath
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import IO
 
+from embedstore.files.locations import storage_for
+from embedstore.files.storage import is_hidden
 from embedstore.sources.items import (
     HEAD_BYTES,
     MAX_BYTES,
@@ -18,10 +22,11 @@ from embedstore.sources.items import (
     suffix,
     unreadable,
 )
-from embedstore.storage import storage_for
-from embedstore.storage.interface import is_hidden
 
-SAMPLE_IMAGES = 16  # under one WebDataset key. Past that it is a plain tar of frame.0001.jpg, frame.0002.jpg...
+log = logging.getLogger(__name__)
+
+HELD_IMAGES = 16  # waiting for a .cls. Past that it is a plain tar of frame.0001.jpg, frame.0002.jpg...
+UTF8_FLAG = 1 << 11
 
 
 @dataclass(frozen=True)
@@ -30,31 +35,86 @@ class Member:
     data: bytes = b""
     label: str | None = None
     error: str | None = None
+    is_empty_row: bool = False  # it fails, but no retry can change that
 
 
 def read_tar(uri: str) -> Iterator[Member]:
-    """Neighbours whose names agree up to the first dot are one sample, and its `.cls` labels its images."""
-    key, label, images = "", None, list[Member]()
+    """Neighbours whose names agree up to the first dot are one WebDataset sample."""
+    labels, images, previous = ClsLabels(), list[Member](), ""
     try:
         for name, size, stream in _tar_files(uri):
-            folder, _, base = name.rpartition("/")
-            if key != (key := f"{folder}/{base.partition('.')[0]}") or len(images) > SAMPLE_IMAGES:
-                yield from (replace(image, label=label) for image in images)
-                label, images = None, []
+            if _sample_key(name) != _sample_key(previous) or (
+                len(images) > HELD_IMAGES and _stem(name) != _stem(previous)
+            ):
+                yield from labels.apply(images)
+                images = []
+            previous = name
             if suffix(name) == "cls":
-                label = stream.read(1024).decode("utf-8-sig", errors="replace").strip() or None
+                labels.add(name, stream.read(1024).decode("utf-8-sig", errors="replace").strip())
             elif image := _read_image(name, size, stream):
                 images.append(image)
     except Exception:
-        yield from (replace(image, label=label) for image in images)  # all that lay before the damage
+        yield from labels.apply(images)  # all that lay before the damage
         raise
-    yield from (replace(image, label=label) for image in images)
+    yield from labels.apply(images)
+    if labels.unused:
+        message = "%d .cls files in %s label no image, such as %s.cls. Pack each beside its image (tar --sort=name)."
+        log.warning(message, len(labels.unused), uri, min(labels.unused))
+
+
+class ClsLabels:
+    """`a.b.cls` labels `a.b.jpg` and `a.b.left.jpg`, but never `a.c.jpg` if there is an `a.b.jpg`."""
+
+    def __init__(self) -> None:
+        self.unused: set[str] = set()
+        self._by_stem: dict[str, str] = {}
+        self._fresh: list[str] = []
+
+    def add(self, name: str, label: str) -> None:
+        self._by_stem[stem := _stem(name)] = label
+        self.unused.add(stem)
+        self._fresh.append(stem)
+
+    def apply(self, images: list[Member]) -> list[Member]:
+        """To the images of one sample."""
+        stems = [self._own(image.name) for image in images]
+        # WebDataset's fields may have any names, as in 1.input.jpg and 1.output.cls. Numbers are not such names.
+        if len(self._fresh) == 1 and not any(stems) and self._fresh[0].rpartition(".")[2].isalpha():
+            stems = self._fresh * len(images)
+        self._fresh = []
+        self.unused.difference_update(stems)
+        return [
+            replace(image, label=self._by_stem.get(stem) or None) for image, stem in zip(images, stems, strict=True)
+        ]
+
+    def _own(self, name: str) -> str:
+        while name not in self._by_stem and name != _stem(name):
+            name = _stem(name)
+        return name if name in self._by_stem else ""
+
+
+def _stem(name: str) -> str:
+    stem, dot, ending = name.rpartition(".")
+    return stem if dot and "/" not in ending else name
+
+
+def _sample_key(name: str) -> str:
+    folder, _, base = name.rpartition("/")
+    return f"{folder}/{base.partition('.')[0]}"
+
+
+def as_utf8(name: str) -> str:
+    """`zip -r` writes UTF-8 without saying so, and zipfile then reads the name as code page 437."""
+    with suppress(UnicodeError):
+        return name.encode("cp437").decode()
+    return name
 
 
 def read_zip(uri: str) -> Iterator[Member]:
     with storage_for(uri).open(uri) as file, zipfile.ZipFile(file) as archive:
         for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
-            if info.is_dir() or not (name := _visible_name(info.filename.replace("\\", "/"))):
+            written = info.filename if info.flag_bits & UTF8_FLAG else as_utf8(info.filename)
+            if info.is_dir() or not (name := _visible_name(written.replace("\\", "/"))):
                 continue
             try:
                 with archive.open(info) as stream:

@@ -14,38 +14,45 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from embedstore.files.locations import storage_for
+from embedstore.files.tables import nfc
+from embedstore.formats.store.origins import Origin
 from embedstore.sources.archives import read_tar, read_zip
+from embedstore.sources.columns import USUAL, Columns
 from embedstore.sources.datasets import read_dataset
 from embedstore.sources.items import Failure, Item, unreadable
-from embedstore.storage import storage_for
 
 log = logging.getLogger(__name__)
 
-READERS = {"tar": read_tar, "zip": read_zip, "dataset": read_dataset}
+KINDS = ("tar", "zip", "dataset")
 DAMAGE = (OSError, EOFError, KeyError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
-def list_container(root: str, kind: str) -> Iterator[Item | Failure]:
+def list_container(root: str, kind: str, columns: Columns = USUAL) -> Iterator[Item | Failure]:
     held: Item | None = None  # the latest member, until it is known whether it is the last
-    names = set()
+    names, empty_rows = set(), 0
     try:
         stamp = _stamp(root)
-        for member in READERS[kind](root):
+        for member in (
+            read_dataset(root, columns) if kind == "dataset" else (read_tar if kind == "tar" else read_zip)(root)
+        ):
             uri = f"{root}#{member.name}"
             if member.name in names:
                 log.warning("%s holds %s more than once. The first is used.", root, member.name)
                 continue
             names.add(member.name)
             if member.error:
+                empty_rows += member.is_empty_row
                 yield Failure(uri, member.name, member.error)
                 continue
             if held:
                 yield held
-            held = Item(uri, root, member.name, len(member.data), stamp, member.label, member.data)
+            label = member.label and nfc(member.label)
+            held = Item(uri, root, member.name, len(member.data), stamp, label, Origin.CONTAINER.value, member.data)
     except (*DAMAGE, pa.ArrowException) as error:
         yield Failure(root, root.rpartition("/")[2], unreadable(error), hides_images=True)
     else:
-        held = held and held._replace(version=f"{stamp}/{len(names)}")
+        held = held and held._replace(version=f"{stamp}/{len(names) - empty_rows}")
     if held:
         yield held
 

@@ -1,48 +1,76 @@
-"""Hugging Face image data sets in Parquet."""
+"""Image data sets in Parquet, as Hugging Face and img2dataset write them."""
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 
-from embedstore.parquet import open_parquet
+from embedstore.errors import EmbedstoreError, a_few
+from embedstore.files.parquet import open_parquet
 from embedstore.sources.archives import Member
+from embedstore.sources.columns import Columns
+
+IMG2DATASET = ("jpg", "png", "webp")
+IMAGE_COLUMNS = (*IMG2DATASET, "jpeg", "image", "img", "images")
 
 
-def image_column(schema: pa.Schema) -> str | None:
-    """`image`, or else the first struct with `bytes` in it (CIFAR's is `img`)."""
-    names = [field.name for field in schema if pa.types.is_struct(field.type) and "bytes" in field.type.names]
-    return "image" if "image" in names else next(iter(names), None)
+def image_column(schema: pa.Schema, columns: Columns, uri: str) -> str | None:
+    """The one named, or a usual one, or else the first struct with `bytes` in it."""
+    types = {field.name: getattr(field.type, "value_type", field.type) for field in schema}  # a list's elements
+    structs = [name for name, kind in types.items() if pa.types.is_struct(kind) and "bytes" in kind.names]
+    binary = [name for name, kind in types.items() if kind in (pa.binary(), pa.large_binary(), pa.binary_view())]
+    if columns.image and columns.image not in structs + binary:
+        raise EmbedstoreError(f"{uri} has no column {columns.image!r} of image bytes. It has {a_few(schema.names, 8)}.")
+    single = [name for name in structs if pa.types.is_struct(schema.field(name).type)]
+    preferred = [
+        *(name for name in single if name == "image"),
+        *single,
+        *(name for name in IMAGE_COLUMNS if name in binary),
+        *structs,
+    ]
+    found = columns.image or next(iter(preferred), None)
+    if found and (missing := [name for name in (columns.path, columns.label) if name and name not in schema.names]):
+        raise EmbedstoreError(f"{uri} has no column {missing[0]!r}. It has {a_few(schema.names, 8)}.")
+    return found
 
 
-def read_dataset(uri: str) -> Iterator[Member]:
+def read_dataset(uri: str, columns: Columns) -> Iterator[Member]:
     with open_parquet(uri) as file:
-        image = image_column(file.schema_arrow)
-        label, classes = _label_column(file.schema_arrow)
-        batches = file.iter_batches(64, columns=[name for name in (image, label) if name], use_threads=False)
+        schema = file.schema_arrow
+        image, (label, classes) = image_column(schema, columns, uri), _label_column(schema, columns)
+        # img2dataset's rows have a key. A struct has a path of its own.
+        key = columns.path or ("key" if image in IMG2DATASET and "key" in schema.names else None)
+        batches = file.iter_batches(64, columns=[name for name in (image, label, key) if name], use_threads=False)
         taken = set()
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-            # Paths are optional, and repeat where class folders were flattened. The row number is always there.
-            picture = row[image] or {}
-            name = picture.get("path") or str(number)
-            name = f"{name}~{number}" if name in taken else name
-            taken.add(name)
-            if picture.get("bytes") is None:
-                yield Member(name, error="the row holds no image bytes")
-            else:
-                yield Member(name, picture["bytes"], _label(row.get(label), classes))
+            for name, data in _pictures(row[image], str(row.get(key) or number)):
+                # Paths are optional, and repeat where class folders were flattened. The row number is always there.
+                while name in taken:
+                    name = f"{name}~{number}"
+                taken.add(name)
+                if data is None:
+                    yield Member(name, error="the row holds no image bytes", is_empty_row=True)
+                else:
+                    yield Member(name, data, _label(row.get(label), classes))
 
 
-def _label_column(schema: pa.Schema) -> tuple[str | None, list[str]]:
-    """`label`, or else the first column that the file's metadata gives class names for; and those names."""
+def _pictures(cell: Any, name: str) -> list[tuple[str, bytes | None]]:
+    if isinstance(cell, list):
+        return [picture for n, each in enumerate(cell) for picture in _pictures(each, f"{name}.{n}")]
+    return [(cell.get("path") or name, cell["bytes"])] if isinstance(cell, dict) else [(name, cell)]
+
+
+def _label_column(schema: pa.Schema, columns: Columns) -> tuple[str | None, list[str]]:
+    """The one named, or `label`, or else the first that the file's metadata gives class names for; and those names."""
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = metadata.get("info", {}).get("features", {})
     classes = {name: about["names"] for name, about in features.items() if isinstance(about, dict) and "names" in about}
-    column = "label" if "label" in schema.names else next(iter(classes), None)
+    column = next((name for name in (columns.label, "label", *classes) if name in schema.names), None)
     return column, classes.get(column, [])
 
 
 def _label(value: object, classes: list[str]) -> str | None:
-    if value is None or value == -1:  # as in test splits
+    if value is None or value == -1 or isinstance(value, list | dict):  # -1 as in test splits
         return None
     return classes[value] if isinstance(value, int) and 0 <= value < len(classes) else str(value)

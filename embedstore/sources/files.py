@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from embedstore.files.locations import storage_for
+from embedstore.files.storage import is_hidden
 from embedstore.sources.items import Failure, Item, may_be_image, named_as_image, unreadable
-from embedstore.storage import storage_for
-from embedstore.storage.interface import is_hidden
 
 
 def list_folder(root: str) -> Iterator[Item | Failure]:
@@ -12,7 +12,9 @@ def list_folder(root: str) -> Iterator[Item | Failure]:
     for entry in storage_for(root).walk(root, may_be_image):
         if isinstance(entry, tuple):
             uri, size, version = entry
-            yield tuple.__new__(Item, (uri, root, uri[below:], size, version, None, None))  # half the time of Item()
+            yield tuple.__new__(
+                Item, (uri, root, uri[below:], size, version, None, None, None)
+            )  # half the time of Item()
         else:  # a link to nowhere may well be a folder on an unmounted disk
             hides_images = not named_as_image(entry.uri)
             yield Failure(entry.uri, entry.uri[below:], unreadable(entry.error), hides_images)
@@ -23,9 +25,9 @@ def list_file(uri: str) -> Iterator[Item | Failure]:
         yield describe(uri, source=uri, path=name)
 
 
-def describe(uri: str, *, source: str, path: str, label: str | None = None) -> Item | Failure:
+def describe(uri: str, *, source: str, path: str) -> Item | Failure:
     try:
         _, size, version = storage_for(uri).stat(uri)
     except OSError as error:
         return Failure(uri, path, unreadable(error))
-    return Item(uri, source, path, size, version, label)
+    return Item(uri, source, path, size, version)

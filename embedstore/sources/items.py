@@ -7,6 +7,7 @@ from typing import NamedTuple
 from embedstore.errors import first_line
 
 MAX_BYTES = 1 << 30
+UNVERSIONED = "unversioned"  # a web address in a manifest, which is fetched once and never asked about again
 TOO_LARGE = f"too large: over the limit of {MAX_BYTES >> 30} GiB"
 
 
@@ -19,6 +20,7 @@ class Item(NamedTuple):
     size: int
     version: str
     label: str | None = None
+    origin: int | None = None  # of the label
     data: bytes | None = None  # a container is read once, in order, so its members bring their bytes along
 
 
@@ -41,7 +43,7 @@ IMAGE_SUFFIXES = frozenset(
     }
 )
 # What often lies beside every single image, and so is worth not opening on each run.
-SIDECAR_SUFFIXES = frozenset({"txt", "json", "xml", "xmp", "cls", "csv", "npy", "npz", "aae", "caption"})
+SIDECAR_SUFFIXES = frozenset({"txt", "json", "jsonl", "xml", "xmp", "cls", "csv", "npy", "npz", "aae", "caption"})
 
 HEAD_BYTES = 32
 IMAGE_MAGIC = re.compile(
@@ -51,7 +53,7 @@ IMAGE_MAGIC = re.compile(
 )
 # Camera raw files begin like TIFF, but all that a TIFF reader finds in them is a thumbnail, or nothing.
 RAW_SUFFIXES = frozenset({"arw", "cr2", "dng", "nef", "orf", "pef", "rw2", "srw"})
-PASSED_OVER = SIDECAR_SUFFIXES | RAW_SUFFIXES
+SKIPPED = SIDECAR_SUFFIXES | RAW_SUFFIXES
 
 
 def suffix(name: str) -> str:
@@ -59,7 +61,7 @@ def suffix(name: str) -> str:
 
 
 def may_be_image(name: str) -> bool:
-    return name.rpartition(".")[2].lower() not in PASSED_OVER
+    return name.rpartition(".")[2].lower() not in SKIPPED
 
 
 def named_as_image(name: str) -> bool:

@@ -1,32 +1,45 @@
 """Manifests: a table, or a text file, that names images one by one."""
 
 import os
+import unicodedata
 from collections.abc import Iterator
-from itertools import islice
 
 from embedstore.errors import EmbedstoreError
+from embedstore.files.locations import request_each, scheme_of
+from embedstore.files.tables import in_chunks, nfc, read_lines, read_rows, typed_path
+from embedstore.formats.store.origins import Origin
+from embedstore.sources.columns import Columns
 from embedstore.sources.files import describe
-from embedstore.sources.items import Failure, Item, suffix
-from embedstore.storage import storage_for
-from embedstore.tables import read_lines, read_rows, typed_path
+from embedstore.sources.items import UNVERSIONED, Failure, Item, suffix
 
 
-def list_manifest(root: str) -> Iterator[Item | Failure]:
+def list_manifest(root: str, columns: Columns) -> Iterator[Item | Failure]:
     if suffix(root) == "txt":
         rows: Iterator[list[str]] = ([line, ""] for line in read_lines(root))
     else:
-        rows = (row for row in read_rows(root, [("uri", "path")], [("label",)]) if row[0])
+        rows = (row for row in read_rows(root, [columns.addresses], [columns.labels]) if row[0])
 
     def look_up(row: list[str]) -> Item | Failure:
-        path = typed_path(row[0])
-        try:
-            return describe(_resolve(path, root), source=root, path=path, label=row[1] or None)
-        except EmbedstoreError as error:
-            return Failure(path, path, str(error))
+        entry = _find(typed_path(row[0]), root)
+        return (
+            entry._replace(label=nfc(row[1]), origin=Origin.MANIFEST) if row[1] and isinstance(entry, Item) else entry
+        )
 
-    while chunk := list(islice(rows, 256)):
-        remote = next((row[0] for row in chunk if row[0].startswith("s3://")), root)
-        yield from storage_for(remote).map(look_up, chunk)
+    for chunk in in_chunks(rows, 256):
+        yield from request_each(look_up, chunk, [root, *(row[0] for row in chunk)])
+
+
+def _find(path: str, manifest: str) -> Item | Failure:
+    """Under the name as it is written or, failing that, with its accents composed or taken apart."""
+    if scheme_of(uri := _resolve(path, manifest)) in ("http", "https"):
+        return Item(uri, manifest, path, 0, UNVERSIONED)
+    try:
+        for spelling in dict.fromkeys([path, nfc(path), unicodedata.normalize("NFD", path)]):
+            if isinstance(found := describe(_resolve(spelling, manifest), source=manifest, path=path), Item):
+                return found
+    except EmbedstoreError as error:
+        return Failure(path, path, str(error))
+    return describe(uri, source=manifest, path=path)
 
 
 def _resolve(path: str, manifest: str) -> str:

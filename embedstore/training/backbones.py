@@ -11,11 +11,13 @@ from safetensors.torch import save
 from transformers import AutoModel, AutoTokenizer
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.footer import FORMAT_VERSION
-from embedstore.models.dual import DualEncoder, ImageSide, TextSide
-from embedstore.models.files import TRAINED, read_json
-from embedstore.models.preprocess import BICUBIC, BILINEAR, Preprocess
-from embedstore.storage.disk import Disk
+from embedstore.files.disk import Disk
+from embedstore.formats.footer import FORMAT_VERSION
+from embedstore.images.preprocess import BICUBIC, BILINEAR, Preprocess
+from embedstore.models.families.trained import MODEL_TYPE
+from embedstore.models.family import read_json
+from embedstore.models.networks.text import quiet_transformers
+from embedstore.models.networks.trained import DualEncoder, ImageSide, TextSide
 
 DIMENSION = 256
 
@@ -46,8 +48,9 @@ def pretrained(image_backbone: str, text_backbone: str) -> tuple[DualEncoder, Bl
     except Exception as error:  # timm's, the hub's or its HTTP client's
         raise EmbedstoreError(f"Cannot load the timm model {image_backbone}: {first_line(error)}") from error
     try:
-        text = AutoModel.from_pretrained(text_backbone, dtype="float32")
-        tokenizer = AutoTokenizer.from_pretrained(text_backbone, padding_side="right")
+        with quiet_transformers():
+            text = AutoModel.from_pretrained(text_backbone, dtype="float32")
+            tokenizer = AutoTokenizer.from_pretrained(text_backbone, padding_side="right")
     except Exception as error:
         raise EmbedstoreError(f"Cannot load the transformers model {text_backbone}: {first_line(error)}") from error
     if tokenizer.pad_token is None:
@@ -77,5 +80,5 @@ def save_model(model: DualEncoder, blueprint: Blueprint, training: dict[str, Any
     model.text.tokenizer.save_pretrained(folder)
     weights = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
     Disk().publish(f"{folder}/model.safetensors", save(weights))
-    config = {"model_type": TRAINED, "format_version": FORMAT_VERSION, **asdict(blueprint), "training": training}
+    config = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, **asdict(blueprint), "training": training}
     Disk().publish(f"{folder}/config.json", json.dumps(config, indent=2).encode())

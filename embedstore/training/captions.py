@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from embedstore.errors import EmbedstoreError
-from embedstore.storage import storage_for
-from embedstore.tables import read_lines, read_rows
+from embedstore.files.locations import storage_for
+from embedstore.files.tables import read_lines, read_rows
 
 TOKEN_LINE = re.compile(r"(?P<image>[^\t,;]+?\.\w+)#\d+(?:\s+(?P<caption>.*))?")
 

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from embedstore.cache import Cache
+from embedstore.files.cache import Cache
+from embedstore.images.preprocess import Pixels, Preprocess
 from embedstore.models.checkpoint import RECIPE
-from embedstore.models.dual import DualEncoder
 from embedstore.models.engine import Engine
-from embedstore.models.preprocess import Pixels, Preprocess
+from embedstore.models.networks.trained import DualEncoder
+from embedstore.models.networks.vision import Normalise
 from embedstore.training.pairs import Pairs, read_pixels
 from embedstore.vectors import Indices
 
@@ -34,9 +35,7 @@ class LiveFeatures:
         self.pairs = pairs
         self.preprocess = preprocess
         self.engine = engine
-        self._mean, self._std = (
-            255 * torch.tensor(each, device=engine.device) for each in (preprocess.mean, preprocess.std)
-        )
+        self._normalise = Normalise(preprocess, engine.device)
 
     def of_images(self, batches: Sequence[Indices]) -> Iterator[Tensor]:
         side, edge = self.preprocess.width, self.preprocess.edge
@@ -49,7 +48,7 @@ class LiveFeatures:
                     [each[y : y + side, x : x + side] for each, (y, x) in zip(pixels, corners, strict=True)]
                 )
             with self.engine.autocast():
-                features = self.model.image.features((pixels - self._mean) / self._std)
+                features = self.model.image.features(self._normalise(pixels))
             yield features
 
     def of_captions(self, batches: Sequence[Indices]) -> Iterator[Tensor]:

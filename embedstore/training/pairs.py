@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.models.decode import Undecodable, decode
-from embedstore.models.preprocess import Pixels, Preprocess
+from embedstore.files.locations import storage_for
+from embedstore.files.tables import typed_path
+from embedstore.images.decode import Undecodable, decode
+from embedstore.images.preprocess import Pixels, Preprocess
 from embedstore.sources.items import Item, named_as_image
 from embedstore.sources.source import Source
-from embedstore.storage import storage_for
-from embedstore.tables import typed_path
 from embedstore.vectors import Indices
 
 log = logging.getLogger(__name__)

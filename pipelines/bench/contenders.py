@@ -51,26 +51,27 @@ def ours(model, paths, device, log, **options):
     return table["embedding"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
 
 
-def ceiling(model, paths, device, log):
+def model_alone(model, paths, device, log):
     """Our model, on pixels that are already on the device."""
     import torch
 
     from embedstore.cli.tuning import tune_process
+    from embedstore.images.decode import decode
     from embedstore.models.checkpoint import open_checkpoint
-    from embedstore.models.decode import decode
-    from embedstore.models.engine import Engine
-    from embedstore.models.image_encoder import ImageEncoder
+    from embedstore.models.image_encoder import ImageEncoder, engine_for
 
     tune_process()
     checkpoint, batch = open_checkpoint(model), 8 if device == "cpu" else 256
-    encoder = ImageEncoder(checkpoint, Engine.choose(device))
+    encoder = ImageEncoder(checkpoint, engine_for(checkpoint, device, "auto", fast=False))
     pictures = [decode(path.read_bytes(), checkpoint.preprocess).pixels for path in paths[:256]]
     batches, vectors = torch.from_numpy(np.stack(pictures)).to(device).split(batch), []
+    if device != "cpu":
+        encoder.compile(batches[0])
     for n in range(-(-len(paths) // batch)):
-        with log.stage("model"):  # on the model's thread: a second OpenMP team would slow both
-            vectors.append(encoder._thread.submit(encoder._forward, batches[n % len(batches)]).result().cpu())
+        with log.stage("model"):
+            vectors.append(encoder.embed(batches[n % len(batches)]).vectors)
         log.tick(len(vectors[-1]))
-    return torch.cat(vectors).numpy()
+    return np.concatenate(vectors)
 
 
 def plain(model, paths, device, log):
@@ -167,8 +168,9 @@ CONTENDERS = {
     "embedstore": ours,
     "embedstore --fast": partial(ours, fast=True),
     "embedstore --compile": partial(ours, compile=True),
+    "embedstore --compile --fast": partial(ours, compile=True, fast=True),
     "embedstore --precision float32": partial(ours, precision="float32"),
-    "ceiling": ceiling,
+    "model alone": model_alone,
 }
 
 if __name__ == "__main__":

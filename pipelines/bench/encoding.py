@@ -17,7 +17,7 @@ from pipelines.bench.contenders import CONTENDERS
 from pipelines.bench.processes import measure
 from pipelines.report import machine, print_table, spread
 
-USUAL = ["plain loop", "zero-shot pipeline", "tuned script", "embedstore", "embedstore --fast", "ceiling"]
+USUAL = ["plain loop", "zero-shot pipeline", "tuned script", "embedstore", "embedstore --fast", "model alone"]
 SLOW, SLOW_COUNT = ("plain loop", "zero-shot pipeline"), 1024  # on a GPU these would outlast all the others
 
 
@@ -87,7 +87,7 @@ def show(runs: dict[str, list[Run]], baseline: str) -> None:
 def draw(runs: dict[str, list[Run]], file: Path, title: str) -> None:
     from matplotlib.figure import Figure
 
-    rates = {name: sorted(run.steady for run in each) for name, each in runs.items() if name != "ceiling"}
+    rates = {name: sorted(run.steady for run in each) for name, each in runs.items() if name != "model alone"}
     names = sorted(rates, key=lambda name: statistics.median(rates[name]))
     medians = np.array([statistics.median(rates[name]) for name in names])
     errors = np.abs(np.array([[rates[name][0], rates[name][-1]] for name in names]).T - medians)
@@ -113,10 +113,9 @@ def main(options: argparse.Namespace) -> None:
         inputs.as_open_clip(options.model, options.work / "trunk.pt")
         names = list(dict.fromkeys([*names[:2], "clip-retrieval", *names[2:]]))
     if options.images:
-        paths = sorted(path for path in options.images.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
-        paths = paths[:: max(1, len(paths) // options.count)][: options.count]
+        paths = inputs.jpegs_in(options.images, options.count)
     else:
-        paths = inputs.made_up_images(options.work / "made-up", options.count)
+        paths = inputs.distinct_images(options.work / "made-up", options.count)
     one, some, every = (link_images(paths[:n], options.work / f"images-{n}") for n in (1, SLOW_COUNT, len(paths)))
 
     starts, runs = defaultdict(list), defaultdict(list)

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
-def random_model(folder: Path) -> Path:
-    """SigLIP's ViT-B/16 image tower. The text tower, which encoding never runs, is cut to one small layer."""
+
+def random_model(folder: Path, *, tiny: bool = False) -> Path:
+    """SigLIP's ViT-B/16 image tower, or a tiny one for the same pixels. The text tower is cut to one layer."""
     import torch
     import transformers as tf
     from tokenizers import Tokenizer, models
@@ -16,7 +18,10 @@ def random_model(folder: Path) -> Path:
     if not (folder / "tokenizer.json").exists():
         torch.manual_seed(0)
         text = {"num_hidden_layers": 1, "vocab_size": 8, "bos_token_id": None, "eos_token_id": None}
-        tf.SiglipModel(tf.SiglipConfig(text_config=text)).save_pretrained(folder)
+        vision = TINY | {"patch_size": 32} if tiny else {}
+        tf.SiglipModel(
+            tf.SiglipConfig(text_config=text | (TINY if tiny else {}), vision_config=vision)
+        ).save_pretrained(folder)
         tf.SiglipImageProcessor(resample=2).save_pretrained(folder)
         tokenizer = Tokenizer(models.WordLevel({"<pad>": 0}, "<pad>"))
         tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
@@ -33,13 +38,20 @@ def photo_like(seed: int, size: tuple[int, int]) -> bytes:
     return jpeg.getvalue()
 
 
-def made_up_images(folder: Path, count: int) -> list[Path]:
-    """A few scenes over and over. Each file ends in its own number, so that none is taken for a copy."""
+def jpegs_in(folder: Path, count: int) -> list[Path]:
+    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    return paths[:: max(1, len(paths) // count)][:count]
+
+
+def distinct_images(folder: Path, count: int, photos: Path | None = None) -> list[Path]:
+    """Those photos, or a few made-up scenes, over and over. Each has its number as a comment, so none is a copy."""
     folder.mkdir(parents=True, exist_ok=True)
-    scenes = [photo_like(seed, (500, 375)) for seed in range(min(count, 64))]
+    made_up = (photo_like(seed, (500, 375)) for seed in range(min(count, 64)))
+    scenes = [path.read_bytes() for path in jpegs_in(photos, count)] if photos else list(made_up)
     paths = [folder / f"{n:07}.jpg" for n in range(count)]
     for n, path in enumerate(paths):
-        path.write_bytes(scenes[n % len(scenes)] + path.stem.encode())
+        scene = scenes[n % len(scenes)]
+        path.write_bytes(scene[:2] + b"\xff\xfe\x00\x09" + path.stem.encode() + scene[2:])
     return paths
 
 

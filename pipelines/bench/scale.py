@@ -1,19 +1,17 @@
 """Time and memory at a million rows and more, on stores made by a trivial encoder. Needs 6 GB of disk."""
 
 import argparse
-import io
 import shutil
-import tarfile
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
-from embedstore.footer import Space
-from embedstore.index.prototypes import Index, write_index
-from embedstore.store.reader import Store
-from embedstore.store.rows import to_table
-from embedstore.store.writer import Writer, lock_store
+from embedstore.formats.footer import Space
+from embedstore.formats.index import Index, write_index
+from embedstore.formats.store.reader import Store
+from embedstore.formats.store.rows import to_table
+from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.vectors import unit
 from pipelines.bench.processes import Measured, measure
 from pipelines.report import machine, print_table, spread
@@ -145,19 +143,24 @@ def rerun(work: Path, rounds: int) -> None:
     compare("1,000,000 unchanged files", programs, rounds)
 
 
-def shard(work: Path, _: int) -> None:
-    with tarfile.open(work / "shard.tar", "w") as archive:
-        for n in range(20_000):
-            for name, data in ((f"{n:06}.jpg", bytes(50_000)), (f"{n:06}.cls", b"7")):
-                (info := tarfile.TarInfo(name)).size = len(data)
-                archive.addfile(info, io.BytesIO(data))
-    run = measure("-m", "pipelines.bench.trivial", work / "shard.tar", work / "sharded", 768)
-    print(
-        f"\nA WebDataset shard of 50 kB images streams through the coordinator at {20_000 / run.seconds:,.0f} a second."
+def placeholders(work: Path, _: int) -> None:
+    runs = {
+        rows: measure("-m", "pipelines.bench.trivial", work, work / str(rows), 768, rows, 1000)
+        for rows in (10**5, 10**6)
+    }
+    print_table(
+        ["One image in 1,000 is the same", "encode-images"],
+        ([f"{rows:,} rows", cells(run)] for rows, run in runs.items()),
     )
 
 
-PARTS = {"tenfold": tenfold, "rerun": rerun, "ten-million": ten_million, "shard": shard, "learning": learning}
+PARTS = {
+    "tenfold": tenfold,
+    "rerun": rerun,
+    "ten-million": ten_million,
+    "placeholders": placeholders,
+    "learning": learning,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

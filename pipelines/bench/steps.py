@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -16,14 +17,14 @@ import transformers as tf
 from PIL import Image
 
 from embedstore.cli.tuning import tune_process
-from embedstore.index.templates import fill, gather_templates
+from embedstore.images.decode import decode
 from embedstore.models.checkpoint import DEFAULT_MODEL, open_checkpoint
-from embedstore.models.decode import decode
 from embedstore.models.engine import Engine
 from embedstore.models.image_encoder import ImageEncoder
-from embedstore.models.prompts import PromptEncoder
-from embedstore.models.text import canonical
-from embedstore.models.vision import SiglipVision
+from embedstore.models.networks.text import canonical
+from embedstore.models.networks.vision import SiglipVision
+from embedstore.models.text_encoder import PromptEncoder
+from embedstore.prompts.templates import fill, gather_templates
 from embedstore.vectors import unit
 from pipelines.report import machine, print_table, spread
 
@@ -46,23 +47,21 @@ def race(title, contenders, count, rounds, to_vectors=np.asarray):
 
 def model_steps(checkpoint, paths, rounds):
     pixels = np.stack([decode(path.read_bytes(), checkpoint.preprocess).pixels for path in paths])
-    batches, cpu = (torch.from_numpy(pixels) / 127.5 - 1).split(8), torch.device("cpu")
-    theirs, usual = tf.AutoModel.from_pretrained(checkpoint.folder).vision_model, Engine.choose("cpu")
-    coarse = Engine(cpu, usual.dtype, int8=True)
-    with mock.patch.object(Engine, "_packs", False):
-        unpacked = SiglipVision(checkpoint, Engine(cpu, torch.float32), fast=False)
+    batches, usual = torch.from_numpy(pixels).split(8), Engine.choose("cpu")
+    theirs = tf.AutoModel.from_pretrained(checkpoint.folder).vision_model
+    int8 = replace(usual, eight_bits=True)
+    rough = SiglipVision(checkpoint, replace(int8, careful=False))
 
     def looped(tower):
         tower(batches[0][:2])  # the warm-up
         return lambda: torch.cat([tower(batch) for batch in batches])
 
     steps = {
-        "transformers, float32": looped(lambda batch: theirs(batch.permute(0, 3, 1, 2)).pooler_output),
-        "our forward pass": looped(unpacked),
-        "+ packed oneDNN layers": looped(SiglipVision(checkpoint, Engine(cpu, torch.float32), fast=False)),
-        f"+ {usual.dtype} products (the default)": looped(SiglipVision(checkpoint, usual, fast=False)),
-        "+ int8 products, attention written out": looped(SiglipVision(checkpoint, coarse, fast=False)),
-        "+ token merging (--fast)": looped(SiglipVision(checkpoint, coarse, fast=True)),
+        "transformers, float32": looped(lambda batch: theirs(batch.permute(0, 3, 1, 2) / 127.5 - 1).pooler_output),
+        f"our forward pass, {usual}": looped(SiglipVision(checkpoint, usual)),
+        "+ rotated int8 in most layers (the default)": looped(SiglipVision(checkpoint, int8)),
+        "+ int8 in every layer": looped(rough),
+        "+ token merging (--fast)": looped(lambda batch: rough(batch, fast=True)),
     }
     race("Images in memory", steps, len(paths), rounds)
 
@@ -78,12 +77,14 @@ def decode_steps(checkpoint, paths, rounds):
         scene.save(file := io.BytesIO(), "JPEG", quality=92)
         jpegs.append(file.getvalue())
     steps = {
-        name: lambda method=method: [decode(jpeg, checkpoint.preprocess, method).pixels for jpeg in jpegs]
-        for name, method in (("full decode", "pillow"), ("at reduced scale (the default)", "pillow-draft"))
+        "Pillow, full decode": lambda: [
+            np.asarray(Image.open(io.BytesIO(jpeg)).resize((224, 224), 2)) for jpeg in jpegs
+        ],
+        "embedstore": lambda: [decode(jpeg, checkpoint.preprocess).pixels for jpeg in jpegs],
     }
     encoder = ImageEncoder(checkpoint, Engine.choose("cpu", "float32"))
     title = f"12-megapixel JPEGs of {np.mean([len(jpeg) for jpeg in jpegs]) / 1e6:.1f} MB, one core"
-    race(title, steps, len(jpegs), rounds, lambda pictures: encoder.embed(pictures)[0])
+    race(title, steps, len(jpegs), rounds, lambda pictures: encoder.embed(np.stack(pictures)).vectors)
 
 
 def prompt_steps(checkpoint, *_):

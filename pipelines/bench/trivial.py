@@ -1,8 +1,9 @@
-"""encode-images with an encoder that costs nothing, so that what is left to measure is the coordinator.
+"""encode-images with workers that cost next to nothing, so that what is left to measure is the serial part.
 
-python -m pipelines.bench.trivial SOURCE STORE DIMENSION [COUNT]
+python -m pipelines.bench.trivial SOURCE STORE DIMENSION [COUNT [PLACEHOLDERS]]
 
-With COUNT the source's listing is made up too, as that many files.
+With COUNT the listing is made up too, as that many files, or as that many members of each .tar that SOURCE names.
+With PLACEHOLDERS, one image in so many has the same bytes.
 """
 
 import hashlib
@@ -14,29 +15,39 @@ import numpy as np
 
 import embedstore
 from embedstore.cli.tuning import tune_process
-from embedstore.footer import Space
+from embedstore.encoding.messages import Encoded, Read, Stretch
+from embedstore.files.disk import Disk
+from embedstore.formats.footer import Space
 from embedstore.jobs import encode
-from embedstore.storage.disk import Disk
+from embedstore.sources.items import Item
 from embedstore.vectors import unit
-from embedstore.workers.messages import Appetite, Encoded, Results
 
 
 class TrivialWorker:
-    def __init__(self, dimension):
-        self._vectors = unit(np.random.default_rng(0).standard_normal((4093, dimension), np.float32))
+    cores = 2
 
-    def wait_until_ready(self):
+    def __init__(self, dimension, members, placeholders):
+        self._vectors = unit(np.random.default_rng(0).standard_normal((4093, dimension), np.float32))
+        self._members, self._placeholders, self._hashes = members, placeholders, {}
+
+    def is_ready(self):
         return True
 
-    def encode(self, tasks):
-        digests = [hashlib.sha256(task.item.uri.encode()).hexdigest() for task in tasks]
-        outcomes = [
-            Encoded(
-                digest, task.item.size, 500, 375, self._vectors[int(digest[:8], 16) % len(self._vectors)], "trivial"
-            )
-            for task, digest in zip(tasks, digests, strict=True)
-        ]
-        return Results(outcomes, {}, Appetite(batch=256))
+    def read(self, slot, what):
+        items, has_ended = what, False
+        if isinstance(what, Stretch):
+            root, numbers = what.source.root, range(self._members)[what.start : what.start + what.count]
+            items = [Item(f"{root}#{n}.jpg", root, f"{n}.jpg", 100_000, "1:1", "7", 0) for n in numbers]
+            has_ended = len(items) < what.count
+        hashes = [hashlib.sha256(item.uri.encode()).hexdigest() for item in items]
+        if self._placeholders:
+            hashes = [each if int(each[:8], 16) % self._placeholders else "0" * 64 for each in hashes]
+        self._hashes[slot] = hashes
+        return Read(items, hashes, [], has_ended)
+
+    def encode(self, slot, positions, images_left):
+        rows = [int(self._hashes[slot][n][8:16], 16) % len(self._vectors) for n in positions]
+        return Encoded(self._vectors[rows], [(500, 375, "trivial")] * len(rows), {"model": 1e-3})
 
     def close(self):
         pass
@@ -48,16 +59,16 @@ def made_up_listing(count):
     )
 
 
-def main(source, store, dimension, count=None):
+def main(source, store, dimension, count=0, placeholders=0):
     tune_process()
     with ExitStack() as patches:
-        space = Space("trivial", "trivial", None, int(dimension))
+        space, worker = Space("trivial", "trivial", None, dimension), TrivialWorker(dimension, count, placeholders)
         patches.enter_context(mock.patch.object(encode, "_space_for", return_value=space))
-        patches.enter_context(mock.patch.object(encode, "local_workers", lambda *_: [TrivialWorker(space.dimension)]))
+        patches.enter_context(mock.patch.object(encode, "local_workers", lambda *_: [worker]))
         if count:
-            patches.enter_context(mock.patch.object(Disk, "walk", made_up_listing(int(count))))
-        print(embedstore.encode_images(source, out=store, labels="folders"))
+            patches.enter_context(mock.patch.object(Disk, "walk", made_up_listing(count)))
+        print(embedstore.encode_images(source, out=store, labels=None if source.endswith(".tar") else "folders"))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:3], *map(int, sys.argv[3:]))

@@ -1,0 +1,1 @@
+"""SQL, statistics and the HTML report."""

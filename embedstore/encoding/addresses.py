@@ -1,0 +1,117 @@
+"""Giving a whole source's rows new addresses, before anything is listed.
+
+The run then sees an ordinary source: what is unchanged is not read, and what was changed or deleted on the way is
+updated or pruned as usual.
+"""
+
+import hashlib
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+import pyarrow.compute as pc
+
+from embedstore.encoding.catalog import Catalog
+from embedstore.encoding.moves import file_exists, identity
+from embedstore.files.locations import storage_for
+from embedstore.files.tables import nfc
+from embedstore.formats.store.hash_index import ABSENT
+from embedstore.formats.store.rows import Row, Standard
+from embedstore.formats.store.writer import Writer
+from embedstore.sources.archives import as_utf8
+from embedstore.sources.source import Source, kind_by_name
+
+log = logging.getLogger(__name__)
+
+SAMPLED_PARTS, SAMPLED_ROWS = 4, 16
+
+
+def update_addresses(sources: Sequence[Source], writer: Writer, standard: Standard) -> tuple[Catalog, dict[str, int]]:
+    """Returns the catalog of the store as it then is, and the number of rows that left each folder that has moved."""
+    catalog, named, moved = Catalog(writer.store, standard), {source.root for source in sources}, {}
+    if [part for source in sources if source.kind == "zip" for part in _mend_zip_names(source.root, catalog, writer)]:
+        catalog = Catalog(writer.store, standard)
+    folders = [source.root for source in sources if source.kind == "folder"]
+    for old in [root for root in catalog.sources if root not in named and kind_by_name(root) == "file"]:
+        candidates = [new for new in folders if identity(old) == identity(new)] if _is_in_place(old) else folders
+        samples = _sample(old, catalog) if candidates else {}
+        for new in candidates:
+            votes = {part: [_has_moved(row, new) for row in rows] for part, rows in samples.items()}
+            # Half, because two unrelated folders may well share a logo, and one of them may be merely unmounted.
+            if 2 * sum(map(sum, votes.values())) >= sum(map(len, votes.values())):
+                # The best evidence goes last, so that after a crash halfway the rest is still recognised.
+                share = {part: sum(each) / len(each) for part, each in votes.items()}
+                parts = sorted(catalog.parts_of[old], key=lambda part: share.get(part, 0))
+                if count := sum(_readdress(part, old, new, catalog, writer) for part in parts):
+                    log.info("%s has moved to %s.", old, new)
+                    catalog, moved[old] = Catalog(writer.store, standard), count
+                break
+    return catalog, moved
+
+
+def _mend_zip_names(root: str, catalog: Catalog, writer: Writer) -> list[int]:
+    """The first release read `Müllwagen` as `M├╝llwagen` in a zip without the UTF-8 flag. Gives the edited parts."""
+    edited = []
+    for part in catalog.parts_of.get(root, ()):
+        table = catalog.store.read(catalog.store.parts[part], ["source", "path"])
+        paths = table.filter((pc.field("source") == root) & ~pc.string_is_ascii(pc.field("path")))["path"].to_pylist()
+        mended = {
+            old: new for old in paths if (new := as_utf8(old)) != old and catalog.find([f"{root}#{new}"])[0] == ABSENT
+        }
+        if mended:
+            writer.edit(part, {f"{root}#{old}": {"uri": f"{root}#{new}", "path": new} for old, new in mended.items()})
+            edited.append(part)
+    return edited
+
+
+def _is_in_place(root: str) -> bool:
+    """Known without a request. An empty folder is what an unmounted disk leaves behind."""
+    with suppress(OSError), os.scandir(root) as entries:
+        return any(entries)
+    return os.path.isfile(root)
+
+
+def _sample(source: str, catalog: Catalog) -> dict[int, list[Row]]:
+    parts, samples = catalog.parts_of[source], {}
+    for part in parts[:: -(-len(parts) // SAMPLED_PARTS)]:
+        table = catalog.store.read(catalog.store.parts[part], ["uri", "source", "path", "size", "content_hash"])
+        rows = table.filter(pc.field("source") == source).to_pylist()
+        samples[part] = rows[:: -(-len(rows) // SAMPLED_ROWS)]
+    return samples
+
+
+def _has_moved(row: Row, root: str) -> bool:
+    storage, uri = storage_for(root), f"{root}/{row['path']}"
+    with suppress(OSError):
+        is_there = row["uri"] != row["source"] and storage.stat(uri)[1] == row["size"]
+        if is_there and ((identity(root) and identity(root) == identity(row["source"])) or not file_exists(row["uri"])):
+            return bool(hashlib.sha256(storage.read(uri)).hexdigest() == row["content_hash"])
+    return False
+
+
+def _readdress(part: int, old: str, new: str, catalog: Catalog, writer: Writer) -> int:
+    """Where the folder was copied and encoded before the original went, the copy's row stays and inherits the label."""
+    rows = (
+        writer.read(part)
+        .select(["uri", "source", "path", "label", "origin"])
+        .filter(pc.field("source") == old)
+        .to_pylist()
+    )
+    uris = [f"{new}/{row['path']}" for row in rows]
+    inherited: dict[int, dict[str, Row]] = defaultdict(dict)
+    edits: dict[str, Row | None] = {}
+    for row, uri, found in zip(rows, uris, catalog.find(uris).tolist(), strict=True):
+        if found == ABSENT:
+            edits[row["uri"]] = {"uri": uri, "source": new}
+        elif not row["label"]:
+            edits[row["uri"]] = None
+        elif catalog.rows["label"][found] in (hash(""), hash(nfc(row["label"]))):
+            inherited[int(catalog.rows["part"][found])][uri] = {"label": row["label"], "origin": row["origin"]}
+            edits[row["uri"]] = None
+    for heir, labels in inherited.items():
+        writer.edit(heir, labels)
+    if edits:
+        writer.edit(part, edits)
+    return len(edits)

@@ -1,0 +1,95 @@
+"""Keeps each worker busy: a few threads for each take a job, see it through, and deliver the result."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from embedstore.encoding.backlog import Backlog, Job
+from embedstore.encoding.contents import Contents
+from embedstore.encoding.messages import Read, Worker, WorkerLost
+from embedstore.encoding.pace import Pace
+from embedstore.errors import EmbedstoreError
+from embedstore.formats.store.rows import Row
+
+LOSSES_IN_A_ROW = 5  # for each worker that is left
+
+
+@dataclass(frozen=True)
+class Done:
+    job: Job
+    read: Read
+    made: dict[int, Row | str]  # by position in `read.items`: its columns, or why it has none. The others are copies.
+    seconds: dict[str, float]
+
+
+class Dispatcher:
+    def __init__(self, backlog: Backlog, contents: Contents, deliver: Callable[[Done | Exception], None]) -> None:
+        self._backlog = backlog
+        self._contents = contents
+        self._deliver = deliver
+        self._lock = threading.Lock()
+        self._paces: dict[Worker, Pace] = {}
+        self._threads: dict[Worker, int] = defaultdict(int)
+        self._losses = self._most_workers = 0
+
+    def add(self, worker: Worker) -> None:
+        with self._lock:
+            self._paces[worker] = Pace()
+            self._most_workers = max(self._most_workers, len(self._paces))
+        if self._backlog.closed:
+            worker.close()
+        self._set_pace(worker, Pace())
+
+    def close(self) -> None:
+        self._backlog.close()
+        for worker in list(self._paces):
+            worker.close()
+
+    def _set_pace(self, worker: Worker, pace: Pace) -> None:
+        with self._lock:
+            if worker in self._paces:
+                self._paces[worker] = pace
+                for slot in range(self._threads[worker], pace.at_once):
+                    self._threads[worker] += 1
+                    threading.Thread(target=self._feed, args=[worker, slot], name="dispatch", daemon=True).start()
+
+    def _feed(self, worker: Worker, slot: int) -> None:
+        job = None
+        try:
+            while (pace := self._paces.get(worker)) and not self._backlog.closed:
+                if worker.is_ready() and (job := self._backlog.take(worker, pace.read)):
+                    self._deliver(self._work(worker, slot, job))
+                    job, self._losses = None, 0
+        except WorkerLost as loss:
+            self._lose(worker, job, loss)
+        except Exception as error:
+            self._deliver(error)
+
+    def _work(self, worker: Worker, slot: int, job: Job) -> Done:
+        read = worker.read(slot, job.stretch or job.items or [])
+        if job.stretch and job.items is None:
+            self._backlog.note_read(worker, job.stretch, has_ended=read.has_ended)
+        wanted = list(range(len(read.items))) if job.force else self._contents.claim(read.content_hashes)
+        made: dict[int, Row | str] = {}
+        seconds: dict[str, float] = defaultdict(float, read=read.seconds)
+        while len(made) < len(wanted):
+            positions = wanted[len(made) :][: self._paces.get(worker, Pace()).encode]
+            left = len(wanted) + self._backlog.images_left // max(1, len(self._paces))
+            encoded = worker.encode(slot, positions, left)
+            made |= zip(positions, encoded.columns(), strict=True)
+            for stage, spent in encoded.seconds.items():
+                seconds[stage] += spent
+        self._set_pace(worker, self._paces.get(worker, Pace()).after(read, len(made), seconds, worker.cores))
+        return Done(job, read, made, seconds)
+
+    def _lose(self, worker: Worker, job: Job | None, loss: WorkerLost) -> None:
+        with self._lock:
+            self._losses += self._paces.pop(worker, None) is not None
+        self._backlog.forget(worker)
+        worker.close()
+        if self._losses > LOSSES_IN_A_ROW * self._most_workers:
+            self._deliver(EmbedstoreError(f"Workers keep dying before they finish a batch: {loss}"))
+        elif job:
+            self._backlog.add_again([replace(job, force=True)])  # its contents may have been claimed
+            self._backlog.note_done()

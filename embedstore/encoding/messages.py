@@ -1,0 +1,86 @@
+"""What passes between the coordinator and a worker, in this process or on another machine. Never an image's bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from embedstore.formats.footer import Space
+from embedstore.formats.store.rows import Row
+from embedstore.sources.items import Failure, Item
+from embedstore.sources.source import Source
+from embedstore.vectors import Vectors
+
+LARGEST_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Settings:
+    space: Space
+    precision: str
+    fast: bool
+    compile: bool | None  # None: if the job is long enough
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some consecutive entries of a container's listing."""
+
+    source: Source
+    start: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Read:
+    """The images that now lie in one of the worker's slots, and those that could not be read."""
+
+    items: list[Item] = field(default_factory=list)
+    content_hashes: list[str] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    has_ended: bool = False  # the container has nothing after this stretch
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """For the images that were asked for, in order."""
+
+    vectors: Vectors
+    outcomes: list[tuple[int, int, str] | str]  # width, height and encoder, or why the image cannot be decoded
+    seconds: dict[str, float]  # by stage
+
+    def columns(self) -> list[Row | str]:
+        return [
+            each
+            if isinstance(each, str)
+            else {"embedding": vector, "width": each[0], "height": each[1], "encoder": each[2]}
+            for vector, each in zip(self.vectors, self.outcomes, strict=True)
+        ]
+
+
+class WorkerLost(Exception):
+    """The worker died, and what it had in hand must go to another."""
+
+
+class Worker(Protocol):
+    """A batch takes two calls, so that the coordinator can leave out the bytes that it has a vector for already.
+
+    Calls run side by side, each caller with a slot of its own, so that reading, decoding and the model overlap.
+    """
+
+    cores: int
+
+    def is_ready(self) -> bool:
+        """It is given no work until it is. The call may wait for a moment."""
+
+    def read(self, slot: int, what: Sequence[Item] | Stretch) -> Read: ...
+
+    def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:
+        """Of `Read.items`. `images_left` is a guess at this worker's share of the rest of the job."""
+
+    def close(self) -> None: ...
+
+
+def slots_for(cores: int) -> int:
+    """Enough for every core to decode one batch while others are read, queued and in the model."""
+    return min(cores + cores // 2 + 3, 128)

@@ -1,0 +1,166 @@
+"""Sets what the sources list against what the store holds, without reading any image that is unchanged."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from embedstore.encoding.catalog import REPEATED, Catalog, stamps
+from embedstore.files.locations import request_each, storage_for
+from embedstore.files.tables import in_chunks
+from embedstore.formats.store.hash_index import ABSENT, hashes
+from embedstore.formats.store.origins import REPLACES
+from embedstore.formats.store.rows import Row
+from embedstore.sources import containers
+from embedstore.sources.items import HEAD_BYTES, UNVERSIONED, Failure, Item, begins_as_image, named_as_image
+from embedstore.sources.labels import Labels
+from embedstore.sources.source import Listing, Source
+from embedstore.vectors import Indices
+
+AT_ONCE = 4096
+
+
+@dataclass
+class Plan:
+    """For one stretch of one source's listing."""
+
+    source: Source
+    listed: int = 0
+    unchanged: int = 0
+    relabelled: int = 0
+    to_encode: list[Item] = field(default_factory=list)
+    edits: list[tuple[int, str, Row]] = field(default_factory=list)  # part, uri, columns: no need to read the image
+    failures: list[Failure] = field(default_factory=list)
+    container_bytes: int | None = None  # the source is a container that a worker must read, to learn what it holds
+
+
+class Planner:
+    def __init__(self, catalog: Catalog, labels: Labels | None) -> None:
+        self._catalog = catalog
+        self._labels = labels
+        self._lock = threading.Lock()  # folders are planned on one thread, and containers' members on another
+
+    def plan(self, source: Source) -> Iterator[Plan]:
+        if listing := self._finished(source) if source.is_container else source.list():
+            yield from (self.compare(source, chunk) for chunk in in_chunks(listing, AT_ONCE))
+        else:
+            yield Plan(source, container_bytes=_size(source.root))
+
+    def compare(self, source: Source, entries: Sequence[Item | Failure]) -> Plan:
+        plan = Plan(source)
+        items = _checked(entries, plan.failures)
+        with self._lock:
+            if plan.failures:
+                # An image that cannot be looked at is not a deleted one, so it counts as listed and keeps its row.
+                is_first = self._catalog.claim([failure.uri for failure in plan.failures]) != REPEATED
+                plan.failures = [
+                    each for each, first in zip(plan.failures, is_first, strict=True) if first or each.hides_images
+                ]
+            rows = self._catalog.claim([item.uri for item in items])
+            items = self._labelled(items, rows != REPEATED)
+        if (rows >= 0).any():
+            self._compare_stored([items[n] for n in np.flatnonzero(rows >= 0).tolist()], rows[rows >= 0], plan)
+        new = [items[n] for n in np.flatnonzero(rows == ABSENT).tolist()]
+        new = new if source.is_container else sorted(_images(new))
+        plan.to_encode += new
+        plan.listed = len(new) + int((rows != ABSENT).sum())
+        return plan
+
+    def _labelled(self, items: list[Item], is_first: NDArray[np.bool_]) -> list[Item]:
+        """`--labels` goes before a source's own."""
+        if self._labels:
+            asked, origin = np.flatnonzero(is_first).tolist(), self._labels.origin.value
+            given = self._labels.match([items[n].uri for n in asked], [items[n].path for n in asked])
+            for n, label in zip(asked, given, strict=True):
+                if label:
+                    items[n] = tuple.__new__(
+                        Item, (*items[n][:5], label, origin, None)
+                    )  # a third of the time of _replace
+        return items
+
+    def _compare_stored(self, items: list[Item], rows: Indices, plan: Plan) -> None:
+        _, _, _, sizes, versions, labels, origins, _ = zip(*items, strict=True)
+        stored = self._catalog.rows[rows]
+        same = (stored["stamp"] == stamps(sizes, versions)) & ~stored["outdated"]
+        new_label = new_origin = np.zeros(len(items), bool)
+        if any(labels):
+            wanted, origin = hashes(label or "" for label in labels), np.array([each or 0 for each in origins])
+            may_replace = (wanted != hash("")) & (
+                (stored["label"] == hash("")) | (REPLACES[origin] >= stored["origin"])
+            )
+            new_label, new_origin = may_replace & (wanted != stored["label"]), may_replace & (origin > stored["origin"])
+        plan.unchanged, plan.relabelled = int(same.sum()), int((same & new_label).sum())
+
+        # Only the exceptions are handled one by one.
+        elsewhere = stored["source"] != self._catalog.code(plan.source.root)
+        for n in np.flatnonzero(~same | elsewhere | new_label | new_origin).tolist():
+            item = _rehomed(items[n], stored_source := self._catalog.sources[stored["source"][n]])
+            edit: Row = {} if item.source == stored_source else {"source": item.source, "path": item.path}
+            edit |= {"label": item.label, "origin": item.origin} if new_label[n] or new_origin[n] else {}
+            if not same[n]:
+                plan.to_encode.append(item)
+            elif edit:
+                plan.edits.append((int(stored["part"][n]), item.uri, edit))
+
+    def _finished(self, source: Source) -> Listing | None:
+        """A container's listing as the store has it, if that is complete and current."""
+        store, columns = self._catalog.store, ["uri", "source", "path", "size", "version"]
+        if not (parts := self._catalog.parts_of.get(source.root)):
+            return None
+        rows = pa.concat_tables(store.read(store.parts[part], [*columns, "encoder"]) for part in parts)
+        rows = rows.filter(pc.field("source") == source.root)
+        rows = rows.filter(~self._catalog.standard.outdated(rows))
+        if not (stamp := containers.finished_version(source.root, rows["version"].to_pylist())):
+            return None
+        items = map(Item, *(rows[column].to_pylist() for column in columns))
+        return (item for item in items if item.version.partition("/")[0] == stamp)
+
+
+def _size(uri: str) -> int:
+    with suppress(OSError):  # reading it makes the failure row
+        return storage_for(uri).stat(uri)[1]
+    return 0
+
+
+def _rehomed(item: Item, stored_source: str) -> Item:
+    """Naming a file, or a subfolder, of a stored folder leaves its rows with that folder."""
+    if item.source.startswith(f"{stored_source}/") and item.uri.startswith(item.source):
+        return item._replace(source=stored_source, path=item.uri[len(stored_source) + 1 :])
+    return item
+
+
+def _checked(entries: Sequence[Item | Failure], failures: list[Failure]) -> list[Item]:
+    """The items, with failures set aside, among them any name that Parquet's UTF-8 cannot hold."""
+    items = []
+    for entry in entries:
+        if not entry.uri.isascii() and (uri := _printable(entry.uri)) != entry.uri:
+            if named_as_image(uri):
+                failures.append(Failure(uri, _printable(entry.path), "its name is not UTF-8: rename it"))
+        elif isinstance(entry, Item):
+            items.append(entry)
+        else:
+            failures.append(entry)
+    return items
+
+
+def _printable(name: str) -> str:
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _images(items: list[Item]) -> list[Item]:
+    """Without the files that neither their name nor their first bytes show to be images."""
+
+    def is_other(uri: str) -> bool:
+        try:
+            return not begins_as_image(storage_for(uri).read(uri, HEAD_BYTES))
+        except OSError:
+            return True
+
+    doubtful = [item.uri for item in items if not named_as_image(item.uri) and item.version != UNVERSIONED]
+    others = {uri for uri, other in zip(doubtful, request_each(is_other, doubtful, doubtful), strict=True) if other}
+    return [item for item in items if item.uri not in others] if others else items

@@ -1,0 +1,1 @@
+"""Workers read, decode and encode batches of images. They never touch the store."""

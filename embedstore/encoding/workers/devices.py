@@ -1,0 +1,51 @@
+"""A worker for each device of this machine."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from embedstore.cores import usable_cores
+from embedstore.encoding.messages import Encoded, Read, Settings, Stretch, Worker
+from embedstore.encoding.workers.children import Child, ChildDied
+from embedstore.encoding.workers.local import LocalWorker
+from embedstore.errors import EmbedstoreError
+from embedstore.sources.items import Item
+
+
+def local_workers(settings: Settings, devices: str) -> list[Worker]:
+    """For `cuda:0,cuda:1`, or `all`, each gets a process and a share of the cores. A lone device needs no process."""
+    names = [name.strip() for name in devices.split(",")]
+    if names == ["all"]:
+        import torch
+
+        names = [f"cuda:{n}" for n in range(torch.cuda.device_count())] or ["auto"]
+    kind = LocalWorker if len(names) == 1 else ProcessWorker
+    return [kind(settings, name, math.ceil(usable_cores() / len(names))) for name in names]
+
+
+class ProcessWorker:
+    """A `LocalWorker` with a GIL and a CUDA context of its own."""
+
+    def __init__(self, settings: Settings, device: str, cores: int) -> None:
+        self.cores, self._device = cores, device
+        self._child = Child(LocalWorker, settings, device, cores)
+
+    def is_ready(self) -> bool:
+        return bool(self._call("is_ready"))
+
+    def read(self, slot: int, what: Sequence[Item] | Stretch) -> Read:
+        read: Read = self._call("read", slot, what)
+        return read
+
+    def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:
+        encoded: Encoded = self._call("encode", slot, positions, images_left)
+        return encoded
+
+    def close(self) -> None:
+        self._child.kill()
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            return self._child.call(method, *arguments)
+        except ChildDied as death:
+            raise EmbedstoreError(f"The worker of {self._device} {death}. Run the same command again.") from None

@@ -1,0 +1,133 @@
+"""A worker's loader processes, started as they are needed, and what happens when one dies."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from embedstore.encoding.messages import Read, Stretch, slots_for
+from embedstore.encoding.workers.children import Child, ChildDied
+from embedstore.encoding.workers.loader import Facts, Loader
+from embedstore.encoding.workers.slots import Slot, Span
+from embedstore.files.web import PROCESSES
+from embedstore.images.preprocess import Preprocess
+from embedstore.sources.items import Failure, Item
+from embedstore.sources.source import Source
+
+TIMEOUT = 120  # seconds to decode a batch, or to read eight files
+
+
+class Loaders:
+    def __init__(self, preprocess: Preprocess, *, exact: bool, cores: int) -> None:
+        self.slots = [Slot.create(preprocess) for _ in range(slots_for(cores))]
+        self._decoding = 0  # batches that are being decoded, or are waiting to be
+        self._arguments = preprocess, exact
+        self._cores = cores
+        self._readers, self._decoders = threading.Semaphore(cores), threading.Semaphore(cores)
+        self._lock = threading.Lock()
+        self._all: set[Child] = set()
+        self._idle: list[Child] = []
+        self._in_containers: dict[Source, Child] = {}  # each waits where its last stretch ended
+        self._closed = False
+
+    @property
+    def are_all_decoding(self) -> bool:
+        return self._decoding >= self._cores
+
+    def read_files(self, slot: Slot, items: Sequence[Item]) -> tuple[Read, list[Span]]:
+        with self._readers:
+            try:
+                return self._read_files(slot, slot.files_start, items)
+            except ChildDied:
+                pass
+            # One at a time now, to find the file at fault. There is none if the loader was killed from outside.
+            read, spans = Read(), list[Span]()
+            for item in items:
+                try:
+                    one, span = self._read_files(slot, sum(spans[-1]) if spans else slot.files_start, [item])
+                except ChildDied as death:
+                    one, span = Read(failures=[Failure(item.uri, item.path, str(death))]), []
+                read = Read(
+                    read.items + one.items, read.content_hashes + one.content_hashes, read.failures + one.failures
+                )
+                spans += span
+            return read, spans
+
+    def read_stretch(self, slot: Slot, stretch: Stretch, tries: int = 2) -> tuple[Read, list[Span]]:
+        source = stretch.source
+        with self._lock:
+            loader = self._in_containers.pop(source, None) or self._take()
+        try:
+            read, spans = loader.call("read_stretch", slot, stretch)
+        except ChildDied as death:
+            if tries > 1:
+                return self.read_stretch(slot, stretch, tries - 1)
+            failure = Failure(source.root, source.root.rpartition("/")[2], str(death), hides_images=True)
+            return Read(failures=[failure], has_ended=True), []
+        with self._lock:
+            if read.has_ended or self._in_containers.setdefault(source, loader) is not loader:
+                self._idle.append(loader)
+            if len(self._in_containers) > self._cores + 1:  # other workers have finished the oldest
+                self._idle.append(self._in_containers.pop(next(iter(self._in_containers))))
+        return read, spans
+
+    def decode(self, slot: Slot, spans: Sequence[Span]) -> tuple[list[Facts | str], float]:
+        """As `Loader.decode`, and the seconds that it took."""
+        with self._counted(), self._decoders:
+            started, outcomes = time.perf_counter(), []
+            try:
+                outcomes = self._call("decode", slot, 0, spans, timeout=TIMEOUT)
+            except ChildDied:
+                for span in spans:  # one at a time now, to find the image at fault
+                    try:
+                        row = sum(not isinstance(each, str) for each in outcomes)
+                        outcomes += self._call("decode", slot, row, [span], timeout=TIMEOUT)
+                    except ChildDied as death:
+                        outcomes.append(str(death))
+            return outcomes, time.perf_counter() - started
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for loader in self._all:
+                loader.kill()
+
+    def __del__(self) -> None:
+        """Not before, since a thread that has yet to hear of `close` may still use a slot."""
+        for slot in getattr(self, "slots", ()):
+            os.close(slot.descriptor)
+
+    def _read_files(self, slot: Slot, offset: int, items: Sequence[Item]) -> tuple[Read, list[Span]]:
+        read, spans = self._call("read_files", slot, offset, items, timeout=TIMEOUT * math.ceil(len(items) / 8))
+        return read, spans
+
+    def _call(self, method: str, *arguments: object, timeout: float) -> Any:
+        with self._lock:
+            loader = self._take()
+        answer = loader.call(method, *arguments, timeout=timeout)
+        with self._lock:
+            self._idle.append(loader)
+        return answer
+
+    def _take(self) -> Child:
+        if self._closed:
+            raise RuntimeError("The run has ended.")
+        if self._idle:
+            return self._idle.pop()
+        environment = {"OPENBLAS_NUM_THREADS": "1", PROCESSES: str(self._cores)}
+        descriptors = [slot.descriptor for slot in self.slots]
+        self._all.add(loader := Child(Loader, *self._arguments, descriptors=descriptors, environment=environment))
+        return loader
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        with self._lock:
+            self._decoding += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._decoding -= 1

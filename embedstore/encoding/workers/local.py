@@ -1,0 +1,104 @@
+"""The worker of one device, in this process."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from embedstore.encoding.messages import Encoded, Read, Settings, Stretch
+from embedstore.encoding.workers.decoders import CpuDecoder, Decoder
+from embedstore.encoding.workers.loaders import Loaders
+from embedstore.encoding.workers.slots import Span
+from embedstore.errors import EmbedstoreError
+from embedstore.formats.store.rows import encoder_name
+from embedstore.models.checkpoint import checkpoint_for
+from embedstore.sources.items import Item
+
+if TYPE_CHECKING:
+    from embedstore.models.image_encoder import ImageEncoder
+
+log = logging.getLogger(__name__)
+
+COMPILE_FROM = 600  # seconds of model time left. Compiling takes a minute or two, and saves perhaps a quarter.
+ACCELERATED = ("cuda",)  # the devices that compile, and that decode JPEGs
+
+
+class LocalWorker:
+    def __init__(self, settings: Settings, device: str, cores: int) -> None:
+        self.cores = cores
+        self._settings = settings
+        self._device = device
+        self._checkpoint = checkpoint_for(settings.space, None, holder="The store", growing=True)
+        if settings.fast and not self._checkpoint.family.OWN_LAYERS:
+            raise EmbedstoreError("--fast is for CLIP and SigLIP in transformers' layout. Run this model without it.")
+        self._loaders = Loaders(self._checkpoint.preprocess, exact=settings.precision == "float32", cores=cores)
+        self._decoder: Decoder = CpuDecoder(self._loaders)
+        self._spans: dict[int, list[Span]] = {}  # by slot
+        self._loading = threading.Lock()
+        self._encoder: ImageEncoder | None = None
+        self._model_seconds = 0.0  # for an image of the latest batch
+
+    def is_ready(self) -> bool:
+        return True
+
+    def read(self, slot: int, what: Sequence[Item] | Stretch) -> Read:
+        loaders, memory = self._loaders, self._loaders.slots[slot]
+        read, self._spans[slot] = (
+            loaders.read_stretch(memory, what) if isinstance(what, Stretch) else loaders.read_files(memory, what)
+        )
+        return read
+
+    def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:
+        memory, spans = self._loaders.slots[slot], [self._spans[slot][n] for n in positions]
+        decoded = self._decoder.decode(memory, spans)
+        seconds = {"decode": decoded.seconds, "model": 0.0}
+        vectors, engines = np.zeros((len(spans), self._checkpoint.dimension), np.float32), dict[int, str]()
+        for files, pixels in decoded.batches:
+            encoder = self._encoder or self._load(images_left, seconds)
+            long_enough = self._settings.compile is None and images_left * self._model_seconds > COMPILE_FROM
+            if encoder.engine.device.type in ACCELERATED and (self._settings.compile or long_enough):
+                encoder.compile(pixels)
+            embedded = encoder.embed(pixels)
+            vectors[files], engines = embedded.vectors, engines | dict(zip(files, embedded.engines, strict=True))
+            seconds["model"] += embedded.seconds
+        if self._encoder and engines:
+            self._tune(self._encoder, seconds, len(engines))
+        fast = self._settings.fast
+        outcomes = [
+            facts if isinstance(facts, str) else (facts[0], facts[1], encoder_name(engines[n], facts[2], fast=fast))
+            for n, facts in enumerate(decoded.outcomes)
+        ]
+        return Encoded(vectors, outcomes, seconds)
+
+    def close(self) -> None:
+        self._loaders.close()
+
+    def _load(self, images: int, seconds: dict[str, float]) -> "ImageEncoder":
+        """Not before an image needs it: a run that meets only copies and broken files never imports torch."""
+        with self._loading:
+            if self._encoder is None:
+                started, settings = time.perf_counter(), self._settings
+                from embedstore.models.image_encoder import ImageEncoder, engine_for
+
+                engine = engine_for(
+                    self._checkpoint, self._device, settings.precision, fast=settings.fast, images=images
+                )
+                if settings.compile and engine.device.type not in ACCELERATED:
+                    log.warning("--compile is for CUDA devices, and changes nothing on %s.", engine.device)
+                self._encoder = ImageEncoder(self._checkpoint, engine, fast=settings.fast, cores=self.cores)
+                if engine.device.type in ACCELERATED and settings.precision != "float32":
+                    from embedstore.encoding.workers.nvjpeg import SharedDecoder
+
+                    self._decoder = SharedDecoder(self._checkpoint.preprocess, self._encoder, self._loaders)
+                seconds["load"] = time.perf_counter() - started
+            return self._encoder
+
+    def _tune(self, encoder: "ImageEncoder", seconds: dict[str, float], images: int) -> None:
+        """A model on the CPU gets its share of the cores. With more, its threads would spin while loaders wait."""
+        if images >= 64 or encoder.engine.device.type == "cpu":  # a GPU's small batches say little of its speed
+            self._model_seconds = seconds["model"] / images
+        work = seconds["model"] * encoder.threads
+        encoder.threads = min(encoder.most_threads, max(1, round(self.cores * work / (work + seconds["decode"]))))

@@ -1,0 +1,1 @@
+"""Disks, buckets, locks, and the tables that users type."""

@@ -1,0 +1,132 @@
+"""Local and network file systems."""
+
+import glob
+import os
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from stat import S_ISDIR
+from typing import BinaryIO
+
+from embedstore.errors import EmbedstoreError, first_line
+from embedstore.files.storage import A, B, Entry, Lock, Unlisted, is_hidden
+
+TEMPORARY = ".embedstore-{}.tmp"  # a dot for pyarrow, which skips those; no .parquet for DuckDB, which does not
+
+
+class Disk:
+    def absolute(self, location: str) -> str:
+        # A file keeps its own name even if it is a link: Hugging Face's cache links train.parquet to a bare digest.
+        path = Path(location).expanduser()
+        return (path.resolve() if path.is_dir() else path.parent.resolve() / path.name).as_posix()
+
+    def exists(self, uri: str) -> bool:
+        try:
+            os.lstat(uri)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def is_folder(self, uri: str) -> bool:
+        return os.path.isdir(uri)
+
+    def stat(self, uri: str) -> Entry:
+        stat = os.stat(uri)
+        return uri, stat.st_size, str(stat.st_mtime_ns)
+
+    def glob(self, pattern: str) -> list[str]:
+        return sorted(glob.glob(os.path.expanduser(pattern), recursive=True))
+
+    def open(self, uri: str) -> BinaryIO:
+        return open(uri, "rb")
+
+    def read(self, uri: str, limit: int | None = None) -> bytes:
+        with open(uri, "rb") as file:
+            return file.read(limit)
+
+    def files_in(self, folder: str) -> list[Entry]:
+        if not os.path.isdir(folder):
+            return []
+        return [self.stat(f"{folder}/{name}") for name in sorted(os.listdir(folder)) if not is_hidden(name)]
+
+    def walk(self, root: str, wanted: Callable[[str], bool]) -> Iterator[Entry | Unlisted]:
+        pending, linked = [root], [Path(root)]
+        while pending:
+            subfolders: list[str] = []
+            try:
+                yield from _scan(folder := pending.pop(), wanted, subfolders)
+            except OSError as error:
+                yield Unlisted(folder, error)
+            pending += reversed([sub for sub in sorted(subfolders) if not os.path.islink(sub) or _follow(sub, linked)])
+
+    def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
+        return [request(argument) for argument in arguments]
+
+    @contextmanager
+    def writing(self, uri: str) -> Iterator[BinaryIO]:
+        target = Path(uri)
+        temporary = target.with_name(TEMPORARY.format(uuid.uuid4().hex))
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with temporary.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+            os.replace(temporary, target)
+        except OSError as error:
+            raise EmbedstoreError(f"Cannot write {uri}: {first_line(error)}. What was saved is intact.") from error
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+
+    def publish(self, uri: str, data: bytes | memoryview) -> None:
+        with self.writing(uri) as file:
+            file.write(data)
+
+    @contextmanager
+    def lock(self, root: str, folders: Sequence[str]) -> Iterator[Lock]:
+        """The kernel's lock, which ends with its process however that ends."""
+        import filelock
+
+        try:
+            held = filelock.FileLock(f"{root}/.lock", thread_local=False).acquire(blocking=False)
+        except filelock.Timeout:
+            raise EmbedstoreError(f"Another run is writing to {root}. Wait for it, or use another --out.") from None
+        except OSError as error:
+            raise EmbedstoreError(f"Cannot write in {root}: {first_line(error)}.") from error
+        with held:
+            for folder in folders:
+                for leftover in Path(folder).glob(TEMPORARY.format("*")):
+                    leftover.unlink()
+            yield self
+
+
+def _scan(folder: str, wanted: Callable[[str], bool], subfolders: list[str]) -> Iterator[Entry | Unlisted]:
+    """Through a descriptor, so that the kernel does not look up the whole path again for each file."""
+    prefix, descriptor = f"{folder.rstrip('/')}/", os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with os.scandir(descriptor) as entries:
+            for entry in entries:
+                name = entry.name
+                try:
+                    if entry.is_file():  # and not a pipe, which would block its reader for ever
+                        if wanted(name) and name[0] != ".":
+                            stat = entry.stat()
+                            yield prefix + name, stat.st_size, str(stat.st_mtime_ns)
+                    elif not is_hidden(name) and S_ISDIR(entry.stat().st_mode):
+                        subfolders.append(prefix + name)
+                except OSError as error:
+                    if wanted(name):
+                        yield Unlisted(prefix + name, error)
+    finally:
+        os.close(descriptor)
+
+
+def _follow(link: str, walked: list[Path]) -> bool:
+    """Whether a linked folder is new ground. One inside, or around, what is walked anyway would repeat or loop."""
+    target = Path(link).resolve()
+    if any(target.is_relative_to(other) or other.is_relative_to(target) for other in walked):
+        return False
+    walked.append(target)
+    return True

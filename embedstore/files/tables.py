@@ -1,0 +1,156 @@
+"""The lists and tables that users write: classes, labels, manifests, captions. Every cell is text."""
+
+import csv
+import io
+import json
+import unicodedata
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+import pyarrow as pa
+
+from embedstore.errors import EmbedstoreError, a_few, first_line
+from embedstore.files.locations import storage_for
+from embedstore.files.parquet import open_parquet
+from embedstore.files.spreadsheet import unmarked
+from embedstore.files.storage import A
+
+Column = tuple[str, ...]  # the names that a column goes by, the preferred one first
+
+TITLE_LINES = 20  # how far down the header may be
+
+
+def read_lines(uri: str) -> Iterator[str]:
+    """The lines that are not blank, stripped."""
+    return filter(None, map(str.strip, _raw_lines(uri)))
+
+
+def read_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] = ()) -> Iterator[list[str]]:
+    """The stripped cells of those columns, "" where there is none, for each row that has any."""
+    return read_table(uri, required, optional)[1]
+
+
+def read_table(
+    uri: str, required: Sequence[Column], optional: Sequence[Column] = ()
+) -> tuple[list[str], Iterator[list[str]]]:
+    """The name that each of those columns has in the file, in lower case, and then as `read_rows`."""
+    suffix = uri.lower().partition("?")[0].rpartition(".")[2] if "://" in uri else uri.lower().rpartition(".")[2]
+    reader = {"parquet": _parquet_rows, "pq": _parquet_rows, "jsonl": _json_rows, "ndjson": _json_rows}.get(
+        suffix, _csv_rows
+    )
+    rows = reader(uri, required, optional)
+    return [name.strip().lower() for name in next(rows)], (row for row in rows if any(row))
+
+
+def nfc(text: str) -> str:
+    """macOS writes é as two characters and keyboards as one. Names, labels and ids are compared in the second form."""
+    return unicodedata.normalize("NFC", text)
+
+
+def typed_path(cell: str) -> str:
+    """A path from a table, as the store would spell it."""
+    return cell.removeprefix("file://").replace("\\", "/").removeprefix("./")
+
+
+def in_chunks(rows: Iterator[A], size: int) -> Iterator[list[A]]:
+    while chunk := list(islice(rows, size)):
+        yield chunk
+
+
+def _raw_lines(uri: str) -> Iterator[str]:
+    try:
+        with io.TextIOWrapper(storage_for(uri).open(uri), encoding="utf-8-sig", newline="") as text:
+            yield from text
+    except UnicodeDecodeError:
+        raise EmbedstoreError(f"{uri} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
+    except OSError as error:
+        raise EmbedstoreError(f"Cannot read {uri}: {first_line(error)}.") from error
+
+
+def _positions(header: Sequence[str], columns: Sequence[Column]) -> list[int | None]:
+    names = [name.strip().lower() for name in header]
+    return [next((names.index(name) for name in map(str.lower, column) if name in names), None) for column in columns]
+
+
+def _no_header(uri: str, found: Sequence[str], required: Sequence[Column]) -> EmbedstoreError:
+    expected = " and ".join(f"{first} (or {', '.join(others)})" if others else first for first, *others in required)
+    return EmbedstoreError(f"{uri} has {a_few(found, 6) or 'nothing'} where a header with {expected} was expected.")
+
+
+def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) -> Iterator[list[str]]:
+    lines = _raw_lines(uri)
+    above, header, delimiter = _find_header(uri, lines, required)
+    positions = _positions(header, [*required, *optional])
+    yield ["" if n is None else header[n] for n in positions]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells[len(header) :])):
+                raise csv.Error(f"{len(cells)} cells under {len(header)} headings. Quote a value with {delimiter!r}")
+            if cells != header:  # as it is again where two files were joined
+                yield [unmarked(cells[n].strip()) if n is not None and n < len(cells) else "" for n in positions]
+    except csv.Error as error:
+        raise EmbedstoreError(f"{uri}, line {above + reader.line_num}: {error}.") from None
+
+
+def _find_header(uri: str, lines: Iterator[str], required: Sequence[Column]) -> tuple[int, list[str], str]:
+    """The first line that some delimiter splits into the required names: its number, its cells, that delimiter."""
+    passed = []
+    for line in islice(lines, TITLE_LINES):
+        passed.append(line.strip()[:80])
+        for delimiter in ",;\t|":
+            header = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            if None not in _positions(header, required):
+                return len(passed), header, delimiter
+    raise _no_header(uri, list(filter(None, passed))[:1], required)
+
+
+def _json_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) -> Iterator[list[str]]:
+    """JSON Lines. A row may leave a key out, so the header is the keys of the first few."""
+    records = _json_records(uri)
+    first = list(islice(records, 1000))
+    header = list(dict.fromkeys(key for record in first for key in record))
+    if None in _positions(header, required):
+        raise _no_header(uri, header, required)
+    yield (names := ["" if n is None else header[n] for n in _positions(header, [*required, *optional])])
+    for record in chain(first, records):
+        yield [_text(record.get(name)) for name in names]
+
+
+def _json_records(uri: str) -> Iterator[dict[str, object]]:
+    for number, line in enumerate(_raw_lines(uri), 1):
+        try:
+            if line.strip():
+                yield dict(json.loads(line, parse_float=str).items())
+        except (ValueError, AttributeError):
+            raise EmbedstoreError(f"{uri}, line {number}: expected one JSON object on each line.") from None
+
+
+def _texts(column: pa.Array) -> list[str]:
+    return list(map(_text, (column if pa.types.is_nested(column.type) else column.cast(pa.string())).to_pylist()))
+
+
+def _text(value: object) -> str:
+    """A list becomes JSON, which is how a CSV holds one."""
+    return (
+        ""
+        if value is None
+        else value.strip()
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False, default=str)
+    )
+
+
+def _parquet_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) -> Iterator[list[str]]:
+    try:
+        with open_parquet(uri) as file:
+            header = file.schema_arrow.names
+            if None in _positions(header, required):
+                raise _no_header(uri, header, required)
+            names = [None if n is None else header[n] for n in _positions(header, [*required, *optional])]
+            yield [name or "" for name in names]
+            for batch in file.iter_batches(columns=[name for name in names if name], use_threads=False):
+                columns = [_texts(batch[name]) if name else [""] * len(batch) for name in names]
+                yield from map(list, zip(*columns, strict=True))
+    except (OSError, pa.ArrowException) as error:
+        raise EmbedstoreError(f"Cannot read {uri}: {first_line(error)}") from error

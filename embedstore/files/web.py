@@ -1,0 +1,183 @@
+"""Files at http:// and https:// addresses, fetched politely."""
+
+import errno
+import io
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, BinaryIO
+
+import urllib3
+
+from embedstore.errors import EmbedstoreError, first_line
+from embedstore.files.storage import A, B, Entry, Lock
+
+REQUESTS = 128  # at once in this process, over all hosts
+HOST_CONNECTIONS = 64
+PROCESSES = "EMBEDSTORE_FETCHING_PROCESSES"  # a worker sets this for its loaders, which share that cap
+TIMEOUT = urllib3.Timeout(connect=10, read=15)
+DOWNLOAD_SECONDS = 60
+RETRY = urllib3.Retry(
+    total=None,
+    connect=1,
+    read=1,
+    other=0,
+    redirect=5,
+    status=4,
+    status_forcelist=(429, 500, 502, 503, 504),
+    backoff_factor=0.25,
+    retry_after_max=30,
+    raise_on_status=False,
+)
+READ_AHEAD = 1 << 20
+
+
+@contextmanager
+def _as_os_errors(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except urllib3.exceptions.HTTPError as error:
+        raise OSError(errno.EIO, first_line(getattr(error, "reason", None) or error), uri) from error
+
+
+class Web:
+    def __init__(self, scheme: str) -> None:
+        connections = max(1, HOST_CONNECTIONS // int(os.environ.get(PROCESSES, 1)))
+        # With `block`, a request waits for one of its host's connections. It keeps its place while it backs off.
+        self._pools = urllib3.PoolManager(REQUESTS, maxsize=connections, block=True, timeout=TIMEOUT)
+        self._threads = ThreadPoolExecutor(REQUESTS, scheme)
+
+    def absolute(self, location: str) -> str:
+        return location
+
+    def exists(self, uri: str) -> bool:
+        try:
+            return bool(self.stat(uri))
+        except FileNotFoundError:
+            return False
+
+    def is_folder(self, uri: str) -> bool:
+        return False
+
+    def stat(self, uri: str) -> Entry:
+        """By a GET whose body is not read, because a signed link refuses HEAD."""
+        _hang_up(response := self.get(uri))
+        return uri, int(response.headers.get("Content-Length", 0)), _version(response)
+
+    def glob(self, pattern: str) -> list[str]:
+        return [pattern]
+
+    def open(self, uri: str) -> BinaryIO:
+        return io.BufferedReader(_Download(self, uri), READ_AHEAD)
+
+    def read(self, uri: str, limit: int | None = None) -> bytes:
+        response = self.get(uri)
+        try:
+            with _as_os_errors(uri):
+                chunks, size = [], 0
+                deadline = time.monotonic() + DOWNLOAD_SECONDS
+                while (limit is None or size < limit) and (chunk := response.read1(READ_AHEAD)):
+                    if time.monotonic() > deadline:
+                        raise TimeoutError(errno.ETIMEDOUT, f"the download took over {DOWNLOAD_SECONDS} s", uri)
+                    chunks.append(chunk)
+                    size += len(chunk)
+                return b"".join(chunks)[:limit]
+        finally:
+            _hang_up(response)
+
+    def files_in(self, folder: str) -> list[Entry]:
+        return []
+
+    def walk(self, root: str, wanted: Callable[[str], bool]) -> Iterator[Entry]:
+        return iter(())
+
+    def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
+        return list(self._threads.map(request, arguments))
+
+    def writing(self, uri: str) -> AbstractContextManager[BinaryIO]:
+        raise EmbedstoreError(f"Cannot write to the web address {uri}. Use a local path or s3://.")
+
+    def lock(self, root: str, folders: Sequence[str]) -> AbstractContextManager[Lock]:
+        raise EmbedstoreError(f"Cannot write to the web address {root}. Use a local path or s3://.")
+
+    def get(self, uri: str, start: int = 0) -> urllib3.BaseHTTPResponse:
+        headers = {"User-Agent": "embedstore"} | ({"Range": f"bytes={start}-"} if start else {})
+        with _as_os_errors(uri):
+            response = self._pools.request("GET", uri, headers=headers, retries=RETRY, preload_content=False)
+        if response.status not in (200, 206):
+            _hang_up(response)
+            code = errno.ENOENT if response.status in (404, 410) else errno.EIO
+            raise OSError(code, f"HTTP {response.status} {response.reason}", uri)
+        return response
+
+
+def _version(response: urllib3.BaseHTTPResponse) -> str:
+    """Without a slash, which a container's version uses as a separator and a weak ETag begins with."""
+    version = response.headers.get("ETag") or response.headers.get("Last-Modified") or "unknown"
+    return version.removeprefix("W/").strip('"').replace("/", "_")
+
+
+def _hang_up(response: urllib3.BaseHTTPResponse) -> None:
+    """A connection whose answer was read to its end is back in the pool already, and stays open."""
+    response.close()
+    response.release_conn()
+
+
+class _Download(io.RawIOBase):
+    """One streamed answer. A long seek, or a dropped connection, asks for the rest with a Range header."""
+
+    def __init__(self, web: Web, uri: str) -> None:
+        self._web, self._uri = web, uri
+        self._response = web.get(uri)
+        self._version = _version(self._response)
+        self._size = int(self._response.headers.get("Content-Length", -1))
+        self._position = self._received = 0
+        self._has_ranges = True
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(errno.EINVAL, "the file is too short, or its server does not give its size", self._uri)
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if 0 <= self._size <= self._position:
+            return 0
+        ahead = self._position - self._received
+        if ahead < 0 or (ahead > 8 * READ_AHEAD and self._has_ranges):
+            self._ask_again()
+        try:
+            return self._receive(buffer)
+        except OSError:
+            self._ask_again()
+            return self._receive(buffer)
+
+    def close(self) -> None:
+        if hasattr(self, "_response"):
+            _hang_up(self._response)
+        super().close()
+
+    def _ask_again(self) -> None:
+        _hang_up(self._response)
+        self._response = self._web.get(self._uri, self._position)
+        if _version(self._response) != self._version:
+            raise OSError(errno.EIO, "it changed while it was being read", self._uri)
+        self._has_ranges = self._response.status == 206 or not self._position
+        self._received = self._position if self._has_ranges else 0
+
+    def _receive(self, buffer: Any) -> int:
+        with _as_os_errors(self._uri):
+            while skipped := self._response.read(min(self._position - self._received, READ_AHEAD)):
+                self._received += len(skipped)
+            data = self._response.read(len(buffer))
+        buffer[: len(data)] = data
+        self._position = self._received = self._position + len(data)
+        return len(data)

@@ -1,0 +1,1 @@
+"""What embedstore stores: the store, the index, predictions and tags."""

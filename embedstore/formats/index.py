@@ -1,0 +1,99 @@
+"""The INDEX folder. `classes.parquet` is the truth; `index.faiss` is made from it for other programs to search."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from embedstore.errors import EmbedstoreError
+from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.files.parquet import parse_parquet, serialise
+from embedstore.formats.footer import Space, read_footer, write_footer
+from embedstore.formats.store.reader import Store
+from embedstore.formats.store.rows import nfc_column
+from embedstore.vectors import Vectors, from_column, to_column
+
+
+@dataclass(frozen=True)
+class Index:
+    space: Space
+    ids: list[str]
+    names: list[str]
+    prototypes: Vectors  # [rows, dim]
+    bias: Vectors  # [rows]
+    background: NDArray[np.bool_]  # [rows]: not a class, but something that none of the classes is
+    templates: list[str]
+    temperature: float  # logit = score / temperature
+    min_probability: float = 0.0
+    # Content hashes of the images whose labels shaped the prototypes, and the temperature and threshold.
+    refined_on: frozenset[str] = frozenset()
+    calibrated_on: frozenset[str] = frozenset()
+    checksum: str = ""  # of the file that it was read from
+
+    @property
+    def class_ids(self) -> list[str]:
+        return [class_id for class_id, background in zip(self.ids, self.background, strict=True) if not background]
+
+
+def is_index(root: str) -> bool:
+    return storage_for(root).exists(f"{root}/classes.parquet")
+
+
+def read_index(location: Location, store: Store | None = None) -> Index:
+    """With a store, only if both are of one model."""
+    if not is_index(root := absolute(location)):
+        raise EmbedstoreError(f"{location} is not an index: it has no classes.parquet. Run build-prototypes first.")
+    data = storage_for(root).read(file := f"{root}/classes.parquet")
+    table = parse_parquet(data, file, fix="Build the index again.")
+    space, footer = read_footer(table.schema, "index", file)
+    if store:
+        store.space.require(space, ours=store.root, theirs=root, fix=f"Rebuild it with --store {store.root}.")
+    return Index(
+        space,
+        ids=nfc_column(table["id"]).to_pylist(),
+        names=table["name"].to_pylist(),
+        prototypes=from_column(table["prototype"]),
+        bias=table["bias"].to_numpy(),
+        background=table["background"].to_numpy(),
+        templates=json.loads(footer["templates"]),
+        temperature=float(footer["temperature"]),
+        min_probability=float(footer["min_probability"]),
+        refined_on=frozenset(footer["refined_on"].split()),
+        calibrated_on=frozenset(footer["calibrated_on"].split()),
+        checksum=hashlib.sha256(data).hexdigest(),
+    )
+
+
+def write_index(index: Index, location: Location) -> None:
+    import faiss
+
+    footer = write_footer(
+        "index",
+        index.space,
+        templates=json.dumps(index.templates),
+        temperature=str(index.temperature),
+        min_probability=str(index.min_probability),
+        refined_on=" ".join(sorted(index.refined_on)),
+        calibrated_on=" ".join(sorted(index.calibrated_on)),
+    )
+    columns = {
+        "id": pa.array(index.ids, pa.string()),
+        "name": pa.array(index.names, pa.string()),
+        "prototype": to_column(index.prototypes),
+        "bias": pa.array(index.bias, pa.float32()),
+        "background": pa.array(index.background, pa.bool_()),
+    }
+    flat = faiss.IndexFlatIP(index.space.dimension)
+    flat.add(index.prototypes)
+
+    root = absolute(location)
+    storage = storage_for(root)
+    # classes.parquet is published last, and is all that we read: a crash in between leaves the old index in force.
+    with storage.writing(f"{root}/classes.parquet") as truth:
+        truth.write(serialise(pa.table(columns, metadata=footer)))
+        truth.flush()
+        with storage.writing(f"{root}/index.faiss") as derived:
+            derived.write(faiss.serialize_index(flat).tobytes())

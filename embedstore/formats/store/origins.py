@@ -1,0 +1,37 @@
+"""Who set each label, which decides who may replace it.
+
+A store's columns are fixed, so the origins lie in each part's footer, a byte a row, and change together with it.
+"""
+
+import base64
+import zlib
+from enum import IntEnum
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+KEY = b"label_origins"
+
+
+class Origin(IntEnum):
+    CONTAINER = 0  # a tar's .cls, or a data set's own column
+    MANIFEST = 1
+    FOLDERS = 2  # --labels folders. Also any label of a part that does not say, which may be the user's.
+    FILE = 3  # --labels FILE
+    CORRECTION = 4  # `label` or `review`
+
+
+# By origin, the highest origin that it replaces.
+REPLACES = np.array([Origin.CONTAINER, Origin.FOLDERS, Origin.FILE, Origin.CORRECTION, Origin.CORRECTION])
+
+
+def read_origins(part: pa.Table) -> NDArray[np.int8]:
+    packed = part.schema.metadata.get(KEY)
+    origins = np.frombuffer(zlib.decompress(base64.b64decode(packed)) if packed else b"", np.int8)
+    return origins if len(origins) == len(part) else np.full(len(part), Origin.FOLDERS, np.int8)
+
+
+def origins_footer(origins: pa.ChunkedArray) -> dict[bytes, bytes]:
+    values = origins.fill_null(Origin.FOLDERS).to_numpy()
+    return {KEY: base64.b64encode(zlib.compress(values.tobytes()))} if (values != Origin.FOLDERS).any() else {}

@@ -1,0 +1,43 @@
+"""Serialising and syncing a file take as long as gathering the next, and need no GIL, so they get a thread."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import pyarrow as pa
+
+from embedstore.files.parquet import serialise
+from embedstore.files.storage import Lock
+
+IN_FLIGHT = 3
+
+
+class Publisher:
+    """Files appear in the order given, and none after one that failed: a crash leaves what it would without this."""
+
+    def __init__(self, lock: Lock) -> None:
+        self._lock = lock
+        self._thread = ThreadPoolExecutor(1, "publish")
+        self._writes: deque[Future[None]] = deque()
+        self._failure: BaseException | None = None
+
+    def publish(self, uri: str, table: pa.Table) -> None:
+        self.wait(leaving=IN_FLIGHT - 1)
+        self._writes.append(self._thread.submit(self._write, uri, table))
+
+    def wait(self, leaving: int = 0) -> None:
+        while len(self._writes) > leaving:
+            self._writes[0].result()
+            self._writes.popleft()
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.wait()
+
+    def _write(self, uri: str, table: pa.Table) -> None:
+        if not self._failure:
+            try:
+                self._lock.publish(uri, serialise(table))
+            except BaseException as error:
+                self._failure = error

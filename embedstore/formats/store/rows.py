@@ -1,0 +1,83 @@
+"""The store's columns, and its rows as Python sees them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from embedstore.files.tables import nfc
+from embedstore.formats.footer import Space, write_footer
+from embedstore.vectors import from_column, to_column
+
+Row = dict[str, Any]  # by column name, with `embedding` as a NumPy vector
+
+FAST = "/fast"  # how `encoder` ends for a vector made with --fast
+FROM_THE_BYTES = ("embedding", "width", "height", "encoder")  # the columns that a copy shares with its original
+
+FAILURES = pa.schema([("uri", pa.string()), ("path", pa.string()), ("error", pa.string())])
+
+
+def embeddings_schema(space: Space) -> pa.Schema:
+    return pa.schema(
+        [
+            ("uri", pa.string()),
+            ("source", pa.string()),
+            ("path", pa.string()),
+            ("label", pa.string()),
+            ("embedding", pa.list_(pa.float32(), space.dimension)),
+            ("size", pa.int64()),
+            ("version", pa.string()),
+            ("content_hash", pa.string()),
+            ("width", pa.int32()),
+            ("height", pa.int32()),
+            ("encoder", pa.string()),
+        ],
+        metadata=write_footer("store", space),
+    )
+
+
+def encoder_name(engine: str, decoder: str, *, fast: bool) -> str:
+    return f"{engine}/{decoder}{FAST * fast}"
+
+
+@dataclass(frozen=True)
+class Standard:
+    """Which stored vectors are good enough for a run."""
+
+    fast: bool = False  # those made with --fast are
+    refresh: bool = False  # those that the first release may have misread are not
+
+    @property
+    def columns(self) -> list[str]:
+        return ["encoder", "path"] if self.refresh else ["encoder"]
+
+    def outdated(self, rows: pa.Table) -> NDArray[np.bool_]:
+        outdated = pc.ends_with(rows["encoder"], FAST).to_numpy() & (not self.fast)
+        if self.refresh:
+            is_old = pc.match_substring_regex(rows["encoder"], "/pillow(-draft|-exact)?(/|$)").to_numpy()
+            outdated |= is_old & ~pc.match_substring_regex(rows["path"], r"(?i)\.jpe?g$").to_numpy()
+        return np.asarray(outdated, bool)
+
+
+def nfc_column(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pc.all(pc.string_is_ascii(texts), min_count=0).as_py():
+        return texts
+    return pa.chunked_array([[text and nfc(text) for text in texts.to_pylist()]], pa.string())
+
+
+def to_rows(table: pa.Table) -> list[Row]:
+    rows = table.drop_columns("embedding").to_pylist()
+    return [row | {"embedding": vector} for row, vector in zip(rows, from_column(table["embedding"]), strict=True)]
+
+
+def to_table(rows: Sequence[Row], schema: pa.Schema) -> pa.Table:
+    if not rows:
+        return schema.empty_table()
+    place = schema.get_field_index("embedding")
+    others = pa.Table.from_struct_array(pa.array(rows, pa.struct(schema.remove(place))))  # one pass, in C++
+    vectors = np.concatenate([row["embedding"] for row in rows]).reshape(len(rows), -1)
+    return others.add_column(place, schema.field(place), to_column(vectors)).replace_schema_metadata(schema.metadata)

@@ -1,0 +1,132 @@
+"""The only code that changes a store.
+
+Every change is one whole part replacing itself, so a crash between any two leaves a store that keeps every promise.
+That is why a row never moves: it would take two files changing together. Rows are only ever added to the last part,
+which on S3 also makes two coordinators collide there instead of both adding the same image.
+"""
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedstore.files.locations import storage_for
+from embedstore.files.parquet import parse_parquet
+from embedstore.files.storage import Lock
+from embedstore.formats.footer import Space, write_footer
+from embedstore.formats.store.origins import REPLACES, origins_footer, read_origins
+from embedstore.formats.store.publisher import Publisher
+from embedstore.formats.store.reader import Store, parquet_files
+from embedstore.formats.store.rows import FAILURES, Row, embeddings_schema, to_rows, to_table
+
+PART_ROWS = 16_384  # 50 MB at 768 dimensions: quick to rewrite, and 6,000 files for 100M images
+
+Edits = Mapping[str, Row | None]  # uri -> the columns that change, or None to remove the row
+
+
+@contextmanager
+def lock_store(root: str) -> Iterator[Lock]:
+    with storage_for(root).lock(root, [f"{root}/embeddings", f"{root}/failures"]) as lock:
+        yield lock
+
+
+class Writer:
+    def __init__(self, root: str, space: Space, lock: Lock, *, check: bool = True) -> None:
+        """Creates the store if there is none. Its changes are all on disk once its `with` block is left."""
+        self.root = root
+        self.space = space
+        self.schema = embeddings_schema(space).append(pa.field("origin", pa.int8()))  # which goes into the footer
+        self._lock = lock
+        self._publisher = Publisher(lock)
+        self._last: pa.Table | None = None
+        self.parts = parquet_files(f"{root}/embeddings")
+        if self.parts and check:  # another run may have created the store since the caller looked
+            Store.open(root).space.require(space, ours=root, theirs="the model given", fix="Use a new store.")
+        if (failures := f"{root}/failures/failures.parquet") not in parquet_files(f"{root}/failures"):
+            self.write_failures(failures, FAILURES.empty_table())
+        if not self.parts:
+            self._start_part(self.schema.empty_table())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._publisher.close()
+
+    def wait(self) -> None:
+        """Until every change so far is on disk."""
+        self._publisher.wait()
+
+    @property
+    def store(self) -> Store:
+        self.wait()
+        return Store(self.root, self.space, tuple(self.parts))
+
+    @property
+    def room(self) -> int:
+        """The number of rows that would complete a part."""
+        return PART_ROWS - len(self.read(len(self.parts) - 1)) % PART_ROWS
+
+    def read(self, part: int) -> pa.Table:
+        is_last = part == len(self.parts) - 1
+        if is_last and self._last is not None:
+            return self._last
+        self._publisher.wait()
+        file = self.parts[part]
+        table = parse_parquet(self._lock.read(file), file, fix=f"Run: embedstore verify {self.root}")
+        table = table.append_column("origin", [read_origins(table)])
+        self._last = table if is_last else self._last
+        return table
+
+    def append(self, rows: pa.Table) -> list[int]:
+        """Top up the last part, then start new ones. Returns the part that each row went to."""
+        placed = []
+        while len(rows):
+            last, room = self.read(len(self.parts) - 1), self.room
+            taken, rows = rows.slice(0, room), rows.slice(room)
+            if len(last) < PART_ROWS:
+                self.replace(len(self.parts) - 1, pa.concat_tables([last, taken]))
+            else:
+                self._start_part(taken)
+            placed += [len(self.parts) - 1] * len(taken)
+        return placed
+
+    def edit(self, part: int, edits: Edits) -> None:
+        """The rows keep their order. A label is replaced only by one whose origin may replace it."""
+        table = self.read(part)
+        named = pc.is_in(table["uri"], pa.array(list(edits), pa.string())).to_numpy()
+        kept, order = [], np.flatnonzero(~named).tolist()
+        for n, row in zip(np.flatnonzero(named).tolist(), to_rows(table.filter(named)), strict=True):
+            if (edit := edits[row["uri"]]) is not None:
+                keeps_label = not edit.get("label") or (row["label"] and REPLACES[edit["origin"]] < row["origin"])
+                kept.append(row | edit | ({"label": row["label"], "origin": row["origin"]} if keeps_label else {}))
+                order.append(n)
+        self.replace(
+            part, pa.concat_tables([table.filter(~named), to_table(kept, self.schema)]).take(np.argsort(order))
+        )
+
+    def replace(self, part: int, table: pa.Table) -> None:
+        footer = self.schema.metadata | origins_footer(table["origin"])
+        self._publisher.publish(self.parts[part], table.drop_columns("origin").replace_schema_metadata(footer))
+        if part == len(self.parts) - 1:
+            self._last = table
+
+    def drop(self, part: int) -> None:
+        """Empty a part, which need not be readable, keeping a copy of its bytes outside the store's two folders."""
+        name = self.parts[part].rpartition("/")[2]
+        with storage_for(self.root).writing(f"{self.root}/dropped/{name}.{time.time_ns()}") as copy:
+            copy.write(self._lock.read(self.parts[part]))
+        self.replace(part, self.schema.empty_table())
+
+    def write_failures(self, file: str, rows: pa.Table) -> None:
+        self._publisher.publish(file, rows.replace_schema_metadata(write_footer("failures", self.space)))
+
+    def _start_part(self, table: pa.Table) -> None:
+        numbers = [int(match[1]) for part in self.parts if (match := re.search(r"/part-(\d+)\.parquet$", part))]
+        self.parts.append(f"{self.root}/embeddings/part-{max(numbers, default=-1) + 1:06}.parquet")
+        self.replace(len(self.parts) - 1, table)

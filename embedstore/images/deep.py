@@ -1,0 +1,73 @@
+"""Pictures with more than 8 bits a channel, as microscopes, scanners and satellites make them, scaled to 8."""
+
+import io
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+NO_DATA = (-999, -9999, -32767, -32768, -99999)  # the usual marks, for a file that does not name its own
+GDAL_NODATA, ORIENTATION = 42113, 274  # TIFF tags
+OUTLIERS = 0.001  # the share of values that may be clipped at each end, so that a hot pixel does not set the scale
+LEAST_CONTRAST = 1 / 8
+
+
+def read_tiff(data: bytes, max_pixels: int) -> tuple[Image.Image, int]:
+    """The first page in 8 bits, and its orientation. Of more than three bands, the first three are used."""
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        page = file.pages.first
+        if page.imagewidth * page.imagelength > max_pixels or page.size > 4 * max_pixels:
+            raise Image.DecompressionBombError
+        planes = page.asarray(squeeze=False)[:, 0]  # [separate bands, height, width, interleaved bands]
+        bands = np.moveaxis(planes, 0, -1).reshape(*planes.shape[1:3], -1)
+        no_data = None
+        with suppress(TypeError, ValueError):
+            no_data = float(page.tags.valueof(GDAL_NODATA))
+        has_alpha = bands.shape[2] in (2, 4) and any(page.extrasamples)
+        image = to_8_bits(bands, has_alpha=has_alpha, no_data=no_data, inverted=page.photometric == 0)
+        return image, int(page.tags.valueof(ORIENTATION, 1))
+
+
+def read_png(data: bytes) -> Image.Image:
+    """Pillow keeps only the high byte of a 16-bit colour."""
+    import imagecodecs
+
+    bands = np.atleast_3d(imagecodecs.png_decode(data))
+    return to_8_bits(bands, has_alpha=bands.shape[2] in (2, 4))
+
+
+def to_8_bits(
+    bands: NDArray[Any], *, has_alpha: bool = False, no_data: float | None = None, inverted: bool = False
+) -> Image.Image:
+    """[height, width, bands] of any number type -> L or RGB, with alpha if it has one."""
+    bands = np.atleast_3d(bands)
+    values = bands[..., : 3 if bands.shape[2] >= 3 else 1].astype(np.float32)
+    missing = ~(np.abs(values) < 1e30) | np.isin(values, np.array(NO_DATA if no_data is None else no_data, np.float32))
+    known = values[~missing] if not missing.all() else np.zeros(1, np.float32)
+    sample = known[:: 3 * (len(known) >> 22) + 1]
+    low, middle, high = np.quantile(sample, (OUTLIERS, 0.5, 1 - OUTLIERS), method="nearest").tolist()
+    values[missing] = middle
+    black, white = _range(low, high, bands.dtype)
+    if (black, white) == (0, 65535) and values.shape[2] == 3:
+        levels = values // 256  # as Pillow does
+    else:
+        levels = np.rint((values - black) * (255 / (white - black))).clip(0, 255)
+    image = Image.fromarray(
+        np.squeeze(255 - levels if inverted else levels, axis=2 if levels.shape[2] == 1 else ()).astype(np.uint8)
+    )
+    if has_alpha:
+        alpha = np.nan_to_num(bands[..., -1].astype(np.float32))
+        image.putalpha(Image.fromarray(np.rint(alpha.clip(min=0) * (255 / max(alpha.max(), 1))).astype(np.uint8)))
+    return image
+
+
+def _range(low: float, high: float, dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The values that become black and white."""
+    bits = max(8, int(max(high, 0)).bit_length())
+    white = max(1.0, high) if dtype.kind == "f" else 2.0**bits - 1 if bits <= 14 else max(65535.0, high)
+    black = min(0.0, low)
+    return (low, high) if 0 < high - low < LEAST_CONTRAST * (white - black) else (black, white)

@@ -1,1 +1,0 @@
-"""What can be learnt from stored vectors, in NumPy alone."""

@@ -1,0 +1,67 @@
+"""Both towers of an open_clip checkpoint, run by open_clip itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import open_clip
+from torch import Tensor
+
+from embedstore.errors import EmbedstoreError, first_line
+from embedstore.models.engine import Engine
+from embedstore.models.family import Checkpoint, require_tokenizer
+from embedstore.models.networks.text import quiet_transformers
+from embedstore.models.networks.vision import Normalise
+
+STAND_IN = {"layers": 1, "width": 8, "heads": 1, "vocab_size": 8}  # for a text tower that is not wanted
+
+
+def _load(checkpoint: Checkpoint, *, with_text: bool) -> Any:
+    name = f"local-dir:{checkpoint.folder}"
+    try:
+        if with_text or not checkpoint.settings["text_cfg"].get("hf_model_name"):
+            with quiet_transformers():
+                return open_clip.create_model(name, require_pretrained=True).eval()
+        # To build such a text tower, open_clip would ask the hub for its config.
+        model = open_clip.create_model(name, load_weights=False, text_cfg=STAND_IN)
+        weights = open_clip.factory.load_state_dict(str(checkpoint.weights[0]))
+        model.visual.load_state_dict({key: weights[f"visual.{key}"] for key in model.visual.state_dict()})
+        return model.eval()
+    except Exception as error:  # open_clip's, timm's, transformers' or the hub's
+        raise EmbedstoreError(f"open_clip cannot load {checkpoint.space.model}: {first_line(error)}") from error
+
+
+class OpenClipVision:
+    def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
+        self._engine = engine
+        self._normalise = Normalise(checkpoint.preprocess, engine.device)
+        self._visual = _load(checkpoint, with_text=False).visual.to(engine.device)
+
+    def __call__(self, pixels: Tensor, fast: bool = False) -> Tensor:
+        with self._engine.autocast():
+            output = self._visual(self._normalise(pixels).permute(0, 3, 1, 2))
+        pooled: Tensor = output[0] if isinstance(output, tuple) else output  # CoCa also returns its tokens
+        return pooled
+
+
+class OpenClipText:
+    def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
+        if checkpoint.settings["text_cfg"].get("hf_tokenizer_name"):
+            require_tokenizer(checkpoint.folder)
+        self._engine = engine
+        self._model = _load(checkpoint, with_text=True)
+        del self._model.visual
+        self._model.to(engine.device)
+        with quiet_transformers():
+            self._tokenizer = open_clip.get_tokenizer(f"local-dir:{checkpoint.folder}")
+        self.length = self._tokenizer.context_length
+        self.temperature = float(self._model.logit_scale.detach().neg().exp())
+
+    def too_long(self, prompts: Sequence[str]) -> list[bool]:
+        """A prompt that was cut reads differently once it is given room for one more token."""
+        roomier = self._tokenizer(list(prompts), context_length=self.length + 1)
+        return list((self._tokenizer(list(prompts)) != roomier[:, :-1]).any(1).tolist())
+
+    def __call__(self, prompts: Sequence[str]) -> Tensor:
+        with self._engine.autocast():
+            vectors: Tensor = self._model.encode_text(self._tokenizer(list(prompts)).to(self._engine.device))
+        return vectors

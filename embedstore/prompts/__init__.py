@@ -1,0 +1,1 @@
+"""From class names and templates to prototypes."""

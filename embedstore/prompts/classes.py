@@ -1,0 +1,103 @@
+"""The classes to choose among: an id, which labels are matched with, and the names that the model is shown."""
+
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from embedstore.errors import EmbedstoreError, a_few
+from embedstore.files.locations import Location, absolute
+from embedstore.files.tables import nfc, read_lines, read_rows
+from embedstore.formats.store.reader import Store
+from embedstore.methods.sample import labels_in
+from embedstore.prompts.imagenet import wordnet_names
+from embedstore.sources.labels import Labels
+
+log = logging.getLogger(__name__)
+
+MOST_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class Class:
+    id: str
+    names: tuple[str, ...]
+
+
+def gather_classes(
+    file: Location | None, given: Sequence[str], store: Store | None, labels: Labels | None = None
+) -> list[Class]:
+    """Those of the file and those given; with neither, the labels of the store's images."""
+    classes = [*islice(_read(absolute(file)) if file else [], MOST_CLASSES + 1), *map(_from_names, given)]
+    if file and not classes:
+        raise EmbedstoreError(f"{file} lists no class.")
+    if not classes and store:
+        classes = [Class(label, (_folder_words(label),)) for label in labels_in(store, labels)[: MOST_CLASSES + 1]]
+    if len(classes) > MOST_CLASSES:
+        raise EmbedstoreError(f"There are over {MOST_CLASSES:,} classes, which is the limit. Give a shorter list.")
+    if not classes:
+        found = f"{store.root} has no labels to take classes from" if store else "No class is given"
+        raise EmbedstoreError(f"{found}. Name them with --classes FILE.")
+    _check(classes)
+    return classes
+
+
+def backgrounds(given: Sequence[str], classes: Sequence[Class]) -> list[Class]:
+    """Things that are none of the classes. They are named, and put into templates, just as classes are."""
+    found = [_from_names(text) for text in dict.fromkeys(given)]
+    if both := {each.id for each in found} & {each.id for each in classes}:
+        raise EmbedstoreError(f"Both a class and a background: {a_few(sorted(both))}.")
+    return found
+
+
+def words(name: str) -> str:
+    """`AnnualCrop`, `golf_ball`, `017.Cardinal` or `n01440764` as one would say it. Other names are left alone."""
+    if re.fullmatch(r"n\d{8}", name):
+        return wordnet_names().get(name, name)
+    if " " in name:
+        return name
+    spoken = re.sub(r"^(n\d{8}[-_]|\d+\.)(?=[^\W\d])", "", name)
+    spoken = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", spoken).replace("_", " ")
+    return " ".join(spoken.lower().split()) if spoken != name and spoken.strip() else name
+
+
+def _folder_words(label: str) -> str:
+    return " ".join(words(folder) for folder in label.split("/")).lower()
+
+
+def _split(names: str) -> list[str]:
+    return [name for name in map(str.strip, nfc(names).split("|")) if name]
+
+
+def _from_names(text: str) -> Class:
+    if not (names := _split(text)):
+        raise EmbedstoreError(f"The class {text!r} has no name.")
+    return Class(names[0], tuple(map(words, names)))
+
+
+def _read(file: str) -> Iterator[Class]:
+    if file.lower().endswith(".txt"):
+        lines = list(islice(read_lines(file), MOST_CLASSES + 2))
+        if not (lines and re.fullmatch(r"id\s*[,;\t]\s*name", lines[0], re.IGNORECASE)):  # a table after all
+            yield from map(_from_names, lines)
+            return
+    for class_id, names in read_rows(file, [("id",), ("name",)]):
+        if not class_id or not _split(names):
+            raise EmbedstoreError(f"{file} has a row with the id {class_id!r} and the name {names!r}. It needs both.")
+        yield Class(nfc(class_id), tuple(_split(names)))
+
+
+def _check(classes: Sequence[Class]) -> None:
+    if repeated := [class_id for class_id, rows in Counter(each.id for each in classes).items() if rows > 1]:
+        raise EmbedstoreError(f"Listed twice: {a_few(repeated)}. Give a class one row, with its names joined by |.")
+    owners = defaultdict(list)
+    for each in classes:
+        for name in {name.casefold() for name in each.names}:
+            owners[name].append(each.id)
+    for name, ids in owners.items():
+        if len(ids) > 1:
+            log.warning("The classes %s share the name %r, so the model cannot tell them apart.", a_few(ids), name)
+    if numbers := [each.id for each in classes if all(re.fullmatch(r"n?\d+", name) for name in each.names)]:
+        log.warning("The model is shown only a number for %s. A table of id and name can name them.", a_few(numbers))

@@ -1,0 +1,90 @@
+"""Which row of a user's table names which image."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedstore.errors import EmbedstoreError, a_few
+from embedstore.files.tables import nfc, typed_path
+from embedstore.formats.store.hash_index import ABSENT, HashIndex, hashes
+from embedstore.sources.columns import ADDRESSES
+from embedstore.vectors import Indices
+
+log = logging.getLogger(__name__)
+
+Spelling = Callable[[str, str], str]  # an image's uri and path -> a name that a table may give it
+
+
+def spelled(cell: str) -> str:
+    return nfc(typed_path(cell))
+
+
+class Names:
+    """The names stay in Arrow and are found by their hashes, which takes about 60 bytes a row."""
+
+    def __init__(self, names: pa.ChunkedArray, file: str, column: str) -> None:
+        """`names` are `spelled`. `column` is the heading that they stood under."""
+        self.names = names.cast(pa.large_string()).combine_chunks()
+        self._file = file
+        keys = np.concatenate([hashes(chunk.to_pylist()) for chunk in names.chunks])
+        self._index = HashIndex(keys, np.arange(len(keys)))
+        self.firsts = self._index.first(keys)  # for each row, the first row with its name
+        self._exact, self._loose = _spellings(nfc(f"{file.rpartition('/')[0]}/"), column)
+        self._matches = np.zeros(len(keys), np.int32)
+        self._loosely_matched: list[tuple[Indices, pa.Array]] = []  # rows, and the uris that they named
+
+    def match(self, uris: Sequence[str], paths: Sequence[str]) -> Indices:
+        """For each image the first row that names it, or ABSENT. Each image is to be asked about once."""
+        rows, images = (
+            np.full(len(uris), ABSENT),
+            [(nfc(uri), nfc(path)) for uri, path in zip(uris, paths, strict=True)],
+        )
+        for spelling in (*self._exact, *self._loose):
+            asking = np.flatnonzero(rows == ABSENT)
+            names = [spelling(*images[n]) for n in asking.tolist()]
+            found = self._index.first(hashes(names))
+            confirmed = pc.equal(self.names.take(found.clip(min=0)), pa.array(names, pa.large_string()))
+            hits = (found != ABSENT) & confirmed.to_numpy(zero_copy_only=False)
+            rows[asking[hits]] = found[hits]
+            np.add.at(self._matches, found[hits], 1)
+            if spelling in self._loose and hits.any():
+                self._note_loose(found[hits], pa.array([uris[n] for n in asking[hits].tolist()]))
+        return rows
+
+    def report(self) -> None:
+        """Warn of the rows that named no image, or several."""
+        if len(unmatched := np.flatnonzero(self._matches[self.firsts] == 0)):
+            message = "%d of the rows of %s match no image, such as %s. Paths are relative to the source folder."
+            log.warning(message, len(unmatched), self._file, a_few(self.names.take(unmatched[:3]).to_pylist()))
+        if len(shared := np.flatnonzero(self._matches > 1)):
+            message = "%d of the paths in %s are in several sources and label each, such as %s. A uri names just one."
+            log.warning(message, len(shared), self._file, a_few(self.names.take(shared[:3]).to_pylist()))
+
+    def _note_loose(self, rows: Indices, uris: pa.Array) -> None:
+        self._loosely_matched.append((rows, uris))
+        for row in rows[self._matches[rows] > 1].tolist():
+            named = [uri for each, theirs in self._loosely_matched for uri in theirs.filter(each == row).to_pylist()]
+            if len(named) > 1:
+                raise EmbedstoreError(
+                    f"{self._file} names {self.names[row]}, which could be {named[0]} or {named[1]}. "
+                    "Write the whole path, with its suffix."
+                )
+
+
+def _spellings(folder: str, column: str) -> tuple[list[Spelling], list[Spelling]]:
+    """In order of preference: those that are meant for one image, and those that could fit two."""
+
+    # A name may also start at the table's own folder, as Hugging Face's file_name always does.
+    below: list[Spelling] = [lambda _, path: path, lambda uri, _: uri.removeprefix(folder)]
+    loose: list[Spelling] = [lambda _, path: _without_suffix(path)]
+    if column not in ADDRESSES:
+        loose += [lambda _, path: path.rpartition("/")[2], lambda _, path: _without_suffix(path.rpartition("/")[2])]
+    return [lambda uri, _: uri, *(reversed(below) if column == "file_name" else below)], loose
+
+
+def _without_suffix(path: str) -> str:
+    stem, _, suffix = path.rpartition(".")
+    return path if "/" in suffix else stem

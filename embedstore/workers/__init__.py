@@ -1,1 +1,0 @@
-"""Workers turn batches of images into vectors. They never touch the store."""

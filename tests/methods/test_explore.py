@@ -1,0 +1,66 @@
+"""search and duplicates against comparing everything with everything."""
+
+import numpy as np
+import pytest
+from scipy.sparse.csgraph import connected_components
+from support import column, make_store, prototypes, put, unit, vectors
+
+from embedstore import EmbedstoreError, build_prototypes, duplicates, search
+from embedstore.methods import near_copies
+
+
+def test_search_is_exact_across_parts(small_parts, photos, encode, store, tmp_path):
+    for seed in range(10, 25):
+        put(photos / f"{seed}.jpg", seed)
+    encode(photos)
+    build_prototypes(store=store, class_names=["a red bicycle"], templates="bare", out=tmp_path / "index")
+    scores = vectors(store) @ prototypes(tmp_path / "index")[0]
+    found = search(store, "a red bicycle", top_k=6)
+    assert found["path"].to_pylist() == [column(store, "path")[n] for n in np.argsort(-scores)[:6]]
+    np.testing.assert_allclose(found["score"], np.sort(scores)[::-1][:6], atol=1e-5)
+
+    by_image = search(store, image=put(tmp_path / "query.jpg", 1), top_k=100).to_pylist()
+    assert (len(by_image), by_image[0]["path"], by_image[0]["score"]) == (
+        18,
+        "birds/owl.jpg",
+        pytest.approx(1, abs=1e-3),
+    )
+    for mistake in ({}, {"text": "owl", "image": "x.jpg"}, {"image": put(tmp_path / "bad.jpg", "rot")}):
+        with pytest.raises(EmbedstoreError):
+            search(store, **mistake)
+
+
+def groups(table):
+    found = {}
+    for row in table.to_pylist():
+        found.setdefault((row["group"], row["kind"], row["crosses_sources"]), []).append(row["path"])
+    return found
+
+
+def test_exact_copies_and_the_leak_between_two_sources(photos, encode, store, tmp_path):
+    put(photos / "birds/hen-again.jpg", 0)
+    encode(photos, put(tmp_path / "test/leak.jpg", 2).parent)
+    assert groups(duplicates(store, threshold=1)) == {
+        (1, "exact", True): ["foxes/fox.jpg", "leak.jpg"],
+        (2, "exact", False): ["birds/hen-again.jpg", "birds/hen.jpg"],
+    }
+
+
+@pytest.mark.parametrize("exact_up_to", [10**6, 100], ids=["all pairs", "cells"])
+def test_near_copies_are_those_that_all_pairs_give(exact_up_to, store, monkeypatch):
+    monkeypatch.setattr(near_copies, "EXACT_UP_TO", exact_up_to)
+    monkeypatch.setattr(near_copies, "BLOCK", 128)
+    random = np.random.default_rng(0)
+    originals = unit(random.normal(size=(1500, 48)))
+    copies = originals[[*range(100), *range(20), *[999] * 200]]  # pairs, triples and a crowd
+    matrix = unit(np.concatenate([originals, copies + random.normal(0, 0.01, copies.shape)]))
+    found = groups(duplicates(make_store(store, matrix)))
+
+    components = connected_components(matrix @ matrix.T >= 0.97)[1]
+    expected = [[f"{n:06}.jpg" for n in np.flatnonzero(components == each)] for each in set(components)]
+    assert sorted(found.values()) == sorted(paths for paths in expected if len(paths) > 1)
+    assert {key[1:] for key in found} == {("near", False)}
+
+
+def test_a_store_without_copies_has_no_groups(store):
+    assert len(duplicates(make_store(store, np.eye(4, dtype=np.float32)))) == 0

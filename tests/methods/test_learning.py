@@ -1,0 +1,176 @@
+"""refine, calibrate and "not sure", on made-up clusters whose text prototypes point somewhat amiss."""
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from scipy.special import softmax
+from scipy.stats import binomtest
+from support import make_index, make_store, prototypes, put, unit
+
+from embedstore import EmbedstoreError, build_prototypes, calibrate, classify, compare_templates, evaluate, info, refine
+from embedstore.methods.calibration import RISK, assured_precision, fit_temperature
+
+
+class World:
+    def __init__(self, root, sizes, *, spread=0.15, amiss=0.3, seed=0):
+        random, self.root = np.random.default_rng(seed), root
+        centres = unit(random.normal(size=(len(sizes), 32)))
+        self.classes = np.repeat(np.arange(len(sizes)), sizes)
+        self.vectors = unit(centres[self.classes] + random.normal(0, spread, (len(self.classes), 32)))
+        self.store = make_store(root / "store", self.vectors, [f"c{n}" for n in self.classes])
+        self.index = make_index(root / "index", unit(centres + random.normal(0, amiss, centres.shape)), temperature=0.1)
+
+    def labels(self, rows):
+        return put(self.root / "labels.csv", "path,label\n" + "".join(f"{n:06}.jpg,c{self.classes[n]}\n" for n in rows))
+
+    def score(self, index, **options):
+        classify(self.store, index=index, out=self.root / "p.parquet", **options)
+        return evaluate(self.root / "p.parquet")
+
+    def top1(self, index):
+        return self.score(index).overall["top1"][0].as_py()
+
+
+@pytest.mark.parametrize(
+    "sizes", [[100] * 6, [400, 100, 50, 30, 20, 20], [200, 200, 200, 0, 0, 0]], ids=["even", "unbalanced", "absent"]
+)
+def test_refining_without_labels_helps_whatever_the_class_sizes(sizes, tmp_path):
+    world = World(tmp_path, sizes)
+    assert refine(world.store, index=world.index, out=tmp_path / "refined").labelled == 0
+    assert 1 - world.top1(tmp_path / "refined") < (1 - world.top1(world.index)) / 2
+    assert world.score(tmp_path / "refined").used_for_fit == 0
+
+
+def test_the_stored_labels_are_never_used(tmp_path):
+    world = World(tmp_path, [100] * 3)
+    blind = make_store(tmp_path / "blind", world.vectors)
+    for labels in (None, world.labels(range(0, 300, 25))):
+        for name, store in (("a", world.store), ("b", blind)):
+            refine(store, index=world.index, out=tmp_path / name, labels=labels)
+        assert (prototypes(tmp_path / "a") == prototypes(tmp_path / "b")).all()
+
+
+@pytest.mark.parametrize("sizes", [[1] * 200, [20, 20], [1]], ids=["one of each", "small", "one image"])
+def test_a_collection_without_structure_leaves_the_index_as_it_is(sizes, tmp_path, caplog):
+    world = World(tmp_path, sizes)
+    assert refine(world.store, index=world.index, out=tmp_path / "refined").changed == 0
+    assert (prototypes(tmp_path / "refined") == prototypes(world.index)).all()
+    assert "unchanged" in caplog.text
+
+
+def test_a_few_labels_help_are_left_out_and_spare_the_other_classes(tmp_path):
+    world = World(tmp_path, [100] * 6)
+    used = [100 * k + n for k in range(4) for n in range(5)]
+    refine(world.store, index=world.index, out=tmp_path / "refined", labels=world.labels(used))
+    before, after = world.score(world.index), world.score(tmp_path / "refined")
+    assert np.flatnonzero(pq.read_table(tmp_path / "p.parquet")["used_for_fit"]).tolist() == used
+    assert (after.used_for_fit, after.overall["count"][0].as_py()) == (20, 580)
+    gains = after.classes["accuracy"].to_numpy() - before.classes["accuracy"].to_numpy()
+    assert gains[:4].sum() > (1 - before.classes["accuracy"].to_numpy()[:4]).sum() / 2
+    assert gains[4:].mean() > -0.01
+
+
+def test_the_temperature_that_made_the_labels_is_found():
+    random = np.random.default_rng(0)
+    scores = random.normal(0, 0.05, (5000, 8)).astype(np.float32)
+    classes = np.array([random.choice(8, p=row) for row in softmax(scores.astype(float) / 0.02, axis=1)])
+    assert fit_temperature(scores, classes) == pytest.approx(0.02, rel=0.05)
+
+
+def test_the_bound_is_clopper_pearsons_and_never_splits_a_tie():
+    probabilities, is_right = np.float32([0.5, 0.9, 0.9, 0.7, 0.9]), np.array([False, True, False, True, True])
+    thresholds, bounds = assured_precision(probabilities, is_right)
+    assert thresholds.tolist() == pytest.approx([0.9, 0.7, 0.5])
+    expected = [binomtest(k, n, alternative="greater").proportion_ci(1 - RISK).low for k, n in ((2, 3), (3, 4), (3, 5))]
+    assert bounds.tolist() == pytest.approx(expected)
+
+
+def test_a_calibrated_index_keeps_its_promise_on_other_rows(tmp_path):
+    world = World(tmp_path, [1000] * 4, spread=0.4, amiss=0.1)
+    result = calibrate(world.store, index=world.index, out=tmp_path / "sure", labels=world.labels(range(0, 4000, 4)))
+    (held_out,) = world.score(tmp_path / "sure").overall.to_pylist()
+    assert held_out["count"] == 3000
+    assert held_out["top1"] < 0.9 < 0.95 < held_out["accepted_accuracy"] < 0.99
+    assert held_out["coverage"] == pytest.approx(result.coverage, abs=0.05)
+    assert info(tmp_path / "sure").min_probability == result.min_probability
+    assert world.score(tmp_path / "sure", min_probability=0).overall["coverage"][0].as_py() == 1
+
+
+def test_calibrating_says_when_it_cannot_promise(tmp_path):
+    world = World(tmp_path, [200] * 4, spread=3)
+    with pytest.raises(EmbedstoreError, match=r"40 labelled images are too few.*takes 77"):
+        calibrate(world.store, index=world.index, out=tmp_path / "sure", labels=world.labels(range(0, 800, 20)))
+    with pytest.raises(EmbedstoreError, match="no threshold vouches"):
+        calibrate(world.store, index=world.index, out=tmp_path / "sure")
+    assert not (tmp_path / "sure").exists()
+
+
+def test_a_background_or_a_low_probability_withholds_an_answer_but_never_is_one(store, tmp_path):
+    make_store(store, unit([[1, 0, 0], [1, 0.99, 0], [0, 0.1, 1]]), ["owl", "hen", "hen"])
+    index = make_index(tmp_path / "index", np.eye(3, dtype=np.float32), ["owl", "hen", "sky"], backgrounds=1)
+    assert classify(store, index=index, out=tmp_path / "p.parquet", min_probability=0.9).accepted == 1
+    rows = pq.read_table(tmp_path / "p.parquet").to_pylist()
+    assert [(row["prediction"], row["accepted"], len(row["top_k"])) for row in rows] == [
+        ("owl", True, 2),
+        ("owl", False, 2),
+        ("hen", False, 2),
+    ]
+    (overall,) = evaluate(tmp_path / "p.parquet").overall.to_pylist()
+    assert (overall["top1"], overall["coverage"], overall["accepted_accuracy"]) == (2 / 3, 1 / 3, 1)
+
+
+def test_a_background_is_built_as_a_class_is(tiny_model, tmp_path):
+    build_prototypes(
+        out=tmp_path / "a", class_names=["owl"], background=["sky"], model=tiny_model, templates="openai-7"
+    )
+    build_prototypes(out=tmp_path / "b", class_names=["owl", "sky"], model=tiny_model, templates="openai-7")
+    assert (prototypes(tmp_path / "a") == prototypes(tmp_path / "b")).all()
+    assert (info(tmp_path / "a").classes, info(tmp_path / "a").backgrounds) == (["owl"], ["sky"])
+
+
+def test_each_template_set_scores_as_its_own_index_would(tiny_model, store, tmp_path):
+    from embedstore.models.checkpoint import open_checkpoint
+
+    classes = put(tmp_path / "classes.csv", "id,name\na,owl|barn owl\nb,hen\nc,zebra\n")
+    mine = put(tmp_path / "mine.txt", "{} at dusk\n")
+    build_prototypes(out=tmp_path / "index", classes=classes, templates=mine, model=tiny_model)
+    vectors = unit(
+        np.repeat(prototypes(tmp_path / "index"), 40, 0) + np.random.default_rng(0).normal(0, 0.02, (120, 32))
+    )
+    make_store(
+        store, vectors, [name for name in "abc" for _ in range(40)], space=open_checkpoint(str(tiny_model)).space
+    )
+
+    result = compare_templates(store, classes=classes, templates=[mine], template=["x {}", "y {}"])
+    sets = {row["name"]: row for row in result.sets.to_pylist()}
+    assert (next(iter(sets)), sets["--template"]["templates"]) == (str(mine), 2)
+    for name in (str(mine), "openai-7", "bare"):
+        build_prototypes(out=tmp_path / "index", classes=classes, templates=name, store=store)
+        classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
+        (expected,) = evaluate(tmp_path / "p.parquet").overall.to_pylist()
+        assert [sets[name][key] for key in ("accuracy", "low", "high")] == pytest.approx(
+            [expected[key] for key in ("top1", "low", "high")]
+        )
+    alone = dict(zip(*result.templates.select(["template", "accuracy"]).to_pydict().values(), strict=True))
+    assert alone["{} at dusk"] == sets[str(mine)]["accuracy"]
+
+
+def test_calibrating_again_uses_the_same_labels_but_never_those_refined_on(tmp_path):
+    world = World(tmp_path, [150] * 4, amiss=0.1)
+    calibrate(world.store, index=world.index, out=tmp_path / "a")
+    refine(world.store, index=tmp_path / "a", out=tmp_path / "b", labels=world.labels(range(0, 600, 30)))
+    assert calibrate(world.store, index=tmp_path / "b", out=tmp_path / "c", precision=0.9).rows == 580
+
+
+def test_an_accepted_image_of_no_class_counts_against_the_precision(tmp_path):
+    world = World(tmp_path, [200] * 4, amiss=0.05)
+    two_of_four = make_index(tmp_path / "two", prototypes(world.index)[:2], temperature=0.1)
+    assert calibrate(world.store, index=two_of_four, out=tmp_path / "sure", precision=0.8).coverage < 0.5 / 0.8
+    matrix = np.stack([-world.vectors.mean(0)] * 2 + [world.vectors.mean(0)])
+    with pytest.raises(EmbedstoreError, match="no threshold vouches"):
+        calibrate(world.store, index=make_index(tmp_path / "soaked", matrix, backgrounds=1), out=tmp_path / "x")
+
+
+def test_templates_are_compared_on_labels_that_the_store_lacks(photos, encode, store):
+    encode(photos)
+    assert compare_templates(store, labels="folders").rows == 3

@@ -1,0 +1,181 @@
+"""Label files as they come, and labels that stay."""
+
+import json
+import os
+import unicodedata
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import SHARED, column, image_bytes, labels_of, needs_shared, put, write_tar
+
+from embedstore import EmbedstoreError, LabelSummary, build_prototypes, classify, evaluate, label, sql
+
+WAGON = "Müllwagen"
+DECOMPOSED = unicodedata.normalize("NFD", WAGON)
+
+
+def shard(path, cls=b"7"):
+    return write_tar(path, {"1.jpg": image_bytes(1), "1.cls": cls, "2.jpg": image_bytes(2), "2.cls": cls})
+
+
+@pytest.mark.parametrize("by", ["--labels", "label"])
+@pytest.mark.parametrize("event", ["rename", "touch", "full quality", "rewrite"])
+def test_a_corrected_label_outlasts_its_containers_own(event, by, encode, store, tmp_path):
+    tar, fix = shard(tmp_path / "a.tar"), put(tmp_path / "fix.csv", "path,label\n1.jpg,8")
+    encode(tar, fast=True, labels=fix if by == "--labels" else None)
+    if by == "label":
+        assert label(store, fix) == LabelSummary(changed=1, unchanged=0)
+    if event == "rename":
+        tar = tar.rename(tmp_path / "b.tar")
+    elif event == "touch":
+        os.utime(tar, (1, 1))
+    elif event == "rewrite":
+        shard(tar, b"9")
+    assert "unchanged" not in encode(tar, fast=event != "full quality")
+    assert column(store, "label") == ["8", "9" if event == "rewrite" else "7"]
+
+
+def test_confirming_a_label_protects_it_too(encode, store, tmp_path):
+    encode(shard(tmp_path / "a.tar"))
+    assert label(store, put(tmp_path / "fix.csv", "path,label\n1.jpg,7")) == LabelSummary(changed=0, unchanged=1)
+    encode(shard(tmp_path / "a.tar", b"9"))
+    assert column(store, "label") == ["7", "9"]
+
+
+def test_a_correction_outlasts_folders_and_manifests_but_not_a_file(photos, encode, store, tmp_path, caplog):
+    encode(photos, labels="folders")
+    label(store, put(tmp_path / "fix.csv", "path,label\nbirds/hen.jpg,hens\nghost.jpg,x"))
+    assert "'ghost.jpg'" in caplog.text
+    assert encode(photos, labels="folders") == {"unchanged": 3}
+    encode(put(photos / "list.csv", "path,label\nbirds/hen.jpg,a\nbirds/owl.jpg,a"))
+    assert column(store, "label") == ["hens", "a", "foxes"]
+    encode(photos, labels=put(tmp_path / "fix.csv", "path,label\nbirds/hen.jpg,b"))
+    assert column(store, "label") == ["b", "a", "foxes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        ("photos/birds/metadata.csv", "file_name,label\nhen.jpg,7", {}),
+        ("photos/metadata.jsonl", json.dumps({"file_name": "birds/hen.jpg", "label": 7}) + "\n\n", {}),
+        ("train.csv", "id,label\nhen,7", {}),
+        ("train.csv", "image_id,label\nhen.jpg,7", {}),
+        ("train.csv", "path,label\nbirds/hen,7", {}),
+        ("train.csv", "path,label\nphotos/birds/hen.jpg,7", {}),
+        ("train.csv", "Photo;Species\nhen;7", {"path_column": "photo", "label_column": "Species"}),
+    ],
+)
+def test_the_usual_layouts_name_their_image(name, text, options, photos, encode, store, tmp_path):
+    encode(photos, labels=put(tmp_path / name, text), **options)
+    assert column(store, "label") == ["7", None, None]
+
+
+def test_an_id_that_fits_two_files_is_refused_with_both(small_parts, photos, encode, store, tmp_path):
+    put(photos / "birds/hen.png", 10)
+    put(photos / "zebra.jpg", 11)
+    table = put(tmp_path / "train.csv", "id,label\nfox,1\nhen,7")
+    for call in (lambda: encode(photos, labels=table), lambda: encode(photos) and label(store, table)):
+        with pytest.raises(EmbedstoreError, match=r"hen\.(jpg|png) or .*hen\.(jpg|png)"):
+            call()
+    assert set(column(store, "label")) == {None}
+
+
+def test_a_metadata_file_that_was_not_used_earns_a_hint(photos, encode, caplog):
+    file = put(photos / "metadata.csv", "file_name,label\n")
+    encode(photos)
+    assert f"add --labels {file}" in caplog.text
+
+
+@pytest.mark.parametrize(("on_disk", "typed"), [(DECOMPOSED, WAGON), (WAGON, DECOMPOSED)])
+def test_both_forms_of_an_accent_are_one_name(on_disk, typed, encode, store, tmp_path):
+    file = put(tmp_path / "photos" / on_disk / "a.jpg", 0)
+    encode(tmp_path / "photos", labels=put(tmp_path / "labels.csv", f"path,label\n{typed}/a.jpg,{typed}"))
+    assert encode(put(tmp_path / "list.txt", f"photos/{typed}/a.jpg"), out=tmp_path / "listed") == {"encoded": 1}
+    assert column(store, "uri") == column(tmp_path / "listed", "uri") == [str(file)]
+
+    build_prototypes(
+        store=store, classes=put(tmp_path / "classes.txt", typed), templates="bare", out=tmp_path / "index"
+    )
+    classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
+    for labels in (None, "folders"):
+        assert evaluate(tmp_path / "p.parquet", labels=labels).overall["top1"].to_pylist() == [1]
+
+
+def test_sql_takes_labels_and_says_when_it_has_none(photos, encode, store, tmp_path, caplog):
+    encode(photos)
+    build_prototypes(store=store, class_names=["birds", "foxes"], templates="bare", out=tmp_path / "index")
+    classify(store, index=tmp_path / "index", out=(file := tmp_path / "p.parquet"))
+    assert len(sql("FROM class_accuracy", predictions=file)) == 0
+    assert "Try --labels" in caplog.text
+    assert sql("FROM class_accuracy", predictions=file, labels="folders")["count"].to_pylist() == [2, 1]
+    assert (
+        sql("SELECT label FROM embeddings ORDER BY path", store=store, labels="folders")[0].to_pylist()[-1] == "foxes"
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("cam.01.cls cam.01.jpg cam.02.jpg cam.02.cls cam.03.jpg", ["cam.01", "cam.02", None]),
+        ("a.cls a.left.jpg a.right.jpg b.jpg", ["a", "a", None]),
+        ("1.input.jpg 1.output.cls", ["1.output"]),
+        ("b.cls a.jpg b.jpg", [None, "b"]),
+        (" ".join(f"f.{n:02}.{kind}" for n in range(40) for kind in ("jpg", "cls")), [f"f.{n:02}" for n in range(40)]),
+    ],
+    ids=["dots", "views", "fields", "apart", "frames"],
+)
+def test_a_cls_file_labels_its_own_images_only(names, expected, encode, store, tmp_path):
+    members = {name: name[:-4].encode() if name.endswith("cls") else image_bytes(0) for name in names.split()}
+    encode(write_tar(tmp_path / "a.tar", members))
+    assert column(store, "label") == expected
+
+
+def test_a_cls_file_that_comes_too_late_is_reported(encode, tmp_path, caplog):
+    encode(write_tar(tmp_path / "a.tar", {"a.jpg": image_bytes(0), "b.jpg": image_bytes(1), "a.cls": b"7"}))
+    assert "1 .cls files" in caplog.text
+
+
+ONE, TWO = image_bytes(1), image_bytes(2)
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "expected"),
+    [
+        ({"key": ["01", "02", "03"], "url": ["a"] * 3, "webp": [ONE, None, TWO]}, {}, {"01": None, "03": None}),
+        (
+            {"images": [[{"bytes": ONE, "path": None}, {"bytes": TWO, "path": "b.jpg"}], []], "label": ["x", "y"]},
+            {},
+            {"0.0": "x", "b.jpg": "x"},
+        ),
+        (
+            {"scan": [ONE], "jpg": [b""], "kind": [3], "name": ["n"]},
+            {"image_column": "scan", "label_column": "kind", "path_column": "name"},
+            {"n": "3"},
+        ),
+    ],
+    ids=["img2dataset", "list of images", "named columns"],
+)
+def test_parquet_data_sets_as_they_come(columns, options, expected, encode, store, tmp_path):
+    pq.write_table(pa.table(columns), file := tmp_path / "a.parquet")
+    failed = encode(file, **options).get("failed", 0)
+    assert labels_of(store) == expected
+    assert encode(file, **options) == {"unchanged": len(expected)}  # an empty row does not get the file read again
+    assert len(column(store, "uri", "failures")) == failed == ("webp" in columns)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("source", "labels"),
+    [
+        ("dots.tar", None),
+        ("imagefolder", "imagefolder/metadata.csv"),
+        ("imagefolder-jsonl", "imagefolder-jsonl/metadata.jsonl"),
+        ("ids", "ids.csv"),
+        ("accents/names", "accents/nfc_labels.csv"),
+        ("accents/nfc_manifest.csv", None),
+    ],
+)
+def test_the_labels_from_the_field(source, labels, encode, store):
+    encode(SHARED / "field" / source, labels=labels and SHARED / "field" / labels)
+    assert column(store, "label") == ["truck", "parachute"]

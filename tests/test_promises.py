@@ -1,0 +1,169 @@
+"""What a released version stored still opens and grows, and what was written against it still runs.
+
+The released code is taken from git and run, so nothing here can drift together with today's code.
+"""
+
+import inspect
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import unicodedata
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import tiny_models
+from PIL import Image
+from support import (
+    ROOT,
+    column,
+    cosines,
+    counts,
+    image_bytes,
+    labels_of,
+    picture,
+    put,
+    vectors,
+    write_tar,
+    write_unflagged_zip,
+)
+
+import embedstore
+from embedstore.cli import cli
+
+RELEASED = "3342027"
+SCRIPT = """
+import dataclasses, inspect, json, embedstore, embedstore.cli
+assert embedstore.__file__.startswith(RELEASED_CODE)
+embedstore.encode_images(["photos", "a.tar", "a.zip"], out="store", model="model", labels="fix.csv")
+embedstore.encode_images("photos", out="store", labels="folders")
+embedstore.build_prototypes(store="store", templates="bare", out="index")
+embedstore.classify("store", index="index", out="predictions.parquet")
+embedstore.encode_images("photos", out="misread", model="rescaled")
+embedstore.train("pairs", captions="captions.csv", out="trained", epochs=1, freeze_backbones=True,
+                 image_backbone="image", text_backbone="text")
+embedstore.encode_images("pairs", out="trained-store", model="trained")
+
+names = {name: getattr(embedstore, name) for name in embedstore.__all__}
+json.dump({
+    "top1": embedstore.evaluate("predictions.parquet").overall["top1"][0].as_py(),
+    "signatures": {
+        name: [] if name.endswith(("Error", "Mismatch")) else
+        [[each.name, each.kind.name, repr(each.default)] for each in inspect.signature(value).parameters.values()]
+        for name, value in names.items()
+    },
+    "flags": {
+        name: [opt for each in command.params for opt in each.opts]
+        for name, command in embedstore.cli.cli.commands.items()
+    },
+}, open("released.json", "w"))
+"""
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory, tiny_model):
+    code, work = tmp_path_factory.mktemp("released"), tmp_path_factory.mktemp("written")
+    archive = subprocess.run(["git", "archive", RELEASED, "embedstore"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the git history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(code, filter="data")
+
+    for seed, name in enumerate(["birds/hen.jpg", "birds/owl.jpg", unicodedata.normalize("NFD", "füchse/fox.jpg")]):
+        put(work / "photos" / name, seed)
+    Image.fromarray(np.asarray(picture(0))[..., 0].astype(np.uint16) << 2).save(work / "photos/birds/deep.png")
+    write_tar(work / "a.tar", {"1.jpg": image_bytes(11), "1.cls": b"7"})
+    write_unflagged_zip(work / "a.zip", "Müllwagen/a.jpg", image_bytes(12))
+    put(work / "fix.csv", "path,label\n1.jpg,birds")
+    shutil.copytree(tiny_model, work / "model")
+    config = shutil.copytree(tiny_model, work / "rescaled") / "preprocessor_config.json"
+    put(config, json.dumps(json.loads(config.read_text()) | {"rescale_factor": 0.01}))
+    put(
+        work / "captions.csv",
+        "path,caption\n" + "".join(f"{put(work / f'pairs/{n}.jpg', n).name},blob {n}\n" for n in range(12)),
+    )
+    tiny_models.timm_backbone(work / "image")
+    tiny_models.text_backbone(work / "text")
+
+    environment = os.environ | {"PYTHONPATH": str(code), "EMBEDSTORE_CACHE": str(code / "cache")}
+    subprocess.run(
+        [sys.executable, "-c", f"RELEASED_CODE = {str(code)!r}{SCRIPT}"], cwd=work, env=environment, check=True
+    )
+    return work
+
+
+@pytest.fixture
+def released(written, monkeypatch):
+    monkeypatch.chdir(written)
+    return json.loads((written / "released.json").read_text())
+
+
+def test_every_released_signature_and_flag_is_still_there(released):
+    for name, before in released["signatures"].items():
+        value = getattr(embedstore, name)
+        now = list(inspect.signature(value).parameters.values()) if before else []
+        by_name = {each.name: each for each in now}
+        for position, (parameter, kind, default) in enumerate(before):
+            assert by_name[parameter].kind.name == kind
+            assert kind == "KEYWORD_ONLY" or now[position].name == parameter
+            # Without --compile, a long job on a GPU is now compiled. Its vectors are the same.
+            assert parameter == "compile" or "empty" in default or repr(by_name[parameter].default) == default
+        added = by_name.keys() - {parameter for parameter, _, _ in before}
+        assert all(by_name[each].default is not inspect.Parameter.empty for each in added)
+    for name, flags in released["flags"].items():
+        assert set(flags) <= {opt for each in cli.commands[name].params for opt in each.opts}
+
+
+def test_a_released_index_and_predictions_give_the_same_answers(released, tmp_path):
+    embedstore.classify("store", index="index", out=tmp_path / "now.parquet")
+    assert (
+        embedstore.evaluate(["predictions.parquet", tmp_path / "now.parquet"]).overall["top1"].to_pylist()
+        == [released["top1"]] * 2
+    )
+    assert embedstore.evaluate("predictions.parquet", labels="folders").unknown_labels.keys() <= {"M├╝llwagen"}
+    np.testing.assert_allclose(
+        *(pq.read_table(file)["score"] for file in ("predictions.parquet", tmp_path / "now.parquet")), atol=1e-6
+    )
+
+
+def test_a_released_store_grows_and_keeps_its_labels(released, store, tmp_path):
+    shutil.copytree("store", store)
+    assert counts(embedstore.encode_images("photos", out=store, labels="folders")) == {"unchanged": 4}
+    for container in ("a.tar", "a.zip"):
+        os.utime(container, (1, 1))
+    summary = embedstore.encode_images(["a.tar", "a.zip", put(tmp_path / "new.jpg", 20)], out=store)
+    assert counts(summary) == {"encoded": 1, "reused": 2}
+    assert (len(column(store, "uri")), labels_of(store)["1.jpg"], labels_of(store)["Müllwagen/a.jpg"]) == (
+        7,
+        "birds",
+        None,
+    )
+    assert embedstore.verify(store).faults == {}
+
+
+def test_refresh_encodes_the_misread_pictures_again_and_only_once(released, store):
+    shutil.copytree("store", store)
+    before = dict(zip(column(store, "path"), vectors(store), strict=True))
+    assert counts(embedstore.encode_images("photos", out=store, refresh=True)) == {"encoded": 1, "unchanged": 3}
+    assert counts(embedstore.encode_images("photos", out=store, refresh=True)) == {"unchanged": 4}
+    assert [
+        path for path, now in zip(column(store, "path"), vectors(store), strict=True) if (now != before[path]).any()
+    ] == ["birds/deep.png"]
+    assert labels_of(store)["birds/deep.png"] == "birds"
+
+
+def test_a_store_of_a_misread_model_is_usable_and_says_how_to_grow(released, tmp_path):
+    embedstore.build_prototypes(store="misread", class_names=["owl"], templates="bare", out=tmp_path / "index")
+    assert embedstore.classify("misread", index=tmp_path / "index", out=tmp_path / "p.parquet").images == 4
+    with pytest.raises(embedstore.SpaceMismatch, match="into a new store"):
+        embedstore.encode_images(put(tmp_path / "new.jpg", 20), out="misread")
+
+
+def test_a_released_trained_model_gives_the_same_vectors(released, store):
+    embedstore.encode_images("pairs", out=store, model="trained")
+    assert embedstore.info(store).space_id == embedstore.info("trained-store").space_id
+    assert cosines(vectors(store), vectors("trained-store")).min() > 0.999
