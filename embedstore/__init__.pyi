@@ -1,9 +1,11 @@
 from .analysis.comparison import Evaluation as Evaluation
 from .errors import EmbedstoreError as EmbedstoreError, SpaceMismatch as SpaceMismatch
+from .jobs.build_search import build_search as build_search
 from .jobs.calibrate import Calibration as Calibration, calibrate as calibrate
 from .jobs.classify import ClassifySummary as ClassifySummary, classify as classify
 from .jobs.compare_templates import TemplateComparison as TemplateComparison, compare_templates as compare_templates
 from .jobs.duplicates import duplicates as duplicates
+from .jobs.embedder import Embedder as Embedder
 from .jobs.encode import EncodeSummary as EncodeSummary, encode_images as encode_images
 from .jobs.evaluate import evaluate as evaluate
 from .jobs.info import IndexInfo as IndexInfo, StoreInfo as StoreInfo, info as info
@@ -11,7 +13,9 @@ from .jobs.label import LabelSummary as LabelSummary, label as label
 from .jobs.prototypes import PrototypeSummary as PrototypeSummary, build_prototypes as build_prototypes
 from .jobs.refine import RefineSummary as RefineSummary, refine as refine
 from .jobs.report import report as report
-from .jobs.search import search as search
+from .jobs.search import Searcher as Searcher, search as search
 from .jobs.sql import sql as sql
 from .jobs.train import TrainingSummary as TrainingSummary, train as train
 from .jobs.verify import Verification as Verification, verify as verify
+from .retrieval.queries import Like as Like
+from .retrieval.state import SearchSummary as SearchSummary

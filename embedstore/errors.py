@@ -11,6 +11,11 @@ class SpaceMismatch(EmbedstoreError):
     """Vectors of two different models were about to be mixed or compared."""
 
 
+class Locked(EmbedstoreError):
+    def __init__(self, root: str) -> None:
+        super().__init__(f"Another run is writing to {root}. Wait for it to finish.")
+
+
 class Damaged(EmbedstoreError):
     """A file's own bytes are at fault, rather than the disk or the network on the way to them."""
 
@@ -32,6 +37,11 @@ def a_few(names: Collection[str], limit: int = 3) -> str:
     """`'a', 'b', 'c' and 7 more`, for a message."""
     shown = ", ".join(repr(name) for name, _ in zip(names, range(limit), strict=False))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def check_count(option: str, value: int) -> None:
+    if value < 1:
+        raise EmbedstoreError(f"{option} is {value}. Expected 1 or more.")
 
 
 def check_choice(option: str, value: str, choices: Collection[str]) -> None:

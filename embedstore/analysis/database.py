@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -24,12 +25,15 @@ class Database:
         self.connection = connection
 
     def add_parquet(self, view: str, files: Sequence[str]) -> None:
+        self.read_parquet(files).create_view(view)
+
+    def read_parquet(self, files: Sequence[str], **options: Any) -> duckdb.DuckDBPyRelation:
         if (scheme := scheme_of(files[0])) and not self.connection.filesystem_is_registered(scheme):
             # Through fsspec, so that DuckDB has the same settings as everything else and downloads no extension.
             if not (filesystem := getattr(storage_for(files[0]), "filesystem", None)):
                 raise EmbedstoreError(f"SQL cannot read {files[0]} where it is. Download it first.")
             self.connection.register_filesystem(filesystem)
-        self.connection.read_parquet([glob.escape(file) for file in files], hive_partitioning=False).create_view(view)
+        return self.connection.read_parquet([glob.escape(file) for file in files], hive_partitioning=False, **options)
 
     def add_texts(self, view: str, **columns: Sequence[str]) -> None:
         self.connection.register(view, pa.table({name: pa.array(each, pa.string()) for name, each in columns.items()}))

@@ -7,11 +7,12 @@ import numpy as np
 from PIL import Image
 
 from embedstore.analysis.database import Database
+from embedstore.analysis.pages import MOST_THUMBNAILS
 from embedstore.analysis.thumbnails import data_uri
 
 Record = dict[str, Any]
 
-MOST_THUMBNAILS, MOST_IN_A_ROW = 3000, 8
+MOST_IN_A_ROW = 8
 SUSPECTS, TOP_CONFUSIONS = 24, 20
 GRID_UP_TO = 30  # classes. Past that a confusion matrix is a picture, with a pixel for each cell.
 

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from embedstore.cli import analyse, encode, explore, prototypes, train
+from embedstore.cli import analyse, encode, explore, prototypes, search, train
 from embedstore.cli.output import StderrHandler, one_line
 from embedstore.errors import EmbedstoreError, first_line
 
@@ -40,7 +40,8 @@ for command in (
     prototypes.compare_templates,
     prototypes.refine,
     prototypes.calibrate,
-    explore.search,
+    search.search,
+    search.build_search,
     explore.duplicates,
     explore.report,
     encode.label,

@@ -1,6 +1,5 @@
 """The commands that give answers and say how good they are."""
 
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -9,6 +8,7 @@ import embedstore
 from embedstore.cli.evaluation import show_evaluation
 from embedstore.cli.options import column_options, format_option, labels_option
 from embedstore.cli.output import one_line, progress_bar, show
+from embedstore.cli.search import describe_search
 
 
 @click.command()
@@ -67,7 +67,9 @@ def info(location: str) -> None:
     \b
       embedstore info store
     """
-    for name, value in asdict(embedstore.info(location)).items():
+    for name, value in vars(embedstore.info(location)).items():
+        if name == "search":
+            value = describe_search(value) if value else "no index (see build-search)"
         if isinstance(value, dict):
             value = [f"{key} ({count:,})" for key, count in value.items()]
         if isinstance(value, list):

@@ -11,24 +11,6 @@ from embedstore.cli.output import one_line, show
 
 @click.command()
 @click.argument("store")
-@click.argument("text", required=False)
-@click.option("--image", metavar="FILE", help="Search for images like this one, and not for a text.")
-@click.option("--top-k", default=10, show_default=True)
-@click.option("--model", metavar="M", help="Where the store's model is, if it has moved.")
-@click.option("--device", metavar="D", default="auto", help="cpu, cuda or mps.")
-@format_option
-def search(style: str, **options: Any) -> None:
-    """Find the images nearest to a text or an image.
-
-    \b
-      embedstore search store "a red bicycle"
-    """
-    found = embedstore.search(**options)
-    show(found.drop_columns("path") if style == "table" else found, style)
-
-
-@click.command()
-@click.argument("store")
 @click.option("--threshold", default=0.97, show_default=True, help="The cosine of a near copy. 1: exact copies only.")
 @format_option
 def duplicates(style: str, **options: Any) -> None:

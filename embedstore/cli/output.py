@@ -16,7 +16,7 @@ import click
 from tabulate import tabulate
 from tqdm import tqdm
 
-from embedstore.files.spreadsheet import as_text
+from embedstore.files.records import write_csv
 
 Rows = Iterable[Sequence[Any]]
 
@@ -73,10 +73,7 @@ def show_table(header: Sequence[str], rows: Rows) -> None:
 
 
 def show_csv(header: Sequence[str], rows: Rows) -> None:
-    usual, quoted = (csv.writer(sys.stdout, lineterminator="\n", quoting=q) for q in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL))
-    for row in itertools.chain([header], rows):
-        cells = [_csv_cell(value) for value in row]
-        (quoted if any("\r" in str(cell) for cell in cells) else usual).writerow(cells)  # csv would leave it bare
+    write_csv(sys.stdout, itertools.chain([header], ([_csv_cell(value) for value in row] for row in rows)))
 
 
 def show_json(value: object) -> None:
@@ -103,9 +100,7 @@ def _cell(value: object) -> str:
 
 
 def _csv_cell(value: object) -> object:
-    if isinstance(value, list | dict):
-        return json.dumps(_plain(value), ensure_ascii=False)
-    return as_text(value) if isinstance(value, str) else value
+    return json.dumps(_plain(value), ensure_ascii=False) if isinstance(value, list | dict) else value
 
 
 def _plain(value: object) -> object:

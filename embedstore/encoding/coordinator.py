@@ -135,20 +135,23 @@ class Coordinator:
             planned = plan.to_encode
         wanted = {item.uri: item for item in planned or ()}
         self._done += len(wanted)
-        for n, (found, content_hash) in enumerate(zip(read.items, read.content_hashes, strict=True)):
-            if not (item := wanted.pop(found.uri, None)):
-                continue
-            if isinstance(columns := done.made.get(n), str):
-                self._fail(Failure(item.uri, item.path, columns))
-                self._ledger.remove(item.uri)  # its bytes are at fault, so a row made from earlier ones is wrong
-            else:
-                self._ledger.add(
-                    item if item.size == found.size else item._replace(size=found.size), content_hash, columns, job
-                )
-                self._failures.remove(item.uri)
+        # By position in what was read: the image as it was planned, with the size that it turned out to have.
+        items = {
+            n: item if item.size == found.size else item._replace(size=found.size)
+            for n, found in enumerate(read.items)
+            if (item := wanted.pop(found.uri, None))
+        }
         reasons = {failure.uri: failure.error for failure in read.failures}
         for item in wanted.values():
             self._fail(Failure(item.uri, item.path, reasons.get(item.uri, "cannot read: its container has changed")))
+        for encoded in done.encoded:
+            for n in encoded.errors.keys() & items.keys():
+                item = items.pop(n)
+                self._fail(Failure(item.uri, item.path, encoded.errors[n]))
+                self._ledger.remove(item.uri)  # its bytes are at fault, so a row made from earlier ones is wrong
+        for uri in self._failures.uris & {item.uri for item in items.values()} if self._failures.uris else ():
+            self._failures.remove(uri)
+        self._ledger.add(items, read.content_hashes, done.encoded, job)
         for stage, seconds in done.seconds.items():
             self.seconds[stage] += seconds
 

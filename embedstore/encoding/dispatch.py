@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 from embedstore.encoding.backlog import Backlog, Job
 from embedstore.encoding.contents import Contents
-from embedstore.encoding.messages import Read, Worker, WorkerLost
+from embedstore.encoding.messages import Encoded, Read, Worker, WorkerLost
 from embedstore.encoding.pace import Pace
 from embedstore.errors import EmbedstoreError
-from embedstore.formats.store.rows import Row
 
 LOSSES_IN_A_ROW = 5  # for each worker that is left
 
@@ -19,7 +18,7 @@ LOSSES_IN_A_ROW = 5  # for each worker that is left
 class Done:
     job: Job
     read: Read
-    made: dict[int, Row | str]  # by position in `read.items`: its columns, or why it has none. The others are copies.
+    encoded: list[Encoded]  # the images that are in none of these are copies
     seconds: dict[str, float]
 
 
@@ -71,17 +70,16 @@ class Dispatcher:
         if job.stretch and job.items is None:
             self._backlog.note_read(worker, job.stretch, has_ended=read.has_ended)
         wanted = list(range(len(read.items))) if job.force else self._contents.claim(read.content_hashes)
-        made: dict[int, Row | str] = {}
-        seconds: dict[str, float] = defaultdict(float, read=read.seconds)
-        while len(made) < len(wanted):
-            positions = wanted[len(made) :][: self._paces.get(worker, Pace()).encode]
+        done, count = Done(job, read, [], defaultdict(float, read=read.seconds)), len(wanted)
+        while wanted:
+            size = self._paces.get(worker, Pace()).encode
             left = len(wanted) + self._backlog.images_left // max(1, len(self._paces))
-            encoded = worker.encode(slot, positions, left)
-            made |= zip(positions, encoded.columns(), strict=True)
+            done.encoded.append(encoded := worker.encode(slot, wanted[:size], left))
+            wanted = wanted[size:]
             for stage, spent in encoded.seconds.items():
-                seconds[stage] += spent
-        self._set_pace(worker, self._paces.get(worker, Pace()).after(read, len(made), seconds, worker.cores))
-        return Done(job, read, made, seconds)
+                done.seconds[stage] += spent
+        self._set_pace(worker, self._paces.get(worker, Pace()).after(read, count, done.seconds, worker.cores))
+        return done
 
     def _lose(self, worker: Worker, job: Job | None, loss: WorkerLost) -> None:
         with self._lock:

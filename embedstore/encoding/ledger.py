@@ -2,20 +2,33 @@
 
 from collections import Counter, defaultdict
 from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedstore.encoding.backlog import Job
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.contents import Contents
+from embedstore.encoding.messages import Encoded
 from embedstore.encoding.moves import Departures
 from embedstore.formats.store.hash_index import ABSENT
-from embedstore.formats.store.rows import FROM_THE_BYTES, Row, to_table
+from embedstore.formats.store.rows import FROM_THE_BYTES, Row, to_rows, to_table
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.items import Item
 from embedstore.vectors import Indices
 
 MOST_EDITS = 65_536
+
+
+class Copy(NamedTuple):
+    """An image that was not encoded, since its bytes have a vector or are about to get one."""
+
+    item: Item
+    content_hash: str
+    job: Job
 
 
 class Ledger:
@@ -24,9 +37,9 @@ class Ledger:
         self._writer = writer
         self._catalog = catalog
         self._departures = departures
-        self._encoded: list[Row] = []
-        self._copies: list[tuple[Row, Item, Job]] = []  # rows that still lack what comes FROM_THE_BYTES
-        self._unmatched: list[tuple[Row, Item, Job]] = []  # copies whose original has not turned up yet
+        self._encoded: list[pa.Table] = []
+        self._copies: list[Copy] = []
+        self._unmatched: list[Copy] = []  # copies whose original has not turned up yet
         self._edits: dict[int, dict[str, Row | None]] = defaultdict(dict)
 
     @cached_property
@@ -35,7 +48,7 @@ class Ledger:
 
     @property
     def is_full(self) -> bool:
-        rows, edits = len(self._encoded) + len(self._copies), sum(map(len, self._edits.values()))
+        rows, edits = sum(map(len, self._encoded)) + len(self._copies), sum(map(len, self._edits.values()))
         return (rows and rows >= self._writer.room) or edits >= MOST_EDITS
 
     def edit(self, part: int, uri: str, columns: Row) -> None:
@@ -45,31 +58,24 @@ class Ledger:
         if (row := self._catalog.find([uri])[0]) != ABSENT:
             self._edits[int(self._catalog.rows["part"][row])][uri] = None
 
-    def add(self, item: Item, content_hash: str, columns: Row | None, job: Job) -> None:
-        """Without `columns`, the image is a copy of one that has been encoded, or is about to be."""
-        uri, source, path, size, version, label, origin, _ = item
-        row = {
-            "uri": uri,
-            "source": source,
-            "path": path,
-            "size": size,
-            "version": version,
-            "content_hash": content_hash,
-        }
-        if label:
-            row["label"], row["origin"] = label, origin
-        if columns:
-            row.update(columns)
-            self._encoded.append(row)
-        else:
-            self._copies.append((row, item, job))
+    def add(self, items: dict[int, Item], content_hashes: list[str], batches: list[Encoded], job: Job) -> None:
+        """`items` and `content_hashes` go by the positions that the batches name."""
+        for batch in batches:
+            kept = [n for n in batch.positions if n in items]
+            columns = batch.columns if kept == batch.positions else batch.columns.filter(np.isin(batch.positions, kept))
+            if kept:
+                self._encoded.append(
+                    self._rows([items.pop(n) for n in kept], [content_hashes[n] for n in kept], columns)
+                )
+        self._copies += [Copy(item, content_hashes[n], job) for n, item in items.items()]
 
     def checkpoint(self) -> None:
         """Publish all that is ready. The order of the writes does not matter: each leaves a valid store."""
         if self._encoded or self._copies or self._unmatched:
-            encoded, copies, self._encoded = self._encoded, self._completed_copies(), []
-            parts = self._place(encoded + copies)
-            self.contents.note_written([row["content_hash"] for row in encoded], parts[: len(encoded)])
+            encoded, self._encoded = pa.concat_tables([self._writer.schema.empty_table(), *self._encoded]), []
+            copies = self._completed_copies(encoded)
+            parts = self._place(pa.concat_tables([encoded, copies]))
+            self.contents.note_written(encoded["content_hash"].to_pylist(), parts[: len(encoded)])
             self.counts.update(encoded=len(encoded), reused=len(copies))
         for part, edits in self._edits.items():
             self._writer.edit(part, edits)
@@ -77,37 +83,41 @@ class Ledger:
 
     def take_unmatched(self) -> list[Job]:
         """Once no worker is busy: the supposed copies whose original failed, or was overwritten, after all."""
-        by_job: dict[int, Job] = {}
-        for _, item, job in self._unmatched:
-            again = by_job.setdefault(id(job), Job([], job.stretch, force=True))
-            assert again.items is not None
-            again.items.append(item)
+        by_job = [list(copies) for _, copies in groupby(self._unmatched, lambda copy: id(copy.job))]
         self._unmatched = []
-        return list(by_job.values())
+        return [Job([copy.item for copy in copies], copies[0].job.stretch, force=True) for copies in by_job]
 
-    def _completed_copies(self) -> list[Row]:
-        copies, self._copies, self._unmatched, completed = self._copies + self._unmatched, [], [], []
-        if not copies:
-            return []
-        fresh = {row["content_hash"]: row for row in self._encoded}
-        stored = self.contents.originals({row["content_hash"] for row, _, _ in copies} - fresh.keys())
-        for row, item, job in copies:
-            if original := fresh.get(row["content_hash"]) or stored.get(row["content_hash"]):
-                completed.append(row | {column: original[column] for column in FROM_THE_BYTES})
-            else:
-                self._unmatched.append((row, item, job))
-        return completed
+    def _rows(self, items: list[Item], content_hashes: list[str], from_the_bytes: pa.Table) -> pa.Table:
+        columns = dict(zip(Item._fields, zip(*items, strict=True), strict=True), content_hash=content_hashes)
+        columns |= {name: from_the_bytes[name] for name in FROM_THE_BYTES}
+        return pa.table({name: columns[name] for name in self._writer.schema.names}, self._writer.schema)
 
-    def _place(self, rows: list[Row]) -> Indices:
+    def _completed_copies(self, encoded: pa.Table) -> pa.Table:
+        copies, self._copies = self._copies + self._unmatched, []
+        wanted = {copy.content_hash for copy in copies}
+        fresh = encoded.filter(pc.is_in(encoded["content_hash"], pa.array(wanted, pa.string())))
+        originals = {row["content_hash"]: row for row in to_rows(fresh)}
+        originals |= self.contents.originals(wanted - originals.keys()) if wanted else {}
+        self._unmatched = [copy for copy in copies if copy.content_hash not in originals]
+        if not (matched := [copy for copy in copies if copy.content_hash in originals]):
+            return self._writer.schema.empty_table()
+        items, content_hashes = [copy.item for copy in matched], [copy.content_hash for copy in matched]
+        return self._rows(
+            items, content_hashes, to_table([originals[each] for each in content_hashes], self._writer.schema)
+        )
+
+    def _place(self, rows: pa.Table) -> Indices:
         """Each row replaces the one of its uri, or the one that it moved away from, or is appended. Gives its part."""
-        found, parts = self._catalog.find([row["uri"] for row in rows]), np.full(len(rows), ABSENT)
-        for n in np.flatnonzero(found != ABSENT).tolist():
-            parts[n] = self._catalog.rows["part"][found[n]]
-            self._edits[int(parts[n])][rows[n]["uri"]] = rows[n]
-        new = np.flatnonzero(found == ABSENT).tolist()
-        for n, (part, old_uri) in self._departures.claim({n: rows[n] for n in new}, self.contents).items():
-            parts[n], self._edits[part][old_uri] = part, rows[n]
-            self.counts["moved"] += 1
-        appended = np.flatnonzero(parts == ABSENT)
-        parts[appended] = self._writer.append(to_table([rows[n] for n in appended.tolist()], self._writer.schema))
+        uris, parts = rows["uri"].to_pylist(), np.full(len(rows), ABSENT)
+        found = self._catalog.find(uris)
+        replaced = {
+            n: (int(self._catalog.rows["part"][found[n]]), uris[n]) for n in np.flatnonzero(found != ABSENT).tolist()
+        }
+        moved = self._departures.claim(rows, np.flatnonzero(found == ABSENT), self.contents)
+        self.counts["moved"] += len(moved)
+        if replaced := replaced | moved:
+            for (n, (part, uri)), row in zip(replaced.items(), to_rows(rows.take(list(replaced))), strict=True):
+                parts[n], self._edits[part][uri] = part, row
+            rows = rows.filter(parts == ABSENT)
+        parts[parts == ABSENT] = self._writer.append(rows)
         return parts

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import pyarrow as pa
+
 from embedstore.formats.footer import Space
-from embedstore.formats.store.rows import Row
 from embedstore.sources.items import Failure, Item
 from embedstore.sources.source import Source
-from embedstore.vectors import Vectors
 
 LARGEST_BATCH = 256
 
@@ -43,19 +43,12 @@ class Read:
 
 @dataclass(frozen=True)
 class Encoded:
-    """For the images that were asked for, in order."""
+    """Of the images that were asked for. Each is named by its position in `Read.items`."""
 
-    vectors: Vectors
-    outcomes: list[tuple[int, int, str] | str]  # width, height and encoder, or why the image cannot be decoded
+    positions: list[int]
+    columns: pa.Table  # FROM_THE_BYTES, a row for each of `positions`
+    errors: dict[int, str]  # why the others cannot be decoded
     seconds: dict[str, float]  # by stage
-
-    def columns(self) -> list[Row | str]:
-        return [
-            each
-            if isinstance(each, str)
-            else {"embedding": vector, "width": each[0], "height": each[1], "encoder": each[2]}
-            for vector, each in zip(self.vectors, self.outcomes, strict=True)
-        ]
 
 
 class WorkerLost(Exception):

@@ -1,7 +1,7 @@
 """Recognising single images that moved, so that their rows, and their labels, follow them and are not doubled."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain
@@ -17,6 +17,7 @@ from embedstore.files.locations import storage_for
 from embedstore.formats.store.rows import Row
 from embedstore.sources.items import UNVERSIONED
 from embedstore.sources.source import Source
+from embedstore.vectors import Indices
 
 
 class Departures:
@@ -29,10 +30,17 @@ class Departures:
         self._exists = cache(file_exists)  # all the members of a container ask after the same file
         self._left: dict[str, list[Row]] = {}  # by content, so that a picture that recurs is looked into once
 
-    def claim(self, new: Mapping[int, Row], contents: Contents) -> dict[int, tuple[int, str]]:
-        """For those of the new rows that have moved: the part and the uri of the row that each one was."""
+    def claim(self, rows: pa.Table, positions: Indices, contents: Contents) -> dict[int, tuple[int, str]]:
+        """For those of the new rows at `positions` that have moved: the part and the uri of the row that each was."""
         if not len(self._catalog.rows):
             return {}
+        new = dict(
+            zip(
+                positions.tolist(),
+                rows.select(["source", "path", "content_hash"]).take(positions).to_pylist(),
+                strict=True,
+            )
+        )
         unknown = list({row["content_hash"] for row in new.values()} - self._left.keys())
         asked, twins = contents.stored_rows(unknown)
         counts = np.bincount(asked, minlength=len(unknown))

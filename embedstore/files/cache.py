@@ -1,5 +1,6 @@
 """Results that are slow to make and safe to lose, in one SQLite file for each purpose."""
 
+import hashlib
 import logging
 import os
 import sqlite3
@@ -13,6 +14,11 @@ log = logging.getLogger(__name__)
 def cache_folder() -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("EMBEDSTORE_CACHE") or shared / "embedstore")
+
+
+def cache_path(purpose: str, key: str) -> Path:
+    """A place of its own in the cache for any text, such as a uri."""
+    return cache_folder() / purpose / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 class Cache:

@@ -9,7 +9,7 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import BinaryIO
 
-from embedstore.errors import EmbedstoreError, first_line
+from embedstore.errors import EmbedstoreError, Locked, first_line
 from embedstore.files.storage import A, B, Entry, Lock, Unlisted, is_hidden
 
 TEMPORARY = ".embedstore-{}.tmp"  # a dot for pyarrow, which skips those; no .parquet for DuckDB, which does not
@@ -80,6 +80,9 @@ class Disk:
             with suppress(OSError):
                 temporary.unlink()
 
+    def remove(self, uri: str) -> None:
+        Path(uri).unlink(missing_ok=True)
+
     def publish(self, uri: str, data: bytes | memoryview) -> None:
         with self.writing(uri) as file:
             file.write(data)
@@ -92,7 +95,7 @@ class Disk:
         try:
             held = filelock.FileLock(f"{root}/.lock", thread_local=False).acquire(blocking=False)
         except filelock.Timeout:
-            raise EmbedstoreError(f"Another run is writing to {root}. Wait for it, or use another --out.") from None
+            raise Locked(root) from None
         except OSError as error:
             raise EmbedstoreError(f"Cannot write in {root}: {first_line(error)}.") from error
         with held:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol, Self
 
-from embedstore.errors import EmbedstoreError
+from embedstore.errors import EmbedstoreError, Locked
 from embedstore.files.storage import Entry
 
 log = logging.getLogger(__name__)
@@ -65,14 +65,14 @@ class Lease:
     def read(self, uri: str) -> bytes:
         version, data = self._bucket.read_versioned(uri)
         if version != self._files.get(uri):
-            raise self._lost()
+            raise Locked(self._root)
         return data
 
     def publish(self, uri: str, data: bytes | memoryview) -> None:
         if not 0 <= time.time() - self._asked_at < TERM / 4:
             self._renew()
         if not (version := self._bucket.put_if(uri, bytes(data), self._files.get(uri))):
-            raise self._lost()
+            raise Locked(self._root)
         self._files[uri] = version
 
     def _wait_until_free(self) -> str | None:
@@ -82,7 +82,7 @@ class Lease:
             for _ in range(20):
                 time.sleep(TERM / 20)
                 if self._bucket.stat(self._uri)[2] != version:
-                    raise self._lost()
+                    raise Locked(self._root)
         return version
 
     def _renew(self, state: bytes = b"held ") -> None:
@@ -96,13 +96,10 @@ class Lease:
                 # An earlier renewal may have landed although its answer was lost. Then the lock is still ours.
                 current, found = self._bucket.read_versioned(self._uri)
                 if self._holder not in found or not (version := self._bucket.put_if(self._uri, text, current)):
-                    raise self._lost()
+                    raise Locked(self._root)
             self._version, self._asked_at, self._written_at = version, asked_at, time.time()
 
     def _keep_renewing(self) -> None:
         while not self._ended.wait(TERM / 8):
             with suppress(OSError, EmbedstoreError):  # the next `publish` meets the same fault, and reports it
                 self._renew()
-
-    def _lost(self) -> EmbedstoreError:
-        return EmbedstoreError(f"Another run is writing to {self._root}. Wait for it, or use another --out.")

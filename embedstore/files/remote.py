@@ -4,13 +4,13 @@ import errno
 import io
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import fsspec
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.storage import A, B, Entry, Lock, is_hidden
+from embedstore.files.storage import A, B, Entry, ReadOnly, is_hidden
 
 REQUESTS = 32  # at once, in each process: 640 a second at 50 ms each
 READ_AHEAD = 16 << 20
@@ -28,7 +28,7 @@ def as_os_errors(uri: str) -> Iterator[None]:
         raise OSError(errno.EIO, first_line(error), uri) from error
 
 
-class Remote:
+class Remote(ReadOnly):
     def __init__(self, scheme: str, **options: Any) -> None:
         self.scheme = scheme
         self._threads = ThreadPoolExecutor(REQUESTS, scheme)
@@ -85,12 +85,6 @@ class Remote:
 
     def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
         return list(self._threads.map(request, arguments))
-
-    def writing(self, uri: str) -> AbstractContextManager[BinaryIO]:
-        raise EmbedstoreError(f"Cannot write {uri}: {self.scheme}:// is for reading only. Use a local path or s3://.")
-
-    def lock(self, root: str, folders: Sequence[str]) -> AbstractContextManager[Lock]:
-        raise EmbedstoreError(f"Cannot write {root}: {self.scheme}:// is for reading only. Use a local path or s3://.")
 
     def _list(self, folder: str, *, deep: bool) -> Iterator[Entry]:
         with as_os_errors(folder):

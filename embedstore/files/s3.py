@@ -77,6 +77,10 @@ class Bucket(Remote):
             except OSError as error:
                 raise EmbedstoreError(f"Cannot write {uri}: {first_line(error)}.") from error
 
+    def remove(self, uri: str) -> None:
+        with as_os_errors(uri):
+            self.filesystem.call_s3("delete_object", **_address(uri))
+
     def put_if(self, uri: str, data: bytes, version: str | None) -> str | None:
         # S3 answers a failed condition with 412, a race between two conditional writes with 409, and If-Match on a
         # deleted object with 404. A retry after a lost answer fails its condition too, against our own bytes.

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import BinaryIO, Protocol, TypeVar
 
+from embedstore.errors import EmbedstoreError
+
 A = TypeVar("A")
 B = TypeVar("B")
 
@@ -49,7 +51,19 @@ class Storage(Protocol):
     def writing(self, uri: str) -> AbstractContextManager[BinaryIO]:
         """A stream that becomes `uri`, whole, if the block ends without an exception."""
 
+    def remove(self, uri: str) -> None: ...
     def lock(self, root: str, folders: Sequence[str]) -> AbstractContextManager[Lock]: ...
+
+
+class ReadOnly:
+    def writing(self, uri: str) -> AbstractContextManager[BinaryIO]:
+        raise EmbedstoreError(f"Cannot write {uri}: such an address is for reading only. Use a local path or s3://.")
+
+    def remove(self, uri: str) -> None:
+        self.writing(uri)
+
+    def lock(self, root: str, folders: Sequence[str]) -> AbstractContextManager[Lock]:
+        raise EmbedstoreError(f"Cannot write {root}: such an address is for reading only. Use a local path or s3://.")
 
 
 def is_hidden(name: str) -> bool:

@@ -6,13 +6,13 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import urllib3
 
-from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.storage import A, B, Entry, Lock
+from embedstore.errors import first_line
+from embedstore.files.storage import A, B, Entry, ReadOnly
 
 REQUESTS = 128  # at once in this process, over all hosts
 HOST_CONNECTIONS = 64
@@ -42,7 +42,7 @@ def _as_os_errors(uri: str) -> Iterator[None]:
         raise OSError(errno.EIO, first_line(getattr(error, "reason", None) or error), uri) from error
 
 
-class Web:
+class Web(ReadOnly):
     def __init__(self, scheme: str) -> None:
         connections = max(1, HOST_CONNECTIONS // int(os.environ.get(PROCESSES, 1)))
         # With `block`, a request waits for one of its host's connections. It keeps its place while it backs off.
@@ -95,12 +95,6 @@ class Web:
 
     def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
         return list(self._threads.map(request, arguments))
-
-    def writing(self, uri: str) -> AbstractContextManager[BinaryIO]:
-        raise EmbedstoreError(f"Cannot write to the web address {uri}. Use a local path or s3://.")
-
-    def lock(self, root: str, folders: Sequence[str]) -> AbstractContextManager[Lock]:
-        raise EmbedstoreError(f"Cannot write to the web address {root}. Use a local path or s3://.")
 
     def get(self, uri: str, start: int = 0) -> urllib3.BaseHTTPResponse:
         headers = {"User-Agent": "embedstore"} | ({"Range": f"bytes={start}-"} if start else {})

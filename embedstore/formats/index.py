@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,15 @@ from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import nfc_column
 from embedstore.vectors import Vectors, from_column, to_column
+
+
+class Example(NamedTuple):
+    """A labelled image that shaped an index, and the answer that it gets from one fitted without it."""
+
+    label: str
+    by_user: bool
+    prediction: str
+    accepted: bool
 
 
 @dataclass(frozen=True)
@@ -31,11 +42,18 @@ class Index:
     # Content hashes of the images whose labels shaped the prototypes, and the temperature and threshold.
     refined_on: frozenset[str] = frozenset()
     calibrated_on: frozenset[str] = frozenset()
+    examples: Mapping[str, Example] = field(default_factory=dict)  # by content hash. The first release kept none.
+    # Of a refined index: the weights [rows, dim] and biases [rows] of the logits that every round starts from.
+    unrefined: tuple[Vectors, Vectors] | None = None
     checksum: str = ""  # of the file that it was read from
 
     @property
+    def class_names(self) -> dict[str, str]:
+        return {key: name for key, name, other in zip(self.ids, self.names, self.background, strict=True) if not other}
+
+    @property
     def class_ids(self) -> list[str]:
-        return [class_id for class_id, background in zip(self.ids, self.background, strict=True) if not background]
+        return list(self.class_names)
 
 
 def is_index(root: str) -> bool:
@@ -63,6 +81,10 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         min_probability=float(footer["min_probability"]),
         refined_on=frozenset(footer["refined_on"].split()),
         calibrated_on=frozenset(footer["calibrated_on"].split()),
+        examples={key: Example(*each) for key, each in json.loads(footer.get("examples", "{}")).items()},
+        unrefined=(from_column(table["unrefined_weights"]), table["unrefined_bias"].to_numpy())
+        if "unrefined_bias" in table.column_names
+        else None,
         checksum=hashlib.sha256(data).hexdigest(),
     )
 
@@ -78,6 +100,7 @@ def write_index(index: Index, location: Location) -> None:
         min_probability=str(index.min_probability),
         refined_on=" ".join(sorted(index.refined_on)),
         calibrated_on=" ".join(sorted(index.calibrated_on)),
+        examples=json.dumps(index.examples),
     )
     columns = {
         "id": pa.array(index.ids, pa.string()),
@@ -86,6 +109,9 @@ def write_index(index: Index, location: Location) -> None:
         "bias": pa.array(index.bias, pa.float32()),
         "background": pa.array(index.background, pa.bool_()),
     }
+    if index.unrefined:
+        weights, bias = index.unrefined
+        columns |= {"unrefined_weights": to_column(weights), "unrefined_bias": pa.array(bias, pa.float32())}
     flat = faiss.IndexFlatIP(index.space.dimension)
     flat.add(index.prototypes)
 

@@ -16,6 +16,7 @@ from embedstore.encoding.workers.devices import local_workers
 from embedstore.errors import EmbedstoreError, a_few, check_choice
 from embedstore.files.locations import Location, absolute, listed, scheme_of, storage_for
 from embedstore.formats.footer import Space
+from embedstore.formats.store.corrections import Inbox
 from embedstore.formats.store.failures import FailureLog
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import Standard
@@ -78,6 +79,7 @@ def encode_images(
     settings = Settings(_space_for(root, None if model is None else str(model), found), precision, fast, compile)
 
     with lock_store(root) as lock, Writer(root, settings.space, lock) as writer:
+        Inbox(root).empty_into(writer)
         catalog, moved = update_addresses(found, writer, Standard(fast, refresh))
         ledger, failures = Ledger(writer, catalog, Departures(catalog, found)), FailureLog(writer)
         with _workers(settings, device, ray) as workers:
@@ -88,6 +90,7 @@ def encode_images(
         ]
         prune_failures(failures, [*seen_whole, *moved], run, catalog)
         pruned = prune_rows(found, run, catalog, writer) if prune else 0
+        Inbox(root).empty_into(writer)  # what a review saved during this run
 
     if given:
         given.report()

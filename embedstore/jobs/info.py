@@ -4,10 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute
+from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.files.parquet import read_parquet
 from embedstore.formats.index import Index, is_index, read_index
 from embedstore.formats.store.reader import Store, parquet_files
+from embedstore.retrieval.segment import index_folders
+from embedstore.retrieval.state import SearchSummary, summarise
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class StoreInfo:
     """Images by source, most first. `labels` and `encoders` likewise."""
     labels: dict[str, int]
     encoders: dict[str, int]
+    search: SearchSummary | None = None
+    """None if build-search has not been run."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,13 @@ def _of_store(store: Store) -> StoreInfo:
     failures = sum(len(read_parquet(file, ["uri"])) for file in parquet_files(f"{store.root}/failures"))
     return StoreInfo(
         *(space.model, space.revision, space.id, space.dimension),
-        *(counts["source"].total(), failures, len(store.parts)),
-        *(dict(counter.most_common()) for counter in counts.values()),
+        images=counts["source"].total(),
+        failures=failures,
+        parts=len(store.parts),
+        sources=dict(counts["source"].most_common()),
+        labels=dict(counts["label"].most_common()),
+        encoders=dict(counts["encoder"].most_common()),
+        search=summarise(store) if any(storage_for(each).files_in(each) for each in index_folders(store)) else None,
     )
 
 

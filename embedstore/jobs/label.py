@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from embedstore.files.locations import Location
 from embedstore.formats.store.origins import Origin, read_origins
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.rows import Row
+from embedstore.formats.store.corrections import Correction, Inbox, relabelled
 from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.sources.columns import Columns
 from embedstore.sources.labels import Labels, labels_for, open_labels
@@ -25,6 +25,7 @@ def label(
     root, labels = Store.open(store).root, open_labels(file, Columns(path_column, label_column))
     assert labels
     with lock_store(root) as lock, Writer(root, Store.open(root).space, lock) as writer:
+        Inbox(root).empty_into(writer)
         summary = _apply(labels, writer)
     labels.report()
     return summary
@@ -41,8 +42,7 @@ def _apply(labels: Labels, writer: Writer) -> LabelSummary:
             if new and (new != old or origin != Origin.CORRECTION):
                 edits[-1].append((n, new))
             named, changed = named + bool(new), changed + bool(new and new != old)
-    for part, rows_to_edit in enumerate(edits):
-        if rows_to_edit:
-            uris = writer.read(part)["uri"].to_pylist()
-            writer.edit(part, {uris[n]: Row(label=new, origin=Origin.CORRECTION) for n, new in rows_to_edit})
+    for part, edited in enumerate(edits):
+        if edited:
+            writer.replace(part, relabelled(writer.read(part), {n: Correction("", "", new) for n, new in edited}))
     return LabelSummary(changed, named - changed)

@@ -11,11 +11,9 @@ from embedstore.files.locations import Location, listed
 from embedstore.formats.index import Index, write_index
 from embedstore.formats.store.reader import Store
 from embedstore.models import PRECISIONS
-from embedstore.models.checkpoint import DEFAULT_MODEL, checkpoint_for, open_checkpoint
+from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
-from embedstore.prompts.classes import backgrounds, gather_classes
-from embedstore.prompts.ensemble import count_prompts, ensemble, prompts_of
-from embedstore.prompts.templates import gather_templates
+from embedstore.prompts.prototypes import Prompts
 
 log = logging.getLogger(__name__)
 
@@ -53,28 +51,8 @@ def build_prototypes(
     check_choice("average", average, ("unit", "raw"))
     check_choice("precision", precision, PRECISIONS)
     opened = Store.open(store) if store else None
-    chosen = gather_classes(classes, listed(class_names), opened)
-    texts = gather_templates(templates, listed(template))
-    rows = chosen + backgrounds(listed(background), chosen)
-    if (prompts := count_prompts(rows, texts)) > 50_000:
-        log.warning("%s prompts may take hours on a CPU. --templates openai-7 needs fewer.", f"{prompts:,}")
-    if opened:
-        checkpoint = checkpoint_for(opened.space, model, holder=opened.root)
-    else:
-        checkpoint = open_checkpoint(str(model or DEFAULT_MODEL))
-
-    examples = [prompts_of([each], [texts[n % len(texts)]])[0] for n, each in enumerate(chosen[:3])]
-    log.info("Prompts such as %s", a_few(examples))
-    encoder = PromptEncoder(checkpoint, device=device, precision=precision)
-    index = Index(
-        checkpoint.space,
-        ids=[each.id for each in rows],
-        names=["|".join(each.names) for each in rows],
-        prototypes=ensemble(rows, texts, encoder, raw=average == "raw", progress=progress),
-        bias=np.zeros(len(rows), np.float32),
-        background=np.arange(len(rows)) >= len(chosen),
-        templates=texts,
-        temperature=encoder.temperature,
-    )
-    write_index(index, out)
-    return PrototypeSummary(len(chosen), len(texts), prompts, encoder.encoded)
+    prompts = Prompts.gather(classes, class_names, templates, template, background, store=opened)
+    encoder = PromptEncoder(checkpoint := choose_checkpoint(model, opened), device=device, precision=precision)
+    log.info("Prompts such as %s", a_few(prompts.examples()))
+    write_index(prompts.index(checkpoint.space, encoder, raw=average == "raw", progress=progress), out)
+    return PrototypeSummary(len(prompts.classes), len(prompts.templates), prompts.count, encoder.encoded)

@@ -1,28 +1,21 @@
 """report: one self-contained HTML page about one or more runs."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
-
-import jinja2
 
 from embedstore.analysis.comparison import Comparison, NothingToScore
 from embedstore.analysis.database import Database, connect
 from embedstore.analysis.findings import Findings
-from embedstore.analysis.thumbnails import thumbnails
+from embedstore.analysis.pages import check_page_name, write_page
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.files.locations import Location
 from embedstore.sources.labels import open_labels
-
-log = logging.getLogger(__name__)
 
 
 def report(predictions: Location | Sequence[Location], *, out: Location, labels: Location | None = None) -> None:
     """Write the page `out`. Labels are optional; with several files, the pictures are those of the last."""
-    if not (file := absolute(out)).lower().endswith((".html", ".htm")):
-        raise EmbedstoreError(f"The report is a web page, and {out} is not named like one. Try --out report.html.")
+    check_page_name(out)
     with connect(memory_limit="1GB") as db:
         contents = _contents(db, Comparison(db, predictions, open_labels(labels)))
 
@@ -30,14 +23,7 @@ def report(predictions: Location | Sequence[Location], *, out: Location, labels:
         contents["suspects"],
         *(row[kind] for row in contents["classes"] for kind in ("surest", "least_sure", "missed")),
     ]
-    uris = {image["uri"] for strip in strips for image in strip}
-    if missing := len(uris) - len(pictures := thumbnails(uris)):
-        log.warning("%d of %d images can no longer be read, and are shown by name.", missing, len(uris))
-
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string((files("embedstore.analysis") / "report.html").read_text("utf-8"))
-    with storage_for(file).writing(file) as page:
-        page.write(template.render(contents, pictures=pictures).lstrip().encode())
+    write_page(out, "report.html", contents, {image["uri"] for strip in strips for image in strip})
 
 
 def _contents(db: Database, comparison: Comparison) -> dict[str, Any]:

@@ -1,58 +1,107 @@
-"""search: the stored images nearest to a text or to another image."""
+"""search: the stored images nearest to texts, images or vectors."""
 
-import numpy as np
+import threading
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
 import pyarrow as pa
 
-from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.errors import EmbedstoreError, check_count
+from embedstore.files.locations import Location, absolute, listed, storage_for
+from embedstore.files.tables import read_lines
 from embedstore.formats.store.reader import Store
 from embedstore.models.checkpoint import checkpoint_for
-from embedstore.models.family import Checkpoint
-from embedstore.models.text_encoder import PromptEncoder
-from embedstore.vectors import Vectors, from_column, unit
+from embedstore.models.loaded import LoadedModel
+from embedstore.retrieval.nearest import Filter, Nearest
+from embedstore.retrieval.queries import Like, Named, Query, Text, embed_queries
 
-FOUND = pa.schema([("score", pa.float32()), ("path", pa.string()), ("label", pa.string()), ("uri", pa.string())])
+
+class Searcher:
+    """Searches a store again and again, with its model and its index in memory. Threads may share one.
+
+    Every search sees the store as it is at that moment. `model` says where the store's model is, if it has moved.
+    """
+
+    def __init__(self, store: Location, *, model: Location | None = None, device: str = "auto") -> None:
+        self._store = Store.open(store)
+        self._nearest = Nearest(self._store)
+        self._model_name, self._device = model, device
+        self._loaded: LoadedModel | None = None
+        self._loading = threading.Lock()
+        self._filter = lru_cache(4)(_filter)
+
+    def search(
+        self,
+        queries: Query | Iterable[Query],
+        top_k: int = 10,
+        where: str | None = None,
+        exact: bool = False,
+        *,
+        predictions: Location | None = None,
+    ) -> pa.Table:
+        """Each query's `top_k` nearest images, best first: query (its position), score (the cosine), path, label, uri.
+
+        A query is a text, an image (a path, bytes or a PIL image), a vector, or a `Like` of several. A string that
+        ends like an image's name is a path. `where` is an SQL condition on the columns of the store and of
+        `predictions`, and applies before ranking.
+        """
+        check_count("top-k", top_k)
+        if predictions and where is None:
+            raise EmbedstoreError("--predictions only gives --where more columns. Add a condition, or leave it out.")
+        answers = storage_for(file := absolute(predictions)).stat(file) if predictions else None
+        allowed = None if where is None else self._filter(where, answers)
+        return self._nearest(embed_queries(queries, self._store, self._model), top_k, allowed, exact=exact)
+
+    def _model(self) -> LoadedModel:
+        with self._loading:
+            if self._loaded is None:
+                checkpoint = checkpoint_for(self._store.space, self._model_name, holder=self._store.root)
+                self._loaded = LoadedModel(checkpoint, device=self._device, expected_images=0)
+            return self._loaded
+
+
+def _filter(where: str, predictions: tuple[str, int, str] | None) -> Filter:
+    from embedstore.analysis.conditions import Condition  # DuckDB takes a while to import
+
+    return Condition(where, predictions[0] if predictions else None).rows
 
 
 def search(
     store: Location,
     text: str | None = None,
     *,
-    image: Location | None = None,
+    image: Location | Sequence[Location] | None = None,
+    unlike: Sequence[str] = (),
+    queries: Location | None = None,
     top_k: int = 10,
+    where: str | None = None,
+    predictions: Location | None = None,
+    exact: bool = False,
+    html: Location | None = None,
     model: Location | None = None,
     device: str = "auto",
 ) -> pa.Table:
-    """The `top_k` nearest images, best first: score (the cosine), path, label, uri. Exact, a part at a time."""
-    if bool(text and text.strip()) == (image is not None):
-        raise EmbedstoreError("Search for either a text or an --image.")
-    if top_k < 1:
-        raise EmbedstoreError(f"top-k is {top_k}. Expected 1 or more.")
-    opened = Store.open(store)
-    checkpoint = checkpoint_for(opened.space, model, holder=opened.root)
-    if image is not None:
-        query = _embed_image(absolute(image), checkpoint, device)
+    """The `top_k` nearest images, best first: score (the cosine), path, label, uri.
+
+    `text` and every `image` make one query together, which is steered away from each text or image in `unlike`.
+    `queries` is instead a file with one query a line, and adds the columns query (its position) and text.
+    """
+    images, texts = listed(image or ()), [text] if text and text.strip() else []
+    if bool(images or texts) == bool(queries):
+        raise EmbedstoreError("Search for a text, one or more --image, or both. Or give --queries instead.")
+    if html:
+        from embedstore.analysis.pages import check_page_name
+
+        check_page_name(html)
+    if queries and not (titles := list(read_lines(absolute(queries)))):
+        raise EmbedstoreError(f"{queries} is empty. Expected one query a line.")
+    if queries:
+        asked = [Like([line], listed(unlike)) for line in titles]
     else:
-        query = unit(PromptEncoder(checkpoint, device=device).embed([str(text)]))
+        asked, titles = [Like([*map(Text, texts), *map(Named, images)], listed(unlike))], [" + ".join(texts + images)]
+    hits = Searcher(store, model=model, device=device).search(asked, top_k, where, exact, predictions=predictions)
+    if html:
+        from embedstore.analysis.pages import write_hits
 
-    best = FOUND.empty_table()
-    for part in opened.scan(["path", "label", "uri", "embedding"]):
-        scores = from_column(part["embedding"]) @ query[0]
-        rows = np.argsort(-scores, kind="stable")[:top_k]
-        found = part.select(["path", "label", "uri"]).take(rows).add_column(0, "score", [scores[rows]])
-        best = pa.concat_tables([best, found.cast(FOUND)]).sort_by([("score", "descending")]).slice(0, top_k)
-    return best
-
-
-def _embed_image(uri: str, checkpoint: Checkpoint, device: str) -> Vectors:
-    from embedstore.images.decode import Undecodable, decode
-
-    try:
-        picture = decode(storage_for(uri).read(uri), checkpoint.preprocess)
-    except (OSError, Undecodable) as error:
-        raise EmbedstoreError(f"Cannot search for {uri}: {first_line(error)}.") from error
-
-    from embedstore.models.engine import Engine
-    from embedstore.models.image_encoder import ImageEncoder
-
-    return ImageEncoder(checkpoint, Engine.choose(device)).embed(picture.pixels[None].copy()).vectors
+        write_hits(html, titles, hits)
+    return hits.add_column(1, "text", pa.array(titles).take(hits["query"])) if queries else hits.drop_columns("query")

@@ -11,6 +11,7 @@ from embedstore.errors import EmbedstoreError, SpaceMismatch
 from embedstore.files.cache import Cache
 from embedstore.files.locations import Location
 from embedstore.formats.footer import Space
+from embedstore.formats.store.reader import Store
 from embedstore.models.families import FAMILIES, clip
 from embedstore.models.family import Checkpoint, Description, Family, read_json
 from embedstore.models.hub import from_hub, weight_files
@@ -54,6 +55,13 @@ def checkpoint_for(space: Space, model: Location | None, *, holder: str, growing
             ) from None
         return misread
     return checkpoint
+
+
+def choose_checkpoint(model: Location | None, store: Store | None) -> Checkpoint:
+    """The store's model, or else the one named, or else the default one."""
+    return (
+        checkpoint_for(store.space, model, holder=store.root) if store else open_checkpoint(str(model or DEFAULT_MODEL))
+    )
 
 
 def _as_in_version_1(model: str, revision: str | None) -> Checkpoint | None:

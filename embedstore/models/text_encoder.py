@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 
@@ -28,6 +29,7 @@ class PromptEncoder:
         self._precision = precision
         # A cached value is one byte, which says whether the prompt was cut short, and then the float32 vector.
         self._cache = Cache(f"prompts-v2-{checkpoint.space.id[:32]}-{precision}")
+        self._one_at_a_time = threading.Lock()  # a tokenizer cannot be shared between threads
         self.encoded = 0
 
     @cached_property
@@ -42,7 +44,8 @@ class PromptEncoder:
         known = self._cache.get(set(prompts))
         missing = sorted(set(prompts) - known.keys(), key=lambda prompt: (len(prompt), prompt))  # less padding
         for start in range(0, len(missing), ROUND):
-            fresh = dict(self._encode(missing[start : start + ROUND]))
+            with self._one_at_a_time:
+                fresh = dict(self._encode(missing[start : start + ROUND]))
             self._cache.put(fresh)
             known |= fresh
             self.encoded += len(fresh)

@@ -10,6 +10,7 @@ from itertools import islice
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location, absolute
 from embedstore.files.tables import nfc, read_lines, read_rows
+from embedstore.formats.store.corrections import NONE_OF_THESE
 from embedstore.formats.store.reader import Store
 from embedstore.methods.sample import labels_in
 from embedstore.prompts.imagenet import wordnet_names
@@ -34,12 +35,13 @@ def gather_classes(
     if file and not classes:
         raise EmbedstoreError(f"{file} lists no class.")
     if not classes and store:
-        classes = [Class(label, (_folder_words(label),)) for label in labels_in(store, labels)[: MOST_CLASSES + 1]]
+        found = [label for label in labels_in(store, labels) if label != NONE_OF_THESE]
+        classes = [Class(label, (_folder_words(label),)) for label in found[: MOST_CLASSES + 1]]
     if len(classes) > MOST_CLASSES:
         raise EmbedstoreError(f"There are over {MOST_CLASSES:,} classes, which is the limit. Give a shorter list.")
     if not classes:
-        found = f"{store.root} has no labels to take classes from" if store else "No class is given"
-        raise EmbedstoreError(f"{found}. Name them with --classes FILE.")
+        reason = f"{store.root} has no labels to take classes from" if store else "No class is given"
+        raise EmbedstoreError(f"{reason}. Name them with --class NAME or --classes FILE.")
     _check(classes)
     return classes
 

@@ -1,4 +1,4 @@
-"""Published prompts and class names, read from the libraries that ship them."""
+"""ImageNet's class names and OpenAI's templates for them, read from the libraries that ship them."""
 
 import functools
 import importlib.util
@@ -11,13 +11,17 @@ def openai_templates(name: str) -> list[str]:
     return [template("{label}") for template in _open_clip_metadata()[name]]
 
 
+def imagenet_names() -> list[str]:
+    return list(_open_clip_metadata()["IMAGENET_CLASSNAMES"])
+
+
 @functools.cache
 def wordnet_names() -> dict[str, str]:
     """`n01440764` -> `tench`. ImageNet's 1,000 have OpenAI's names, which tell a crane from a crane."""
     folder = _package("timm") / "data" / "_info"
     lemmas = (line.split("\t") for line in (folder / "imagenet_synset_to_lemma.txt").read_text("utf-8").splitlines())
     thousand = (folder / "imagenet_synsets.txt").read_text("utf-8").split()
-    curated = dict(zip(thousand, _open_clip_metadata()["IMAGENET_CLASSNAMES"], strict=True))
+    curated = dict(zip(thousand, imagenet_names(), strict=True))
     return {synset: names.partition(",")[0] for synset, names in lemmas} | curated
 
 

@@ -32,7 +32,7 @@ def list_container(root: str, kind: str, columns: Columns = USUAL) -> Iterator[I
     held: Item | None = None  # the latest member, until it is known whether it is the last
     names, empty_rows = set(), 0
     try:
-        stamp = _stamp(root)
+        stamp = stamp_of(root)
         for member in (
             read_dataset(root, columns) if kind == "dataset" else (read_tar if kind == "tar" else read_zip)(root)
         ):
@@ -60,13 +60,13 @@ def list_container(root: str, kind: str, columns: Columns = USUAL) -> Iterator[I
 def finished_version(root: str, versions: Sequence[str]) -> str | None:
     """Given the versions of a store's rows from this container: its stamp, if they include all that it now holds."""
     try:
-        stamp = _stamp(root)
+        stamp = stamp_of(root)
     except OSError:
         return None
     current = [version for version in versions if version.partition("/")[0] == stamp]
     return stamp if f"{stamp}/{len(current)}" in current else None
 
 
-def _stamp(root: str) -> str:
+def stamp_of(root: str) -> str:
     _, size, version = storage_for(root).stat(root)
     return f"{size}:{version}"

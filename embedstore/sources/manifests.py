@@ -1,7 +1,6 @@
 """Manifests: a table, or a text file, that names images one by one."""
 
 import os
-import unicodedata
 from collections.abc import Iterator
 
 from embedstore.errors import EmbedstoreError
@@ -11,6 +10,7 @@ from embedstore.formats.store.origins import Origin
 from embedstore.sources.columns import Columns
 from embedstore.sources.files import describe
 from embedstore.sources.items import UNVERSIONED, Failure, Item, suffix
+from embedstore.sources.names import spellings_of
 
 
 def list_manifest(root: str, columns: Columns) -> Iterator[Item | Failure]:
@@ -30,11 +30,10 @@ def list_manifest(root: str, columns: Columns) -> Iterator[Item | Failure]:
 
 
 def _find(path: str, manifest: str) -> Item | Failure:
-    """Under the name as it is written or, failing that, with its accents composed or taken apart."""
     if scheme_of(uri := _resolve(path, manifest)) in ("http", "https"):
         return Item(uri, manifest, path, 0, UNVERSIONED)
     try:
-        for spelling in dict.fromkeys([path, nfc(path), unicodedata.normalize("NFD", path)]):
+        for spelling in spellings_of(path):
             if isinstance(found := describe(_resolve(spelling, manifest), source=manifest, path=path), Item):
                 return found
     except EmbedstoreError as error:

@@ -1,6 +1,7 @@
 """Which row of a user's table names which image."""
 
 import logging
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,6 +21,11 @@ Spelling = Callable[[str, str], str]  # an image's uri and path -> a name that a
 
 def spelled(cell: str) -> str:
     return nfc(typed_path(cell))
+
+
+def spellings_of(name: str) -> list[str]:
+    """As it is written, and with its accents composed and taken apart."""
+    return list(dict.fromkeys([name, nfc(name), unicodedata.normalize("NFD", name)]))
 
 
 class Names:

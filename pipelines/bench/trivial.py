@@ -6,7 +6,6 @@ With COUNT the listing is made up too, as that many files, or as that many membe
 With PLACEHOLDERS, one image in so many has the same bytes.
 """
 
-import hashlib
 import sys
 from contextlib import ExitStack
 from unittest import mock
@@ -18,6 +17,7 @@ from embedstore.cli.tuning import tune_process
 from embedstore.encoding.messages import Encoded, Read, Stretch
 from embedstore.files.disk import Disk
 from embedstore.formats.footer import Space
+from embedstore.formats.store.rows import made_from_bytes
 from embedstore.jobs import encode
 from embedstore.sources.items import Item
 from embedstore.vectors import unit
@@ -27,8 +27,10 @@ class TrivialWorker:
     cores = 2
 
     def __init__(self, dimension, members, placeholders):
-        self._vectors = unit(np.random.default_rng(0).standard_normal((4093, dimension), np.float32))
-        self._members, self._placeholders, self._hashes = members, placeholders, {}
+        self._random = np.random.default_rng()
+        vectors = unit(self._random.standard_normal((4096, dimension), np.float32))
+        self._columns = made_from_bytes(vectors, [(500, 375)] * len(vectors), ["trivial"] * len(vectors))
+        self._members, self._placeholders = members, placeholders
 
     def is_ready(self):
         return True
@@ -39,15 +41,15 @@ class TrivialWorker:
             root, numbers = what.source.root, range(self._members)[what.start : what.start + what.count]
             items = [Item(f"{root}#{n}.jpg", root, f"{n}.jpg", 100_000, "1:1", "7", 0) for n in numbers]
             has_ended = len(items) < what.count
-        hashes = [hashlib.sha256(item.uri.encode()).hexdigest() for item in items]
+        digits = self._random.bytes(32 * len(items)).hex()
+        hashes = [digits[start : start + 64] for start in range(0, len(digits), 64)]
         if self._placeholders:
             hashes = [each if int(each[:8], 16) % self._placeholders else "0" * 64 for each in hashes]
-        self._hashes[slot] = hashes
         return Read(items, hashes, [], has_ended)
 
     def encode(self, slot, positions, images_left):
-        rows = [int(self._hashes[slot][n][8:16], 16) % len(self._vectors) for n in positions]
-        return Encoded(self._vectors[rows], [(500, 375, "trivial")] * len(rows), {"model": 1e-3})
+        start = self._random.integers(len(self._columns) - len(positions))
+        return Encoded(list(positions), self._columns.slice(start, len(positions)), {}, {"model": 1e-3})
 
     def close(self):
         pass

@@ -9,7 +9,7 @@ import boto3
 import numpy as np
 import pytest
 from s3_server import Server
-from support import MEMBERS, image_bytes, vectors, write_dataset, write_tar, write_zip
+from support import MEMBERS, image_bytes, make_store, unit, vectors, write_dataset, write_tar, write_zip
 
 import embedstore
 from embedstore import EmbedstoreError
@@ -171,3 +171,13 @@ def test_the_lock_is_written_at_most_once_a_second_and_no_crc32_header_is_sent(b
     assert len(writes) >= 2
     assert np.diff(writes).min() > 1
     assert not [name for name in server.headers if "CHECKSUM" in name]
+
+
+def test_a_store_in_a_bucket_is_indexed_and_searched_through_the_cache(bucket, tiny_model):
+    from embedstore.models.checkpoint import open_checkpoint
+
+    matrix = unit(np.random.default_rng(0).normal(size=(400, 32)))
+    remote = make_store(bucket / "store", matrix, space=open_checkpoint(str(tiny_model)).space)
+    assert embedstore.build_search(remote).indexed == 400
+    hits = embedstore.Searcher(remote).search(matrix[5], 3, where="width = 1")
+    assert hits["path"].to_pylist() == [f"{n:06}.jpg" for n in np.argsort(-matrix @ matrix[5])[:3]]

@@ -18,6 +18,12 @@ from embedstore.sources.items import Failure, Item
 from embedstore.sources.source import Source
 
 TIMEOUT = 120  # seconds to decode a batch, or to read eight files
+# glibc would hand each picture's memory back to the kernel, and take a page fault for every 4 kB of the next.
+ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
 class Loaders:
@@ -117,7 +123,7 @@ class Loaders:
             raise RuntimeError("The run has ended.")
         if self._idle:
             return self._idle.pop()
-        environment = {"OPENBLAS_NUM_THREADS": "1", PROCESSES: str(self._cores)}
+        environment = ENVIRONMENT | {PROCESSES: str(self._cores)}
         descriptors = [slot.descriptor for slot in self.slots]
         self._all.add(loader := Child(Loader, *self._arguments, descriptors=descriptors, environment=environment))
         return loader

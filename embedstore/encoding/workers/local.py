@@ -13,7 +13,7 @@ from embedstore.encoding.workers.decoders import CpuDecoder, Decoder
 from embedstore.encoding.workers.loaders import Loaders
 from embedstore.encoding.workers.slots import Span
 from embedstore.errors import EmbedstoreError
-from embedstore.formats.store.rows import encoder_name
+from embedstore.formats.store.rows import encoder_name, made_from_bytes
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.items import Item
 
@@ -66,12 +66,14 @@ class LocalWorker:
             seconds["model"] += embedded.seconds
         if self._encoder and engines:
             self._tune(self._encoder, seconds, len(engines))
-        fast = self._settings.fast
-        outcomes = [
-            facts if isinstance(facts, str) else (facts[0], facts[1], encoder_name(engines[n], facts[2], fast=fast))
-            for n, facts in enumerate(decoded.outcomes)
-        ]
-        return Encoded(vectors, outcomes, seconds)
+        facts = {n: each for n, each in enumerate(decoded.outcomes) if not isinstance(each, str)}
+        columns = made_from_bytes(
+            vectors[list(facts)],
+            [each[:2] for each in facts.values()],
+            [encoder_name(engines[n], each[2], fast=self._settings.fast) for n, each in facts.items()],
+        )
+        errors = {positions[n]: each for n, each in enumerate(decoded.outcomes) if isinstance(each, str)}
+        return Encoded([positions[n] for n in facts], columns, errors, seconds)
 
     def close(self) -> None:
         self._loaders.close()

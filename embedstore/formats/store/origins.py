@@ -32,6 +32,6 @@ def read_origins(part: pa.Table) -> NDArray[np.int8]:
     return origins if len(origins) == len(part) else np.full(len(part), Origin.FOLDERS, np.int8)
 
 
-def origins_footer(origins: pa.ChunkedArray) -> dict[bytes, bytes]:
-    values = origins.fill_null(Origin.FOLDERS).to_numpy()
+def origins_footer(part: pa.Table) -> dict[bytes, bytes]:
+    values = np.where(part["label"].is_valid(), part["origin"].fill_null(0), Origin.FOLDERS).astype(np.int8)
     return {KEY: base64.b64encode(zlib.compress(values.tobytes()))} if (values != Origin.FOLDERS).any() else {}

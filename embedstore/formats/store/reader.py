@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -15,6 +16,23 @@ from embedstore.formats.store.rows import nfc_column
 
 def parquet_files(folder: str) -> list[str]:
     return [uri for uri, _, _ in storage_for(folder).files_in(folder) if uri.endswith(".parquet")]
+
+
+class Part(NamedTuple):
+    """One version of one file of a store."""
+
+    uri: str
+    size: int
+    version: str
+
+    def check(self) -> None:
+        """After reading it, to be sure that it was this version that was read."""
+        if storage_for(self.uri).stat(self.uri) != self:
+            raise PartChanged(self.uri)
+
+
+class PartChanged(Exception):
+    """A writer replaced the part while it was in use. Whoever was using it starts again from a fresh listing."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +56,14 @@ class Store:
             return store
         raise EmbedstoreError(f"{location} is not a store: it has no embeddings/*.parquet. Run encode-images first.")
 
+    def current_parts(self) -> list[Part]:
+        folder = f"{self.root}/embeddings"
+        return [Part(*entry) for entry in storage_for(folder).files_in(folder) if entry[0].endswith(".parquet")]
+
     def read(self, part: str, columns: Sequence[str] | None = None) -> pa.Table:
-        table = _read(self.root, part, columns)
+        return self.checked(_read(self.root, part, columns), part)
+
+    def checked(self, table: pa.Table, part: str) -> pa.Table:
         space, _ = read_footer(table.schema, "store", part)
         self.space.require(space, ours=self.root, theirs=part, fix=f"Run: embedstore verify {self.root}")
         if "label" in table.column_names:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from embedstore.files.tables import nfc
 from embedstore.formats.footer import Space, write_footer
-from embedstore.vectors import from_column, to_column
+from embedstore.vectors import Vectors, from_column, to_column
 
 Row = dict[str, Any]  # by column name, with `embedding` as a NumPy vector
 
@@ -38,6 +38,11 @@ def embeddings_schema(space: Space) -> pa.Schema:
         ],
         metadata=write_footer("store", space),
     )
+
+
+def made_from_bytes(vectors: Vectors, sizes: Sequence[tuple[int, int]], encoders: Sequence[str]) -> pa.Table:
+    widths, heights = np.array(sizes, np.int32).reshape(-1, 2).T
+    return pa.table([to_column(vectors), widths, heights, pa.array(encoders, pa.string())], FROM_THE_BYTES)
 
 
 def encoder_name(engine: str, decoder: str, *, fast: bool) -> str:

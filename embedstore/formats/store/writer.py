@@ -111,7 +111,7 @@ class Writer:
         )
 
     def replace(self, part: int, table: pa.Table) -> None:
-        footer = self.schema.metadata | origins_footer(table["origin"])
+        footer = self.schema.metadata | origins_footer(table)
         self._publisher.publish(self.parts[part], table.drop_columns("origin").replace_schema_metadata(footer))
         if part == len(self.parts) - 1:
             self._last = table

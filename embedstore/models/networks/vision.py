@@ -16,6 +16,8 @@ from embedstore.models.family import Checkpoint
 from embedstore.models.networks.transformer import Transformer, feed_forward
 from embedstore.models.networks.weights import Weights
 
+IN_CACHE = 4  # images whose pixels, as floats, a CPU's cache has room for
+
 
 class Normalise:
     """uint8 pixels [batch, height, width, 3] -> float32, for the networks that other libraries run."""
@@ -36,16 +38,20 @@ class Patches:
         if weight.ndim == 4:  # a convolution whose stride is its size is a linear layer over patches
             weight = weight.permute(0, 2, 3, 1).flatten(1)
         self.side = math.isqrt(weight.shape[1] // 3)
-        # The layer is given pixels / 128 - 1, which is exact in every precision. Its weights do the normalising.
-        mean, std = (torch.tensor(each).repeat(self.side**2) for each in (preprocess.mean, preprocess.std))
-        offset = F.linear((128 / 255 - mean) / std, weight.float(), None if bias is None else bias.float())
+        # The layer's weights do the normalising. In float16 they would become too small, so there the pixels are
+        # first brought to between -1 and 1, which is exact.
         self._dtype = engine.stream_dtype
-        self._embed = Engine(engine.device, self._dtype, engine.packed).linear(weight * (128 / 255 / std), offset)
+        unit, zero = (128, 128) if self._dtype == torch.float16 else (1, 0)
+        mean, std = (torch.tensor(each).repeat(self.side**2) for each in (preprocess.mean, preprocess.std))
+        offset = F.linear((zero / 255 - mean) / std, weight.float(), None if bias is None else bias.float())
+        self._embed = Engine(engine.device, self._dtype, engine.packed).linear(weight * (unit / 255 / std), offset)
 
     def __call__(self, pixels: Tensor) -> Tensor:
+        if pixels.is_cpu and len(pixels) > IN_CACHE:
+            return torch.cat([self(few) for few in pixels.split(IN_CACHE)])
         patches = pixels.unfold(1, self.side, self.side).unfold(2, self.side, self.side)  # [batch, y, x, 3, side, side]
-        values = patches.permute(0, 1, 2, 4, 5, 3).to(self._dtype, memory_format=torch.contiguous_format)
-        return self._embed(values.mul_(1 / 128).sub_(1).flatten(3).flatten(1, 2))
+        values = patches.permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2).to(self._dtype)
+        return self._embed(values.div_(128).sub_(1) if self._dtype == torch.float16 else values)
 
 
 class ClipVision:

@@ -1,4 +1,4 @@
-"""search and duplicates against comparing everything with everything."""
+"""duplicates against comparing everything with everything."""
 
 import numpy as np
 import pytest
@@ -7,27 +7,6 @@ from support import column, make_store, prototypes, put, unit, vectors
 
 from embedstore import EmbedstoreError, build_prototypes, duplicates, search
 from embedstore.methods import near_copies
-
-
-def test_search_is_exact_across_parts(small_parts, photos, encode, store, tmp_path):
-    for seed in range(10, 25):
-        put(photos / f"{seed}.jpg", seed)
-    encode(photos)
-    build_prototypes(store=store, class_names=["a red bicycle"], templates="bare", out=tmp_path / "index")
-    scores = vectors(store) @ prototypes(tmp_path / "index")[0]
-    found = search(store, "a red bicycle", top_k=6)
-    assert found["path"].to_pylist() == [column(store, "path")[n] for n in np.argsort(-scores)[:6]]
-    np.testing.assert_allclose(found["score"], np.sort(scores)[::-1][:6], atol=1e-5)
-
-    by_image = search(store, image=put(tmp_path / "query.jpg", 1), top_k=100).to_pylist()
-    assert (len(by_image), by_image[0]["path"], by_image[0]["score"]) == (
-        18,
-        "birds/owl.jpg",
-        pytest.approx(1, abs=1e-3),
-    )
-    for mistake in ({}, {"text": "owl", "image": "x.jpg"}, {"image": put(tmp_path / "bad.jpg", "rot")}):
-        with pytest.raises(EmbedstoreError):
-            search(store, **mistake)
 
 
 def groups(table):

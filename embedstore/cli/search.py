@@ -1,0 +1,58 @@
+"""The commands that search a store."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import embedstore
+from embedstore.cli.options import device_option, format_option, moved_model_option
+from embedstore.cli.output import progress_bar, show
+
+if TYPE_CHECKING:
+    from embedstore import SearchSummary
+
+
+@click.command()
+@click.argument("store")
+@click.argument("text", required=False)
+@click.option("--image", metavar="FILE", multiple=True, help="Find images like this file or stored path. Repeat it.")
+@click.option("--unlike", metavar="TEXT|FILE", multiple=True, help="Steer away from this text or image. Repeat it.")
+@click.option("--queries", metavar="FILE", help="Run many searches: a file with one text or image on each line.")
+@click.option("--top-k", default=10, show_default=True, help="How many images to return for each query.")
+@click.option("--where", metavar="SQL", help="Search only the rows that meet this condition, such as 'width > 500'.")
+@click.option("--predictions", metavar="FILE", help="Let --where use the columns of this predictions or tags file.")
+@click.option("--exact", is_flag=True, help="Compare with every row, even if the store has a search index.")
+@click.option("--html", metavar="FILE", help="Also write the hits as a page of pictures.")
+@moved_model_option
+@device_option
+@format_option
+def search(style: str, **options: Any) -> None:
+    """Find the images nearest to a text, to other images, or to both.
+
+    \b
+      embedstore search store "a red bicycle"
+    """
+    found = embedstore.search(**options)
+    show(found.drop_columns("path") if style == "table" else found, style)
+
+
+@click.command("build-search")
+@click.argument("store")
+@moved_model_option
+@device_option
+def build_search(**options: Any) -> None:
+    """Build or update the index that makes search fast on a large store.
+
+    \b
+      embedstore build-search store
+    """
+    with progress_bar("parts") as progress:
+        summary = embedstore.build_search(**options, progress=progress)
+    click.echo(f"{summary.indexed_now:,} images indexed now. In all: {describe_search(summary)}")
+
+
+def describe_search(summary: "SearchSummary") -> str:
+    recalls = {"text": summary.text_recall, "image": summary.image_recall}
+    measured = [f"{recall:.3f} for {kind} queries" for kind, recall in recalls.items() if recall is not None]
+    stale = f"{summary.stale_parts:,} parts out of date (run build-search)" if summary.stale_parts else "up to date"
+    return f"{summary.indexed:,} images, {stale}" + (f", recall@10 {' and '.join(measured)}" if measured else "")

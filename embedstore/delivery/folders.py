@@ -1,0 +1,128 @@
+"""Images copied or linked into a folder for each class.
+
+A journal in the folder lists the files that are ours. Only those are ever replaced or removed, and only while they
+are as we left them.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path, PurePosixPath
+
+from embedstore.errors import EmbedstoreError
+from embedstore.files.disk import Disk
+from embedstore.files.locations import scheme_of, storage_for
+from embedstore.files.tables import nfc
+from embedstore.sources.fetch import container_of, fetch
+
+NOT_SURE = "not sure"
+JOURNAL = ".embedstore-export.jsonl"
+LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
+
+Place = tuple[str, str]  # an image's uri, and a folder below the root
+
+
+def folder_names(ids: Iterable[str]) -> dict[str, str]:
+    """`men/shoes` nests. Ids that would share a folder, on a disk that ignores case too, get a digest each."""
+    names = {key: "/".join(map(_safe, key.split("/"))) for key in ids}
+    sharing = Counter(name.casefold() for name in [*names.values(), NOT_SURE])
+    return {key: name if sharing[name.casefold()] == 1 else f"{name}-{_digest(key)}" for key, name in names.items()}
+
+
+def sort_into(root: Path, wanted: Mapping[str, Sequence[str]], sources: Iterable[str], *, link: bool) -> list[str]:
+    """`wanted` has each image's folders, by uri. Returns the images that cannot be read."""
+    _check(root, {folder for folders in wanted.values() for folder in folders}, sources)
+    ours = _read_journal(root)
+    # What a file must have been made from to be up to date. Containers are asked about once.
+    holders = {uri: container_of(uri) or uri for uri in wanted}
+    versions = {holder: _version(holder) for holder in set(holders.values())}
+    origins = {uri: [link and _can_link(uri), versions[holder]] for uri, holder in holders.items()}
+
+    done: set[Place] = set()
+    for name, (uri, origin, _) in ours.items():
+        folder = name.rpartition("/")[0]
+        # A copy of an image that is gone may be the last one, and stays.
+        if uri in wanted and folder in wanted[uri] and (origin == origins[uri] or not origins[uri][1]):
+            done.add((uri, folder))
+        elif uri in wanted and origins[uri][1]:
+            (root / name).unlink()
+    missing = {uri: left for uri, folders in wanted.items() if (left := [f for f in folders if (uri, f) not in done])}
+    links = {uri for uri in missing if all(origins[uri])}
+
+    root.mkdir(parents=True, exist_ok=True)
+    with (root / JOURNAL).open("a", encoding="utf-8", buffering=1) as journal:
+        journal.write("\n")  # a kill may have cut the last line short
+        for uri, data in _contents(links, missing.keys() - links):
+            for folder in missing.pop(uri):
+                file = _place(root / folder, uri, data)
+                journal.write(json.dumps([f"{folder}/{file.name}", uri, origins[uri], _stamp(file)]) + "\n")
+    return list(missing)
+
+
+def _check(root: Path, folders: Iterable[str], sources: Iterable[str]) -> None:
+    roots = set(sources)
+    for folder in folders:
+        if not (real := (root / folder).resolve()).is_relative_to(root):
+            raise EmbedstoreError(f"{root / folder} is a link that leads out of {root}. Export to another folder.")
+        if inside := next((each for each in (real, *real.parents) if each.as_posix() in roots), None):
+            raise EmbedstoreError(f"{root / folder} would be inside the source {inside}. Export to a folder outside it.")
+
+
+def _read_journal(root: Path) -> dict[str, tuple[str, object, object]]:
+    ours = {}
+    for line in (root / JOURNAL).read_text("utf-8").splitlines() if (root / JOURNAL).exists() else ():
+        with suppress(ValueError, OSError):
+            name, uri, origin, stamp = json.loads(line)
+            if stamp == _stamp(root / name) and (root / name).parent.resolve().is_relative_to(root):
+                ours[name] = uri, origin, stamp
+    return ours
+
+
+def _contents(links: Iterable[str], copies: set[str]) -> Iterator[tuple[str, bytes | None]]:
+    yield from ((uri, None) for uri in sorted(links))
+    yield from fetch(sorted(copies))
+
+
+def _place(folder: Path, uri: str, data: bytes | None) -> Path:
+    """Under its own name if that is free."""
+    folder.mkdir(parents=True, exist_ok=True)
+    holder = container_of(uri)
+    inner = uri[len(holder) + 1 :] if holder else uri.partition("?")[0] if uri.startswith("http") else uri
+    name = PurePosixPath(_safe(inner.rpartition("/")[2]))
+    names = (name.name if not n else f"{name.stem}-{_digest(f'{n}{uri}')}{name.suffix}" for n in count())
+    file = next(file for name in names if not os.path.lexists(file := folder / name))
+    if data is None:
+        file.symlink_to(uri)
+    else:
+        Disk().publish(str(file), data)
+    return file
+
+
+def _safe(name: str) -> str:
+    """One part of a path, which Windows accepts too, and which is neither hidden nor `..`."""
+    plain = re.sub(r'[\x00-\x1f<>:"\\|?*]|^\.|[. ]$', "_", nfc(name)) or "_"
+    return plain.encode()[-LONGEST_NAME:].decode(errors="ignore")
+
+
+def _can_link(uri: str) -> bool:
+    return not scheme_of(uri) and not container_of(uri)
+
+
+def _version(uri: str) -> str | None:
+    try:
+        return "unversioned" if uri.startswith("http") else str(storage_for(uri).stat(uri)[1:])
+    except (OSError, EmbedstoreError):
+        return None
+
+
+def _stamp(file: Path) -> list[int]:
+    return [(stat := file.lstat()).st_size, stat.st_mtime_ns]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -1,0 +1,44 @@
+"""Tables written for people and other programs: CSV and JSON Lines."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
+
+import pyarrow as pa
+
+from embedstore.errors import EmbedstoreError
+from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.files.spreadsheet import as_text
+
+RECORD_SUFFIXES = (".csv", ".jsonl")
+
+
+def check_records_name(out: Location) -> str:
+    if not (file := absolute(out)).lower().endswith(RECORD_SUFFIXES):
+        raise EmbedstoreError(f"Cannot tell which format {out} should have. End its name in .csv or .jsonl.")
+    return file
+
+
+def write_records(file: str, tables: Iterable[pa.Table]) -> None:
+    """In the format that the suffix names. In a CSV, the items of a list are joined by |."""
+    with storage_for(file).writing(file) as stream:
+        for n, table in enumerate(tables):
+            text, rows = io.StringIO(), table.to_pylist()
+            if file.lower().endswith(".csv"):
+                write_csv(text, [table.column_names] * (n == 0) + [list(map(_joined, row.values())) for row in rows])
+            else:
+                text.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            stream.write(text.getvalue().encode())
+
+
+def write_csv(stream: TextIO, rows: Iterable[Sequence[Any]]) -> None:
+    usual, quoted = (csv.writer(stream, lineterminator="\n", quoting=q) for q in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL))
+    for row in rows:
+        cells = [as_text(value) if isinstance(value, str) else value for value in row]
+        (quoted if any("\r" in str(cell) for cell in cells) else usual).writerow(cells)  # csv would leave it bare
+
+
+def _joined(value: object) -> object:
+    return "|".join(map(str, value)) if isinstance(value, list) else value

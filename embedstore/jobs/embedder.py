@@ -1,0 +1,32 @@
+"""Vectors for those who want the vectors themselves."""
+
+from collections.abc import Iterable
+
+from embedstore.files.locations import Location
+from embedstore.formats.store.reader import Store
+from embedstore.models.checkpoint import choose_checkpoint
+from embedstore.models.loaded import ImageInput, LoadedModel, as_images
+from embedstore.vectors import Vectors
+
+
+class Embedder:
+    """A loaded model: that of `store`, or `model`, or the default one. Threads may share it."""
+
+    def __init__(
+        self,
+        model: Location | None = None,
+        *,
+        store: Location | None = None,
+        device: str = "auto",
+        precision: str = "auto",
+    ) -> None:
+        checkpoint = choose_checkpoint(model, Store.open(store) if store else None)
+        self._model = LoadedModel(checkpoint, device=device, precision=precision)
+
+    def texts(self, texts: str | Iterable[str]) -> Vectors:
+        """Unit-length float32 [texts, dim]."""
+        return self._model.texts([texts] if isinstance(texts, str) else list(texts))
+
+    def images(self, images: ImageInput | Iterable[ImageInput]) -> Vectors:
+        """Unit-length float32 [images, dim], for paths, bytes, PIL images or arrays. A bad one is an error."""
+        return self._model.sound_images(as_images(images))

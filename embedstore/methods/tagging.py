@@ -1,0 +1,126 @@
+"""Several classes an image, each with its own probability.
+
+A raw cosine says little, because some images match every text well. So each image's scores are standardised: against
+its scores for the other classes, and for a general vocabulary, which stands in where the classes are few. The
+strongest classes then explain away what they share with the others, so that a dog does not bring "cat" with it.
+
+The constants were chosen on 254 COCO photos: see `pipelines.tagging`.
+"""
+
+import math
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from scipy.special import expit
+
+from embedstore.errors import EmbedstoreError, check_count
+from embedstore.formats.index import Index
+from embedstore.formats.predictions import TAGS
+from embedstore.methods.nearest import candidate_lists, top_k
+from embedstore.vectors import Indices, Vectors, unit
+
+VOCABULARY_WEIGHT = 16  # all of it counts as much as this many classes
+COMPETITION = 0.5  # how far an image's high scores lower all of its scores. At 1 this would be a softmax.
+EXPLAINERS, EXPLAINED, STANDS_OUT = 3, 0.6, 1.5  # so many classes take this share of their score above that
+GATE = 0.5  # a score cannot be more than this above what it is against the vocabulary alone
+THRESHOLD, SLOPE = 1.6, 2.3  # from a standardised score to a logit
+USUAL_CLASSES = 100  # an image shows only so many things, so with more classes each is less likely
+BLOCK, MOST_PAIRS = 1 << 19, 1 << 24  # scores at once, and cosines between classes that are kept
+DRIFT = 0.6  # the spread expected of the classes' own offsets, in logits
+
+
+class Tagger:
+    schema = TAGS
+
+    def __init__(self, index: Index, vocabulary: Vectors, k: int, min_probability: float = 0.5) -> None:
+        check_count("top-k", k)
+        if not 0 < min_probability < 1:
+            raise EmbedstoreError(f"min-probability is {min_probability}. Expected a number between 0 and 1.")
+        # What `refine` learns holds for one class an image. Backgrounds come last, and compete like classes.
+        own = unit(index.unrefined[0] if index.unrefined else index.prototypes)
+        own = own[np.argsort(index.background, kind="stable")]
+        self._texts, self._own = np.concatenate([own, vocabulary]), len(own)
+        weights = np.r_[np.ones(len(own)), np.full(len(vocabulary), VOCABULARY_WEIGHT / len(vocabulary))]
+        self._weights = (weights / weights.sum()).astype(np.float32)
+        self._all = _Centred(self._texts, self._weights)
+        alone = np.r_[np.zeros(len(own)), np.full(len(vocabulary), 1 / len(vocabulary))]
+        self._general = _Centred(self._texts, alone.astype(np.float32))
+        self._directions = (own - self._weights @ self._texts) * self._all.scales[: len(own), None]
+        self._overlaps = self._overlaps_of(np.arange(len(own))) if len(own) ** 2 <= MOST_PAIRS else None
+        self._ids, self._bar = pa.array(index.class_ids, pa.string()), math.log(min_probability / (1 - min_probability))
+        self._slope = np.float32(SLOPE)
+        self._offsets = np.full(len(self._ids), -SLOPE * THRESHOLD - math.log(max(1, len(own) / USUAL_CLASSES)), np.float32)
+        self.k = min(k, len(self._ids))
+
+    def answers(self, vectors: Vectors) -> pa.Table:
+        step = max(1, BLOCK // len(self._texts))
+        return pa.concat_tables(self._answer(vectors[n : n + step]) for n in range(0, max(1, len(vectors)), step))
+
+    def fit(self, vectors: Vectors, truth: NDArray[np.bool_]) -> None:
+        """Logistic regression on truth [rows, classes]: one slope, one shared offset and one for each class.
+
+        Each is drawn toward its default, so a class with one or two examples moves only a little.
+        """
+        scores = self._standardised(vectors @ self._texts.T) - np.float32(THRESHOLD)
+        defaults = self._offsets + SLOPE * THRESHOLD
+        spreads = np.r_[0.5, 1.0, np.full(len(defaults), DRIFT)]
+
+        def loss(change: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+            logits = (SLOPE + change[0]) * scores + defaults + change[1] + change[2:]
+            errors = expit(logits) - truth
+            value = (np.logaddexp(0, logits) - truth * logits).sum() + ((change / spreads) ** 2).sum() / 2
+            return value, np.r_[(errors * scores).sum(), errors.sum(), errors.sum(0)] + change / spreads**2
+
+        bounds = [(0.1 - SLOPE, None)] + [(None, None)] * (len(spreads) - 1)
+        change = minimize(loss, np.zeros(len(spreads)), jac=True, method="L-BFGS-B", bounds=bounds).x
+        self._slope = np.float32(SLOPE + change[0])
+        self._offsets = (defaults + change[1] + change[2:] - self._slope * THRESHOLD).astype(np.float32)
+
+    def _answer(self, vectors: Vectors) -> pa.Table:
+        logits = self._standardised(cosines := vectors @ self._texts.T) * self._slope
+        logits += self._offsets
+        best, classes = top_k(logits, self.k)
+        candidates = candidate_lists(self._ids, classes, np.take_along_axis(cosines, classes, 1), expit(best))
+        rows, tags = np.divmod(np.flatnonzero(logits >= self._bar), logits.shape[1])
+        order = np.lexsort((-logits[rows, tags], rows))
+        starts = rows.searchsorted(np.arange(len(vectors) + 1)).astype(np.int32)
+        lists = (self._ids.take(tags[order]), expit(logits[rows, tags][order]))
+        return pa.table([*(pa.ListArray.from_arrays(starts, each) for each in lists), candidates], schema=TAGS)
+
+    def _standardised(self, cosines: Vectors) -> Vectors:
+        """[rows, texts] -> [rows, classes]"""
+        everything, rows = self._all(cosines), np.arange(len(cosines))
+        crowding = np.log(np.exp(everything) @ self._weights)
+        scores, explainers = np.ascontiguousarray(everything[:, : self._own]), []
+        for _ in range(min(EXPLAINERS, self._own)):
+            explainers.append((best := scores.argmax(1), score := scores[rows, best]))
+            shared = self._overlaps_of(best) if self._overlaps is None else self._overlaps[best]
+            shared *= (score - STANDS_OUT).clip(min=0)[:, None]
+            scores -= shared
+            scores[rows, best] = -np.inf
+        for best, score in explainers:
+            scores[rows, best] = score
+        scores -= COMPETITION * crowding[:, None]
+        gate = self._general(cosines)[:, : self._own]
+        gate += GATE
+        return np.minimum(scores, gate, out=scores)[:, : len(self._ids)]
+
+    def _overlaps_of(self, classes: Indices) -> Vectors:
+        return np.asarray(EXPLAINED * (self._directions[classes] @ self._directions.T).clip(min=0))
+
+
+class _Centred:
+    """Standardises an image's cosines to texts [texts, dim], as seen from the texts' weighted mean."""
+
+    def __init__(self, texts: Vectors, weights: Vectors) -> None:
+        self._weights = weights
+        self.scales = 1 / np.linalg.norm(texts - weights @ texts, axis=1).clip(min=1e-6)
+
+    def __call__(self, cosines: Vectors) -> Vectors:
+        scores: Vectors = cosines - (cosines @ self._weights)[:, None]
+        scores *= self.scales
+        scores -= (scores @ self._weights)[:, None]
+        scores /= np.sqrt(np.square(scores) @ self._weights + 1e-12)[:, None]
+        return scores

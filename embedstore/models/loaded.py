@@ -1,0 +1,119 @@
+"""A model that stays in memory and embeds what it is handed, for any number of threads."""
+
+import math
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from embedstore.errors import EmbedstoreError, check_choice, first_line
+from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.images.decode import Undecodable, decode
+from embedstore.images.deep import to_8_bits
+from embedstore.images.preprocess import Pixels
+from embedstore.models import PRECISIONS
+from embedstore.models.family import Checkpoint
+from embedstore.models.text_encoder import PromptEncoder
+from embedstore.vectors import Vectors, unit
+
+if TYPE_CHECKING:
+    from embedstore.models.image_encoder import ImageEncoder
+
+ImageInput = Location | bytes | Image.Image | NDArray[Any]  # an array is [height, width] or [height, width, channels]
+AT_ONCE = 64
+
+
+class LoadedModel:
+    """Each tower is loaded when it is first needed. `expected_images` says whether int8 would repay its set-up."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        *,
+        device: str = "auto",
+        precision: str = "auto",
+        expected_images: float = math.inf,
+    ) -> None:
+        check_choice("precision", precision, PRECISIONS)
+        self.checkpoint = checkpoint
+        self.prompts = PromptEncoder(checkpoint, device=device, precision=precision)
+        self._device, self._precision, self._expected_images = device, precision, expected_images
+        self._encoder: ImageEncoder | None = None
+        self._loading = threading.Lock()
+
+    def texts(self, texts: Sequence[str]) -> Vectors:
+        return unit(self.prompts.embed(texts)) if texts else np.empty((0, self.checkpoint.dimension), np.float32)
+
+    def images(self, images: Sequence[ImageInput]) -> tuple[Vectors, dict[int, str]]:
+        """[images, dim], and by position why some have no vector. Their rows are zero."""
+        vectors, errors = np.zeros((len(images), self.checkpoint.dimension), np.float32), {}
+        for start in range(0, len(images), AT_ONCE):
+            by_shape: dict[tuple[int, ...], dict[int, Pixels]] = defaultdict(dict)
+            for n, image in enumerate(images[start : start + AT_ONCE], start):
+                try:
+                    pixels = decode(
+                        _decodable(image), self.checkpoint.preprocess, exact=self._precision == "float32"
+                    ).pixels
+                    by_shape[pixels.shape][n] = pixels
+                except Undecodable as error:
+                    errors[n] = str(error)
+                except (OSError, EmbedstoreError) as error:
+                    errors[n] = f"cannot read: {first_line(error)}"
+            for group in by_shape.values():
+                vectors[list(group)] = self._image_encoder().embed(np.stack(list(group.values()))).vectors
+        return vectors, errors
+
+    def sound_images(self, images: Sequence[ImageInput]) -> Vectors:
+        vectors, errors = self.images(images)
+        for n, error in errors.items():
+            name = images[n] if isinstance(images[n], str | os.PathLike) else f"the image at position {n}"
+            raise EmbedstoreError(f"Cannot use {name}: {error}.")
+        return vectors
+
+    def _image_encoder(self) -> "ImageEncoder":
+        with self._loading:
+            if self._encoder is None:
+                from embedstore.models.image_encoder import ImageEncoder, engine_for
+
+                engine = engine_for(
+                    self.checkpoint, self._device, self._precision, fast=False, images=self._expected_images
+                )
+                self._encoder = ImageEncoder(self.checkpoint, engine)
+            return self._encoder
+
+
+def as_images(given: ImageInput | Iterable[ImageInput]) -> list[ImageInput]:
+    """One image, or several."""
+    is_one = (
+        given.ndim < 4
+        if isinstance(given, np.ndarray)
+        else isinstance(given, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
+    )
+    return [given] if is_one else list(given)  # type: ignore[list-item, arg-type]
+
+
+def _decodable(image: ImageInput) -> bytes | Image.Image:
+    if isinstance(image, str | os.PathLike):
+        return storage_for(uri := absolute(image)).read(uri)
+    if isinstance(image, np.ndarray):
+        if (
+            not image.size
+            or image.ndim not in (2, 3)
+            or np.atleast_3d(image).shape[2] > 4
+            or image.dtype.kind not in "uif"
+        ):
+            raise Undecodable(f"an array of {image.dtype} {image.shape}, where [height, width, 3] was expected")
+        bands = np.atleast_3d(image)
+        if image.dtype != np.uint8:
+            return to_8_bits(bands, has_alpha=bands.shape[2] in (2, 4))
+        return Image.fromarray(bands[..., 0] if bands.shape[2] == 1 else bands)
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if not isinstance(image, Image.Image):
+        raise Undecodable(f"a {type(image).__name__}, where a path, bytes, a PIL image or an array was expected")
+    return image

@@ -1,0 +1,67 @@
+"""Classes, backgrounds and templates: checked first, and then made into an index."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedstore.files.locations import Location, listed
+from embedstore.formats.footer import Space
+from embedstore.formats.index import Index
+from embedstore.formats.store.reader import Store
+from embedstore.models.text_encoder import PromptEncoder
+from embedstore.prompts.classes import Class, backgrounds, gather_classes
+from embedstore.prompts.ensemble import count_prompts, ensemble, prompts_of
+from embedstore.prompts.templates import gather_templates
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prompts:
+    classes: list[Class]
+    backgrounds: list[Class]
+    templates: list[str]
+    count: int
+
+    @classmethod
+    def gather(
+        cls,
+        classes: Location | None,
+        class_names: Sequence[str],
+        templates: Location | None,
+        template: Sequence[str],
+        background: Sequence[str],
+        *,
+        store: Store | None = None,
+    ) -> "Prompts":
+        chosen = gather_classes(classes, listed(class_names), store)
+        others, texts = backgrounds(listed(background), chosen), gather_templates(templates, listed(template))
+        if (count := count_prompts(chosen + others, texts)) > 50_000:
+            log.warning("%s prompts may take hours on a CPU. --templates openai-7 needs fewer.", f"{count:,}")
+        return cls(chosen, others, texts, count)
+
+    def examples(self) -> list[str]:
+        texts = self.templates
+        return [prompts_of([each], [texts[n % len(texts)]])[0] for n, each in enumerate(self.classes[:3])]
+
+    def index(
+        self,
+        space: Space,
+        encoder: PromptEncoder,
+        *,
+        raw: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Index:
+        rows = self.classes + self.backgrounds
+        return Index(
+            space,
+            ids=[each.id for each in rows],
+            names=["|".join(each.names) for each in rows],
+            prototypes=ensemble(rows, self.templates, encoder, raw=raw, progress=progress),
+            bias=np.zeros(len(rows), np.float32),
+            background=np.arange(len(rows)) >= len(self.classes),
+            templates=self.templates,
+            temperature=encoder.temperature,
+        )

@@ -1,0 +1,15 @@
+"""Everyday things. How well an image matches these says what an ordinary score is for that image."""
+
+from embedstore.models.text_encoder import PromptEncoder
+from embedstore.vectors import Vectors, unit
+
+WORDS = """
+man baby athlete shoe dress ring horse pig owl frog butterfly lion tree bush mushroom snow smoke sun beach river field
+park waterfall bridge castle factory harbor restaurant bathroom hospital museum door floor fence lamp carpet sofa car
+ship scooter crane cheese soup fruit coffee noodles pan basket can pipe ladder towel camera robot battery drum doll
+tent coin trophy drawing map newspaper pattern microscope glass fabric concrete wedding meeting dance rain
+"""
+
+
+def embed_vocabulary(encoder: PromptEncoder) -> Vectors:
+    return unit(encoder.embed([f"a photo of a {word}" for word in WORDS.split()]))

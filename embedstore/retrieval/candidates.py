@@ -1,0 +1,49 @@
+"""The best rows of one segment: FAISS proposes candidates from its codes, and the true vectors rank them."""
+
+import math
+
+import faiss
+import numpy as np
+from numpy.typing import NDArray
+
+from embedstore.retrieval.segment import Effort, Segment
+from embedstore.vectors import Indices, Vectors
+
+FEW_ROWS = 2000  # that are quicker to read than to look for
+LIKE_AN_IMAGE = 0.5  # the cosine to some list's centre. A text's is under 0.35, and an image's over 0.6.
+
+
+def candidates(
+    segment: Segment,
+    query: Vectors,
+    k: int,
+    allowed: NDArray[np.bool_] | None,
+    *,
+    filtered: bool = False,
+    effort: Effort | None = None,
+) -> tuple[Vectors, Indices]:
+    """For one query [dim]: estimated scores and their rows, best first. The estimate is infinite if none was made."""
+    count = len(segment.rows) if allowed is None else int(np.count_nonzero(allowed))
+    if segment.codes is None or (filtered and count <= FEW_ROWS):
+        rows = np.arange(count) if allowed is None else np.flatnonzero(allowed)
+        return np.full(count, np.inf, np.float32), rows
+    codes, effort, more = segment.codes, effort or effort_for(segment, query), max(1, k / 10)
+    # A filter may leave only rows that lie far from the query, in lists that it would never probe.
+    probes = codes.nlist if filtered else math.ceil(effort.probes * math.sqrt(more) * len(segment.rows) / count)
+    wanted = min(count, math.ceil(effort.candidates * more * (2 if filtered else 1)))
+    bitmap = None if allowed is None else np.packbits(allowed, bitorder="little")
+    selector = None if bitmap is None else faiss.IDSelectorBitmap(bitmap)
+    for nprobe in (min(probes, codes.nlist), codes.nlist):
+        [scores], [rows] = codes.search(
+            query[None], wanted, params=faiss.SearchParametersIVF(nprobe=nprobe, sel=selector)
+        )
+        if np.count_nonzero(rows >= 0) >= min(k, count):
+            break
+    return scores[rows >= 0], rows[rows >= 0]
+
+
+def effort_for(segment: Segment, query: Vectors) -> Effort:
+    """A text lies far from every image, so that its best rows are spread over many more lists."""
+    nearest = segment.codes.quantizer.search(query[None], 1)[0].item()
+    efforts = segment.efforts
+    return efforts["image"] if nearest > LIKE_AN_IMAGE else efforts.get("text", Effort(segment.codes.nlist, 1000))

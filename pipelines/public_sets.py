@@ -1,0 +1,95 @@
+"""The public collections that `refine` and `suggest` are measured on, and harder versions of each.
+
+DATA holds one folder for each name in SETS, with a folder for each class. Run by itself, this encodes them.
+"""
+
+import argparse
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from PIL import Image
+
+import embedstore
+from embedstore.formats.index import read_index
+from embedstore.methods.linear import Linear
+
+# Images taken from each class: as they are, and shrunk to 32 pixels.
+SETS = {
+    "trashnet": (130, 50),
+    "dtd": (80, 30),
+    "ucmerced": (50, 15),
+    "caltech101": (25, 5),
+    "imagenette": (50, 50),
+    "eurosat": (100, 30),
+}
+CHOSEN_ON = ("eurosat", "caltech101", "dtd")  # settings were chosen on these alone
+
+
+@dataclass(frozen=True)
+class Collection:
+    text: Linear
+    vectors: np.ndarray
+    classes: np.ndarray
+
+    def only(self, rows: np.ndarray) -> "Collection":
+        return replace(self, vectors=self.vectors[rows], classes=self.classes[rows])
+
+    def accuracy(self, model: Linear, but: np.ndarray | None = None) -> float:
+        right = model(self.vectors).argmax(1) == self.classes
+        return 100 * float(np.delete(right, [] if but is None else but).mean())
+
+    def with_sizes(self, sizes: np.ndarray, random: np.random.Generator) -> "Collection":
+        return self.only(
+            np.concatenate(
+                [random.permutation(np.flatnonzero(self.classes == n))[:size] for n, size in enumerate(sizes)]
+            )
+        )
+
+    def variants(self, draws: int) -> Iterator[tuple[str, "Collection"]]:
+        count, most = len(self.text.bias), np.bincount(self.classes).max()
+        yield "whole", self
+        for random in map(np.random.default_rng, range(draws)):
+            for size in (size for size in (5, 10, 20) if size < most):
+                yield "thinned", self.with_sizes(np.full(count, size), random)
+            yield "skewed", self.with_sizes(random.permutation(np.geomspace(most, 1, count).astype(int)), random)
+            yield "absent", self.with_sizes(most * (random.permutation(count) < 0.3 * count), random)
+
+
+def load(data: Path, work: Path, name: str, *, degraded: bool = False) -> Collection:
+    folder = work / (f"{name}-32px" if degraded else name)
+    images, store, index = folder / "images", folder / "store", folder / "index"
+    if not index.exists():
+        for source in sorted((data / name).iterdir()):
+            (images / source.name).mkdir(parents=True, exist_ok=True)
+            for file in sorted(source.glob("[!.]*"))[: SETS[name][degraded]]:
+                if degraded:
+                    Image.open(file).convert("RGB").resize((32, 32)).save(images / source.name / f"{file.stem}.png")
+                else:
+                    shutil.copy2(file, images / source.name)
+        embedstore.encode_images(images, out=store, labels="folders")
+        embedstore.build_prototypes(store=store, templates="openai-7", out=index)
+    rows, prototypes = pq.read_table(store / "embeddings").sort_by("path"), read_index(index)
+    return Collection(
+        Linear(prototypes.prototypes, prototypes.bias) * (1 / prototypes.temperature),
+        np.stack(rows["embedding"].to_numpy()),
+        np.array([prototypes.ids.index(label) for label in rows["label"].to_pylist()]),
+    )
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--work", type=Path, default=Path("build/collections"))
+    return parser
+
+
+if __name__ == "__main__":
+    options = parser(__doc__).parse_args()
+    for degraded in (False, True):
+        for name in SETS:
+            collection = load(options.data, options.work, name, degraded=degraded)
+            print(name, "32 px" * degraded, f"{collection.accuracy(collection.text):.1f}", flush=True)
