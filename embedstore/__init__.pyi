@@ -1,20 +1,26 @@
-from .analysis.comparison import Evaluation as Evaluation
+from .analysis.runs import Evaluation as Evaluation
 from .errors import EmbedstoreError as EmbedstoreError, SpaceMismatch as SpaceMismatch
 from .jobs.build_search import build_search as build_search
 from .jobs.calibrate import Calibration as Calibration, calibrate as calibrate
+from .jobs.classifier import Classifier as Classifier
 from .jobs.classify import ClassifySummary as ClassifySummary, classify as classify
 from .jobs.compare_templates import TemplateComparison as TemplateComparison, compare_templates as compare_templates
 from .jobs.duplicates import duplicates as duplicates
 from .jobs.embedder import Embedder as Embedder
 from .jobs.encode import EncodeSummary as EncodeSummary, encode_images as encode_images
 from .jobs.evaluate import evaluate as evaluate
+from .jobs.export import ExportSummary as ExportSummary, export as export
 from .jobs.info import IndexInfo as IndexInfo, StoreInfo as StoreInfo, info as info
 from .jobs.label import LabelSummary as LabelSummary, label as label
+from .jobs.predict import predict as predict
 from .jobs.prototypes import PrototypeSummary as PrototypeSummary, build_prototypes as build_prototypes
 from .jobs.refine import RefineSummary as RefineSummary, refine as refine
 from .jobs.report import report as report
 from .jobs.search import Searcher as Searcher, search as search
+from .jobs.review import ReviewSummary as ReviewSummary, review as review
+from .jobs.suggest import suggest as suggest
 from .jobs.sql import sql as sql
+from .jobs.tag import TagSummary as TagSummary, tag as tag
 from .jobs.train import TrainingSummary as TrainingSummary, train as train
 from .jobs.verify import Verification as Verification, verify as verify
 from .retrieval.queries import Like as Like

@@ -16,6 +16,14 @@ class Locked(EmbedstoreError):
         super().__init__(f"Another run is writing to {root}. Wait for it to finish.")
 
 
+class NoPromise(EmbedstoreError):
+    """`trade_off` is an Arrow table of thresholds, with the coverage and the accuracy of each."""
+
+    def __init__(self, message: str, trade_off: object = None) -> None:
+        super().__init__(message)
+        self.trade_off = trade_off
+
+
 class Damaged(EmbedstoreError):
     """A file's own bytes are at fault, rather than the disk or the network on the way to them."""
 

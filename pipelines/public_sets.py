@@ -1,9 +1,10 @@
 """The public collections that `refine` and `suggest` are measured on, and harder versions of each.
 
-DATA holds one folder for each name in SETS, with a folder for each class. Run by itself, this encodes them.
+DATA holds COCO_Tiny, and for each other name in SETS a folder with a folder for each class. Run by itself, this encodes them.
 """
 
 import argparse
+import json
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,8 +22,8 @@ from embedstore.methods.linear import Linear
 SETS = {
     "trashnet": (130, 50),
     "dtd": (80, 30),
-    "ucmerced": (50, 15),
-    "caltech101": (25, 5),
+    "coco-objects": (40, 15),
+    "caltech101": (25, 10),
     "imagenette": (50, 50),
     "eurosat": (100, 30),
 }
@@ -80,6 +81,20 @@ def load(data: Path, work: Path, name: str, *, degraded: bool = False) -> Collec
     )
 
 
+def cut_out_objects(coco: Path, out: Path) -> None:
+    """A skewed set of many classes: each annotated object of a COCO set that is 48 pixels or more on both sides."""
+    for file in coco.glob("annotations/instances_*.json"):
+        data, folder = json.loads(file.read_text()), coco / file.stem.removeprefix("instances_")
+        names = {each["id"]: each["name"] for each in data["categories"]}
+        photos = {each["id"]: folder / each["file_name"] for each in data["images"]}
+        for each in data["annotations"]:
+            left, top, width, height = each["bbox"]
+            if min(width, height) >= 48 and not each["iscrowd"]:
+                (target := out / names[each["category_id"]]).mkdir(parents=True, exist_ok=True)
+                cut = Image.open(photos[each["image_id"]]).crop((left, top, left + width, top + height))
+                cut.convert("RGB").save(target / f"{each['id']}.png")
+
+
 def parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path)
@@ -89,6 +104,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 if __name__ == "__main__":
     options = parser(__doc__).parse_args()
+    if not (options.data / "coco-objects").exists():
+        cut_out_objects(options.data / "COCO_Tiny", options.data / "coco-objects")
     for degraded in (False, True):
         for name in SETS:
             collection = load(options.data, options.work, name, degraded=degraded)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -19,6 +20,11 @@ SHARED = Path(__file__).parents[2] / "shared" / "data"
 ROOT = Path(__file__).parents[1]
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data sets are not beside the checkout")
 COMMAND = [sys.executable, "-m", "embedstore"]
+QUIET_CHROMIUM = [
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"),
+    *("--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
+    *["--no-sandbox"] * (os.geteuid() == 0),
+]
 
 
 def picture(seed, size=(61, 47)):
@@ -174,3 +180,27 @@ def make_index(root, matrix, ids=None, *, bias=None, temperature=0.01, backgroun
         root,
     )
     return root
+
+
+class World:
+    """Made-up clusters, whose text prototypes point somewhat amiss."""
+
+    def __init__(self, root, sizes, *, spread=0.15, amiss=0.3, seed=0):
+        random, self.root = np.random.default_rng(seed), root
+        centres = unit(random.normal(size=(len(sizes), 32)))
+        self.classes = np.repeat(np.arange(len(sizes)), sizes)
+        self.vectors = unit(centres[self.classes] + random.normal(0, spread, (len(self.classes), 32)))
+        self.store = make_store(root / "store", self.vectors, [f"c{n}" for n in self.classes])
+        self.index = make_index(root / "index", unit(centres + random.normal(0, amiss, centres.shape)), temperature=0.1)
+
+    def labels(self, rows):
+        return put(self.root / "labels.csv", "path,label\n" + "".join(f"{n:06}.jpg,c{self.classes[n]}\n" for n in rows))
+
+    def score(self, index, **options):
+        from embedstore import classify, evaluate
+
+        classify(self.store, index=index, out=self.root / "p.parquet", **options)
+        return evaluate(self.root / "p.parquet")
+
+    def top1(self, index):
+        return self.score(index).overall["top1"][0].as_py()

@@ -35,7 +35,7 @@ class Database:
             self.connection.register_filesystem(filesystem)
         return self.connection.read_parquet([glob.escape(file) for file in files], hive_partitioning=False, **options)
 
-    def add_texts(self, view: str, **columns: Sequence[str]) -> None:
+    def add_texts(self, view: str, **columns: Sequence[str | None]) -> None:
         self.connection.register(view, pa.table({name: pa.array(each, pa.string()) for name, each in columns.items()}))
 
     def query(self, sql: str, parameters: Sequence[object] = ()) -> pa.Table:

@@ -7,12 +7,11 @@ import numpy as np
 from PIL import Image
 
 from embedstore.analysis.database import Database
-from embedstore.analysis.pages import MOST_THUMBNAILS
+from embedstore.analysis.pages import pictures_each
 from embedstore.analysis.thumbnails import data_uri
 
 Record = dict[str, Any]
 
-MOST_IN_A_ROW = 8
 SUSPECTS, TOP_CONFUSIONS = 24, 20
 GRID_UP_TO = 30  # classes. Past that a confusion matrix is a picture, with a pixel for each cell.
 
@@ -27,29 +26,31 @@ class Findings:
             SELECT *, status = 'scored' AND prediction <> label AS wrong,
                    struct_pack(uri, path, label, prediction, probability) AS image
             FROM (SELECT uri, path, label, status, {agreed} AS agreed,
-                         prediction{last} AS prediction, probability{last} AS probability
+                         prediction{last} AS prediction, probability{last} AS probability, accepted{last} AS accepted
                   FROM images)
         """)
 
-    def galleries(self, classes: int) -> dict[str, Record]:
-        """By class: how often it was the answer, its surest and least sure images, and its own that were missed."""
-        each = max(1, min(MOST_IN_A_ROW, MOST_THUMBNAILS // (3 * classes)))
-        rows = self._db.query(f"""
+    def galleries(self, classes: int) -> list[Record]:
+        """By class: how often it was the accepted answer, its surest and least sure images, and those it missed."""
+        each = pictures_each(3 * classes)
+        return list(
+            self._db.query(f"""
             SELECT * FROM (
                 SELECT prediction AS id, count(*) AS predicted,
                        avg(probability) AS mean_probability,
                        max_by(image, probability, {each}) AS surest, min_by(image, probability, {each}) AS least_sure
-                FROM shown GROUP BY ALL
+                FROM shown WHERE accepted GROUP BY ALL
             ) FULL JOIN (
-                SELECT label AS id, max_by(image, probability, {each}) AS missed FROM shown WHERE wrong GROUP BY ALL
+                SELECT label AS id, max_by(image, probability, {each}) FILTER (wrong) AS missed
+                FROM shown WHERE status = 'scored' GROUP BY ALL
             ) USING (id)
             ORDER BY len(missed) DESC NULLS LAST, predicted DESC
         """).to_pylist()
-        for n, row in enumerate(rows):
-            has_room = 3 * n * each < MOST_THUMBNAILS
-            row |= {kind: (row[kind] or []) if has_room else [] for kind in ("surest", "least_sure", "missed")}
-            row["least_sure"] = [image for image in row["least_sure"] if image not in row["surest"]]
-        return {row["id"]: row for row in rows}
+        )
+
+    def not_accepted(self) -> Record:
+        query = f"SELECT count(*) AS count, min_by(image, uri, {SUSPECTS}) AS images FROM shown WHERE NOT accepted"
+        return dict(self._db.query(query).to_pylist()[0])
 
     def suspects(self) -> list[Record]:
         """Likely label errors: every run gives one other answer, and is surer of it than of its average right one."""

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -14,7 +13,11 @@ from embedstore.files.locations import Location, absolute, storage_for
 
 log = logging.getLogger(__name__)
 
-MOST_THUMBNAILS = 3000
+MOST_THUMBNAILS, MOST_IN_A_ROW = 3000, 8
+
+
+def pictures_each(strips: int) -> int:
+    return max(1, min(MOST_IN_A_ROW, MOST_THUMBNAILS // strips))
 
 
 def check_page_name(out: Location) -> None:
@@ -26,10 +29,10 @@ def write_page(out: Location, template: str, contents: dict[str, Any], uris: Col
     """The template finds the images' thumbnails in `pictures`."""
     if missing := len(uris) - len(pictures := thumbnails(uris, side)):
         log.warning("%d of %d images can no longer be read, and are shown by name.", missing, len(uris))
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    text = (files("embedstore.analysis") / template).read_text("utf-8")
+    loader = jinja2.PackageLoader("embedstore.analysis")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     with storage_for(file := absolute(out)).writing(file) as page:
-        page.write(environment.from_string(text).render(contents, pictures=pictures).lstrip().encode())
+        page.write(environment.get_template(template).render(contents, pictures=pictures).lstrip().encode())
 
 
 def write_hits(out: Location, titles: Sequence[str], hits: pa.Table) -> None:

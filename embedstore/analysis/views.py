@@ -1,6 +1,6 @@
 """The SQL views that `evaluate`, `report` and `sql` have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 
@@ -54,16 +54,21 @@ def add_labelled(db: Database, view: str, files: Sequence[str], labels: Labels |
     """A view of Parquet files, in which `labels` takes the place of the stored label wherever it gives one."""
     if not labels:
         return db.add_parquet(view, files)
-    db.add_parquet(f"{view}_as_stored", files)
-    db.query(f"CREATE TABLE {view}_given (uri TEXT, given TEXT)")
-    for file in files:
-        with open_parquet(file) as opened:
-            for rows in opened.iter_batches(columns=["uri", "path"]):
-                given = pa.table([rows["uri"], pa.array(labels_for(rows, labels), pa.string())], ["uri", "given"])
-                db.connection.from_arrow(given.drop_null()).insert_into(f"{view}_given")
+    add_given(db, view, files, lambda rows: pa.array(labels_for(rows, labels), pa.string()), "TEXT")
     labels.report()
     db.query(f"""
         CREATE VIEW {view} AS SELECT * EXCLUDE (given) REPLACE (coalesce(given, label) AS label)
         FROM {view}_as_stored LEFT JOIN {view}_given USING (uri)
     """)
     return None
+
+
+def add_given(db: Database, view: str, files: Sequence[str], match: Callable[[pa.Table], pa.Array], kind: str) -> None:
+    """The files as {view}_as_stored, and in {view}_given what `match` says of their images, as the SQL type `kind`."""
+    db.add_parquet(f"{view}_as_stored", files)
+    db.query(f"CREATE TABLE {view}_given (uri TEXT, given {kind})")
+    for file in files:
+        with open_parquet(file) as opened:
+            for rows in opened.iter_batches(columns=["uri", "path"]):
+                given = pa.table([rows["uri"], match(rows)], ["uri", "given"])
+                db.connection.from_arrow(given.drop_null()).insert_into(f"{view}_given")

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from embedstore.cli import analyse, encode, explore, prototypes, search, train
+from embedstore.cli import analyse, answer, encode, explore, prototypes, search, teach, train
 from embedstore.cli.output import StderrHandler, one_line
 from embedstore.errors import EmbedstoreError, first_line
 
@@ -20,7 +20,12 @@ class InOrder(click.Group):
 @click.group(cls=InOrder, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="embedstore")
 def cli() -> None:
-    """Classify a pile of images without training.
+    """Classify, tag and search a pile of images without training.
+
+    \b
+      embedstore predict photos --class cat --class dog
+
+    Or step by step, which also measures the accuracy:
 
     \b
       embedstore encode-images photos --out store --labels folders
@@ -31,15 +36,20 @@ def cli() -> None:
 
 
 for command in (
+    answer.predict,
     encode.encode_images,
     prototypes.build_prototypes,
-    analyse.classify,
+    answer.classify,
+    answer.tag,
+    answer.export,
     analyse.evaluate,
     analyse.sql,
     analyse.info,
     prototypes.compare_templates,
-    prototypes.refine,
-    prototypes.calibrate,
+    teach.suggest,
+    teach.review,
+    teach.refine,
+    teach.calibrate,
     search.search,
     search.build_search,
     explore.duplicates,

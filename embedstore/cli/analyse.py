@@ -1,4 +1,4 @@
-"""The commands that give answers and say how good they are."""
+"""The commands that say how good the answers are, and what a store holds."""
 
 from typing import Any
 
@@ -7,26 +7,8 @@ import click
 import embedstore
 from embedstore.cli.evaluation import show_evaluation
 from embedstore.cli.options import column_options, format_option, labels_option
-from embedstore.cli.output import one_line, progress_bar, show
+from embedstore.cli.output import one_line, show
 from embedstore.cli.search import describe_search
-
-
-@click.command()
-@click.argument("store")
-@click.option("--index", metavar="INDEX", required=True)
-@click.option("--out", metavar="PREDICTIONS.parquet", required=True)
-@click.option("--top-k", default=5, show_default=True, help="How many classes to keep for each image.")
-@click.option("--min-probability", type=float, metavar="P", help="Below this, an answer is not accepted.")
-def classify(**options: Any) -> None:
-    """Find each stored image's nearest classes.
-
-    \b
-      embedstore classify store --index index --out predictions.parquet
-    """
-    with progress_bar("parts") as progress:
-        summary = embedstore.classify(**options, progress=progress)
-    accepted = f", {summary.accepted:,} accepted" if summary.accepted < summary.images else ""
-    click.echo(f"{summary.images:,} images classified among {summary.classes:,} classes{accepted}")
 
 
 @click.command()

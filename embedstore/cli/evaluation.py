@@ -17,9 +17,12 @@ def show_evaluation(evaluation: "Evaluation", style: str) -> None:
     if style == "json":
         show_json(vars(evaluation) | {"overall": overall, "classes": classes})
     elif style == "csv":  # one table, in which a run's own row is the one without a label
-        rows = [*classes, *(row | {"accuracy": row["top1"]} for row in overall)]
-        header = [name for name in classes[0] | overall[0] if name != "top1"]
+        renamed = {"top1": "accuracy"}
+        rows = [*classes, *({renamed.get(key, key): value for key, value in row.items()} for row in overall)]
+        header = list(rows[0] | rows[-1])
         show_csv(header, [[row.get(name) for name in header] for row in rows])
+    elif "map" in overall[0]:
+        _show_tags(overall, classes)
     else:
         (_show_classes if len(overall) == 1 else _show_side_by_side)(classes)
         click.echo()
@@ -71,3 +74,29 @@ def _show_overall(overall: Records) -> None:
         verdict = "more than chance" if row["p_value"] < 0.05 else "could be chance"
         comparison = f"{row['run']} against {overall[0]['run']}: {points(row['difference'])} points"
         click.echo(f"\n{one_line(comparison)}, {verdict} (McNemar's exact test, p = {row['p_value']:.2g})")
+
+
+def _show_tags(overall: Records, classes: Records) -> None:
+    runs, shares = ["run"] * (len(overall) > 1), {"precision": "precision", "recall": "recall", "ap": "AP"}
+    show_table(
+        ["class", *runs, "images", "tagged", *(title for name in shares.values() for title in (name, "95% interval"))],
+        [
+            [
+                *(_title(row), *(row[key] for key in runs), row["count"], row["tagged"]),
+                *(cell for key in shares for cell in (percent(row[key]), interval(row, f"{key}_"))),
+            ]
+            for row in sorted(classes, key=lambda row: row["label"])
+        ],
+    )
+    click.echo()
+    shares = {
+        "map": "mAP",
+        "micro_f1": "micro F1",
+        "macro_f1": "macro F1",
+        "precision": "precision",
+        "recall": "recall",
+    }
+    show_table(
+        ["run", "images", *shares.values()],
+        [[row["run"], row["count"], *(percent(row[key]) for key in shares)] for row in overall],
+    )

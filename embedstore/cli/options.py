@@ -16,6 +16,11 @@ labels_option = click.option(
 device_option = click.option(
     "--device", metavar="D", default="auto", help="cpu, cuda or mps. Default: the best there is."
 )
+where_option = click.option("--where", metavar="SQL", help='Only the images that meet this, such as "width > 500".')
+user_labels_option = click.option(
+    "--user-labels/--no-user-labels", default=True, help="Prefer a label that you set to the model's answer (default)."
+)
+index_option = click.option("--index", metavar="INDEX", required=True, help="The classes, from build-prototypes.")
 moved_model_option = click.option("--model", metavar="M", help="Where the store's model is now, if it has moved.")
 
 
@@ -25,3 +30,25 @@ def column_options(command: Command) -> Command:
         "--path-column", metavar="NAME", help="The table's column of file names, if it has an unusual name."
     )
     return path(label(command))
+
+
+def class_options(command: Command) -> Command:
+    options = [
+        click.option("--classes", metavar="FILE", help="A .txt with one name a line, or a table of id, name."),
+        click.option(
+            "--class", "class_names", metavar="NAME", multiple=True, help="One class; 'car|automobile' has two names."
+        ),
+        click.option(
+            "--templates",
+            metavar="NAME|FILE",
+            help="openai-80 (the default), openai-7, single, bare, pets, food, aircraft, flowers, satellite, "
+            "documents, or a file with one template a line.",
+        ),
+        click.option(
+            "--template", metavar="TEXT", multiple=True, help="One template, such as 'a sketch of a {label}'."
+        ),
+        click.option("--background", metavar="TEXT", multiple=True, help="Something that is none of the classes."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

@@ -1,6 +1,5 @@
 """Results as tables, CSV or JSON on stdout; progress and warnings on stderr."""
 
-import csv
 import decimal
 import itertools
 import json
@@ -88,8 +87,9 @@ def points(difference: float | None) -> str:
     return "" if difference is None else f"{100 * difference:+.1f}"
 
 
-def interval(row: Mapping[str, Any]) -> str:
-    return f"{100 * row['low']:.1f}-{100 * row['high']:.1f}"
+def interval(row: Mapping[str, Any], prefix: str = "") -> str:
+    low, high = row[f"{prefix}low"], row[f"{prefix}high"]
+    return "" if low is None else f"{100 * low:.1f}-{100 * high:.1f}"
 
 
 def _cell(value: object) -> str:

@@ -5,27 +5,16 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.options import device_option, format_option, moved_model_option
+from embedstore.cli.options import class_options, device_option, format_option, moved_model_option
 from embedstore.cli.output import interval, percent, points, progress_bar, show, show_json, show_table
 from embedstore.cli.tuning import tune_process
 from embedstore.models import PRECISIONS
 
 
 @click.command("build-prototypes")
-@click.option("--classes", metavar="FILE", help="A .txt with one name a line, or a table of id, name.")
-@click.option(
-    "--class", "class_names", metavar="NAME", multiple=True, help="One class; 'car|automobile' has two names."
-)
+@class_options
 @click.option("--store", metavar="STORE", help="Take its model and, if no class is given, its labels.")
 @click.option("--out", metavar="INDEX", required=True, help="The folder to write.")
-@click.option(
-    "--templates",
-    metavar="NAME|FILE",
-    help="openai-80 (the default), openai-7, single, bare, pets, food, aircraft, flowers, satellite, documents, "
-    "or a file with one template a line.",
-)
-@click.option("--template", metavar="TEXT", multiple=True, help="One template, such as 'a sketch of a {label}'.")
-@click.option("--background", metavar="TEXT", multiple=True, help="Something that is none of the classes.")
 @click.option("--model", metavar="M", help="A Hugging Face name or a folder. Default: the store's, or SigLIP 2.")
 @click.option("--average", type=click.Choice(["unit", "raw"]), default="unit", help="raw: do not normalise first.")
 @device_option
@@ -90,39 +79,3 @@ def compare_templates(style: str, **options: Any) -> None:
                 [[r["template"], points(r["effect"]), percent(r["accuracy"])] for r in shown],
             )
 
-
-@click.command()
-@click.argument("store")
-@click.option("--index", metavar="INDEX", required=True)
-@click.option("--out", metavar="INDEX2", required=True)
-@click.option("--labels", metavar="FILE", help="A few true classes to learn from. The stored labels are never used.")
-def refine(**options: Any) -> None:
-    """Fit an index to the collection, with or without a few labels.
-
-    \b
-      embedstore refine store --index index --out refined --labels a-few.csv
-    """
-    summary = embedstore.refine(**options)
-    click.echo(
-        f"Refined on {summary.rows:,} images and {summary.labelled:,} labels: "
-        f"{percent(summary.changed)} of the answers changed"
-    )
-
-
-@click.command()
-@click.argument("store")
-@click.option("--index", metavar="INDEX", required=True)
-@click.option("--out", metavar="INDEX2", required=True)
-@click.option("--precision", default=0.95, show_default=True, help="The share of accepted answers that must be right.")
-@click.option("--labels", metavar="folders|FILE", help="Fit on these, and not on the stored labels.")
-def calibrate(**options: Any) -> None:
-    """Fit the temperature, and a threshold that keeps a promised precision.
-
-    \b
-      embedstore calibrate store --index index --precision 0.95 --out calibrated
-    """
-    result = embedstore.calibrate(**options)
-    click.echo(
-        f"Fitted on {result.rows:,} images: temperature {result.temperature:.4g}, "
-        f"threshold {result.min_probability:.4f}, which accepts {percent(result.coverage)} of them"
-    )

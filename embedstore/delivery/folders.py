@@ -70,7 +70,9 @@ def _check(root: Path, folders: Iterable[str], sources: Iterable[str]) -> None:
         if not (real := (root / folder).resolve()).is_relative_to(root):
             raise EmbedstoreError(f"{root / folder} is a link that leads out of {root}. Export to another folder.")
         if inside := next((each for each in (real, *real.parents) if each.as_posix() in roots), None):
-            raise EmbedstoreError(f"{root / folder} would be inside the source {inside}. Export to a folder outside it.")
+            raise EmbedstoreError(
+                f"{root / folder} would be inside the source {inside}. Export to a folder outside it."
+            )
 
 
 def _read_journal(root: Path) -> dict[str, tuple[str, object, object]]:

@@ -28,13 +28,19 @@ def delivered(rows: pa.Table, classes: Mapping[str, str], *, user_labels: bool =
         }
     else:
         ids = nfc_column(pc.if_else(rows["accepted"], rows["prediction"], None))
-        ids = ids if own is None else pc.if_else(pc.equal(own, NONE_OF_THESE).fill_null(False), None, pc.coalesce(own, ids))
+        ids = (
+            ids
+            if own is None
+            else pc.if_else(pc.equal(own, NONE_OF_THESE).fill_null(False), None, pc.coalesce(own, ids))
+        )
         answers = {
             "prediction": ids,
             "name": _names(ids, classes),
             "probability": pc.if_else(pc.and_not(rows["accepted"], by_user), _rounded(rows["probability"]), None),
         }
-    return pa.table({"path": rows["path"], **answers, "answered_by": pc.if_else(by_user, "user", "model"), "uri": rows["uri"]})
+    return pa.table(
+        {"path": rows["path"], **answers, "answered_by": pc.if_else(by_user, "user", "model"), "uri": rows["uri"]}
+    )
 
 
 def _names(ids: pa.Array, classes: Mapping[str, str]) -> pa.Array:

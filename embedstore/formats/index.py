@@ -1,5 +1,6 @@
 """The INDEX folder. `classes.parquet` is the truth; `index.faiss` is made from it for other programs to search."""
 
+import base64
 import hashlib
 import json
 from collections.abc import Mapping
@@ -45,6 +46,7 @@ class Index:
     examples: Mapping[str, Example] = field(default_factory=dict)  # by content hash. The first release kept none.
     # Of a refined index: the weights [rows, dim] and biases [rows] of the logits that every round starts from.
     unrefined: tuple[Vectors, Vectors] | None = None
+    vocabulary: Vectors | None = None  # [words, dim] that tags are scored against. The first release kept none.
     checksum: str = ""  # of the file that it was read from
 
     @property
@@ -69,6 +71,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
     space, footer = read_footer(table.schema, "index", file)
     if store:
         store.space.require(space, ours=store.root, theirs=root, fix=f"Rebuild it with --store {store.root}.")
+    words = np.frombuffer(base64.b64decode(footer.get("vocabulary", "")), "<f2")
     return Index(
         space,
         ids=nfc_column(table["id"]).to_pylist(),
@@ -85,6 +88,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         unrefined=(from_column(table["unrefined_weights"]), table["unrefined_bias"].to_numpy())
         if "unrefined_bias" in table.column_names
         else None,
+        vocabulary=words.reshape(-1, space.dimension).astype(np.float32) if len(words) else None,
         checksum=hashlib.sha256(data).hexdigest(),
     )
 
@@ -101,6 +105,7 @@ def write_index(index: Index, location: Location) -> None:
         refined_on=" ".join(sorted(index.refined_on)),
         calibrated_on=" ".join(sorted(index.calibrated_on)),
         examples=json.dumps(index.examples),
+        vocabulary="" if index.vocabulary is None else base64.b64encode(index.vocabulary.astype("<f2").data).decode(),
     )
     columns = {
         "id": pa.array(index.ids, pa.string()),

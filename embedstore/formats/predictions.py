@@ -31,7 +31,9 @@ TAGS = pa.schema(
 def file_schema(answers: pa.Schema, index: Index, top_k: int) -> pa.Schema:
     """`answers` is ONE_CLASS or TAGS."""
     is_tags = answers is TAGS
-    from_user = [("user_tags", pa.list_(pa.string()))] if is_tags else [("user_label", pa.string()), ("held_out", HELD_OUT)]
+    from_user = (
+        [("user_tags", pa.list_(pa.string()))] if is_tags else [("user_label", pa.string()), ("held_out", HELD_OUT)]
+    )
     return pa.schema(
         [
             *((name, pa.string()) for name in ("uri", "path", "label")),

@@ -12,7 +12,8 @@ from embedstore.analysis.database import connect
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, listed
 from embedstore.formats.store.reader import Store
-from embedstore.methods.sample import sample_labelled
+from embedstore.methods.sample import OTHER, classes_of, sample_labelled
+from embedstore.vectors import from_column
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import gather_classes
@@ -59,7 +60,9 @@ def compare_templates(
     sets = {name: gather_templates(name) for name in [*SETS, *listed(templates)]}
     if template:
         sets["--template"] = gather_templates(None, listed(template))
-    rows = sample_labelled(opened, [each.id for each in chosen], open_labels(labels), limit=MOST_ROWS)
+    rows = sample_labelled(opened, open_labels(labels), MOST_ROWS)
+    truth = classes_of(rows["label"].to_pylist(), [each.id for each in chosen], "are left out")
+    images, truth = from_column(rows["embedding"])[truth != OTHER], truth[truth != OTHER]
 
     every = list(dict.fromkeys(text for texts in sets.values() for text in texts))
     count_prompts(chosen, every)
@@ -71,7 +74,7 @@ def compare_templates(
 
     def is_right(sums: Vectors) -> NDArray[np.bool_]:
         """sums [classes, dim] -> [rows]"""
-        return np.asarray((rows.vectors @ unit(sums).T).argmax(1) == rows.classes)
+        return np.asarray((images @ unit(sums).T).argmax(1) == truth)
 
     hits = {name: is_right(by_template[[every.index(text) for text in texts]].sum(0)) for name, texts in sets.items()}
     mean = by_template.mean(0)
@@ -81,7 +84,7 @@ def compare_templates(
         "effect": np.array([is_right(mean + own).mean() for own in by_template]) - is_right(mean).mean(),
     }
     ranked = pa.table(effects).sort_by([("effect", "descending"), ("accuracy", "descending")])
-    return TemplateComparison(len(rows.classes), _rank(hits, sets), ranked)
+    return TemplateComparison(len(truth), _rank(hits, sets), ranked)
 
 
 def _rank(hits: dict[str, NDArray[np.bool_]], sets: dict[str, list[str]]) -> pa.Table:

@@ -54,7 +54,11 @@ def export(
         with open_parquet(run.file) as file:
             for batch in file.iter_batches(16_384, columns=[name for name in run.columns if name != "top_k"]):
                 yield (table := delivered(pa.table(batch), run.classes, user_labels=user_labels))
-                ids = table["tags"].to_pylist() if run.is_tags else [[k] * bool(k) for k in table["prediction"].to_pylist()]
+                ids = (
+                    table["tags"].to_pylist()
+                    if run.is_tags
+                    else [[k] * bool(k) for k in table["prediction"].to_pylist()]
+                )
                 images, not_sure = images + len(ids), not_sure + ids.count([])
                 by_user += table["answered_by"].to_pylist().count("user")
                 if folders:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from embedstore.files.locations import Location
+from embedstore.formats.store.corrections import Correction, Inbox, relabelled
 from embedstore.formats.store.origins import Origin, read_origins
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.corrections import Correction, Inbox, relabelled
 from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.sources.columns import Columns
 from embedstore.sources.labels import Labels, labels_for, open_labels

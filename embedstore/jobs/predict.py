@@ -53,23 +53,25 @@ def predict(
     The classes are those of `index`, or are named as for `build_prototypes`. The vectors are kept in `store`, by
     default one in the cache, so no image is encoded twice. `out` is a .csv or .jsonl file to save the rows in.
     """
-    if bool(index) == bool(classes or class_names) or (index and (templates or template or background)):
-        raise EmbedstoreError("Give either --index, or classes: --class NAME for each, or --classes FILE.")
+    prompts = Prompts.unless(index, classes, class_names, templates, template, background)
     file, found = check_records_name(out) if out else None, find_sources(listed(sources))
     if not any(source.has_files() for source in found):
         raise no_image_error(found)
     existing = Store.find(store) if store else None
-    if index:
-        prototypes = read_index(index, existing)
-    else:
-        prompts = Prompts.gather(classes, class_names, templates, template, background)
+    if prompts:
         checkpoint = choose_checkpoint(model, existing)
         prototypes = prompts.index(checkpoint.space, PromptEncoder(checkpoint, device=device))
+    else:
+        prototypes = read_index(str(index), existing)
     rank = Ranker(prototypes, 1, min_probability)
 
     root = absolute(store or cache_path("stores", prototypes.space.id))
     _in_turn(lambda: _create(root, prototypes.space))
-    _in_turn(lambda: encode_images(sources, out=root, model=model or prototypes.space.model, device=device, progress=progress))
+    _in_turn(
+        lambda: encode_images(
+            sources, out=root, model=model or prototypes.space.model, device=device, progress=progress
+        )
+    )
     answers = classified(_rows_of(found, Store.open(root)), prototypes, rank)
     tables = [delivered(each, prototypes.class_names, user_labels=user_labels) for each in answers]
     if not tables:

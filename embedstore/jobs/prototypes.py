@@ -2,18 +2,17 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from embedstore.errors import a_few, check_choice
-from embedstore.files.locations import Location, listed
-from embedstore.formats.index import Index, write_index
+from embedstore.files.locations import Location
+from embedstore.formats.index import write_index
 from embedstore.formats.store.reader import Store
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.prototypes import Prompts
+from embedstore.prompts.vocabulary import embed_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -54,5 +53,7 @@ def build_prototypes(
     prompts = Prompts.gather(classes, class_names, templates, template, background, store=opened)
     encoder = PromptEncoder(checkpoint := choose_checkpoint(model, opened), device=device, precision=precision)
     log.info("Prompts such as %s", a_few(prompts.examples()))
-    write_index(prompts.index(checkpoint.space, encoder, raw=average == "raw", progress=progress), out)
-    return PrototypeSummary(len(prompts.classes), len(prompts.templates), prompts.count, encoder.encoded)
+    index = prompts.index(checkpoint.space, encoder, raw=average == "raw", progress=progress)
+    summary = PrototypeSummary(len(prompts.classes), len(prompts.templates), prompts.count, encoder.encoded)
+    write_index(replace(index, vocabulary=embed_vocabulary(encoder)), out)  # so that `tag` needs no model
+    return summary

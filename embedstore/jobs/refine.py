@@ -1,23 +1,23 @@
 """refine: a better index from the vectors that are already stored."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
-from embedstore.errors import EmbedstoreError
+from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location
-from embedstore.formats.index import read_index, write_index
+from embedstore.formats.index import Index, read_index, write_index
 from embedstore.formats.store.reader import Store
-from embedstore.methods.labelled import refine_labelled
-from embedstore.methods.linear import Linear
-from embedstore.methods.sample import sample_labelled, sample_vectors
-from embedstore.methods.unlabelled import refine_unlabelled
+from embedstore.methods.learner import Learner, most_rows, remembered
+from embedstore.methods.nearest import Ranker
+from embedstore.methods.sample import classes_of, sample_all, sample_labelled
+from embedstore.methods.suggestions import suggested_among
 from embedstore.sources.labels import FileLabels
+from embedstore.vectors import Vectors, from_column
 
 log = logging.getLogger(__name__)
-
-MOST_ROWS, MOST_LOGITS = 40_000, 40_000_000  # the second bounds the sample where there are thousands of classes
 
 
 @dataclass(frozen=True)
@@ -26,35 +26,48 @@ class RefineSummary:
     labelled: int
     changed: float
     """The share of those rows that now get another class."""
+    accuracy_before: float | None = None
+    """On the labelled images, of the prototypes that were never refined."""
+    accuracy_after: float | None = None
+    """On the same images, cross-validated."""
+    suggested: int = 0
+    """The labelled images that `suggest` or `review` picked. They are no random sample, so they bias both figures."""
 
 
-def refine(store: Location, *, index: Location, out: Location, labels: Location | None = None) -> RefineSummary:
-    """Write `index`, moved toward the store's own structure or toward the table `labels`, to `out`.
+def refine(
+    store: Location, *, index: Location, out: Location, labels: Location | None = None, store_labels: bool = False
+) -> RefineSummary:
+    """Write `index`, fitted to the store's own structure and to any labels, to `out`.
 
-    The store's `label` column is never used. Rows that `labels` names become `used_for_fit`.
+    The labels are those of the table `labels`, then with `store_labels` the store's own, then those that `index` was
+    refined on before. Their images become `used_for_fit`.
     """
     if labels == "folders":
-        raise EmbedstoreError("refine takes a file of labels, since all the folders would leave nothing to evaluate.")
+        raise EmbedstoreError("refine takes a file of labels. To learn from all the stored ones, use --store-labels.")
     before = read_index(index, opened := Store.open(store))
-    given = sample_labelled(opened, before.class_ids, FileLabels(labels), limit=MOST_ROWS) if labels else None
-    vectors = sample_vectors(opened, min(MOST_ROWS, MOST_LOGITS // len(before.ids)))
-
-    # Backgrounds take part as classes do, so that what they soak up does not drag a class toward it.
-    text = Linear(before.prototypes, before.bias) * (1 / before.temperature)
+    sources = [*([FileLabels(labels)] if labels else []), *[None] * store_labels]
+    given = [sample_labelled(opened, each, most_rows(before)) for each in sources]
     if given:
-        refined = refine_labelled(text, vectors, given.vectors, np.flatnonzero(~before.background)[given.classes])
-    else:
-        refined = refine_unlabelled(text, vectors)
+        classes_of(pa.concat_tables(given)["label"].to_pylist(), before.class_ids, "are left out")
+    vectors = from_column(sample_all(opened, most_rows(before))["embedding"])
+    refined = Learner(before, vectors).refined(pa.concat_tables([*given, remembered(opened, before)]))
+    write_index(after := refined.index, out)
+    changed = _compare(before, after, vectors)
+    picked = len(suggested_among(after.examples))
+    return RefineSummary(len(vectors), len(after.examples), changed, refined.before, refined.after, picked)
 
-    after = replace(before, refined_on=before.refined_on | set(given.content_hashes)) if given else before
-    if refined is text:
-        reason = "These labels do not show" if given else "The collection's structure does not show"
+
+def _compare(before: Index, after: Index, vectors: Vectors) -> float:
+    """The share of answers that changed. Warns of what a user would not expect."""
+    old, new = (Ranker(each, 1)(vectors).classes[:, 0] for each in (before, after))
+    if not after.unrefined:
+        reason = "These labels do not show" if after.examples else "The collection's structure does not show"
         log.warning("%s anything better than the index as it is, so its prototypes are unchanged.", reason)
-    else:
-        if before.min_probability:
-            log.warning("The index's threshold does not hold for the new prototypes, and is dropped. Calibrate last.")
-        scores = refined * before.temperature
-        after = replace(after, prototypes=scores.weights.astype(np.float32), bias=scores.bias, min_probability=0.0)
-    write_index(after, out)
-    changed = float((refined(vectors).argmax(1) != text(vectors).argmax(1)).mean())
-    return RefineSummary(len(vectors), len(given.classes) if given else 0, changed)
+    elif before.unrefined and (old == new).all():
+        log.warning("The index was refined on all of this already, so it is unchanged. It takes more labels to gain.")
+    if before.min_probability and not after.min_probability:
+        log.warning("The index's threshold does not hold for the new prototypes, and is dropped. Calibrate last.")
+    if gone := np.setdiff1d(old, new).tolist():
+        names = a_few([before.class_ids[n] for n in gone])
+        log.warning("No longer the answer for any image: %s. If the collection has these, label a few of each.", names)
+    return float((old != new).mean())

@@ -1,6 +1,10 @@
 """A temperature that makes probabilities honest, and a threshold that keeps a promised precision."""
 
 import math
+from dataclasses import dataclass
+
+import pyarrow as pa
+from scipy.stats import binomtest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +16,7 @@ from embedstore.vectors import Indices, Vectors
 # The chance allowed for one threshold's bound to be wrong. It is well below the promised one in ten, because the
 # best of many thresholds is taken, and because the rows that the promise is later checked on are a sample too.
 RISK = 0.02
+FOLDS = 20
 
 
 def fewest_rows(precision: float) -> int:
@@ -41,3 +46,34 @@ def assured_precision(probabilities: Vectors, is_right: NDArray[np.bool_]) -> tu
     bounds = np.where(right > 0, betaincinv(np.maximum(right, 1), wrong + 1, RISK), 0)
     ends_a_tie = np.append(thresholds[1:] < thresholds[:-1], True)[: len(thresholds)]
     return thresholds[ends_a_tie], bounds[ends_a_tie]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """To labelled images. One that a background claims has a probability of -1."""
+
+    probabilities: Vectors
+    is_right: NDArray[np.bool_]
+
+    def threshold(self, rows: NDArray[np.bool_], precision: float) -> float | None:
+        """The lowest at which those rows vouch for that precision."""
+        rows = rows & (self.probabilities >= 0)
+        thresholds, bounds = assured_precision(self.probabilities[rows], self.is_right[rows])
+        return float(thresholds[bounds >= precision][-1]) if (bounds >= precision).any() else None
+
+    def cross_fitted(self, rows: NDArray[np.bool_], precision: float) -> NDArray[np.bool_]:
+        """Whether each answer is accepted by a threshold that was chosen without it."""
+        folds = np.arange(len(rows)) % FOLDS
+        thresholds = [self.threshold(rows & (folds != fold), precision) for fold in range(FOLDS)]
+        return np.asarray(self.probabilities >= np.array([np.inf if each is None else each for each in thresholds])[folds])
+
+    def trade_off(self) -> pa.Table:
+        """The thresholds that accept about a tenth, two tenths and so on, with 95% Wilson intervals."""
+        rows = []
+        shares = np.quantile(self.probabilities.clip(min=0), np.arange(10) / 10, method="lower")
+        for threshold in np.unique(np.floor(shares.astype(float) * 1e4) / 1e4):
+            if len(right := self.is_right[self.probabilities >= threshold]):
+                low, high = binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
+                coverage = len(right) / len(self.is_right)
+                rows.append({"min_probability": threshold, "coverage": coverage, "accuracy": right.mean(), "low": low, "high": high})
+        return pa.Table.from_pylist(rows)

@@ -4,7 +4,7 @@ A raw cosine says little, because some images match every text well. So each ima
 its scores for the other classes, and for a general vocabulary, which stands in where the classes are few. The
 strongest classes then explain away what they share with the others, so that a dog does not bring "cat" with it.
 
-The constants were chosen on 254 COCO photos: see `pipelines.tagging`.
+The constants were chosen on the 254 photos of coco128. `pipelines.tagging` measures them on others.
 """
 
 import math
@@ -24,8 +24,7 @@ from embedstore.vectors import Indices, Vectors, unit
 VOCABULARY_WEIGHT = 16  # all of it counts as much as this many classes
 COMPETITION = 0.5  # how far an image's high scores lower all of its scores. At 1 this would be a softmax.
 EXPLAINERS, EXPLAINED, STANDS_OUT = 3, 0.6, 1.5  # so many classes take this share of their score above that
-GATE = 0.5  # a score cannot be more than this above what it is against the vocabulary alone
-THRESHOLD, SLOPE = 1.6, 2.3  # from a standardised score to a logit
+THRESHOLD, SLOPE = 1.7, 2.0  # from a standardised score to a logit
 USUAL_CLASSES = 100  # an image shows only so many things, so with more classes each is less likely
 BLOCK, MOST_PAIRS = 1 << 19, 1 << 24  # scores at once, and cosines between classes that are kept
 DRIFT = 0.6  # the spread expected of the classes' own offsets, in logits
@@ -51,7 +50,9 @@ class Tagger:
         self._overlaps = self._overlaps_of(np.arange(len(own))) if len(own) ** 2 <= MOST_PAIRS else None
         self._ids, self._bar = pa.array(index.class_ids, pa.string()), math.log(min_probability / (1 - min_probability))
         self._slope = np.float32(SLOPE)
-        self._offsets = np.full(len(self._ids), -SLOPE * THRESHOLD - math.log(max(1, len(own) / USUAL_CLASSES)), np.float32)
+        self._offsets = np.full(
+            len(self._ids), -SLOPE * THRESHOLD - math.log(max(1, len(own) / USUAL_CLASSES)), np.float32
+        )
         self.k = min(k, len(self._ids))
 
     def answers(self, vectors: Vectors) -> pa.Table:
@@ -103,9 +104,8 @@ class Tagger:
         for best, score in explainers:
             scores[rows, best] = score
         scores -= COMPETITION * crowding[:, None]
-        gate = self._general(cosines)[:, : self._own]
-        gate += GATE
-        return np.minimum(scores, gate, out=scores)[:, : len(self._ids)]
+        # The best of a hundred dog breeds stands out among them on any photo. It must among the vocabulary too.
+        return np.minimum(scores, self._general(cosines)[:, : self._own], out=scores)[:, : len(self._ids)]
 
     def _overlaps_of(self, classes: Indices) -> Vectors:
         return np.asarray(EXPLAINED * (self._directions[classes] @ self._directions.T).clip(min=0))

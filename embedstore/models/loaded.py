@@ -71,7 +71,7 @@ class LoadedModel:
     def sound_images(self, images: Sequence[ImageInput]) -> Vectors:
         vectors, errors = self.images(images)
         for n, error in errors.items():
-            name = images[n] if isinstance(images[n], str | os.PathLike) else f"the image at position {n}"
+            name = image if isinstance(image := images[n], str | os.PathLike) else f"the image at position {n}"
             raise EmbedstoreError(f"Cannot use {name}: {error}.")
         return vectors
 

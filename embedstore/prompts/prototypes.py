@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, listed
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Index
@@ -41,6 +42,23 @@ class Prompts:
         if (count := count_prompts(chosen + others, texts)) > 50_000:
             log.warning("%s prompts may take hours on a CPU. --templates openai-7 needs fewer.", f"{count:,}")
         return cls(chosen, others, texts, count)
+
+    @classmethod
+    def unless(
+        cls,
+        index: Location | None,
+        classes: Location | None,
+        class_names: Sequence[str],
+        templates: Location | None,
+        template: Sequence[str],
+        background: Sequence[str],
+    ) -> "Prompts | None":
+        """For those who take either an index or what to build one from."""
+        if isinstance(index, list | tuple) or isinstance(classes, list | tuple):
+            raise EmbedstoreError("index and classes are paths. Give a list of names as class_names.")
+        if bool(index) == bool(classes or class_names) or (index and (templates or template or background)):
+            raise EmbedstoreError("Give either --index, or classes: --class NAME for each, or --classes FILE.")
+        return None if index else cls.gather(classes, class_names, templates, template, background)
 
     def examples(self) -> list[str]:
         texts = self.templates

@@ -1,5 +1,7 @@
 """Everyday things. How well an image matches these says what an ordinary score is for that image."""
 
+import numpy as np
+
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.vectors import Vectors, unit
 
@@ -12,4 +14,6 @@ tent coin trophy drawing map newspaper pattern microscope glass fabric concrete 
 
 
 def embed_vocabulary(encoder: PromptEncoder) -> Vectors:
-    return unit(encoder.embed([f"a photo of a {word}" for word in WORDS.split()]))
+    """Rounded to float16, which is how an index keeps it."""
+    vectors = unit(encoder.embed([f"a photo of a {word}" for word in WORDS.split()]))
+    return vectors.astype(np.float16).astype(np.float32)

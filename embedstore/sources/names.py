@@ -16,6 +16,7 @@ from embedstore.vectors import Indices
 
 log = logging.getLogger(__name__)
 
+YOLO = "label file"  # in place of a column's name: these names are stems, or whole uris but for the suffix
 Spelling = Callable[[str, str], str]  # an image's uri and path -> a name that a table may give it
 
 
@@ -43,7 +44,7 @@ class Names:
         self._loosely_matched: list[tuple[Indices, pa.Array]] = []  # rows, and the uris that they named
 
     def match(self, uris: Sequence[str], paths: Sequence[str]) -> Indices:
-        """For each image the first row that names it, or ABSENT. Each image is to be asked about once."""
+        """For each image the first row that names it, or ABSENT. Each image is to be asked about once a `report`."""
         rows, images = (
             np.full(len(uris), ABSENT),
             [(nfc(uri), nfc(path)) for uri, path in zip(uris, paths, strict=True)],
@@ -68,6 +69,7 @@ class Names:
         if len(shared := np.flatnonzero(self._matches > 1)):
             message = "%d of the paths in %s are in several sources and label each, such as %s. A uri names just one."
             log.warning(message, len(shared), self._file, a_few(self.names.take(shared[:3]).to_pylist()))
+        self._matches[:], self._loosely_matched = 0, []
 
     def _note_loose(self, rows: Indices, uris: pa.Array) -> None:
         self._loosely_matched.append((rows, uris))
@@ -88,6 +90,8 @@ def _spellings(folder: str, column: str) -> tuple[list[Spelling], list[Spelling]
     loose: list[Spelling] = [lambda _, path: _without_suffix(path)]
     if column not in ADDRESSES:
         loose += [lambda _, path: path.rpartition("/")[2], lambda _, path: _without_suffix(path.rpartition("/")[2])]
+    if column == YOLO:
+        loose.insert(0, lambda uri, _: _without_suffix(uri))
     return [lambda uri, _: uri, *(reversed(below) if column == "file_name" else below)], loose
 
 

@@ -12,6 +12,7 @@ from embedstore.formats.index import Index, write_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import to_table
 from embedstore.formats.store.writer import Writer, lock_store
+from embedstore.prompts.vocabulary import WORDS
 from embedstore.vectors import unit
 from pipelines.bench.processes import Measured, measure
 from pipelines.report import machine, print_table, spread
@@ -43,7 +44,8 @@ def command(*arguments: object) -> Measured:
 
 def write_classes(folder: Path, space: Space, prototypes: np.ndarray) -> None:
     ids, zeros = [str(n) for n in range(len(prototypes))], np.zeros(len(prototypes), np.float32)
-    write_index(Index(space, ids, ids, prototypes, zeros, zeros.astype(bool), [], 0.01), folder)
+    words = unit(np.random.default_rng(2).standard_normal((len(WORDS.split()), space.dimension), np.float32))
+    write_index(Index(space, ids, ids, prototypes, zeros, zeros.astype(bool), [], 0.01, vocabulary=words), folder)
 
 
 def fill(work: Path, name: str, dimension: int, rows: int) -> Measured:
@@ -71,6 +73,7 @@ def each_command(work: Path, name: str, dimension: int, rows: int) -> dict[str, 
         "encode-images": fill(work, name, dimension, rows),
         "encode-images again": measure("-m", "pipelines.bench.trivial", work, store, dimension, rows),
         "classify": command("classify", store, "--index", index, "--out", out),
+        "tag": command("tag", store, "--index", index, "--out", work / "tags.parquet"),
         "evaluate": command("evaluate", out),
         "evaluate, two runs": command("evaluate", out, out),
         "sql": command("sql", "FROM class_accuracy", "--predictions", out),
@@ -119,6 +122,7 @@ def learning(work: Path, _: int) -> None:
     runs = {
         "refine": command(*refine),
         "refine, 4 labels a class": command(*refine, "--labels", work / "labels.csv"),
+        "suggest, 100 images": command("suggest", root, "--index", work / "refined", "--count", 100, "--out", work / "s.csv"),
         "duplicates, with 80 pairs to find": command("duplicates", root, "--format", "csv"),
     }
     print_table(["768 dimensions, 1,000 classes", "1,000,000 rows"], ([name, cells(run)] for name, run in runs.items()))

@@ -9,7 +9,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import image_bytes, make_index, make_store, put, unit, write_tar
+from support import QUIET_CHROMIUM, image_bytes, make_index, make_store, put, unit, write_tar
 
 from embedstore import build_prototypes, classify, report
 
@@ -35,9 +35,7 @@ addEventListener("load", async () => {
 
 def in_chromium(page, tmp_path):
     probed = put(tmp_path / "probed.html", page.read_text().replace("</html>", PROBE))
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    quiet += ["--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * (os.geteuid() == 0)]
-    command = ["chromium", "--headless", "--disable-gpu", *quiet, f"--user-data-dir={tmp_path / 'profile'}"]
+    command = ["chromium", "--headless", "--disable-gpu", *QUIET_CHROMIUM, f"--user-data-dir={tmp_path / 'profile'}"]
     command += ["--virtual-time-budget=20000", "--dump-dom", probed.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=90, check=True).stdout
     return json.loads(html.unescape(re.search("<body>SEEN(.*)SEEN", dom, re.DOTALL)[1]))

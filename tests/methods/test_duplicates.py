@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from scipy.sparse.csgraph import connected_components
-from support import column, make_store, prototypes, put, unit, vectors
+from support import make_store, put, unit
 
-from embedstore import EmbedstoreError, build_prototypes, duplicates, search
+from embedstore import duplicates
 from embedstore.methods import near_copies
 
 

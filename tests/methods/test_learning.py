@@ -5,30 +5,10 @@ import pyarrow.parquet as pq
 import pytest
 from scipy.special import softmax
 from scipy.stats import binomtest
-from support import make_index, make_store, prototypes, put, unit
+from support import World, make_index, make_store, prototypes, put, unit
 
 from embedstore import EmbedstoreError, build_prototypes, calibrate, classify, compare_templates, evaluate, info, refine
 from embedstore.methods.calibration import RISK, assured_precision, fit_temperature
-
-
-class World:
-    def __init__(self, root, sizes, *, spread=0.15, amiss=0.3, seed=0):
-        random, self.root = np.random.default_rng(seed), root
-        centres = unit(random.normal(size=(len(sizes), 32)))
-        self.classes = np.repeat(np.arange(len(sizes)), sizes)
-        self.vectors = unit(centres[self.classes] + random.normal(0, spread, (len(self.classes), 32)))
-        self.store = make_store(root / "store", self.vectors, [f"c{n}" for n in self.classes])
-        self.index = make_index(root / "index", unit(centres + random.normal(0, amiss, centres.shape)), temperature=0.1)
-
-    def labels(self, rows):
-        return put(self.root / "labels.csv", "path,label\n" + "".join(f"{n:06}.jpg,c{self.classes[n]}\n" for n in rows))
-
-    def score(self, index, **options):
-        classify(self.store, index=index, out=self.root / "p.parquet", **options)
-        return evaluate(self.root / "p.parquet")
-
-    def top1(self, index):
-        return self.score(index).overall["top1"][0].as_py()
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,13 @@ class Inbox:
             with suppress(FileNotFoundError):
                 self._latest |= {row[0]: Correction(*row) for row in json.loads(self._storage.read(file))}
 
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    @property
+    def labels(self) -> dict[str, str | None]:
+        return {uri: each.label for uri, each in self._latest.items()}
+
     def applied_to(self, part: pa.Table) -> pa.Table:
         """A whole part's rows, with at least `uri` and `label`. They gain `origin`."""
         return relabelled(part.append_column("origin", [read_origins(part)]), _found(part["uri"], self._latest))

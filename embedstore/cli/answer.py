@@ -1,0 +1,110 @@
+"""The commands that give answers and hand them over."""
+
+from typing import Any
+
+import click
+
+import embedstore
+from embedstore.cli.options import (
+    class_options,
+    device_option,
+    format_option,
+    index_option,
+    user_labels_option,
+    where_option,
+)
+from embedstore.cli.output import one_line, progress_bar, show
+from embedstore.cli.tuning import tune_process
+
+top_k_option = click.option("--top-k", default=5, show_default=True, help="How many classes to keep for each image.")
+threshold_option = click.option(
+    "--min-probability", type=float, metavar="P", help="Below this, an answer is not accepted."
+)
+
+
+@click.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("--index", metavar="INDEX", help="Use this index's classes, instead of naming them.")
+@class_options
+@click.option("--store", metavar="STORE", help="Where to keep the vectors. Default: a store in the cache.")
+@click.option("--out", metavar="FILE.csv|FILE.jsonl", help="Also save the answers here.")
+@threshold_option
+@user_labels_option
+@click.option("--model", metavar="M", help="A Hugging Face name or a folder. Default: the store's, or SigLIP 2.")
+@device_option
+@format_option
+def predict(style: str, **options: Any) -> None:
+    """Classify images in one step, and print the answers.
+
+    \b
+      embedstore predict photos --class cat --class dog
+    """
+    tune_process()
+    with progress_bar("images") as progress:
+        table = embedstore.predict(**options, progress=progress)
+    if style == "table":  # for reading: without the columns that say nothing new
+        dull = {
+            "name": table["name"].equals(table["prediction"]),
+            "answered_by": "user" not in table["answered_by"].unique().to_pylist(),
+            "uri": len(table["path"].unique()) == len(table),
+        }
+        table = table.drop_columns([name for name, is_dull in dull.items() if is_dull])
+    show(table, style)
+
+
+@click.command()
+@click.argument("store")
+@index_option
+@click.option("--out", metavar="PREDICTIONS.parquet", required=True, help="A .csv or .jsonl gets what export writes.")
+@top_k_option
+@threshold_option
+@where_option
+def classify(**options: Any) -> None:
+    """Find each stored image's nearest classes.
+
+    \b
+      embedstore classify store --index index --out predictions.parquet
+    """
+    with progress_bar("parts") as progress:
+        summary = embedstore.classify(**options, progress=progress)
+    accepted = f", {summary.accepted:,} accepted" if summary.accepted < summary.images else ""
+    click.echo(f"{summary.images:,} images classified among {summary.classes:,} classes{accepted}")
+
+
+@click.command()
+@click.argument("store")
+@index_option
+@click.option("--out", metavar="TAGS.parquet", required=True, help="A .csv or .jsonl gets what export writes.")
+@top_k_option
+@click.option("--labels", metavar="FILE", help="True tags of some images, to fit each class's threshold on.")
+@click.option("--min-probability", default=0.5, show_default=True, metavar="P", help="From this on, a class is a tag.")
+@where_option
+@click.option("--model", metavar="M", help="Where the model is now, if it has moved and the index is an old one.")
+def tag(**options: Any) -> None:
+    """Find all the classes that each stored image shows.
+
+    \b
+      embedstore tag store --index index --out tags.parquet
+    """
+    with progress_bar("parts") as progress:
+        summary = embedstore.tag(**options, progress=progress)
+    fitted = f", fitted on {summary.used_for_fit:,}" if summary.used_for_fit else ""
+    click.echo(f"{summary.tags:,} tags on {summary.images:,} images, of which {summary.untagged:,} have none{fitted}")
+
+
+@click.command()
+@click.argument("predictions", metavar="PREDICTIONS|TAGS")
+@click.option("--out", metavar="FILE.csv|FILE.jsonl", help="Write a row for each image.")
+@click.option("--folders", metavar="DIR", help="Copy each image into a folder named after its class.")
+@click.option("--link", is_flag=True, help="With --folders: link to local files instead of copying them.")
+@user_labels_option
+def export(**options: Any) -> None:
+    """Hand over answers as a table, or as a folder for each class.
+
+    \b
+      embedstore export predictions.parquet --out answers.csv
+    """
+    summary = embedstore.export(**options)
+    counts = {"not sure": summary.not_sure, "labelled by you": summary.by_user, "unreadable": summary.unreadable}
+    notes = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
+    click.echo(one_line(f"Wrote {options['out'] or options['folders']}: {summary.images:,} images{notes}"))

@@ -1,0 +1,100 @@
+"""The commands that turn a few labels into a better index."""
+
+from typing import Any
+
+import click
+
+import embedstore
+from embedstore.cli.options import index_option
+from embedstore.cli.output import interval, one_line, percent, show_table
+from embedstore.errors import NoPromise
+
+
+@click.command()
+@click.argument("store")
+@index_option
+@click.option("--count", metavar="N", type=int, required=True, help="How many images. Four a class is a good start.")
+@click.option("--out", metavar="FILE.csv", required=True, help="A table with an empty label column to fill in.")
+@click.option("--random", is_flag=True, help="Draw a random sample instead, as calibrate and evaluate need.")
+def suggest(**options: Any) -> None:
+    """Pick the images that are most worth labelling.
+
+    \b
+      embedstore suggest store --index index --count 40 --out to-label.csv
+    """
+    count = len(embedstore.suggest(**options))
+    click.echo(one_line(f"Wrote {count:,} images to {options['out']}. Fill in the label column, then run refine or label."))
+
+
+@click.command()
+@click.argument("store")
+@index_option
+@click.option("--out", metavar="INDEX2", help="Where to save the refined index. Default: INDEX-reviewed.")
+@click.option("--port", default=0, help="Default: any free one.")
+def review(**options: Any) -> None:
+    """Confirm and correct answers in the browser, and refine the index as you go.
+
+    \b
+      embedstore review store --index index
+    """
+    summary = embedstore.review(**options, ready=lambda address: click.echo(f"Open {address} and press Ctrl-C here when done."))
+    saved = f" The refined index is {summary.index}" if summary.labelled else ""
+    click.echo(one_line(f"{summary.labelled:,} labels were saved.{saved}"))
+
+
+@click.command()
+@click.argument("store")
+@index_option
+@click.option("--out", metavar="INDEX2", required=True, help="The folder to write.")
+@click.option("--labels", metavar="FILE", help="A table with the true classes of some images.")
+@click.option("--store-labels", is_flag=True, help="Learn from the store's own labels too.")
+def refine(**options: Any) -> None:
+    """Fit an index to the collection, with or without a few labels.
+
+    \b
+      embedstore refine store --index index --out refined --labels a-few.csv
+    """
+    summary = embedstore.refine(**options)
+    click.echo(
+        f"Refined on {summary.rows:,} images and {summary.labelled:,} labels: "
+        f"{percent(summary.changed)} of the answers changed"
+    )
+    if summary.labelled:
+        before, after = percent(summary.accuracy_before), percent(summary.accuracy_after)
+        click.echo(f"Accuracy on the labelled images, cross-validated: {before} from the class names, {after} now")
+        if summary.suggested:
+            click.echo(f"{summary.suggested:,} of them were suggested, not drawn at random, so the collection's will differ")
+
+
+@click.command()
+@click.argument("store")
+@index_option
+@click.option("--out", metavar="INDEX2", required=True, help="The folder to write.")
+@click.option("--precision", default=0.95, show_default=True, help="The share of accepted answers that must be right.")
+@click.option("--labels", metavar="folders|FILE", help="Fit on these, and not on the stored labels.")
+@click.option("--min-probability", type=float, metavar="P", help="Set this threshold, and promise no precision.")
+def calibrate(**options: Any) -> None:
+    """Fit the temperature, and a threshold that keeps a promised precision.
+
+    \b
+      embedstore calibrate store --index index --precision 0.95 --out calibrated
+    """
+    try:
+        result = embedstore.calibrate(**options)
+    except NoPromise as error:
+        _show_trade_off(error.trade_off)
+        raise
+    click.echo(
+        f"Fitted on {result.rows:,} images: temperature {result.temperature:.4g}, "
+        f"threshold {result.min_probability:.4f}, which accepts {percent(result.coverage)} of them"
+    )
+
+
+def _show_trade_off(table: Any) -> None:
+    show_table(
+        ["min-probability", "coverage", "accuracy if accepted", "95% interval"],
+        [
+            [f"{row['min_probability']:.4f}", percent(row["coverage"]), percent(row["accuracy"]), interval(row)]
+            for row in table.to_pylist()
+        ],
+    )

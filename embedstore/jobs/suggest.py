@@ -1,0 +1,66 @@
+"""suggest: the images whose labels would teach an index the most."""
+
+import logging
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedstore.errors import EmbedstoreError, check_count
+from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.files.records import check_records_name, write_records
+from embedstore.files.tables import read_rows
+from embedstore.formats.index import read_index
+from embedstore.formats.store.reader import Store
+from embedstore.methods.learner import MOST_ROWS
+from embedstore.methods.nearest import Ranker
+from embedstore.methods.sample import sample
+from embedstore.methods.suggestions import note_suggested, suggest_rows
+from embedstore.vectors import from_column
+
+log = logging.getLogger(__name__)
+
+MOST_SUGGESTIONS = 5000
+
+
+def suggest(store: Location, *, index: Location, count: int, out: Location | None = None, random: bool = False) -> pa.Table:
+    """`count` images to label, the most useful first: path, label (empty), prediction, probability, uri.
+
+    Images with a label, those that shaped the index, and copies of either are left out. With `random` the images are
+    a random sample, which is what `calibrate` needs. `out` is a .csv or .jsonl file to save the rows in.
+    """
+    check_count("count", count)
+    if count > MOST_SUGGESTIONS:
+        raise EmbedstoreError(f"count is {count:,}, and the limit is {MOST_SUGGESTIONS:,}. Label them in rounds.")
+    file = _check_out(out) if out else None
+    prototypes = read_index(index, opened := Store.open(store))
+    fitted = pa.array(prototypes.refined_on | prototypes.calibrated_on, pa.string())
+    is_done = pc.field("label").is_valid() | pc.field("content_hash").isin(fitted)
+    labelled = sample(opened, MOST_ROWS, lambda part: part.filter(is_done))
+    is_open = ~is_done & ~pc.field("content_hash").isin(labelled["content_hash"].combine_chunks())
+    rows = sample(opened, count if random else max(6000, 2 * count), lambda part: part.filter(is_open))
+    if not len(rows):
+        raise EmbedstoreError(f"Every image of {store} has a label already. To check those labels, use review.")
+
+    if not random:
+        rows = rows.take(suggest_rows(prototypes, from_column(rows["embedding"]), from_column(labelled["embedding"]), count))
+        note_suggested(rows["content_hash"].to_pylist())
+    if len(rows) < count:
+        log.warning("Only %d images are left that have no label and are not near copies.", len(rows))
+    answers = Ranker(prototypes, 1).answers(from_column(rows["embedding"]))
+    guesses = {"prediction": answers["prediction"], "probability": answers["probability"].to_numpy().astype(np.float64).round(4)}
+    table = pa.table({"path": rows["path"], "label": rows["label"], **guesses, "uri": rows["uri"]})
+    if file:
+        write_records(file, [table])
+    return table
+
+
+def _check_out(out: Location) -> str:
+    file, filled = check_records_name(out), False
+    if storage_for(file).exists(file):
+        with suppress(EmbedstoreError):
+            filled = any(read_rows(file, [("label",)]))
+    if filled:
+        raise EmbedstoreError(f"{out} holds labels, which would be lost. Write the next round to a new file.")
+    return file

@@ -1,0 +1,31 @@
+"""Stored images as JPEGs for the page. A file's own bytes are never served, whatever its format."""
+
+import io
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from PIL import Image
+
+from embedstore.images.decode import Undecodable, decode
+from embedstore.images.preprocess import BICUBIC, Preprocess
+from embedstore.sources.fetch import fetch
+
+
+class Pictures:
+    def __init__(self) -> None:
+        self._reader = ThreadPoolExecutor(1, "pictures")
+        self._expected: dict[str, Future[dict[str, bytes]]] = {}
+
+    def expect(self, uris: Sequence[str]) -> None:
+        """A screenful is read together, so that an archive is gone through once and not once for each image."""
+        self._expected = dict.fromkeys(uris, self._reader.submit(dict, fetch(uris)))
+
+    def jpeg(self, uri: str, side: int) -> bytes | None:
+        """The whole image, in about side x side pixels. None if it can no longer be read."""
+        found = batch.result() if (batch := self._expected.get(uri)) else dict(fetch([uri]))
+        try:
+            picture = decode(found.get(uri, b""), Preprocess(side, side, "patches", 1, BICUBIC, (), ()))
+        except Undecodable:
+            return None
+        Image.fromarray(picture.pixels).save(encoded := io.BytesIO(), "jpeg", quality=88)
+        return encoded.getvalue()

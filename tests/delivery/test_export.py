@@ -1,0 +1,98 @@
+import csv
+import json
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from support import image_bytes, make_index, make_store, put, unit, write_tar
+
+from embedstore import EmbedstoreError, build_prototypes, classify, export, label, report
+
+
+def files_in(folder):
+    found = (file for file in folder.rglob("*.jpg"))
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
+
+
+@pytest.fixture
+def run(store, tmp_path):
+    make_store(store, unit([[1, 0], [1, 1], [0, 1]]))
+    index = make_index(tmp_path / "index", np.eye(2, dtype=np.float32), ["=owl", "007"])
+    classify(store, index=index, out=tmp_path / "p.parquet", min_probability=0.9)
+    return tmp_path / "p.parquet"
+
+
+def test_a_table_has_no_class_where_the_answer_is_not_accepted(run, tmp_path):
+    assert export(run, out=tmp_path / "a.jsonl").not_sure == 1
+    rows = [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()]
+    assert [(row["path"], row["prediction"], row["name"]) for row in rows] == [
+        ("000000.jpg", "=owl", "=owl"),
+        ("000001.jpg", None, None),
+        ("000002.jpg", "007", "007"),
+    ]
+    export(run, out=tmp_path / "a.CSV")
+    with open(tmp_path / "a.CSV") as file:
+        assert [row["name"] for row in csv.DictReader(file)] == ["'=owl", "", "007"]
+
+
+def test_classify_writes_what_the_suffix_says_or_refuses(run, store, tmp_path):
+    classify(store, index=tmp_path / "index", out=tmp_path / "direct.csv", min_probability=0.9)
+    export(run, out=tmp_path / "exported.csv")
+    assert (tmp_path / "direct.csv").read_text() == (tmp_path / "exported.csv").read_text()
+    with pytest.raises(EmbedstoreError, match=r"\.parquet, \.csv or \.jsonl"):
+        classify(store, index=tmp_path / "index", out=tmp_path / "a.xlsx")
+
+
+def test_classify_where_answers_for_some_rows_and_names_their_source(run, store, tmp_path):
+    classify(store, index=tmp_path / "index", out=run, where="path > '000001.jpg'")
+    assert pq.read_table(run, columns=["path", "source"]).to_pylist() == [{"path": "000002.jpg", "source": "/images"}]
+    with pytest.raises(EmbedstoreError, match="None meets"):
+        classify(store, index=tmp_path / "index", out=run, where="width > 5")
+
+
+def test_the_users_label_is_delivered_and_the_prediction_stays_the_models(run, store, tmp_path):
+    label(store, put(tmp_path / "l.csv", "path,label\n000000.jpg,007\n"))
+    classify(store, index=tmp_path / "index", out=run)
+    assert pq.read_table(run)["prediction"][0].as_py() == "=owl"
+    for user_labels, expected in ((True, ("007", "user")), (False, ("=owl", "model"))):
+        export(run, out=tmp_path / "a.jsonl", user_labels=user_labels)
+        row = json.loads((tmp_path / "a.jsonl").read_text().splitlines()[0])
+        assert (row["prediction"], row["answered_by"]) == expected
+
+
+def test_a_report_without_labels_counts_rejected_answers_apart(run, tmp_path):
+    report(run, out=tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert "1 answers are not accepted" in page
+    assert 'data-sort="2"' not in page
+
+
+@pytest.mark.parametrize("link", [False, True])
+def test_folders_lose_nothing_stay_inside_and_can_be_made_again(link, encode, store, tmp_path):
+    for n, name in enumerate(["a/1.jpg", "b/1.jpg"]):
+        put(tmp_path / "in" / name, n)
+    encode(tmp_path / "in", write_tar(tmp_path / "a.tar", {"1.jpg": image_bytes(2)}))
+    build_prototypes(store=store, class_names=["../x"], templates="bare", out=tmp_path / "index")
+    classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
+    out, sources = tmp_path / "out/sorted", files_in(tmp_path / "in")
+    export(tmp_path / "p.parquet", folders=out, link=link)
+    first = files_in(out)
+    assert sorted(first.values()) == sorted(map(image_bytes, range(3)))
+    assert len(files_in(tmp_path / "out")) == 3
+    export(tmp_path / "p.parquet", folders=out, link=link)
+    assert files_in(out) == first
+
+    (mine := out / min(first)).unlink()
+    put(mine, b"the user's own")
+    export(tmp_path / "p.parquet", folders=out, link=link)
+    assert sorted(files_in(out).values()) == sorted([*first.values(), b"the user's own"])
+    assert files_in(tmp_path / "in") == sources
+
+
+def test_an_image_moves_to_the_folder_of_its_new_answer(photos, encode, store, tmp_path):
+    encode(photos)
+    for name in ("owl", "hen"):
+        build_prototypes(store=store, class_names=[name], templates="bare", out=tmp_path / "index")
+        classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
+        export(tmp_path / "p.parquet", folders=tmp_path / "sorted")
+    assert sorted(files_in(tmp_path / "sorted")) == ["hen/fox.jpg", "hen/hen.jpg", "hen/owl.jpg"]

@@ -1,0 +1,95 @@
+"""predict and Classifier, each against the batch job."""
+
+import csv
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+from support import MEMBERS, image_bytes, put, run, write_tar
+
+from embedstore import Classifier, EmbedstoreError, build_prototypes, classify, label, predict, tag
+
+NAMES = ["birds", "foxes", "elks"]
+
+
+@pytest.fixture
+def batch(photos, encode, store, tmp_path):
+    encode(photos)
+    build_prototypes(store=store, class_names=NAMES, templates="bare", out=tmp_path / "index")
+    classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
+    return pq.read_table(tmp_path / "p.parquet").sort_by("path")
+
+
+def test_predict_gives_the_batch_jobs_answers_and_saves_what_it_prints(batch, photos, tiny_model, tmp_path):
+    classes = [each for name in NAMES for each in ("--class", name)]
+    options = ["--templates", "bare", "--model", tiny_model, "--format", "json", "--out", tmp_path / "a.csv"]
+    printed = json.loads(run("predict", photos, *classes, *options, check=True).stdout)
+    for name in ("path", "prediction"):
+        assert [row[name] for row in printed] == batch[name].to_pylist()
+    assert [row["probability"] for row in printed] == pytest.approx(batch["probability"].to_pylist(), abs=1e-3)
+    with open(tmp_path / "a.csv") as saved:
+        assert list(csv.DictReader(saved)) == [{key: str(value) for key, value in row.items()} for row in printed]
+
+
+def test_other_classes_encode_no_image_again(photos, tiny_model, monkeypatch):
+    predict(photos, class_names=NAMES, templates="bare", model=tiny_model)
+    monkeypatch.setattr("embedstore.models.image_encoder.ImageEncoder.embed", None)
+    assert predict(photos, class_names=["owl"], templates="bare", model=tiny_model)["prediction"].to_pylist() == ["owl"] * 3
+
+
+def test_only_the_named_images_are_answered_for(batch, photos, store, tmp_path):
+    index, shard = tmp_path / "index", write_tar(tmp_path / "a.tar", MEMBERS)
+    assert predict(put(tmp_path / "new.jpg", 7), index=index, store=store)["path"].to_pylist() == ["new.jpg"]
+    assert predict(photos / "birds", index=index, store=store)["path"].to_pylist() == ["hen.jpg", "owl.jpg"]
+    assert predict(shard, index=index, store=store)["uri"].to_pylist() == [f"{shard}#{name}" for name in MEMBERS]
+    (photos / "birds/owl.jpg").unlink()
+    assert len(predict(photos, index=index, store=store)) == 2
+
+
+def test_the_users_label_is_preferred_unless_told_not_to(batch, photos, store, tmp_path):
+    label(store, put(tmp_path / "l.csv", "path,label\nbirds/hen.jpg,mine\nbirds/owl.jpg,(none)\n"))
+    table = predict(photos, index=tmp_path / "index", store=store)
+    assert table["prediction"].to_pylist() == ["mine", None, batch["prediction"][2].as_py()]
+    assert table["answered_by"].to_pylist() == ["user", "user", "model"]
+    assert predict(photos, index=tmp_path / "index", store=store, user_labels=False)["prediction"].equals(batch["prediction"])
+
+
+@pytest.mark.parametrize("options", [{}, {"index": "x", "class_names": ["a"]}, {"classes": ["a", "b"]}])
+def test_either_an_index_or_classes(options, photos):
+    with pytest.raises(EmbedstoreError, match=r"either --index|class_names"):
+        predict(photos, **options)
+
+
+def test_a_classifier_takes_any_kind_of_image_and_reports_a_bad_one_alone(batch, photos, tmp_path):
+    hen = photos / "birds/hen.jpg"
+    images = [hen, b"no image", str(hen), hen.read_bytes(), tmp_path / "gone.jpg", Image.open(hen), np.array(Image.open(hen))]
+    classifier = Classifier(tmp_path / "index")
+    rows = classifier.predict(images).to_pylist()
+    assert [bool(row["error"]) for row in rows] == [False, True, False, False, True, False, False]
+    for row in rows:
+        expected = (None, None, False) if row["error"] else (batch["prediction"][0].as_py(), batch["score"][0].as_py(), True)
+        assert (row["prediction"], row["score"], row["accepted"]) == pytest.approx(expected, abs=1e-4)
+    assert (len(classifier.predict(hen)), len(classifier.predict([])), len(classifier.tag([]))) == (1, 0, 0)
+
+
+def test_a_classifier_from_names_tags_as_the_job_does_from_several_threads(batch, photos, store, tiny_model, tmp_path):
+    tag(store, index=tmp_path / "index", out=tmp_path / "t.parquet", min_probability=0.01)
+    expected = pq.read_table(tmp_path / "t.parquet").sort_by("path").to_pylist() * 3
+    classifier = Classifier(class_names=NAMES, templates="bare", model=tiny_model)
+    with ThreadPoolExecutor(4) as threads:
+        found = threads.map(lambda n: classifier.tag(image_bytes(n % 3), min_probability=0.01).to_pylist()[0], range(9))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours["tags"] == theirs["tags"]
+        assert ours["top_k"] == [pytest.approx(each, abs=1e-3) for each in theirs["top_k"]]
+
+
+def test_a_classifier_honours_a_threshold(batch, photos, tmp_path):
+    from dataclasses import replace
+
+    from embedstore.formats.index import read_index, write_index
+
+    write_index(replace(read_index(tmp_path / "index"), min_probability=1, temperature=1), tmp_path / "sure")
+    assert Classifier(tmp_path / "sure").predict(photos / "birds/hen.jpg")["accepted"].to_pylist() == [False]
