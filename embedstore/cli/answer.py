@@ -77,7 +77,7 @@ def classify(**options: Any) -> None:
 @click.option("--out", metavar="TAGS.parquet", required=True, help="A .csv or .jsonl gets what export writes.")
 @top_k_option
 @click.option("--labels", metavar="FILE", help="True tags of some images, to fit each class's threshold on.")
-@click.option("--min-probability", default=0.5, show_default=True, metavar="P", help="From this on, a class is a tag.")
+@click.option("--min-probability", default=0.5, show_default=True, metavar="P", help="The lowest that makes a tag.")
 @where_option
 @click.option("--model", metavar="M", help="Where the model is now, if it has moved and the index is an old one.")
 def tag(**options: Any) -> None:

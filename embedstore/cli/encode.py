@@ -29,8 +29,8 @@ from embedstore.models import PRECISIONS
 def encode_images(**options: Any) -> None:
     """Encode what is new or changed in the sources.
 
-    A source is a folder, an image, a tar or zip file, a Hugging Face Parquet file or a manifest, on disk or at s3://.
-    Globs and {000..127} ranges are expanded. After any interruption, run the same command again.
+    A source is a folder, an image, a tar, zip or Parquet file, or a table of paths or URLs. It can be on a disk or at
+    s3://, gs://, az:// or hf://. Globs and {000..127} ranges are expanded. To resume, run the same command again.
 
     \b
       embedstore encode-images photos --out store --labels folders
@@ -59,9 +59,9 @@ def label(**options: Any) -> None:
 
 @click.command()
 @click.argument("store")
-@click.option("--drop", is_flag=True, help="Empty the parts at fault, so that the next run encodes their images again.")
+@click.option("--drop", is_flag=True, help="Empty the damaged files, so that the next run encodes their images again.")
 def verify(store: str, drop: bool) -> None:
-    """Check that a store keeps every guarantee.
+    """Check a store for damage.
 
     \b
       embedstore verify store
@@ -70,6 +70,6 @@ def verify(store: str, drop: bool) -> None:
         result = embedstore.verify(store, drop=drop, progress=progress)
     for file, fault in result.faults.items():
         click.echo(one_line(f"{'dropped ' * drop}{file}: {fault}"))
-    click.echo(f"{result.images:,} sound images, {result.parts:,} parts, {len(result.faults):,} files at fault")
+    click.echo(f"{result.images:,} good images, {result.parts:,} parts, {len(result.faults):,} damaged files")
     if result.faults and not drop:
         raise click.ClickException("The store is damaged. --drop empties those files; encode-images then refills them.")

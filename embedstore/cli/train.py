@@ -12,7 +12,7 @@ from embedstore.cli.tuning import tune_process
 @click.command()
 @click.argument("images")
 @click.option("--captions", metavar="FILE", required=True, help="Flickr8k's token file, COCO's JSON, or path, caption.")
-@click.option("--out", metavar="MODEL", required=True, help="A new folder, or that of a run to go on with.")
+@click.option("--out", metavar="MODEL", required=True, help="A new folder, or that of an interrupted run to resume.")
 @click.option("--epochs", default=20, show_default=True)
 @click.option("--freeze-backbones", is_flag=True, help="Train only the projections: minutes on a CPU.")
 @click.option("--seed", default=0, show_default=True)
