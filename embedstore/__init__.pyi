@@ -16,10 +16,10 @@ from .jobs.predict import predict as predict
 from .jobs.prototypes import PrototypeSummary as PrototypeSummary, build_prototypes as build_prototypes
 from .jobs.refine import RefineSummary as RefineSummary, refine as refine
 from .jobs.report import report as report
-from .jobs.search import Searcher as Searcher, search as search
 from .jobs.review import ReviewSummary as ReviewSummary, review as review
-from .jobs.suggest import suggest as suggest
+from .jobs.search import Searcher as Searcher, search as search
 from .jobs.sql import sql as sql
+from .jobs.suggest import suggest as suggest
 from .jobs.tag import TagSummary as TagSummary, tag as tag
 from .jobs.train import TrainingSummary as TrainingSummary, train as train
 from .jobs.verify import Verification as Verification, verify as verify

@@ -1,6 +1,7 @@
 """The public collections that `refine` and `suggest` are measured on, and harder versions of each.
 
-DATA holds COCO_Tiny, and for each other name in SETS a folder with a folder for each class. Run by itself, this encodes them.
+DATA holds COCO_Tiny, and for each other name in SETS a folder with a folder for each class. Run by itself, this
+encodes them.
 """
 
 import argparse
@@ -20,12 +21,12 @@ from embedstore.methods.linear import Linear
 
 # Images taken from each class: as they are, and shrunk to 32 pixels.
 SETS = {
-    "trashnet": (130, 50),
-    "dtd": (80, 30),
-    "coco-objects": (40, 15),
-    "caltech101": (25, 10),
-    "imagenette": (50, 50),
-    "eurosat": (100, 30),
+    "eurosat": (100, 20),
+    "caltech101": (20, 8),
+    "dtd": (50, 25),
+    "trashnet": (100, 40),
+    "coco-objects": (25, 10),
+    "imagenette": (50, 30),
 }
 CHOSEN_ON = ("eurosat", "caltech101", "dtd")  # settings were chosen on these alone
 

@@ -19,7 +19,9 @@ def main(coco: Path, work: Path) -> None:
     files = [json.loads(file.read_text()) for file in sorted(coco.glob("annotations/instances_*.json"))]
     names = {each["id"]: each["name"] for each in files[0]["categories"]}
     shown = {
-        image["file_name"]: {names[each["category_id"]] for each in file["annotations"] if each["image_id"] == image["id"]}
+        image["file_name"]: {
+            names[each["category_id"]] for each in file["annotations"] if each["image_id"] == image["id"]
+        }
         for file in files
         for image in file["images"]
     }
@@ -40,8 +42,12 @@ def main(coco: Path, work: Path) -> None:
         embedstore.tag(store, index=index, out=work / "fitted.parquet", top_k=80, labels=truth)
         both = embedstore.evaluate([out, work / "fitted.parquet"], labels=coco / "annotations").overall
         gains.append(100 * np.array([both[key] for key in SHOWN]).T)
-    rows += [[name, *each] for name, each in zip(("The other 120 photos", "fitted on 40"), np.mean(gains, 0), strict=True)]
-    print_table(["", "mAP", "Micro F1", "Precision", "Recall"], ([name, *(f"{x:.1f}" for x in row)] for name, *row in rows))
+    rows += [
+        [name, *each] for name, each in zip(("The other 120 photos", "fitted on 40"), np.mean(gains, 0), strict=True)
+    ]
+    print_table(
+        ["", "mAP", "Micro F1", "Precision", "Recall"], ([name, *(f"{x:.1f}" for x in row)] for name, *row in rows)
+    )
 
     rows = []
     for size in (1, 3):

@@ -78,4 +78,3 @@ def compare_templates(style: str, **options: Any) -> None:
                 [title, "effect", "alone"],
                 [[r["template"], points(r["effect"]), percent(r["accuracy"])] for r in shown],
             )
-

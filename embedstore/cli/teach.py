@@ -23,7 +23,9 @@ def suggest(**options: Any) -> None:
       embedstore suggest store --index index --count 40 --out to-label.csv
     """
     count = len(embedstore.suggest(**options))
-    click.echo(one_line(f"Wrote {count:,} images to {options['out']}. Fill in the label column, then run refine or label."))
+    click.echo(
+        one_line(f"Wrote {count:,} images to {options['out']}. Fill in the label column, then run refine or label.")
+    )
 
 
 @click.command()
@@ -37,7 +39,9 @@ def review(**options: Any) -> None:
     \b
       embedstore review store --index index
     """
-    summary = embedstore.review(**options, ready=lambda address: click.echo(f"Open {address} and press Ctrl-C here when done."))
+    summary = embedstore.review(
+        **options, ready=lambda address: click.echo(f"Open {address} and press Ctrl-C here when done.")
+    )
     saved = f" The refined index is {summary.index}" if summary.labelled else ""
     click.echo(one_line(f"{summary.labelled:,} labels were saved.{saved}"))
 
@@ -63,7 +67,9 @@ def refine(**options: Any) -> None:
         before, after = percent(summary.accuracy_before), percent(summary.accuracy_after)
         click.echo(f"Accuracy on the labelled images, cross-validated: {before} from the class names, {after} now")
         if summary.suggested:
-            click.echo(f"{summary.suggested:,} of them were suggested, not drawn at random, so the collection's will differ")
+            click.echo(
+                f"{summary.suggested:,} of them were suggested, not drawn at random, so the collection's will differ"
+            )
 
 
 @click.command()

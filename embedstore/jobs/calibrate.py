@@ -1,6 +1,5 @@
 """calibrate: make an index's probabilities honest, and have it say "not sure" where it would be wrong too often."""
 
-import logging
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -72,7 +71,9 @@ def calibrate(
     examples = {key: each for key, each in before.examples.items() if key in before.refined_on}
     after = replace(before, temperature=temperature, min_probability=threshold, calibrated_on=frozenset(contents))
     write_index(replace(after, examples=examples | dict(zip(contents, facts, strict=True))), out)
-    return Calibration(len(rows), temperature, threshold, float((probabilities >= threshold).mean()), answers.trade_off())
+    return Calibration(
+        len(rows), temperature, threshold, float((probabilities >= threshold).mean()), answers.trade_off()
+    )
 
 
 def _held_out_scores(store: Store, index: Index, labels: Labels | None) -> tuple[pa.Table, Vectors]:

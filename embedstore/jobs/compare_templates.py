@@ -13,14 +13,13 @@ from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, listed
 from embedstore.formats.store.reader import Store
 from embedstore.methods.sample import OTHER, classes_of, sample_labelled
-from embedstore.vectors import from_column
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import gather_classes
 from embedstore.prompts.ensemble import count_prompts, prompts_of
 from embedstore.prompts.templates import SETS, gather_templates
 from embedstore.sources.labels import open_labels
-from embedstore.vectors import Vectors, unit
+from embedstore.vectors import Vectors, from_column, unit
 
 MOST_ROWS = 20_000
 

@@ -61,8 +61,7 @@ def _compare(before: Index, after: Index, vectors: Vectors) -> float:
     """The share of answers that changed. Warns of what a user would not expect."""
     old, new = (Ranker(each, 1)(vectors).classes[:, 0] for each in (before, after))
     if not after.unrefined:
-        reason = "These labels do not show" if after.examples else "The collection's structure does not show"
-        log.warning("%s anything better than the index as it is, so its prototypes are unchanged.", reason)
+        log.warning("The collection's structure shows nothing better, so the index is unchanged. Try a few labels.")
     elif before.unrefined and (old == new).all():
         log.warning("The index was refined on all of this already, so it is unchanged. It takes more labels to gain.")
     if before.min_probability and not after.min_probability:

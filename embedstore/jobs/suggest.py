@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, check_count
-from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.files.locations import Location, storage_for
 from embedstore.files.records import check_records_name, write_records
 from embedstore.files.tables import read_rows
 from embedstore.formats.index import read_index
@@ -16,7 +16,7 @@ from embedstore.formats.store.reader import Store
 from embedstore.methods.learner import MOST_ROWS
 from embedstore.methods.nearest import Ranker
 from embedstore.methods.sample import sample
-from embedstore.methods.suggestions import note_suggested, suggest_rows
+from embedstore.methods.suggestions import POOL, note_suggested, suggest_rows
 from embedstore.vectors import from_column
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 MOST_SUGGESTIONS = 5000
 
 
-def suggest(store: Location, *, index: Location, count: int, out: Location | None = None, random: bool = False) -> pa.Table:
+def suggest(
+    store: Location, *, index: Location, count: int, out: Location | None = None, random: bool = False
+) -> pa.Table:
     """`count` images to label, the most useful first: path, label (empty), prediction, probability, uri.
 
     Images with a label, those that shaped the index, and copies of either are left out. With `random` the images are
@@ -39,17 +41,22 @@ def suggest(store: Location, *, index: Location, count: int, out: Location | Non
     is_done = pc.field("label").is_valid() | pc.field("content_hash").isin(fitted)
     labelled = sample(opened, MOST_ROWS, lambda part: part.filter(is_done))
     is_open = ~is_done & ~pc.field("content_hash").isin(labelled["content_hash"].combine_chunks())
-    rows = sample(opened, count if random else max(6000, 2 * count), lambda part: part.filter(is_open))
+    rows = sample(opened, count if random else max(POOL, 2 * count), lambda part: part.filter(is_open))
     if not len(rows):
         raise EmbedstoreError(f"Every image of {store} has a label already. To check those labels, use review.")
 
     if not random:
-        rows = rows.take(suggest_rows(prototypes, from_column(rows["embedding"]), from_column(labelled["embedding"]), count))
+        rows = rows.take(
+            suggest_rows(prototypes, from_column(rows["embedding"]), from_column(labelled["embedding"]), count)
+        )
         note_suggested(rows["content_hash"].to_pylist())
     if len(rows) < count:
         log.warning("Only %d images are left that have no label and are not near copies.", len(rows))
     answers = Ranker(prototypes, 1).answers(from_column(rows["embedding"]))
-    guesses = {"prediction": answers["prediction"], "probability": answers["probability"].to_numpy().astype(np.float64).round(4)}
+    guesses = {
+        "prediction": answers["prediction"],
+        "probability": answers["probability"].to_numpy().astype(np.float64).round(4),
+    }
     table = pa.table({"path": rows["path"], "label": rows["label"], **guesses, "uri": rows["uri"]})
     if file:
         write_records(file, [table])

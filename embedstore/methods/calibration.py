@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass
 
-import pyarrow as pa
-from scipy.stats import binomtest
-
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 from scipy.special import betaincinv, logsumexp
+from scipy.stats import binomtest
 
 from embedstore.vectors import Indices, Vectors
 
@@ -65,7 +64,9 @@ class Answers:
         """Whether each answer is accepted by a threshold that was chosen without it."""
         folds = np.arange(len(rows)) % FOLDS
         thresholds = [self.threshold(rows & (folds != fold), precision) for fold in range(FOLDS)]
-        return np.asarray(self.probabilities >= np.array([np.inf if each is None else each for each in thresholds])[folds])
+        return np.asarray(
+            self.probabilities >= np.array([np.inf if each is None else each for each in thresholds])[folds]
+        )
 
     def trade_off(self) -> pa.Table:
         """The thresholds that accept about a tenth, two tenths and so on, with 95% Wilson intervals."""
@@ -75,5 +76,13 @@ class Answers:
             if len(right := self.is_right[self.probabilities >= threshold]):
                 low, high = binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
                 coverage = len(right) / len(self.is_right)
-                rows.append({"min_probability": threshold, "coverage": coverage, "accuracy": right.mean(), "low": low, "high": high})
+                rows.append(
+                    {
+                        "min_probability": threshold,
+                        "coverage": coverage,
+                        "accuracy": right.mean(),
+                        "low": low,
+                        "high": high,
+                    }
+                )
         return pa.Table.from_pylist(rows)

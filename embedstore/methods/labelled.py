@@ -1,73 +1,67 @@
-"""Blending text prototypes with what a few labels show.
+"""Correcting prototypes by a few labels.
 
-Each class gets a Gaussian around the mean of its labelled rows, all with one covariance. A few labels say little
-of that, so it starts from how the collection's rows differ from their neighbours. How much the Gaussians count
-beside the text is chosen by cross-validation on the labels.
+A ridge regression learns where the prototypes go wrong: each label minus the probabilities that its image was given.
+An image that was answered rightly and surely teaches nothing, so a class without labels keeps its prototype, and
+labels that were picked for being hard do no harm. Ridge regression has its leave-one-out answers in closed form. They
+say how far to trust the correction, and they are what accuracy is estimated from.
 """
 
-import itertools
-
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
 
-from embedstore.methods.linear import Linear, discriminant, whitening
+from embedstore.methods.linear import Linear, whitening
 from embedstore.methods.neighbours import nearest_neighbours
 from embedstore.vectors import Indices, Vectors
 
-NEIGHBOURS_WEIGHT = 100  # in labelled rows
-SHRINKAGE = 0.3
-FOLDS, JUDGES = 4, 2000  # the second: labelled rows that each blend is scored on
-TEXT_WEIGHTS = (1.0, 0.5, 0.25, 0.125)
-GAUSSIAN_WEIGHTS = tuple(2.0**power for power in range(-8, 3))
+SHRINKAGE, CLUSTER_POWER = 0.3, 0.2
+RIDGE = 0.1
+INTERCEPT = 0.1
+USUAL_WEIGHTS, FIRMNESS = np.array([1.0, 8.0]), np.array([1.0, 1.0])  # of the prototypes, and of the correction
+MOST_LOGITS = 1_000_000  # that the weights are chosen on
 
 
-class Gaussians:
-    """What does not depend on the labels is worked out once, for all the folds."""
+def features_of(vectors: Vectors) -> Linear:
+    """Vectors -> features, from a sample of the collection and no labels.
 
-    def __init__(self, text: Linear, vectors: Vectors) -> None:
-        self._centre = vectors.mean(0)
-        centred = vectors - self._centre
-        neighbours = nearest_neighbours(centred)
-        scatter = centred - sum(centred[column] for column in neighbours.T) / neighbours.shape[1]
-        self._local_covariance = scatter.T @ scatter / len(scatter)
-        shares = softmax(text(vectors), axis=1)
-        self._text_sums, self._text_counts = shares.T @ centred, shares.sum(0)
-
-    def fit(self, labelled: Vectors, classes: Indices) -> Linear:
-        """A class with no label takes the rows that the text gives it, so that it can still compete."""
-        centred, sums, counts = labelled - self._centre, self._text_sums.copy(), self._text_counts.copy()
-        sums[classes], counts[classes] = 0, 0
-        np.add.at(sums, classes, centred)
-        np.add.at(counts, classes, 1)
-        within = centred - sums[classes] / counts[classes, None]
-        weight = len(classes) - len(np.unique(classes)) + NEIGHBOURS_WEIGHT
-        whiten = whitening((within.T @ within + NEIGHBOURS_WEIGHT * self._local_covariance) / weight, SHRINKAGE)
-        return discriminant(sums / (counts[:, None] + 0.5) @ whiten, whiten, self._centre)
-
-
-def refine_labelled(text: Linear, vectors: Vectors, labelled: Vectors, classes: Indices) -> Linear:
-    """`vectors` are a sample of the collection; `labelled` [rows, dim] have the true `classes` [rows].
-
-    Gives `text` itself unless the labels show, beyond their own noise, that a blend does better.
+    Directions in which neighbours differ are noise, and shrink. Those in which neighbourhoods differ grow.
     """
-    if len(classes) < FOLDS:
-        return text
-    gaussians, folds = Gaussians(text, vectors), np.argsort(np.argsort(classes, kind="stable")) % FOLDS
-    judges = np.random.default_rng(0).permutation(len(classes))[:JUDGES]
-    text_logits = text(labelled[judges])
-    held_out_logits = np.empty_like(text_logits)
-    for fold in range(FOLDS):
-        theirs = folds[judges] == fold
-        held_out_logits[theirs] = gaussians.fit(labelled[folds != fold], classes[folds != fold])(
-            labelled[judges[theirs]]
-        )
+    centred = vectors - (centre := vectors.mean(0))
+    neighbours = nearest_neighbours(centred)
+    around = sum(centred[column] for column in neighbours.T) / np.float32(neighbours.shape[1])
+    whiten = whitening((centred - around).T @ (centred - around) / len(centred), SHRINKAGE)
+    spreads, axes = np.linalg.eigh(whiten.T @ (around.T @ around) @ whiten)
+    project = whiten @ axes * (spreads.clip(min=0) + 0.1 * spreads.mean() + 1e-9) ** CLUSTER_POWER
+    project /= np.sqrt(((centred.T @ centred) @ project * project).sum() / len(centred)) + 1e-9
+    weights = np.vstack([project.T, np.zeros_like(centre)])
+    return Linear(weights, np.append(-centre @ project, np.float32(INTERCEPT)))
 
-    def losses(weights: tuple[float, float]) -> Vectors:
-        logits = weights[0] * text_logits + weights[1] * held_out_logits
-        return np.asarray(logsumexp(logits, axis=1) - logits[np.arange(len(judges)), classes[judges]])
 
-    best = min(itertools.product(TEXT_WEIGHTS, GAUSSIAN_WEIGHTS), key=lambda weights: float(losses(weights).mean()))
-    gains = losses((1, 0)) - losses(best)
-    if gains.mean() <= gains.std(ddof=1) / np.sqrt(len(gains)):
-        return text
-    return text * best[0] + gaussians.fit(labelled, classes) * best[1]
+def refine_labelled(start: Linear, features: Linear, vectors: Vectors, classes: Indices) -> tuple[Linear, Vectors]:
+    """The corrected model, and each labelled row's logits [rows, classes] from a fit without that row."""
+    logits, inputs = start(vectors), features(vectors)
+    errors = -softmax(logits, axis=1)
+    errors[np.arange(len(classes)), classes] += 1
+    gram = (inputs.T @ inputs).astype(np.float64) + RIDGE * np.eye(inputs.shape[1])
+    solved = inputs @ np.linalg.inv(gram).astype(np.float32)
+    coefficients, leverage = errors.T @ solved, (solved * inputs).sum(1, keepdims=True)
+    held_out = (inputs @ coefficients.T - leverage * errors) / (1 - leverage)
+
+    keep, add = _weights(logits, held_out, classes)
+    correction = Linear(coefficients @ features.weights, coefficients @ features.bias)
+    return start * keep + correction * add, keep * logits + add * held_out
+
+
+def _weights(logits: Vectors, corrections: Vectors, classes: Indices) -> list[float]:
+    """The blend of the two under which the labels are likeliest. With few labels it stays near the usual one."""
+    rows = np.random.default_rng(0).permutation(len(classes))[: MOST_LOGITS // logits.shape[1]]
+    terms, truth = np.stack([logits[rows], corrections[rows]], -1), (np.arange(len(rows)), classes[rows])
+
+    def loss(change: Vectors) -> tuple[float, Vectors]:
+        weights = (USUAL_WEIGHTS * np.exp(change)).astype(np.float32)
+        log_shares = log_softmax(terms @ weights, axis=1)
+        slopes = np.tensordot(np.exp(log_shares), terms, 2) - terms[truth].sum(0)
+        return FIRMNESS @ change**2 - log_shares[truth].sum(), slopes * weights + 2 * FIRMNESS * change
+
+    change = minimize(loss, np.zeros(2), jac=True, method="L-BFGS-B", bounds=[(-4, 2)] * 2, tol=1e-4).x
+    return [float(each) for each in USUAL_WEIGHTS * np.exp(change)]

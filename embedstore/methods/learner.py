@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from embedstore.formats.index import Example, Index
 from embedstore.formats.store.origins import Origin
 from embedstore.formats.store.reader import Store
-from embedstore.methods.labelled import Gaussians, refine_labelled
+from embedstore.methods.labelled import features_of, refine_labelled
 from embedstore.methods.linear import Linear
 from embedstore.methods.sample import once_each, sample, with_labels
 from embedstore.methods.unlabelled import refine_unlabelled
@@ -60,11 +60,13 @@ class Learner:
         classes = pc.index_in(rows["label"], pa.array(index.ids)).to_numpy().astype(np.int64)
         vectors = from_column(rows["embedding"])
         if len(rows):
-            model, held_out = refine_labelled(text, self._without_labels, self._gaussians, vectors, classes)
+            model, held_out = refine_labelled(self._without_labels, self._features, vectors, classes)
         else:
             model, held_out = self._without_labels, text(vectors)
 
-        answers, first_answers = (np.where(index.background, -np.inf, each).argmax(1) for each in (held_out, text(vectors)))
+        answers, first_answers = (
+            np.where(index.background, -np.inf, each).argmax(1) for each in (held_out, text(vectors))
+        )
         facts = zip(
             rows["label"].to_pylist(),
             (rows["origin"].to_numpy() >= Origin.FILE).tolist(),
@@ -73,12 +75,19 @@ class Learner:
             strict=True,
         )
         examples = dict(zip(rows["content_hash"].to_pylist(), map(Example._make, facts), strict=True))
-        index = replace(index, examples=examples, refined_on=(index.refined_on - index.examples.keys()) | examples.keys())
+        index = replace(
+            index, examples=examples, refined_on=(index.refined_on - index.examples.keys()) | examples.keys()
+        )
         scale = 1 / float(np.linalg.norm(text.weights, axis=1).mean())  # which keeps the scores near cosines
         if model is not text or index.unrefined:
             scores, start = model * scale, (text.weights, text.bias)
             index = replace(
-                index, prototypes=scores.weights, bias=scores.bias, temperature=scale, min_probability=0.0, unrefined=start
+                index,
+                prototypes=scores.weights,
+                bias=scores.bias,
+                temperature=scale,
+                min_probability=0.0,
+                unrefined=start,
             )
         before, after = (float((each == classes).mean()) if len(rows) else None for each in (first_answers, answers))
         return Refined(index, held_out * np.float32(scale), before, after)
@@ -88,8 +97,8 @@ class Learner:
         return refine_unlabelled(self._text, self._vectors)
 
     @cached_property
-    def _gaussians(self) -> Gaussians:
-        return Gaussians(self._without_labels, self._vectors)
+    def _features(self) -> Linear:
+        return features_of(self._vectors)
 
 
 def most_rows(index: Index) -> int:

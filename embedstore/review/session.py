@@ -17,12 +17,12 @@ from embedstore.formats.store.reader import Store
 from embedstore.methods.learner import Learner, Refined, remembered
 from embedstore.methods.nearest import Ranker
 from embedstore.methods.sample import sample_all, sample_labelled, with_labels
-from embedstore.methods.suggestions import note_suggested, suggest_rows, suggested_among
+from embedstore.methods.suggestions import POOL, note_suggested, suggest_rows, suggested_among
 from embedstore.methods.suspects import suspects
 from embedstore.review.saving import Saver
 from embedstore.vectors import from_column
 
-SCREENFUL, POOL, MOST_LABELS = 24, 6000, 3000
+SCREENFUL, MOST_LABELS = 24, 3000
 SKIP = ""  # in place of a label: leave the image as it is, and do not show it again
 
 
@@ -70,7 +70,11 @@ class Session:
             refined, labelled = self._refined(), self._labelled()
             done = pa.array([*self._given, *labelled["content_hash"].to_pylist()], pa.string())
             rows = self._pool.filter(pc.field("label").is_null() & ~pc.field("content_hash").isin(done))
-            picked = rows.take(suggest_rows(refined.index, from_column(rows["embedding"]), from_column(labelled["embedding"]), SCREENFUL))
+            picked = rows.take(
+                suggest_rows(
+                    refined.index, from_column(rows["embedding"]), from_column(labelled["embedding"]), SCREENFUL
+                )
+            )
             note_suggested(picked["content_hash"].to_pylist())
             return self._cards(picked, refined.index)
 
@@ -118,7 +122,11 @@ def _status(refined: Refined) -> str:
     if refined.before is None or refined.after is None:
         return "Confirm or correct a screenful to start."
     count, picked = len(refined.index.examples), len(suggested_among(refined.index.examples))
-    caveat = f" {picked:,} were suggested, not drawn at random, so the collection's own figure will differ." if picked else ""
+    caveat = (
+        f" {picked:,} were suggested, not drawn at random, so the collection's own figure will differ."
+        if picked
+        else ""
+    )
     return (
         f"Accuracy on {count:,} labelled images, cross-validated: "
         f"{refined.before:.0%} from the class names, {refined.after:.0%} now.{caveat}"

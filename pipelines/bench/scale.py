@@ -122,7 +122,9 @@ def learning(work: Path, _: int) -> None:
     runs = {
         "refine": command(*refine),
         "refine, 4 labels a class": command(*refine, "--labels", work / "labels.csv"),
-        "suggest, 100 images": command("suggest", root, "--index", work / "refined", "--count", 100, "--out", work / "s.csv"),
+        "suggest, 100 images": command(
+            "suggest", root, "--index", work / "refined", "--count", 100, "--out", work / "s.csv"
+        ),
         "duplicates, with 80 pairs to find": command("duplicates", root, "--format", "csv"),
     }
     print_table(["768 dimensions, 1,000 classes", "1,000,000 rows"], ([name, cells(run)] for name, run in runs.items()))

@@ -81,7 +81,9 @@ def lance(vectors: np.ndarray, work: Path) -> dict[str, Search]:
     rows = pa.table({"id": np.arange(len(vectors)), "vector": to_column(vectors)})
     table = lancedb.connect(work / "lance").create_table("rows", rows.to_reader(BLOCK))
     lists = max(1, len(vectors) // 2048)
-    table.create_index("vector", config=IvfPq("dot", num_partitions=lists, num_sub_vectors=192, max_iterations=10, sample_rate=64))
+    table.create_index(
+        "vector", config=IvfPq("dot", num_partitions=lists, num_sub_vectors=192, max_iterations=10, sample_rate=64)
+    )
 
     def search(probes: int, refine: int) -> Search:
         def one(query: np.ndarray) -> list[int]:
@@ -124,7 +126,9 @@ def ours(store: Path, queries: np.ndarray, truths: dict[int, np.ndarray], text: 
     print(f"Private memory: {((memory := process.memory_info()).rss - memory.shared - before) / 1e6:,.0f} MB")
     for name, step in FILTERS.items():
         rows.append(["embedstore --where", name, *score(search(f"width % {step} = 0"), queries, truths[step])])
-    print("A cold command, s:", *(f"{measure('-m', 'embedstore', 'search', store, text).seconds:.2f}" for _ in range(3)))
+    print(
+        "A cold command, s:", *(f"{measure('-m', 'embedstore', 'search', store, text).seconds:.2f}" for _ in range(3))
+    )
     return rows
 
 
@@ -135,7 +139,9 @@ def draw(rows: list[list], file: Path, title: str) -> None:
     for axes, kind, column in zip(figure.subplots(1, 2, sharey=True), ("Text", "Image"), (2, 4), strict=True):
         for name in ["embedstore", *PEERS]:
             points = np.array([row[column : column + 2] for row in rows if row[0] == name]).reshape(-1, 2)
-            axes.semilogx(*points.T, marker="*" if name == "embedstore" else "o", ms=12 if name == "embedstore" else 4, label=name)
+            axes.semilogx(
+                *points.T, marker="*" if name == "embedstore" else "o", ms=12 if name == "embedstore" else 4, label=name
+            )
         axes.set(title=f"{kind} queries, {title}", xlabel="milliseconds a query", ylabel="recall@10")
         axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

@@ -37,7 +37,10 @@ def test_predict_gives_the_batch_jobs_answers_and_saves_what_it_prints(batch, ph
 def test_other_classes_encode_no_image_again(photos, tiny_model, monkeypatch):
     predict(photos, class_names=NAMES, templates="bare", model=tiny_model)
     monkeypatch.setattr("embedstore.models.image_encoder.ImageEncoder.embed", None)
-    assert predict(photos, class_names=["owl"], templates="bare", model=tiny_model)["prediction"].to_pylist() == ["owl"] * 3
+    assert (
+        predict(photos, class_names=["owl"], templates="bare", model=tiny_model)["prediction"].to_pylist()
+        == ["owl"] * 3
+    )
 
 
 def test_only_the_named_images_are_answered_for(batch, photos, store, tmp_path):
@@ -54,7 +57,9 @@ def test_the_users_label_is_preferred_unless_told_not_to(batch, photos, store, t
     table = predict(photos, index=tmp_path / "index", store=store)
     assert table["prediction"].to_pylist() == ["mine", None, batch["prediction"][2].as_py()]
     assert table["answered_by"].to_pylist() == ["user", "user", "model"]
-    assert predict(photos, index=tmp_path / "index", store=store, user_labels=False)["prediction"].equals(batch["prediction"])
+    assert predict(photos, index=tmp_path / "index", store=store, user_labels=False)["prediction"].equals(
+        batch["prediction"]
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"index": "x", "class_names": ["a"]}, {"classes": ["a", "b"]}])
@@ -65,12 +70,22 @@ def test_either_an_index_or_classes(options, photos):
 
 def test_a_classifier_takes_any_kind_of_image_and_reports_a_bad_one_alone(batch, photos, tmp_path):
     hen = photos / "birds/hen.jpg"
-    images = [hen, b"no image", str(hen), hen.read_bytes(), tmp_path / "gone.jpg", Image.open(hen), np.array(Image.open(hen))]
+    images = [
+        hen,
+        b"no image",
+        str(hen),
+        hen.read_bytes(),
+        tmp_path / "gone.jpg",
+        Image.open(hen),
+        np.array(Image.open(hen)),
+    ]
     classifier = Classifier(tmp_path / "index")
     rows = classifier.predict(images).to_pylist()
     assert [bool(row["error"]) for row in rows] == [False, True, False, False, True, False, False]
     for row in rows:
-        expected = (None, None, False) if row["error"] else (batch["prediction"][0].as_py(), batch["score"][0].as_py(), True)
+        expected = (
+            (None, None, False) if row["error"] else (batch["prediction"][0].as_py(), batch["score"][0].as_py(), True)
+        )
         assert (row["prediction"], row["score"], row["accepted"]) == pytest.approx(expected, abs=1e-4)
     assert (len(classifier.predict(hen)), len(classifier.predict([])), len(classifier.tag([]))) == (1, 0, 0)
 

@@ -7,8 +7,20 @@ from scipy.special import softmax
 from scipy.stats import binomtest
 from support import World, make_index, make_store, prototypes, put, unit
 
-from embedstore import EmbedstoreError, build_prototypes, calibrate, classify, compare_templates, evaluate, info, refine
+from embedstore import (
+    EmbedstoreError,
+    build_prototypes,
+    calibrate,
+    classify,
+    compare_templates,
+    evaluate,
+    info,
+    label,
+    refine,
+)
+from embedstore.methods import labelled
 from embedstore.methods.calibration import RISK, assured_precision, fit_temperature
+from embedstore.methods.linear import Linear
 
 
 @pytest.mark.parametrize(
@@ -135,11 +147,66 @@ def test_each_template_set_scores_as_its_own_index_would(tiny_model, store, tmp_
     assert alone["{} at dusk"] == sets[str(mine)]["accuracy"]
 
 
-def test_calibrating_again_uses_the_same_labels_but_never_those_refined_on(tmp_path):
-    world = World(tmp_path, [150] * 4, amiss=0.1)
-    calibrate(world.store, index=world.index, out=tmp_path / "a")
-    refine(world.store, index=tmp_path / "a", out=tmp_path / "b", labels=world.labels(range(0, 600, 30)))
-    assert calibrate(world.store, index=tmp_path / "b", out=tmp_path / "c", precision=0.9).rows == 580
+def test_one_set_of_labels_serves_refine_calibrate_and_evaluate(tmp_path):
+    # So noisy, and with so few rows, that an index is much surer of the rows that it was refined on.
+    world = World(tmp_path, [2000] * 4, spread=0.45)
+    blind, used = make_store(tmp_path / "blind", world.vectors), range(0, 8000, 20)
+    label(blind, world.labels(used))
+    summary = refine(blind, index=world.index, out=tmp_path / "refined", store_labels=True)
+    assert calibrate(blind, index=tmp_path / "refined", out=tmp_path / "sure", precision=0.9).rows == 400
+    (others,) = world.score(tmp_path / "sure").overall.to_pylist()
+    assert others["count"] == 7600
+    assert others["accepted_accuracy"] > 0.9 > others["top1"]
+
+    classify(blind, index=tmp_path / "sure", out=tmp_path / "own.parquet")
+    (estimate,) = evaluate(tmp_path / "own.parquet").overall.to_pylist()
+    assert (estimate["count"], estimate["top1"]) == (400, summary.accuracy_after)
+    assert estimate["low"] < others["top1"] < estimate["high"]
+
+
+def test_held_out_answers_are_those_of_a_fit_without_the_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(labelled, "_weights", lambda *_: [0.5, 4])
+    world = World(tmp_path, [30] * 3)
+    start, features = Linear(10 * prototypes(world.index), np.zeros(3, np.float32)), labelled.features_of(world.vectors)
+    vectors, classes = world.vectors[::9], world.classes[::9]
+    _, held_out = labelled.refine_labelled(start, features, vectors, classes)
+    for n in range(len(classes)):
+        without, _ = labelled.refine_labelled(start, features, np.delete(vectors, n, 0), np.delete(classes, n))
+        assert held_out[n] == pytest.approx(without(vectors[n]), abs=1e-2)
+
+
+def test_two_rounds_give_what_one_round_with_all_the_labels_gives(tmp_path, caplog):
+    world = World(tmp_path, [100] * 4)
+    refine(world.store, index=world.index, out=tmp_path / "first", labels=world.labels(range(0, 400, 40)))
+    second = refine(world.store, index=tmp_path / "first", out=tmp_path / "a", labels=world.labels(range(5, 400, 40)))
+    both = world.labels([*range(0, 400, 40), *range(5, 400, 40)])
+    assert second.labelled == refine(world.store, index=world.index, out=tmp_path / "b", labels=both).labelled == 20
+    assert prototypes(tmp_path / "a") == pytest.approx(prototypes(tmp_path / "b"), abs=1e-3)
+    refine(world.store, index=tmp_path / "a", out=tmp_path / "c")
+    assert "refined on all of this already" in caplog.text
+
+
+def test_a_class_that_vanishes_is_named(tmp_path, caplog):
+    world = World(tmp_path, [200, 200, 0], amiss=0.05)
+    matrix = prototypes(world.index)
+    matrix[2] = unit(matrix[0] + matrix[2] / 3)
+    index = make_index(tmp_path / "stray", matrix, temperature=0.1)
+    refine(world.store, index=index, out=tmp_path / "refined", store_labels=True)
+    assert "No longer the answer for any image: c2" in caplog.text.replace("'", "")
+
+
+def test_with_too_few_labels_the_user_chooses_from_the_trade_off(tmp_path):
+    world = World(tmp_path, [200] * 4, spread=0.4, amiss=0.1)
+    options = {"index": world.index, "out": tmp_path / "sure", "labels": world.labels(used := range(0, 800, 20))}
+    with pytest.raises(EmbedstoreError) as refusal:
+        calibrate(world.store, **options)
+    row = refusal.value.trade_off.to_pylist()[5]
+    calibrate(world.store, **options, min_probability=row["min_probability"])
+    world.score(tmp_path / "sure")
+    rows = pq.read_table(tmp_path / "p.parquet").take(list(used)).to_pylist()
+    right = [each["prediction"] == each["label"] for each in rows if each["accepted"]]
+    assert (row["coverage"], row["accuracy"]) == (len(right) / 40, np.mean(right))
+    assert row["low"] < row["accuracy"] <= row["high"]
 
 
 def test_an_accepted_image_of_no_class_counts_against_the_precision(tmp_path):

@@ -52,7 +52,8 @@ def test_the_scores_are_scikit_learns(top_k, tmp_path, caplog):
     rows = pq.read_table(file := scenes.tag(top_k=top_k)).to_pylist()
     tagged = np.array([[key in row["tags"] for key in IDS] for row in rows])
     known = [
-        {each["id"]: each["probability"] for each in row["top_k"]} | dict(zip(row["tags"], row["tag_probabilities"], strict=True))
+        {each["id"]: each["probability"] for each in row["top_k"]}
+        | dict(zip(row["tags"], row["tag_probabilities"], strict=True))
         for row in rows
     ]
     chances = np.array([[row.get(key, -1) for key in IDS] for row in known])
@@ -73,7 +74,9 @@ def test_the_scores_are_scikit_learns(top_k, tmp_path, caplog):
 
 
 def write_rows(lists, root):
-    return put(root / "t.csv", "Path;Label\r\n" + "".join(f"{p};{t.upper()}\r\n" for p in lists for t in lists[p] or ["[]"]))
+    return put(
+        root / "t.csv", "Path;Label\r\n" + "".join(f"{p};{t.upper()}\r\n" for p in lists for t in lists[p] or ["[]"])
+    )
 
 
 def write_python_lists(lists, root):
@@ -100,7 +103,10 @@ def write_coco(lists, root):
 
 def write_yolo(lists, root):
     for path, tags in lists.items():
-        put(root / "y/labels/train" / path.replace("jpg", "txt"), "".join(f"{IDS[::-1].index(t)} .5 .5 .1 .1\n" for t in tags))
+        put(
+            root / "y/labels/train" / path.replace("jpg", "txt"),
+            "".join(f"{IDS[::-1].index(t)} .5 .5 .1 .1\n" for t in tags),
+        )
     put(root / "y/README.txt", "not a label file")
     return put(root / "y/data.yaml", f"names: {IDS[::-1]}")
 
@@ -109,7 +115,9 @@ def write_yolo_folder(lists, root):
     return write_yolo(lists, root).parent / "labels/train"
 
 
-@pytest.mark.parametrize("write", [write_rows, write_python_lists, write_parquet, write_coco, write_yolo, write_yolo_folder])
+@pytest.mark.parametrize(
+    "write", [write_rows, write_python_lists, write_parquet, write_coco, write_yolo, write_yolo_folder]
+)
 def test_every_kind_of_truth_gives_the_same(write, tmp_path):
     file = (scenes := Scenes(tmp_path, noise=0.3)).tag()
     ours, expected = (evaluate(file, labels=each) for each in (write(scenes.lists, tmp_path), scenes.table()))

@@ -35,7 +35,9 @@ def index(encode, store, tmp_path):
 def reviewing(store, index):
     # A tiny model gives all images nearly one vector.
     start = "import embedstore.cli as c, embedstore.methods.suggestions as s; s.NEAR_COPY = 2; c.main()"
-    with subprocess.Popen([COMMAND[0], "-c", start, "review", store, "--index", index], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [COMMAND[0], "-c", start, "review", store, "--index", index], stdout=subprocess.PIPE, text=True
+    ) as process:
         try:
             yield process, re.search(r"http\S+", process.stdout.readline())[0]
         finally:
@@ -70,7 +72,9 @@ def test_a_screenful_is_corrected_confirmed_and_undone_with_keys_and_mouse(store
         page.keyboard.press("Escape")
         for key, first in (("Enter", False), ("Control+z", True), ("Enter", False)):
             page.keyboard.press(key)
-            (expect(cards.first).to_have_attribute if first else expect(cards.first).not_to_have_attribute)("title", paths[0])
+            (expect(cards.first).to_have_attribute if first else expect(cards.first).not_to_have_attribute)(
+                "title", paths[0]
+            )
         expect(page.locator("#status")).to_contain_text("22 labelled images")
         assert not {card.get_attribute("title") for card in cards.all()} & set(paths)
         assert page.title() == "Review · embedstore"
@@ -118,7 +122,10 @@ def test_only_the_page_itself_is_answered_and_only_with_the_stores_images(store,
 def test_flipped_labels_are_the_first_suspects_and_undo_restores_them(tmp_path):
     world, flipped = World(tmp_path, [100] * 4), [f"{n:06}.jpg" for n in range(100, 400, 30)]
     label(world.store, put(tmp_path / "flips.csv", "path,label\n" + "".join(f"{path},c0\n" for path in flipped)))
-    before, session = labels_of(world.store), Session(Store.open(world.store), read_index(world.index), tmp_path / "new")
+    before, session = (
+        labels_of(world.store),
+        Session(Store.open(world.store), read_index(world.index), tmp_path / "new"),
+    )
     cards = session.suspects()
     assert sorted(card.path for card in cards[:10]) == flipped
     assert all(card.choices[0] == f"c{int(card.path[:6]) // 100}" for card in cards[:10])
