@@ -12,12 +12,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
 import embedstore
-from embedstore.formats.index import read_index
+from embedstore.formats.index import Index, read_index
+from embedstore.formats.store.origins import Origin
 from embedstore.methods.linear import Linear
+from embedstore.vectors import to_column
 
 # Images taken from each class: as they are, and shrunk to 32 pixels.
 SETS = {
@@ -33,15 +36,21 @@ CHOSEN_ON = ("eurosat", "caltech101", "dtd")  # settings were chosen on these al
 
 @dataclass(frozen=True)
 class Collection:
-    text: Linear
+    index: Index
     vectors: np.ndarray
     classes: np.ndarray
 
     def only(self, rows: np.ndarray) -> "Collection":
         return replace(self, vectors=self.vectors[rows], classes=self.classes[rows])
 
-    def accuracy(self, model: Linear, but: np.ndarray | None = None) -> float:
-        right = model(self.vectors).argmax(1) == self.classes
+    def labelled(self, rows: np.ndarray) -> pa.Table:
+        """Those rows, as a `Learner` takes them."""
+        labels, origins = pa.array(self.index.ids).take(self.classes[rows]), np.full(len(rows), Origin.FILE)
+        columns = [pa.array(rows).cast(pa.string()), labels, origins, to_column(self.vectors[rows])]
+        return pa.table(columns, ["content_hash", "label", "origin", "embedding"])
+
+    def accuracy(self, index: Index, but: np.ndarray | None = None) -> float:
+        right = Linear(index.prototypes, index.bias)(self.vectors).argmax(1) == self.classes
         return 100 * float(np.delete(right, [] if but is None else but).mean())
 
     def with_sizes(self, sizes: np.ndarray, random: np.random.Generator) -> "Collection":
@@ -52,7 +61,7 @@ class Collection:
         )
 
     def variants(self, draws: int) -> Iterator[tuple[str, "Collection"]]:
-        count, most = len(self.text.bias), np.bincount(self.classes).max()
+        count, most = len(self.index.ids), np.bincount(self.classes).max()
         yield "whole", self
         for random in map(np.random.default_rng, range(draws)):
             for size in (size for size in (5, 10, 20) if size < most):
@@ -76,7 +85,7 @@ def load(data: Path, work: Path, name: str, *, degraded: bool = False) -> Collec
         embedstore.build_prototypes(store=store, templates="openai-7", out=index)
     rows, prototypes = pq.read_table(store / "embeddings").sort_by("path"), read_index(index)
     return Collection(
-        Linear(prototypes.prototypes, prototypes.bias) * (1 / prototypes.temperature),
+        prototypes,
         np.stack(rows["embedding"].to_numpy()),
         np.array([prototypes.ids.index(label) for label in rows["label"].to_pylist()]),
     )
@@ -110,4 +119,4 @@ if __name__ == "__main__":
     for degraded in (False, True):
         for name in SETS:
             collection = load(options.data, options.work, name, degraded=degraded)
-            print(name, "32 px" * degraded, f"{collection.accuracy(collection.text):.1f}", flush=True)
+            print(name, "32 px" * degraded, f"{collection.accuracy(collection.index):.1f}", flush=True)

@@ -1,143 +1,154 @@
-"""What refine and calibrate gain and lose. DATA is as for `pipelines.accuracy`."""
+"""What `refine`, `suggest`, the list of likely label errors and `calibrate` give on the sets of `public_sets`."""
 
 import argparse
 import shutil
-from dataclasses import dataclass, replace
+import tempfile
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 import embedstore
-from pipelines.accuracy import imagenet_classes
-from pipelines.report import machine, print_table
+from embedstore.formats.index import read_index
+from embedstore.formats.store.reader import Store
+from embedstore.methods.learner import MOST_ROWS, Learner
+from embedstore.methods.sample import sample_labelled
+from embedstore.methods.suggestions import suggest_rows
+from embedstore.methods.suspects import suspects
+from embedstore.vectors import from_column
+from pipelines.public_sets import CHOSEN_ON, SETS, Collection, load, parser
+from pipelines.report import print_table
+
+NO_ROWS = np.empty(0, int)
+LABELS_A_CLASS = (0.5, 1, 2, 4, 10)
 
 
-@dataclass(frozen=True)
-class Case:
-    store: Path
-    index: Path
-
-    @classmethod
-    def build(cls, store: Path, name: str, **options: object) -> "Case":
-        embedstore.build_prototypes(store=store, out=store.with_name(name), **options)
-        return cls(store, store.with_name(name))
-
-    @property
-    def rows(self) -> pa.Table:
-        return embedstore.sql("SELECT path, label FROM embeddings ORDER BY path", store=self.store)
-
-    def only(self, keep: np.ndarray) -> "Case":
-        """A store of some of the rows, made with no encoding: a copy of the one part, filtered."""
-        shutil.rmtree(subset := self.store.with_name("subset"), ignore_errors=True)
-        (part,) = shutil.copytree(self.store, subset).glob("embeddings/*.parquet")
-        pq.write_table(pq.read_table(part).sort_by("path").filter(keep), part)
-        return replace(self, store=subset)
-
-    def after(self, job, rows: np.ndarray | None = None, **options: object) -> tuple[dict, dict]:
-        """The overall figures before and after the job, both on the rows whose labels it was not given."""
-        new, labels = self.store.with_name("new-index"), self.store.with_name("labels.parquet")
-        if rows is not None:
-            pq.write_table(self.rows.take(rows), labels)
-        job(self.store, index=self.index, out=new, labels=None if rows is None else labels, **options)
-        files = [self.store.with_name(f"{name}.parquet") for name in ("before", "after")]
-        for index, file in zip((self.index, new), files, strict=True):
-            embedstore.classify(self.store, index=index, out=file)
-        return tuple(embedstore.evaluate(files).overall.to_pylist())
-
-
-def summary(title: str, runs: list[tuple[dict, dict]]) -> list[str]:
-    before, after = 100 * np.array([[row["top1"] for row in run] for run in runs]).T
-    gains = after - before
-    spread = f" ({gains.min():+.1f} to {gains.max():+.1f})" if len(runs) > 1 else ""
-    return [title, f"{before.mean():.1f}", f"{after.mean():.1f}", f"{gains.mean():+.1f}{spread}"]
-
-
-def without_labels(cases: dict[str, Case]) -> None:
-    rows = [summary(title, [case.after(embedstore.refine)]) for title, case in cases.items()]
-    satellite, random = next(iter(cases.values())), np.random.default_rng(1)
-    classes = np.unique(satellite.rows["label"].to_pylist(), return_inverse=True)[1]
-    subsets = {
-        "three classes of ten present, 20 draws": [
-            np.isin(classes, random.choice(10, 3, replace=False)) for _ in range(20)
-        ],
-        "each class 0.7 of the size of the last, 10 draws": [
-            random.random(len(classes)) < (0.7 ** random.permutation(10))[classes] for _ in range(10)
-        ],
+def collections(options: argparse.Namespace) -> dict[str, Collection]:
+    return {
+        name + ", 32 px" * degraded + " †" * (name in CHOSEN_ON): load(
+            options.data, options.work, name, degraded=degraded
+        )
+        for name in SETS
+        for degraded in (False, True)
     }
-    for title, masks in subsets.items():
-        rows.append(
-            summary(f"eurosat-1000, {title}", [satellite.only(mask).after(embedstore.refine) for mask in masks])
-        )
-    print_table(["No labels", "Before", "After", "Gain"], rows)
 
 
-def with_labels(cases: dict[str, Case]) -> None:
-    def draw(case: Case, shots: int, seed: int) -> np.ndarray:
-        labels, random = np.array(case.rows["label"].to_pylist()), np.random.default_rng(100 + seed)
-        return np.concatenate(
-            [random.choice(np.flatnonzero(labels == each), shots, False) for each in np.unique(labels)]
-        )
-
-    rows = [
-        summary(f"{title}; {shots}", [case.after(embedstore.refine, draw(case, shots, seed)) for seed in range(5)])
-        for title, case in cases.items()
-        for shots in (1, 4, 16)
-    ]
-    print_table(["Labels a class, five draws", "Before", "After", "Gain"], rows)
-
-
-def promises(cases: dict[str, tuple[Case, float]], splits: int) -> None:
+def without_labels(options: argparse.Namespace) -> None:
     rows = []
-    for title, (case, precision) in cases.items():
-        held_out, count = [], len(case.rows)
-        for seed in range(splits):
-            try:
-                half = np.random.default_rng(seed).permutation(count)[: count // 2]
-                held_out.append(case.after(embedstore.calibrate, half, precision=precision)[1])
-            except embedstore.EmbedstoreError:
-                continue  # it would not promise
-        kept = sum((row["accepted_accuracy"] or 0) >= precision for row in held_out)
-        coverage = f"{100 * np.mean([row['coverage'] for row in held_out]):.0f}%" if held_out else ""
-        rows.append([title, precision, len(held_out), kept, coverage])
-    print_table([f"{splits} splits in half", "Precision", "Promised", "Kept", "Mean coverage"], rows)
+    for name, whole in collections(options).items():
+        gains = defaultdict(list)
+        for kind, draw in whole.variants(10):
+            refined = Learner(draw.index, draw.vectors).refined(draw.labelled(NO_ROWS)).index
+            gains[kind].append(draw.accuracy(refined) - draw.accuracy(draw.index))
+        means = [f"{np.mean(each):+.1f}" for each in gains.values()]
+        rows.append([name, f"{whole.accuracy(whole.index):.1f}", *means, f"{min(map(min, gains.values())):+.1f}"])
+    print_table(["Set", "Before", *map(str.title, gains), "Worst draw"], rows)
 
 
-def main(data: Path, work: Path, splits: int) -> None:
-    print(machine())
-    eurosat, imagenette = (work / f"{name}-default" for name in ("eurosat-1000", "imagenette-500"))
-    for store in (eurosat, imagenette):
-        embedstore.encode_images(data / store.name.removesuffix("-default"), out=store, labels="folders")
-    names = data / "eurosat-1000.classes.csv"
-    cases = {
-        "eurosat-1000, satellite templates": Case.build(
-            eurosat, "a", classes=names, templates=data / "eurosat.templates.txt"
-        ),
-        "eurosat-1000, folder names, openai-80": Case.build(eurosat, "b"),
-        "imagenette-500, 10 classes": Case.build(imagenette, "c", classes=data / "imagenette-500.classes.csv"),
-        "imagenette-500, 1,000 classes": Case.build(
-            imagenette, "d", classes=imagenet_classes(work), templates="single"
-        ),
-    }
-    without_labels(cases)
-    with_labels(cases)
-    satellite, _, ten, thousand = cases.values()
-    embedstore.refine(eurosat, index=satellite.index, out=work / "e")
-    promised = {
-        "imagenette-500, 1,000 classes": (thousand, 0.9),
-        "imagenette-500, 1,000 classes, stricter": (thousand, 0.95),
-        "imagenette-500, 10 classes": (ten, 0.95),
-        "eurosat-1000, satellite templates": (satellite, 0.6),
-        "eurosat-1000, refined without labels": (Case(eurosat, work / "e"), 0.7),
-    }
-    promises(promised, splits)
+def curves(draw: Collection, random: np.random.Generator) -> np.ndarray:
+    """[3, LABELS_A_CLASS]: accuracy on the other rows after suggested labels, random ones, and twice as many."""
+    learner, rows = Learner(draw.index, draw.vectors), len(draw.classes)
 
+    def after(picks: np.ndarray) -> float:
+        return draw.accuracy(learner.refined(draw.labelled(picks)).index, but=picks)
+
+    counts = [int(each * len(draw.index.ids)) for each in LABELS_A_CLASS]
+    picks = suggest_rows(draw.index, draw.vectors, draw.vectors[:0], counts[-1])
+    order, found = random.permutation(rows), np.full((3, len(counts)), np.nan)
+    for n, count in enumerate(counts):
+        if count <= 0.6 * rows:
+            found[:2, n] = after(picks[:count]), after(order[:count])
+        if 2 * count <= 0.9 * rows:
+            found[2, n] = after(order[: 2 * count])
+    return found
+
+
+def with_labels(options: argparse.Namespace) -> None:
+    random, results = np.random.default_rng(0), {}
+    for name, whole in collections(options).items():
+        rows = len(whole.classes)
+        draws = {name: [whole.only(random.permutation(rows)[: rows * 9 // 10]) for _ in range(5)]}
+        if "px" not in name:
+            draws[f"{name}, skewed"] = [draw for kind, draw in whole.variants(5) if kind == "skewed"]
+        results |= {title: np.mean([curves(draw, random) for draw in each], 0) for title, each in draws.items()}
+
+    def cell(figures: np.ndarray) -> str:
+        return " / ".join(f"{each:.1f}" for each in figures if not np.isnan(each))
+
+    shown = [LABELS_A_CLASS.index(each) for each in (0.5, 2, 4, 10)]
+    print_table(
+        ["Suggested / random / twice as many random", *(f"{LABELS_A_CLASS[n]} a class" for n in shown)],
+        ([title, *map(cell, found.T[shown])] for title, found in results.items()),
+    )
+    if options.chart:
+        draw_curves({name: results[name] for name in ("eurosat †", "trashnet", "coco-objects")}, options.chart)
+
+
+def draw_curves(results: dict[str, np.ndarray], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 3), layout="constrained")
+    for axes, (name, found) in zip(figure.subplots(1, len(results)), results.items(), strict=True):
+        axes.semilogx(LABELS_A_CLASS, found[0], "o-", color="#2563eb", label="suggested")
+        axes.semilogx(LABELS_A_CLASS, found[1], "o-", color="#9ca3af", label="random")
+        axes.set_xticks(LABELS_A_CLASS, map(str, LABELS_A_CLASS))
+        axes.set(title=name, xlabel="labels a class")
+        axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("accuracy on the other images, %")
+    figure.axes[0].legend(frameon=False)
+    figure.savefig(file, dpi=110)
+
+
+def flipped_labels(options: argparse.Namespace) -> None:
+    random, rows = np.random.default_rng(0), []
+    for name in SETS:
+        with tempfile.TemporaryDirectory() as work:
+            store, index = (
+                shutil.copytree(options.work / name / "store", f"{work}/store"),
+                read_index(options.work / name / "index"),
+            )
+            table = embedstore.sql("SELECT path, label FROM embeddings ORDER BY path", store=store).to_pylist()
+            flips = {
+                row["path"]: random.choice([other for other in index.ids if other != row["label"]])
+                for row in random.choice(table, len(table) // 20, replace=False)
+            }
+            Path(file := f"{work}/flips.csv").write_text("\n".join(map(",".join, [("path", "label"), *flips.items()])))
+            embedstore.label(store, file)
+            labelled = sample_labelled(opened := Store.open(store), None, MOST_ROWS)
+            refined = Learner(index, from_column(labelled["embedding"])).refined(labelled)
+            first = suspects(opened, refined, 50)["path"].to_pylist()
+            rows.append([name, len(flips), len(first), sum(path in flips for path in first)])
+    print_table(["Set", "Labels flipped", "Listed, of at most 50", "Real flips among them"], rows)
+
+
+def promises(options: argparse.Namespace, count: int = 250, splits: int = 20) -> None:
+    """The same labels refine and calibrate. The other rows check the promise."""
+    random, rows = np.random.default_rng(0), []
+    for name, precision in (("eurosat", 0.95), ("trashnet", 0.9), ("trashnet", 0.95), ("coco-objects", 0.8)):
+        store, index, checks = options.work / name / "store", options.work / name / "index", []
+        table = embedstore.sql("SELECT path, label FROM embeddings ORDER BY path", store=store)
+        for _ in range(splits):
+            with tempfile.TemporaryDirectory() as work, suppress(embedstore.EmbedstoreError):  # it would not promise
+                pq.write_table(table.take(random.permutation(len(table))[:count]), labels := f"{work}/labels.parquet")
+                embedstore.refine(store, index=index, labels=labels, out=f"{work}/a")
+                embedstore.calibrate(store, index=f"{work}/a", labels=labels, precision=precision, out=f"{work}/b")
+                embedstore.classify(store, index=f"{work}/b", out=f"{work}/p.parquet")
+                checks += embedstore.evaluate(f"{work}/p.parquet").overall.to_pylist()
+        kept = sum(each["accepted_accuracy"] >= precision for each in checks)
+        coverage = f"{np.mean([each['coverage'] for each in checks]):.0%}" if checks else ""
+        rows.append([name, precision, len(checks), kept, coverage])
+    print_table([f"{count} labels, {splits} draws", "Precision", "Promised", "Kept", "Mean coverage"], rows)
+
+
+PARTS = {"unlabelled": without_labels, "labelled": with_labels, "flips": flipped_labels, "promises": promises}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--splits", type=int, default=100)
-    parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
-    options = parser.parse_args()
-    main(options.data, options.work, options.splits)
+    arguments = parser(__doc__)
+    arguments.add_argument("--only", action="append", choices=PARTS)
+    arguments.add_argument("--chart", type=Path)
+    options = arguments.parse_args()
+    for part in options.only or PARTS:
+        PARTS[part](options)
