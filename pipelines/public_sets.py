@@ -67,6 +67,7 @@ class Collection:
             for size in (size for size in (5, 10, 20) if size < most):
                 yield "thinned", self.with_sizes(np.full(count, size), random)
             yield "skewed", self.with_sizes(random.permutation(np.geomspace(most, 1, count).astype(int)), random)
+            yield "lopsided", self.with_sizes(np.where(random.permutation(count) < 2, most, 1), random)
             yield "absent", self.with_sizes(most * (random.permutation(count) < 0.3 * count), random)
 
 

@@ -84,7 +84,8 @@ class Nearest:
             proposed = list(each(lambda segment: propose(query, segment), masks))
             # As many are read in all as one segment proposed, whichever segments they lie in.
             estimates = [scores[np.isfinite(scores)] for scores, _ in proposed]
-            bar = np.sort(np.concatenate(estimates))[-max(map(len, estimates)) :].min(initial=np.inf)
+            most = max(8 * k, *map(len, estimates))  # a small segment proposes fewer than a large k needs
+            bar = np.sort(np.concatenate(estimates))[-most:].min(initial=np.inf)
             ranked = []
             for segment, (scores, found) in zip(masks, proposed, strict=True):
                 true = segment.vectors(found := found[scores >= bar]) @ query

@@ -113,19 +113,18 @@ def _stored_vectors(names: set[str], store: Store) -> dict[str, Vectors]:
     for name in (name for name in names if not scheme_of(name)):
         with suppress(OSError):
             files[name] = storage_for("").stat(absolute(name))
-    wanted = {
-        form: name
-        for name in names
-        for form in ([files[name][0]] if name in files else [*spellings_of(name), absolute(name)])
-    }
+    wanted: dict[str, set[str]] = defaultdict(set)
+    for name in names:
+        for form in [files[name][0]] if name in files else [*spellings_of(name), absolute(name)]:
+            wanted[form].add(name)
     found: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    is_named = pc.field("uri").isin(list(wanted)) | pc.field("path").isin(list(wanted))
     for part in store.current_parts() if wanted else ():
-        is_named = pc.field("uri").isin(list(wanted)) | pc.field("path").isin(list(wanted))
         if len(store.read(part.uri, ["uri", "path"]).filter(is_named)):
             for row in store.read(part.uri).filter(is_named).to_pylist():
-                name = wanted.get(row["uri"]) or wanted[row["path"]]
-                if name not in files or files[name] == (row["uri"], row["size"], row["version"]):
-                    found[name].append(row)
+                for name in wanted[row["uri"]] | wanted[row["path"]]:
+                    if name not in files or files[name] == (row["uri"], row["size"], row["version"]):
+                        found[name].append(row)
     for name, rows in found.items():
         if len({row["content_hash"] for row in rows}) > 1:
             raise EmbedstoreError(f"{name} could be {a_few([row['uri'] for row in rows])}. Give the whole uri.")
