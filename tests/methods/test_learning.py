@@ -42,8 +42,16 @@ def test_the_stored_labels_are_never_used(tmp_path):
         assert (prototypes(tmp_path / "a") == prototypes(tmp_path / "b")).all()
 
 
-@pytest.mark.parametrize("sizes", [[1] * 200, [20, 20], [1]], ids=["one of each", "small", "one image"])
-def test_a_collection_without_structure_leaves_the_index_as_it_is(sizes, tmp_path, caplog):
+@pytest.mark.parametrize("sizes", [[1] * 200, [10] * 100, [100] * 5 + [3] * 50], ids=["ones", "tens", "long tail"])
+def test_refining_without_labels_spares_small_classes(sizes, tmp_path):
+    world = World(tmp_path, sizes)
+    refine(world.store, index=world.index, out=tmp_path / "refined")
+    before, after = (world.score(each).classes["accuracy"].to_numpy() for each in (world.index, tmp_path / "refined"))
+    assert after.mean() > before.mean() - 0.02
+
+
+@pytest.mark.parametrize("sizes", [[5, 5], [1]], ids=["ten images", "one image"])
+def test_a_tiny_collection_leaves_the_index_as_it_is(sizes, tmp_path, caplog):
     world = World(tmp_path, sizes)
     assert refine(world.store, index=world.index, out=tmp_path / "refined").changed == 0
     assert (prototypes(tmp_path / "refined") == prototypes(world.index)).all()
