@@ -43,6 +43,10 @@ class Collection:
     def only(self, rows: np.ndarray) -> "Collection":
         return replace(self, vectors=self.vectors[rows], classes=self.classes[rows])
 
+    def split(self, share: float, random: np.random.Generator) -> list["Collection"]:
+        rows = random.permutation(len(self.classes))
+        return [self.only(part) for part in np.split(rows, [int(share * len(rows))])]
+
     def labelled(self, rows: np.ndarray) -> pa.Table:
         """Those rows, as a `Learner` takes them."""
         labels, origins = pa.array(self.index.ids).take(self.classes[rows]), np.full(len(rows), Origin.FILE)

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from pipelines.report import print_table
 
 NO_ROWS = np.empty(0, int)
 LABELS_A_CLASS = (0.5, 1, 2, 4, 10)
+DRAWS = 5
 
 
 def collections(options: argparse.Namespace) -> dict[str, Collection]:
@@ -39,7 +41,7 @@ def without_labels(options: argparse.Namespace) -> None:
     rows = []
     for name, whole in collections(options).items():
         gains = defaultdict(list)
-        for kind, draw in whole.variants(10):
+        for kind, draw in whole.variants(DRAWS):
             refined = Learner(draw.index, draw.vectors).refined(draw.labelled(NO_ROWS)).index
             gains[kind].append(draw.accuracy(refined) - draw.accuracy(draw.index))
         means = [f"{np.mean(each):+.1f}" for each in gains.values()]
@@ -47,43 +49,52 @@ def without_labels(options: argparse.Namespace) -> None:
     print_table(["Set", "Before", *map(str.title, gains), "Worst draw"], rows)
 
 
-def curves(draw: Collection, random: np.random.Generator) -> np.ndarray:
-    """[3, LABELS_A_CLASS]: accuracy on the other rows after suggested labels, random ones, and twice as many."""
+def curves(draw: Collection, unseen: Collection, random: np.random.Generator) -> np.ndarray:
+    """[3, LABELS_A_CLASS, 2]: after suggested labels, random ones, and twice as many random ones.
+
+    The first accuracy is on the rows that stay unlabelled. It gains from each hard image that a pick takes out of them.
+    The second, on `unseen`, does not.
+    """
     learner, rows = Learner(draw.index, draw.vectors), len(draw.classes)
 
-    def after(picks: np.ndarray) -> float:
-        return draw.accuracy(learner.refined(draw.labelled(picks)).index, but=picks)
+    def after(picks: np.ndarray) -> tuple[float, float]:
+        index = learner.refined(draw.labelled(picks)).index
+        return draw.accuracy(index, but=picks), unseen.accuracy(index)
 
     counts = [int(each * len(draw.index.ids)) for each in LABELS_A_CLASS]
     picks = suggest_rows(draw.index, draw.vectors, draw.vectors[:0], counts[-1])
-    order, found = random.permutation(rows), np.full((3, len(counts)), np.nan)
+    order, found = random.permutation(rows), np.full((3, len(counts), 2), np.nan)
     for n, count in enumerate(counts):
-        if count <= 0.6 * rows:
-            found[:2, n] = after(picks[:count]), after(order[:count])
         if 2 * count <= 0.9 * rows:
-            found[2, n] = after(order[: 2 * count])
+            found[:, n] = after(picks[:count]), after(order[:count]), after(order[: 2 * count])
     return found
 
 
 def with_labels(options: argparse.Namespace) -> None:
     random, results = np.random.default_rng(0), {}
     for name, whole in collections(options).items():
-        rows = len(whole.classes)
-        draws = {name: [whole.only(random.permutation(rows)[: rows * 9 // 10]) for _ in range(5)]}
+        pools = {name: [whole]}
         if "px" not in name:
-            draws[f"{name}, skewed"] = [draw for kind, draw in whole.variants(5) if kind == "skewed"]
-        results |= {title: np.mean([curves(draw, random) for draw in each], 0) for title, each in draws.items()}
+            pools[f"{name}, skewed"] = [draw for kind, draw in whole.variants(DRAWS) if kind == "skewed"]
+        for title, each in pools.items():
+            splits = [pool.split(0.8, random) for pool in islice(cycle(each), DRAWS)]
+            results[title] = np.mean([curves(*split, random) for split in splits], 0)
 
     def cell(figures: np.ndarray) -> str:
         return " / ".join(f"{each:.1f}" for each in figures if not np.isnan(each))
 
     shown = [LABELS_A_CLASS.index(each) for each in (0.5, 2, 4, 10)]
-    print_table(
-        ["Suggested / random / twice as many random", *(f"{LABELS_A_CLASS[n]} a class" for n in shown)],
-        ([title, *map(cell, found.T[shown])] for title, found in results.items()),
-    )
+    for kind, name in enumerate(["The unlabelled rest", "Unseen images"]):
+        table = {title: found[:, shown, kind].T for title, found in results.items()}
+        table["Mean"] = np.nanmean(list(table.values()), 0)
+        table["Mean without †"] = np.nanmean([table[title] for title in results if "†" not in title], 0)
+        print_table(
+            [f"{name}: suggested / random / twice as many random", *(f"{LABELS_A_CLASS[n]} a class" for n in shown)],
+            ([title, *map(cell, found)] for title, found in table.items()),
+        )
     if options.chart:
-        draw_curves({name: results[name] for name in ("eurosat †", "trashnet", "coco-objects")}, options.chart)
+        charted = ("eurosat †", "trashnet", "coco-objects")
+        draw_curves({name: results[name][..., 0] for name in charted}, options.chart)
 
 
 def draw_curves(results: dict[str, np.ndarray], file: Path) -> None:

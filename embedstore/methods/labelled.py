@@ -8,7 +8,7 @@ say how far to trust the correction, and they are what accuracy is estimated fro
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
 from embedstore.methods.linear import Linear, whitening
 from embedstore.methods.neighbours import nearest_neighbours
@@ -17,7 +17,8 @@ from embedstore.vectors import Indices, Vectors
 SHRINKAGE, CLUSTER_POWER = 0.3, 0.2
 RIDGE = 0.1
 INTERCEPT = 0.1
-USUAL_WEIGHTS, FIRMNESS = np.array([1.0, 8.0]), np.array([1.0, 1.0])  # of the prototypes, and of the correction
+USUAL_WEIGHTS = np.array([1.0, 8.0])  # of the prototypes, and of the correction
+HOPELESS = 0.001  # no label counts as less likely, or one confident mistake among five would discredit the prototypes
 MOST_LOGITS = 1_000_000  # that the weights are chosen on
 
 
@@ -59,9 +60,10 @@ def _weights(logits: Vectors, corrections: Vectors, classes: Indices) -> list[fl
 
     def loss(change: Vectors) -> tuple[float, Vectors]:
         weights = (USUAL_WEIGHTS * np.exp(change)).astype(np.float32)
-        log_shares = log_softmax(terms @ weights, axis=1)
-        slopes = np.tensordot(np.exp(log_shares), terms, 2) - terms[truth].sum(0)
-        return FIRMNESS @ change**2 - log_shares[truth].sum(), slopes * weights + 2 * FIRMNESS * change
+        shares = softmax(terms @ weights, axis=1)
+        likelihoods = shares[truth] + HOPELESS
+        slopes = (shares[truth] / likelihoods) @ (np.einsum("rc,rct->rt", shares, terms) - terms[truth])
+        return change @ change - np.log(likelihoods).sum(), slopes * weights + 2 * change
 
     change = minimize(loss, np.zeros(2), jac=True, method="L-BFGS-B", bounds=[(-4, 2)] * 2, tol=1e-4).x
     return [float(each) for each in USUAL_WEIGHTS * np.exp(change)]

@@ -24,11 +24,12 @@ SIZE_WEIGHT = 0.24  # the sizes come from the answers, so their full weight woul
 OFFSET_WEIGHT = 0.29  # some names are near every image of a collection, and this much of that lead is taken away
 CLOSEST, AGREEMENT = 3, (0.02, 0.6)  # trust grows from 0 to 1 over this range of agreement with the closest neighbours
 HALF_TRUSTED_ROWS = 17
+FEWEST_ROWS = 100  # with fewer it still gains on average, but too often loses several points
 
 
 def refine_unlabelled(text: Linear, vectors: Vectors) -> Linear:
     """Gives `text` itself where the collection is too small, or too scattered, to say anything."""
-    if len(vectors) < HALF_TRUSTED_ROWS:
+    if len(vectors) < FEWEST_ROWS:
         return text
     centred, logits = vectors - (centre := vectors.mean(0)), text(vectors)
     neighbours = nearest_neighbours(centred)

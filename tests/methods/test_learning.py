@@ -50,8 +50,8 @@ def test_refining_without_labels_spares_small_classes(sizes, tmp_path):
     assert after.mean() > before.mean() - 0.02
 
 
-@pytest.mark.parametrize("sizes", [[5, 5], [1]], ids=["ten images", "one image"])
-def test_a_tiny_collection_leaves_the_index_as_it_is(sizes, tmp_path, caplog):
+@pytest.mark.parametrize("sizes", [[20, 20], [1]], ids=["forty images", "one image"])
+def test_a_small_collection_leaves_the_index_as_it_is(sizes, tmp_path, caplog):
     world = World(tmp_path, sizes)
     assert refine(world.store, index=world.index, out=tmp_path / "refined").changed == 0
     assert (prototypes(tmp_path / "refined") == prototypes(world.index)).all()
@@ -68,6 +68,15 @@ def test_a_few_labels_help_are_left_out_and_spare_the_other_classes(tmp_path):
     gains = after.classes["accuracy"].to_numpy() - before.classes["accuracy"].to_numpy()
     assert gains[:4].sum() > (1 - before.classes["accuracy"].to_numpy()[:4]).sum() / 2
     assert gains[4:].mean() > -0.01
+
+
+def test_one_confident_mistake_among_a_few_labels_does_not_discredit_the_prototypes():
+    random, text = np.random.default_rng(0), Linear(40 * np.eye(10, 32, dtype=np.float32), np.zeros(10, np.float32))
+    vectors = unit(np.eye(10, 32)[classes := np.arange(500) % 10] + random.normal(0, 0.1, (500, 32)))
+    model, _ = labelled.refine_labelled(text, labelled.features_of(vectors), vectors[:4], np.array([0, 1, 2, 9]))
+    others = (classes != 3) & (classes != 9)
+    assert (model(vectors).argmax(1) == classes)[others].all()
+    assert np.linalg.norm(model.weights[5]) > 30
 
 
 def test_the_temperature_that_made_the_labels_is_found():

@@ -6,7 +6,7 @@ from torch import Tensor
 
 # Merging early costs far more accuracy for the time that it saves, so the first blocks see every patch.
 UNTOUCHED_DEPTH = 4 / 12
-TOKENS_LEFT = 0.2
+TOKENS_LEFT = 0.3
 
 
 def schedule(tokens: int, depth: int) -> list[int]:
