@@ -1,10 +1,13 @@
 """Correcting prototypes by a few labels.
 
-A ridge regression learns where the prototypes go wrong: each label minus the probabilities that its image was given.
-An image that was answered rightly and surely teaches nothing, so a class without labels keeps its prototype, and
-labels that were picked for being hard do no harm. Ridge regression has its leave-one-out answers in closed form. They
-say how far to trust the correction, and they are what accuracy is estimated from.
+One ridge regression learns where the prototypes go wrong: each label minus the probabilities that its image was given.
+An image that was answered rightly and surely teaches it nothing, so a class without labels keeps its prototype. A
+second one learns the labels themselves, and takes over where they are many and the prototypes poor. Ridge regression
+has its leave-one-out answers in closed form. They set the blend of the three, and accuracy is estimated from them.
 """
+
+from functools import reduce
+from operator import add, mul
 
 import numpy as np
 from scipy.optimize import minimize
@@ -17,7 +20,8 @@ from embedstore.vectors import Indices, Vectors
 SHRINKAGE, CLUSTER_POWER = 0.3, 0.2
 RIDGE = 0.1
 INTERCEPT = 0.1
-USUAL_WEIGHTS = np.array([1.0, 8.0])  # of the prototypes, and of the correction
+USUAL_WEIGHTS = np.array([1.0, 8.0, 3.0])  # of the prototypes, and of the two regressions
+LABELS_PER_FACTOR = 12  # each weight may move by a factor of e for every so many labels
 HOPELESS = 0.001  # no label counts as less likely, or one confident mistake among five would discredit the prototypes
 MOST_LOGITS = 1_000_000  # that the weights are chosen on
 
@@ -41,29 +45,34 @@ def features_of(vectors: Vectors) -> Linear:
 def refine_labelled(start: Linear, features: Linear, vectors: Vectors, classes: Indices) -> tuple[Linear, Vectors]:
     """The corrected model, and each labelled row's logits [rows, classes] from a fit without that row."""
     logits, inputs = start(vectors), features(vectors)
-    errors = -softmax(logits, axis=1)
-    errors[np.arange(len(classes)), classes] += 1
+    labels = np.zeros_like(logits)
+    labels[np.arange(len(classes)), classes] = 1
     gram = (inputs.T @ inputs).astype(np.float64) + RIDGE * np.eye(inputs.shape[1])
     solved = inputs @ np.linalg.inv(gram).astype(np.float32)
-    coefficients, leverage = errors.T @ solved, (solved * inputs).sum(1, keepdims=True)
-    held_out = (inputs @ coefficients.T - leverage * errors) / (1 - leverage)
+    leverage, models, held_out = (solved * inputs).sum(1, keepdims=True), [start], [logits]
+    for targets in (labels - softmax(logits, axis=1), labels):
+        coefficients = targets.T @ solved
+        models.append(Linear(coefficients @ features.weights, coefficients @ features.bias))
+        held_out.append((inputs @ coefficients.T - leverage * targets) / (1 - leverage))
 
-    keep, add = _weights(logits, held_out, classes)
-    correction = Linear(coefficients @ features.weights, coefficients @ features.bias)
-    return start * keep + correction * add, keep * logits + add * held_out
+    weights = _weights(terms := np.stack(held_out, -1), classes)
+    return reduce(add, map(mul, models, weights)), terms @ weights
 
 
-def _weights(logits: Vectors, corrections: Vectors, classes: Indices) -> list[float]:
-    """The blend of the two under which the labels are likeliest. With few labels it stays near the usual one."""
-    rows = np.random.default_rng(0).permutation(len(classes))[: MOST_LOGITS // logits.shape[1]]
-    terms, truth = np.stack([logits[rows], corrections[rows]], -1), (np.arange(len(rows)), classes[rows])
+def _weights(terms: Vectors, classes: Indices) -> Vectors:
+    """The blend of terms [rows, classes, 3] under which the labels are likeliest."""
+    rows = np.random.default_rng(0).permutation(len(classes))[: MOST_LOGITS // terms.shape[1]]
+    terms, truth = terms[rows], (np.arange(len(rows)), classes[rows])
+
+    def weights_after(change: Vectors) -> Vectors:
+        return np.asarray(USUAL_WEIGHTS * np.exp(change), np.float32)
 
     def loss(change: Vectors) -> tuple[float, Vectors]:
-        weights = (USUAL_WEIGHTS * np.exp(change)).astype(np.float32)
-        shares = softmax(terms @ weights, axis=1)
+        shares = softmax(terms @ (weights := weights_after(change)), axis=1)
         likelihoods = shares[truth] + HOPELESS
-        slopes = (shares[truth] / likelihoods) @ (np.einsum("rc,rct->rt", shares, terms) - terms[truth])
+        slopes = (shares[truth] / likelihoods) @ ((shares[:, None] @ terms)[:, 0] - terms[truth])
         return change @ change - np.log(likelihoods).sum(), slopes * weights + 2 * change
 
-    change = minimize(loss, np.zeros(2), jac=True, method="L-BFGS-B", bounds=[(-4, 2)] * 2, tol=1e-4).x
-    return [float(each) for each in USUAL_WEIGHTS * np.exp(change)]
+    reach = len(classes) / LABELS_PER_FACTOR
+    bounds = [(-min(reach, 4), min(reach, 2))] * len(USUAL_WEIGHTS)
+    return weights_after(minimize(loss, np.zeros(len(bounds)), jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-4).x)

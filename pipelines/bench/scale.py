@@ -2,17 +2,19 @@
 
 import argparse
 import shutil
+import time
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
 from embedstore.formats.footer import Space
-from embedstore.formats.index import Index, write_index
+from embedstore.formats.index import Index, read_index, write_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import to_table
 from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.prompts.vocabulary import WORDS
+from embedstore.review.session import Session
 from embedstore.vectors import unit
 from pipelines.bench.processes import Measured, measure
 from pipelines.report import machine, print_table, spread
@@ -129,6 +131,13 @@ def learning(work: Path, _: int) -> None:
     }
     print_table(["768 dimensions, 1,000 classes", "1,000,000 rows"], ([name, cells(run)] for name, run in runs.items()))
     print(f"\nduplicates found {len(runs['duplicates, with 80 pairs to find'].output.splitlines()) // 2} pairs.")
+    session, seconds = Session(Store.open(root), read_index(work / "index"), work / "reviewed"), []
+    for _ in range(6):
+        started, cards = time.perf_counter(), session.suggested()
+        session.set_labels({card.id: str(int(card.path) % 1000) for card in cards})
+        seconds.append(time.perf_counter() - started)
+    session.close()
+    print(f"review took {seconds[0]:.1f} s for its first screen, and {spread(seconds[1:])} for each of the next.")
 
 
 def ten_million(work: Path, _: int) -> None:
