@@ -25,10 +25,15 @@ class Ranking:
 
 def top_k(scores: Vectors, k: int) -> tuple[Vectors, Indices]:
     """Each row's k highest scores, best first, and their columns."""
-    heap = faiss.ResultHeap(len(scores), k, keep_max=True)
-    heap.heaps.addn(scores.shape[1], faiss.swig_ptr(contiguous := np.ascontiguousarray(scores, np.float32)))
-    heap.finalize()
-    del contiguous  # FAISS had only a pointer to it
+    contiguous, threads = np.ascontiguousarray(scores, np.float32), faiss.omp_get_max_threads()
+    # FAISS's idle threads would spin on the cores that NumPy's need for the next matrix multiplication.
+    faiss.omp_set_num_threads(1)
+    try:
+        heap = faiss.ResultHeap(len(scores), k, keep_max=True)
+        heap.heaps.addn(scores.shape[1], faiss.swig_ptr(contiguous))
+        heap.finalize()
+    finally:
+        faiss.omp_set_num_threads(threads)
     return heap.D, heap.I
 
 
