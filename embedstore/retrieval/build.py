@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,11 +21,13 @@ from embedstore.vectors import Indices, Vectors, from_column
 
 FEWEST_ROWS = 256  # to learn codes from
 MOST_CODES = 384  # of 4 bits, for each row
-ROWS_PER_LIST, TRAINING_ROWS_PER_LIST, ROUNDS = 2048, 48, 8
+ROWS_PER_LIST, TRAINING_ROWS_PER_LIST, SMALLEST_SAMPLE, ROUNDS = 2048, 48, 8192, 8
 IMAGE_QUERIES = 200
 TIES = 64  # true hits kept for each query, since copies of the tenth are as good as it is
-RECALL = 0.997  # on the queries that the effort is chosen on, so that others get 0.99
-CANDIDATES = (40, 80, 160, 320, 640, 1280, 2560, 5120)
+RECALL, MARGIN = 0.997, 1.2  # on the few queries that the effort is chosen on, so that others get 0.99
+CANDIDATES = (160, 225, 320, 450, 640, 1280, 2560, 5120)
+FEWEST_PROBES = 32  # a new image may lie between the clusters, where none of the stored ones that it is tuned on does
+THREADS_SHARE_A_QUERY = 15  # FAISS's number for that way of scanning. By default each query gets one thread.
 
 
 def build_segment(store: Store, sizes: dict[str, int], texts: Vectors, progress: Callable[[], None]) -> Segment:
@@ -33,7 +36,7 @@ def build_segment(store: Store, sizes: dict[str, int], texts: Vectors, progress:
     codes = None
     if total >= FEWEST_ROWS:
         lists = max(1, total // ROWS_PER_LIST)
-        codes = _trained(sample := _sample(store, sizes, max(8192, lists * TRAINING_ROWS_PER_LIST)), lists)
+        codes = _trained(sample := _sample(store, sizes, max(SMALLEST_SAMPLE, lists * TRAINING_ROWS_PER_LIST)), lists)
     queries = np.concatenate([sample[:IMAGE_QUERIES], texts])
     truth = faiss.ResultHeap(len(queries), TIES, keep_max=True)  # each query's true nearest rows
     parts, tables = [], []
@@ -64,24 +67,43 @@ def build_segment(store: Store, sizes: dict[str, int], texts: Vectors, progress:
 
 
 def _sample(store: Store, sizes: dict[str, int], count: int) -> Vectors:
-    random, share = np.random.default_rng(0), count / sum(sizes.values())
-    every = (from_column(store.read(uri, ["embedding"])["embedding"]) for uri in sizes)
-    return random.permutation(np.concatenate([vectors[random.random(len(vectors)) < share] for vectors in every]))
+    def some(seed: int, uri: str) -> Vectors:
+        vectors = from_column(store.read(uri, ["embedding"])["embedding"])
+        return vectors[np.random.default_rng(seed).random(len(vectors)) < count / sum(sizes.values())]
+
+    with ThreadPoolExecutor(2, "sample") as readers:
+        return np.random.default_rng(0).permutation(np.concatenate(list(readers.map(some, range(len(sizes)), sizes))))
 
 
 def _trained(sample: Vectors, lists: int) -> Any:
     dimension = sample.shape[1]
     count = max(n for n in range(1, min(MOST_CODES, max(dimension // 2, 32)) + 1) if not dimension % n)
     # Codes of the difference from the list's centre, which is much smaller than the vector itself.
-    codes = faiss.index_factory(dimension, f"IVF{lists},PQ{count}x4fsr", faiss.METRIC_INNER_PRODUCT)
-    codes.cp.niter = codes.pq.cp.niter = ROUNDS
-    codes.cp.min_points_per_centroid = codes.pq.cp.min_points_per_centroid = 1
+    ivf = faiss.index_factory(dimension, f"IVF{lists},PQ{count}x4fsr", faiss.METRIC_INNER_PRODUCT)
+    ivf.implem = THREADS_SHARE_A_QUERY
+    ivf.cp.niter = ivf.pq.cp.niter = ROUNDS
+    ivf.cp.min_points_per_centroid = ivf.pq.cp.min_points_per_centroid = 1
     # A GPU can learn the lists. FAISS scans these codes on a CPU only.
     on_gpu = faiss.index_cpu_to_all_gpus(faiss.IndexFlatIP(dimension)) if faiss.get_num_gpus() else None
-    codes.clustering_index = on_gpu
+    ivf.clustering_index = on_gpu
+    codes = faiss.IndexPreTransform(_rotation(sample[:SMALLEST_SAMPLE], count), ivf)
     codes.train(sample)
-    codes.clustering_index = None
+    ivf.clustering_index = None
     return codes
+
+
+def _rotation(sample: Vectors, codes: int) -> Any:
+    """Gives each code one direction in which the images vary much, and otherwise those in which they vary little.
+
+    Its four bits then go where they count, and a search needs about a quarter of the candidates. The principal axes
+    of each band are mixed at random, or the first few would be too much for one code each.
+    """
+    axes, random = np.linalg.eigh(np.cov(sample.T))[1].T, np.random.default_rng(0)
+    bands = [np.linalg.qr(random.normal(size=(codes, codes)))[0] @ band for band in np.split(axes, len(axes) // codes)]
+    rotation = faiss.LinearTransform(*axes.shape)
+    faiss.copy_array_to_vector(np.stack(bands, axis=1).astype(np.float32).ravel(), rotation.A)
+    rotation.is_trained = True
+    return rotation
 
 
 def _read(store: Store, uri: str) -> tuple[Part, pa.RecordBatch, Vectors]:
@@ -108,11 +130,11 @@ def _tune(segment: Segment, queries: Vectors, truths: list[Indices], *, skip: in
             hits += [np.clip(is_hit[:count].sum() - skip, 0, 10) for count in counts]
         return list((hits / (10 * len(queries[which]))).tolist())
 
-    lists, even, odd = segment.codes.nlist, slice(0, None, 2), slice(1, None, 2)
+    lists, even, odd = segment.lists.nlist, slice(0, None, 2), slice(1, None, 2)
     steps = sorted({math.ceil(lists / 2 ** (n / 2)) for n in range(15)})
     for effort in [*(Effort(probes, 640) for probes in steps), Effort(lists, CANDIDATES[-1])]:
         if (found := recalls(effort, even, CANDIDATES))[-1] >= RECALL:
             break
     enough = next(count for count, recall in zip(CANDIDATES, found, strict=True) if recall >= min(RECALL, found[-1]))
-    effort = Effort(min(lists, math.ceil(1.5 * effort.probes)), 2 * enough)  # a margin, since the queries are few
+    effort = Effort(min(lists, max(FEWEST_PROBES, math.ceil(MARGIN * effort.probes))), math.ceil(MARGIN * enough))
     return replace(effort, recall=recalls(effort, odd, [effort.candidates])[0])

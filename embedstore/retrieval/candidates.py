@@ -27,23 +27,24 @@ def candidates(
     if segment.codes is None or (filtered and count <= FEW_ROWS):
         rows = np.arange(count) if allowed is None else np.flatnonzero(allowed)
         return np.full(count, np.inf, np.float32), rows
-    codes, effort, more = segment.codes, effort or effort_for(segment, query), max(1, k / 10)
+    rotated, lists = segment.rotated(query), segment.lists.nlist
+    effort, more = effort or _effort_for(segment, rotated), max(1, k / 10)
     # A filter may leave only rows that lie far from the query, in lists that it would never probe.
-    probes = codes.nlist if filtered else math.ceil(effort.probes * math.sqrt(more) * len(segment.rows) / count)
+    probes = lists if filtered else math.ceil(effort.probes * math.sqrt(more) * len(segment.rows) / count)
     wanted = min(count, math.ceil(effort.candidates * more * (2 if filtered else 1)))
     bitmap = None if allowed is None else np.packbits(allowed, bitorder="little")
     selector = None if bitmap is None else faiss.IDSelectorBitmap(bitmap)
-    for nprobe in (min(probes, codes.nlist), codes.nlist):
-        [scores], [rows] = codes.search(
-            query[None], wanted, params=faiss.SearchParametersIVF(nprobe=nprobe, sel=selector)
+    for nprobe in (min(probes, lists), lists):
+        [scores], [rows] = segment.lists.search(
+            rotated, wanted, params=faiss.SearchParametersIVF(nprobe=nprobe, sel=selector)
         )
         if np.count_nonzero(rows >= 0) >= min(k, count):
             break
     return scores[rows >= 0], rows[rows >= 0]
 
 
-def effort_for(segment: Segment, query: Vectors) -> Effort:
+def _effort_for(segment: Segment, rotated: Vectors) -> Effort:
     """A text lies far from every image, so that its best rows are spread over many more lists."""
-    nearest = segment.codes.quantizer.search(query[None], 1)[0].item()
-    efforts = segment.efforts
-    return efforts["image"] if nearest > LIKE_AN_IMAGE else efforts.get("text", Effort(segment.codes.nlist, 1000))
+    nearest = segment.lists.quantizer.search(rotated, 1)[0].item()
+    kind = "image" if nearest > LIKE_AN_IMAGE else "text"
+    return segment.efforts.get(kind, Effort(segment.lists.nlist, 1000))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import faiss
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.reader import Part, PartChanged, Store
 from embedstore.methods.nearest import top_k
 from embedstore.retrieval.candidates import candidates
-from embedstore.retrieval.segment import Segment, Segments, Unusable
+from embedstore.retrieval.segment import Segment, Segments, Unusable, dots
 from embedstore.vectors import Indices, Vectors, from_column
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class Nearest:
         self._segments = Segments(store)
         self._kept: dict[Part, pa.Table] = {}
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(usable_cores(), "search")
+        self._threads = ThreadPoolExecutor(usable_cores(), "search", faiss.omp_set_num_threads, (1,))
         self._has_hinted = False
 
     def __call__(self, queries: Vectors, k: int, allowed: Filter | None, *, exact: bool) -> pa.Table:
@@ -88,7 +89,7 @@ class Nearest:
             bar = np.sort(np.concatenate(estimates))[-most:].min(initial=np.inf)
             ranked = []
             for segment, (scores, found) in zip(masks, proposed, strict=True):
-                true = segment.vectors(found := found[scores >= bar]) @ query
+                true = dots(segment.vectors(found := found[scores >= bar]), query)
                 best = np.argsort(-true, kind="stable")[:k]
                 ranked.append((true[best], found[best]))
             return ranked

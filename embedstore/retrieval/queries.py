@@ -19,7 +19,7 @@ from embedstore.sources.items import named_as_image
 from embedstore.sources.names import spellings_of
 from embedstore.vectors import Vectors, unit
 
-TEXT_WEIGHT = 3.0  # beside an image, whose scores spread about three times as widely over a collection
+TEXT_WEIGHT = 3.0  # beside an image, whose scores spread three or four times as widely over a collection
 UNLIKE_WEIGHT = 0.5
 
 Example = ImageInput  # or a text, or a float vector [dim]

@@ -64,6 +64,23 @@ class Segment:
         except (OSError, RuntimeError) as error:
             raise Unusable(f"{self.name}.faiss", error) from error
 
+    @cached_property
+    def lists(self) -> Any:
+        """The inverted lists within `codes`, which take queries that are `rotated`."""
+        import faiss
+
+        return faiss.extract_index_ivf(self.codes)
+
+    def rotated(self, query: Vectors) -> Vectors:
+        return dots(self._rotation, query)[None]
+
+    @cached_property
+    def _rotation(self) -> Vectors:
+        import faiss
+
+        matrix = faiss.vector_to_array(faiss.downcast_VectorTransform(self.codes.chain.at(0)).A)
+        return np.asarray(matrix).reshape(self.dimension, -1)
+
     def vectors(self, rows: Indices) -> Vectors:
         out, places = np.empty((len(rows), self.dimension), np.float32), self.rows["place"].to_numpy()[rows]
         parts = np.where(places == NOWHERE, NOWHERE, self.starts.searchsorted(rows, "right") - 1)
@@ -111,6 +128,11 @@ class Segment:
             )
         except (OSError, ValueError, EmbedstoreError) as error:
             raise Unusable(file.uri, error) from error
+
+
+def dots(rows: Vectors, query: Vectors) -> Vectors:
+    """`rows @ query` without waking BLAS's threads, which would then spin on the cores that FAISS needs."""
+    return np.asarray(np.einsum("rd,d->r", rows, query))
 
 
 class Unusable(Exception):
