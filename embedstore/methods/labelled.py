@@ -33,7 +33,9 @@ def features_of(vectors: Vectors) -> Linear:
     """
     centred = vectors - (centre := vectors.mean(0))
     neighbours = nearest_neighbours(centred)
-    around = sum(centred[column] for column in neighbours.T) / np.float32(neighbours.shape[1])
+    around = np.zeros_like(centred)
+    for column in neighbours.T:
+        around += centred[column] / neighbours.shape[1]
     whiten = whitening((centred - around).T @ (centred - around) / len(centred), SHRINKAGE)
     spreads, axes = np.linalg.eigh(whiten.T @ (around.T @ around) @ whiten)
     project = whiten @ axes * (spreads.clip(min=0) + 0.1 * spreads.mean() + 1e-9) ** CLUSTER_POWER

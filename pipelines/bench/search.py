@@ -64,7 +64,7 @@ def score(search: Search, queries: np.ndarray, truth: np.ndarray) -> list[float]
     for query, best in zip(queries, truth, strict=True):
         started, found = time.perf_counter(), search(query)
         times.append(1000 * (time.perf_counter() - started))
-        recalls.append(np.isin(best, found).mean())
+        recalls.append(np.isin(best[best >= 0], found).mean())  # a filter may leave fewer than ten rows
     return [x for half in np.split(np.array([times, recalls]), 2, 1) for x in (np.median(half[0]), half[1].mean())]
 
 

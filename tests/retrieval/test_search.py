@@ -13,6 +13,7 @@ from support import column, image_bytes, make_index, make_store, prototypes, put
 import embedstore
 from embedstore import Embedder, EmbedstoreError, Like, Searcher, build_search, search
 from embedstore.files.disk import Disk
+from embedstore.retrieval.build import _rotation
 
 ROWS = 9000
 
@@ -58,6 +59,14 @@ def test_the_index_finds_what_a_scan_finds_with_any_filter(indexed, monkeypatch)
     with ThreadPoolExecutor(4) as threads:
         assert [len(hits) for hits in threads.map(searcher.search, QUERIES)] == [10] * len(QUERIES)
     assert embedstore.info(indexed).search.image_recall >= 0.99
+
+
+def test_the_rotation_keeps_cosines_and_gives_each_code_a_like_share_of_the_variance():
+    skewed = unit(np.random.default_rng(0).normal(size=(2000, 128)) / np.arange(1, 129))
+    rotated = _rotation(skewed, 64).apply(skewed)
+    np.testing.assert_allclose(rotated[:9] @ rotated.T, skewed[:9] @ skewed.T, atol=1e-5)
+    before, after = (each.var(0).reshape(64, 2).sum(1) for each in (skewed, rotated))
+    assert before.max() > 0.5 > 0.1 > after.max()
 
 
 def test_a_search_is_right_before_the_update_which_costs_one_part(indexed, tmp_path):
