@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from support import put
@@ -16,6 +17,9 @@ os.environ |= {
     "RAY_AUTH_MODE": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray binds to loopback, and looks for no other address
 }
+
+# A shell starts a background job with SIGINT ignored, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, absolute
 from embedstore.formats.index import read_index
 from embedstore.formats.store.reader import Store
-from embedstore.review.server import listen
-from embedstore.review.session import Session
+from embedstore.labelling.server import listen
+from embedstore.labelling.session import Session
 
 
 @dataclass(frozen=True)

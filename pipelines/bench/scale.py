@@ -13,8 +13,8 @@ from embedstore.formats.index import Index, read_index, write_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import to_table
 from embedstore.formats.store.writer import Writer, lock_store
+from embedstore.labelling.session import Session
 from embedstore.prompts.vocabulary import WORDS
-from embedstore.review.session import Session
 from embedstore.vectors import unit
 from pipelines.bench.processes import Measured, measure
 from pipelines.report import machine, print_table, spread

@@ -3,6 +3,7 @@ import inspect
 import io
 import json
 import os
+import pkgutil
 import re
 import subprocess
 from contextlib import suppress
@@ -99,6 +100,8 @@ def test_every_command_is_documented_and_is_a_public_function(name):
 
 def test_every_public_name_is_there():
     assert all(getattr(embedstore, name).__name__ == name for name in embedstore.__all__)
+    # Importing a submodule would put it in the place of a function with the same name.
+    assert not {module.name for module in pkgutil.iter_modules(embedstore.__path__)} & set(embedstore.__all__)
 
 
 def test_our_csv_reads_back_as_what_was_written(capsys, tmp_path):

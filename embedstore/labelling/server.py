@@ -8,8 +8,8 @@ from flask.typing import ResponseReturnValue
 from werkzeug.serving import BaseWSGIServer, WSGIRequestHandler, make_server
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.review.pictures import Pictures
-from embedstore.review.session import Session
+from embedstore.labelling.pictures import Pictures
+from embedstore.labelling.session import Session
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",

@@ -16,7 +16,7 @@ from embedstore import build_prototypes, classify, info, label, sql
 from embedstore.formats.index import read_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import lock_store
-from embedstore.review.session import Session
+from embedstore.labelling.session import Session
 
 HOSTILE = '<img src=x onerror="document.title=1">'
 NAMES = [HOSTILE, "barn owl", *(f"bird {n}" for n in range(10))]
@@ -80,7 +80,7 @@ def test_a_screenful_is_corrected_confirmed_and_undone_with_keys_and_mouse(store
         assert page.title() == "Review · embedstore"
         assert all(url.startswith(address) or url.endswith("/favicon.ico") for url in requests)
         process.send_signal(signal.SIGINT)
-        assert process.communicate()[0].startswith("23 labels were saved")
+        assert process.communicate(timeout=60)[0].startswith("23 labels were saved")
 
     expected = dict(zip(paths, [second, "barn owl", "(none)", None, *guesses[4:6], HOSTILE, *guesses[7:]], strict=True))
     assert given(store) == {path: each for path, each in expected.items() if each}

@@ -14,12 +14,12 @@ from embedstore.formats.index import Index, write_index
 from embedstore.formats.store.corrections import NONE_OF_THESE, Correction
 from embedstore.formats.store.origins import Origin
 from embedstore.formats.store.reader import Store
+from embedstore.labelling.saving import Saver
 from embedstore.methods.learner import Learner, Refined, remembered
 from embedstore.methods.nearest import Ranker
 from embedstore.methods.sample import sample_all, sample_labelled, with_labels
 from embedstore.methods.suggestions import POOL, note_suggested, suggest_rows, suggested_among
 from embedstore.methods.suspects import suspects
-from embedstore.review.saving import Saver
 from embedstore.vectors import from_column
 
 SCREENFUL, MOST_LABELS = 24, 3000
