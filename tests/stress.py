@@ -1,7 +1,7 @@
 """`kill -9` at random moments, on a collection that keeps changing. Run by `make stress`, not by pytest.
 
-A checkpoint every 20 ms and parts of 16 rows put most kills near a write. Each run is a fork of this process, which
-has imported torch already, so that kills land in the work and not in the imports.
+Most kills come just after a run has begun to write, however slow the machine. It makes a checkpoint every 20 ms, with
+parts of 16 rows. Each run is a fork of this process, which has imported torch already.
 """
 
 import multiprocessing
@@ -36,6 +36,15 @@ def in_a_fork(function, *arguments, **options):
     return process
 
 
+def wait_for_a_write(run, folder):
+    def changed():
+        return folder.exists() and folder.stat().st_mtime_ns
+
+    at_first = changed()
+    while run.is_alive() and changed() == at_first:
+        time.sleep(0.001)
+
+
 def main(work, kills):
     coordinator.CHECKPOINT_SECONDS, writer.PART_ROWS = 0.02, 16
     os.environ["EMBEDSTORE_CACHE"] = str(work / "cache")
@@ -48,7 +57,9 @@ def main(work, kills):
             made += 1
             put(images / str(dice.randrange(5)) / f"{dice.randrange(300)}.jpg", made - dice.randrange(2))
         run = in_a_fork(embedstore.encode_images, images, out=store, **options)
-        time.sleep(dice.uniform(0.1, 1.0))
+        if dice.random() < 0.9:
+            wait_for_a_write(run, store / "embeddings")
+        time.sleep(dice.uniform(0, 0.4) ** 2)
         run.kill()
         run.join()
         assert run.exitcode in (0, -9), "a run failed"
@@ -58,6 +69,7 @@ def main(work, kills):
         after_a_write += run.exitcode == -9 and after != before
         before = after
 
+    assert after_a_write >= kills / 4, "too few kills came late enough to prove anything"
     for out in (store, work / "in-one-go"):
         embedstore.encode_images(images, out=out, **options)
     assert embedstore.verify(store).faults == {}
