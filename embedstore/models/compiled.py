@@ -13,18 +13,16 @@ from torch import Tensor
 from embedstore.models.family import ImageTower
 
 LARGE, SMALL = 256, 64
+FEWEST = SMALL // 2  # images in a batch, below which padding would cost more than compiling gains
 
 
 class Compiled:
     def __init__(self, tower: ImageTower, **options: Any) -> None:
-        self._eager = tower
         self._compiled = torch.compile(lambda pixels, fast: tower(pixels, fast), dynamic=False, **options)
 
     def __call__(self, pixels: Tensor, fast: bool = False) -> Tensor:
         size = LARGE if len(pixels) > LARGE - SMALL else SMALL
         chunk, rest = pixels[:size], pixels[size:]
-        if len(chunk) < SMALL // 2:  # padding would cost more than compiling gains
-            return self._eager(chunk, fast)
         # Always a fresh tensor, so that its strides and offset are those that were compiled for.
         padded = F.pad(chunk, (0, 0) * 3 + (0, size - len(chunk))).contiguous()
         vectors: Tensor = self._compiled(padded, fast)[: len(chunk)]

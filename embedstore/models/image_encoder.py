@@ -68,10 +68,10 @@ class ImageEncoder:
             with self.engine.fitting("The model"):
                 self._thread.submit(self._build, pixels[:CHECKED_IMAGES]).result()
         with self.engine.fitting("One image"):
-            vectors, seconds = (
+            vectors, was_compiled, seconds = (
                 self._on_cuda(pixels) if self._uploads else self._thread.submit(self._run, pixels).result()
             )
-        engines = np.full(len(vectors), f"{self.engine}{'+compiled' * bool(self._compiled)}", object)
+        engines = np.full(len(vectors), f"{self.engine}{'+compiled' * was_compiled}", object)
 
         if overflowed := np.flatnonzero(~np.isfinite(vectors).all(1)).tolist():
             if self.engine.dtype == torch.float32 and not self.engine.eight_bits:
@@ -117,41 +117,44 @@ class ImageEncoder:
         )
         return self._in_float32
 
-    def _run(self, pixels: Tensor) -> tuple[Vectors, float]:
+    def _run(self, pixels: Tensor) -> tuple[Vectors, bool, float]:
         started, usual = time.perf_counter(), torch.get_num_threads()
         torch.set_num_threads(self.threads)
         try:
-            return self._forward(pixels.to(self.engine.device)).cpu().numpy(), time.perf_counter() - started
+            vectors, was_compiled = self._forward(pixels.to(self.engine.device))
+            return vectors.cpu().numpy(), was_compiled, time.perf_counter() - started
         finally:
             torch.set_num_threads(usual)
 
-    def _on_cuda(self, pixels: Tensor) -> tuple[Vectors, float]:
+    def _on_cuda(self, pixels: Tensor) -> tuple[Vectors, bool, float]:
         """The model's thread only queues kernels. It is the caller who waits, so the GPU always has a next batch."""
         device = self.engine.device
         started, finished = (torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2))
-        with torch.cuda.stream(self._uploads):
-            uploaded = pixels.to(device)  # returns once the bytes are there, and waits for no other stream
 
-        def queue() -> Tensor:
+        def queue(uploaded: Tensor) -> tuple[Tensor, bool]:
             with torch.cuda.device(device):
                 started.record()
-                vectors = self._forward(uploaded)
+                result = self._forward(uploaded)
                 finished.record()
-            return vectors
+            return result
 
-        vectors = self._thread.submit(queue).result()
-        finished.synchronize()  # `uploaded` lives until now, so the allocator cannot hand its memory on too soon
-        with torch.cuda.stream(self._uploads):
-            return vectors.cpu().numpy(), started.elapsed_time(finished) / 1000
+        # The device first, or leaving the stream would go back to GPU 0, and open a context there.
+        with torch.cuda.device(device), torch.cuda.stream(self._uploads):
+            uploaded = pixels.to(device)  # returns once the bytes are there, and waits for no other stream
+            vectors, was_compiled = self._thread.submit(queue, uploaded).result()
+            finished.synchronize()  # `uploaded` lives until now, so the allocator cannot hand its memory on too soon
+            return vectors.cpu().numpy(), was_compiled, started.elapsed_time(finished) / 1000
 
     @torch.inference_mode()
-    def _forward(self, pixels: Tensor) -> Tensor:
+    def _forward(self, pixels: Tensor) -> tuple[Tensor, bool]:
+        """The vectors, and whether the compiled tower made them."""
         while True:
-            tower = self._compiled or self._tower
+            pays = min(len(pixels), self._largest_batch) >= compiled.FEWEST
+            tower = (pays and self._compiled) or self._tower
             assert tower
             try:
                 output = torch.cat([tower(chunk, self.fast) for chunk in pixels.split(self._largest_batch)]).float()
-                return output.div(output.norm(dim=-1, keepdim=True))
+                return output.div(output.norm(dim=-1, keepdim=True)), tower is self._compiled
             except RuntimeError as error:
                 if not is_out_of_memory(error) or min(self._largest_batch, len(pixels)) == 1:
                     raise

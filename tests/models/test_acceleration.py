@@ -3,6 +3,7 @@
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -22,6 +23,13 @@ from embedstore.models.networks.weights import Weights
 CPU = torch.device("cpu")
 PIXELS = np.stack([picture(seed, (32, 32)) for seed in range(7)])
 on_x86 = pytest.mark.skipif(not Engine(CPU).has_eight_bits, reason="needs an x86 CPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fake_cuda_belongs_to_the_main_thread():
+    """Without a GPU, torch 2.11 keeps a stand-in for CUDA in the first thread to need one, and crashes once it ends."""
+    with FakeTensorMode():
+        pass
 
 
 @pytest.fixture
@@ -133,7 +141,7 @@ def test_every_batch_size_runs_in_two_compiled_graphs(fast, checkpoint):
     encoder.compile(PIXELS, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     for size in (1, 2, 8, 31, 32, 64, 100, 128, 193, 255, 256):
         found = encoder.embed(many[:size])
-        assert found.engines[0] == "torch-cpu/float32+compiled"
+        assert found.engines[0] == "torch-cpu/float32" + "+compiled" * (size >= 32)
         assert cosines(found.vectors, expected[:size]).min() > 0.9999
     assert len(graphs) == 2
 
@@ -183,11 +191,13 @@ def test_the_cuda_path_on_fake_tensors(family, fast, build_model, monkeypatch):
     monkeypatch.setattr(FakeTensor, "numpy", lambda tensor: tensor, raising=False)
     engine = Engine(torch.device("cuda", 0), torch.float16, eight_bits=fast)
     encoder = ImageEncoder(checkpoint, engine, fast=fast)
-    monkeypatch.setattr(encoder._thread, "submit", lambda work: mock.Mock(result=work))  # the mode is a thread's own
+    monkeypatch.setattr(
+        encoder._thread, "submit", lambda *call: mock.Mock(result=partial(*call))
+    )  # the mode is per thread
     monkeypatch.setattr(Weights, "open", mock.Mock(return_value=Weights.open(checkpoint.weights)))
     with FakeTensorMode(allow_non_fake_inputs=True):
         encoder._tower = checkpoint.family.image_tower(checkpoint, engine)
-        found, _ = encoder._on_cuda(torch.zeros(5, 32, 32, 3, dtype=torch.uint8))
+        found, _, _ = encoder._on_cuda(torch.zeros(5, 32, 32, 3, dtype=torch.uint8))
     assert (found.device, found.dtype, found.shape) == (CPU, torch.float32, (5, checkpoint.dimension))
     torch.cuda.Event.return_value.synchronize.assert_called_once()
 

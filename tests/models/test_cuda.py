@@ -71,6 +71,8 @@ def test_the_gpu_decoder_takes_plain_jpegs_and_leaves_the_rest(device, family, b
 def test_fp8_is_close_to_float32(device):
     if device == "cuda" and not Engine.choose("cuda").has_eight_bits:
         pytest.skip("needs a GPU with FP8")
+    if device == "cpu" and torch.__version__ < "2.14":
+        pytest.skip("needs a torch whose FP8 on a CPU takes a scale for each row")
     x, weight, bias = (torch.randn(*shape, device=device) for shape in ((2, 16, 64), (128, 64), (128,)))
     found = Fp8Linear(weight, bias, torch.float16)(x.half())
     assert (found.dtype, found.shape) == (torch.float16, (2, 16, 128))

@@ -4,7 +4,7 @@ import threading
 import time
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
@@ -100,7 +100,8 @@ class GpuDecoder:
     def _pixels(self, files: list[bytes], sizes: list[tuple[int, int]]) -> Tensor:
         from torchvision.io import ImageReadMode, decode_jpeg
 
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        # A stream of None and a device of -1 do nothing.
+        with torch.cuda.device(self._device if self._stream else -1), torch.cuda.stream(self._stream):
             encoded = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files]
             decoded = decode_jpeg(encoded, ImageReadMode.RGB, self._device)
             resized = torch.cat([self._resized(image, size) for image, size in zip(decoded, sizes, strict=True)])
