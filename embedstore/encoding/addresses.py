@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
@@ -29,7 +30,7 @@ SAMPLED_PARTS, SAMPLED_ROWS = 4, 16
 
 
 def update_addresses(sources: Sequence[Source], writer: Writer, standard: Standard) -> tuple[Catalog, dict[str, int]]:
-    """Returns the catalog of the store as it then is, and the number of rows that left each folder that has moved."""
+    """Returns the catalog of the store as it then is, and the number of rows that left each source that has moved."""
     catalog, named, moved = Catalog(writer.store, standard), {source.root for source in sources}, {}
     if [part for source in sources if source.kind == "zip" for part in _mend_zip_names(source.root, catalog, writer)]:
         catalog = Catalog(writer.store, standard)
@@ -48,7 +49,25 @@ def update_addresses(sources: Sequence[Source], writer: Writer, standard: Standa
                     log.info("%s has moved to %s.", old, new)
                     catalog, moved[old] = Catalog(writer.store, standard), count
                 break
-    return catalog, moved
+    merged = {
+        old: sum(_readdress(part, old, new, catalog, writer) for part in catalog.parts_of[old])
+        for old, new in _copied_containers(sources, catalog).items()
+    }
+    return Catalog(writer.store, standard) if merged else catalog, moved | merged
+
+
+def _copied_containers(sources: Sequence[Source], catalog: Catalog) -> dict[str, str]:
+    """Those that are gone, each with a named one of the same file name that the store holds the same members of."""
+
+    def members(root: str) -> set[tuple[str, str]]:
+        store, columns = catalog.store, ["source", "path", "content_hash"]
+        rows = pa.concat_tables(store.read(store.parts[part], columns) for part in catalog.parts_of[root])
+        return {(row["path"], row["content_hash"]) for row in rows.filter(pc.field("source") == root).to_pylist()}
+
+    stored = {source.root for source in sources if source.is_container and source.root in catalog.parts_of}
+    by_name = {root.rpartition("/")[2]: root for root in stored}
+    alike = {old: new for old in catalog.sources if old not in stored and (new := by_name.get(old.rpartition("/")[2]))}
+    return {old: new for old, new in alike.items() if not file_exists(old) and members(old) <= members(new)}
 
 
 def _mend_zip_names(root: str, catalog: Catalog, writer: Writer) -> list[int]:
@@ -92,24 +111,30 @@ def _has_moved(row: Row, root: str) -> bool:
 
 
 def _readdress(part: int, old: str, new: str, catalog: Catalog, writer: Writer) -> int:
-    """Where the folder was copied and encoded before the original went, the copy's row stays and inherits the label."""
+    """Where the source was copied and encoded before the original went, the copy's row stays, with the better label.
+
+    If two labels of the same origin disagree, both rows stay.
+    """
     rows = (
         writer.read(part)
         .select(["uri", "source", "path", "label", "origin"])
         .filter(pc.field("source") == old)
         .to_pylist()
     )
-    uris = [f"{new}/{row['path']}" for row in rows]
+    uris = [
+        new + row["uri"][len(old) :] if row["uri"].startswith(f"{old}#") else f"{new}/{row['path']}" for row in rows
+    ]
     inherited: dict[int, dict[str, Row]] = defaultdict(dict)
     edits: dict[str, Row | None] = {}
     for row, uri, found in zip(rows, uris, catalog.find(uris).tolist(), strict=True):
         if found == ABSENT:
             edits[row["uri"]] = {"uri": uri, "source": new}
-        elif not row["label"]:
+            continue
+        copy, label = catalog.rows[found], row["label"]
+        if not label or copy["label"] in (hash(""), hash(nfc(label))) or copy["origin"] != row["origin"]:
             edits[row["uri"]] = None
-        elif catalog.rows["label"][found] in (hash(""), hash(nfc(row["label"]))):
-            inherited[int(catalog.rows["part"][found])][uri] = {"label": row["label"], "origin": row["origin"]}
-            edits[row["uri"]] = None
+            if label:
+                inherited[int(copy["part"])][uri] = {"label": label, "origin": row["origin"]}
     for heir, labels in inherited.items():
         writer.edit(heir, labels)
     if edits:

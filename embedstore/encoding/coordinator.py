@@ -107,7 +107,7 @@ class Coordinator:
     def _note(self, plan: Plan) -> None:
         self.listed[plan.source] += plan.listed
         self._planned += len(plan.to_encode)
-        self._ledger.counts.update(unchanged=plan.unchanged, relabelled=plan.relabelled)
+        self._ledger.counts.update(unchanged=plan.unchanged, relabelled=plan.relabelled, overruled=plan.overruled)
         for edit in plan.edits:
             self._ledger.edit(*edit)
         for failure in plan.failures:

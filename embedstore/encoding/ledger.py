@@ -15,6 +15,7 @@ from embedstore.encoding.contents import Contents
 from embedstore.encoding.messages import Encoded
 from embedstore.encoding.moves import Departures
 from embedstore.formats.store.hash_index import ABSENT
+from embedstore.formats.store.origins import Origin
 from embedstore.formats.store.rows import FROM_THE_BYTES, Row, to_rows, to_table
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.items import Item
@@ -34,6 +35,7 @@ class Copy(NamedTuple):
 class Ledger:
     def __init__(self, writer: Writer, catalog: Catalog, departures: Departures) -> None:
         self.counts: Counter[str] = Counter()
+        self.labelled_and_changed: list[str] = []  # paths whose label the user gave to other bytes
         self._writer = writer
         self._catalog = catalog
         self._departures = departures
@@ -113,6 +115,8 @@ class Ledger:
         replaced = {
             n: (int(self._catalog.rows["part"][found[n]]), uris[n]) for n in np.flatnonzero(found != ABSENT).tolist()
         }
+        if replaced:
+            self._note_other_bytes(found[list(replaced)], rows.select(["path", "content_hash"]).take(list(replaced)))
         moved = self._departures.claim(rows, np.flatnonzero(found == ABSENT), self.contents)
         self.counts["moved"] += len(moved)
         if replaced := replaced | moved:
@@ -121,3 +125,11 @@ class Ledger:
             rows = rows.filter(parts == ABSENT)
         parts[parts == ABSENT] = self._writer.append(rows)
         return parts
+
+    def _note_other_bytes(self, stored: Indices, new: pa.Table) -> None:
+        """The file may have been edited, or another may have taken its name. Only the user knows."""
+        labelled = self._catalog.rows["origin"][stored] >= Origin.FILE
+        stored, new = stored[labelled], new.filter(labelled)
+        asked, twins = self.contents.stored_rows(new["content_hash"].to_pylist())
+        same = np.isin(np.arange(len(stored)), asked[twins == stored[asked]])
+        self.labelled_and_changed += new["path"].filter(~same).to_pylist()

@@ -14,7 +14,7 @@ from embedstore.encoding.catalog import REPEATED, Catalog, stamps
 from embedstore.files.locations import request_each, storage_for
 from embedstore.files.tables import in_chunks
 from embedstore.formats.store.hash_index import ABSENT, hashes
-from embedstore.formats.store.origins import REPLACES
+from embedstore.formats.store.origins import Origin
 from embedstore.formats.store.rows import Row
 from embedstore.sources import containers
 from embedstore.sources.items import HEAD_BYTES, UNVERSIONED, Failure, Item, begins_as_image, named_as_image
@@ -33,6 +33,7 @@ class Plan:
     listed: int = 0
     unchanged: int = 0
     relabelled: int = 0
+    overruled: int = 0  # labels that the user gave in this run, and that a stored one outranks
     to_encode: list[Item] = field(default_factory=list)
     edits: list[tuple[int, str, Row]] = field(default_factory=list)  # part, uri, columns: no need to read the image
     failures: list[Failure] = field(default_factory=list)
@@ -90,10 +91,10 @@ class Planner:
         new_label = new_origin = np.zeros(len(items), bool)
         if any(labels):
             wanted, origin = hashes(label or "" for label in labels), np.array([each or 0 for each in origins])
-            may_replace = (wanted != hash("")) & (
-                (stored["label"] == hash("")) | (REPLACES[origin] >= stored["origin"])
-            )
-            new_label, new_origin = may_replace & (wanted != stored["label"]), may_replace & (origin > stored["origin"])
+            differs = (wanted != hash("")) & (wanted != stored["label"])
+            new_label = differs & ((stored["label"] == hash("")) | (origin >= stored["origin"]))
+            new_origin = (wanted != hash("")) & (origin > stored["origin"])
+            plan.overruled = int((differs & ~new_label & (origin > Origin.CONTAINER)).sum())
         plan.unchanged, plan.relabelled = int(same.sum()), int((same & new_label).sum())
 
         # Only the exceptions are handled one by one.
@@ -115,7 +116,7 @@ class Planner:
         rows = pa.concat_tables(store.read(store.parts[part], [*columns, "encoder"]) for part in parts)
         rows = rows.filter(pc.field("source") == source.root)
         rows = rows.filter(~self._catalog.standard.outdated(rows))
-        if not (stamp := containers.finished_version(source.root, rows["version"].to_pylist())):
+        if not (stamp := containers.finished_version(source.root, rows["version"].to_pylist(), source.columns)):
             return None
         items = map(Item, *(rows[column].to_pylist() for column in columns))
         return (item for item in items if item.version.partition("/")[0] == stamp)

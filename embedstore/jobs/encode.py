@@ -96,6 +96,7 @@ def encode_images(
         given.report()
     elif ledger.counts["encoded"]:
         _hint_at_labels(found)
+    _warn_of_kept_labels(ledger)
     summary = EncodeSummary(
         **{name: ledger.counts[name] for name in ("encoded", "unchanged", "reused", "relabelled")},
         failed=len(run.failed),
@@ -134,6 +135,14 @@ def _hint_at_labels(sources: Sequence[Source]) -> None:
     files = (f"{root}/{split}{name}" for root in roots[:3] for split in ("", "train/") for name in METADATA_FILES)
     if file := next((file for file in files if storage_for(file).exists(file)), None):
         log.warning("%s may hold labels, and was not read. To use it, add --labels %s", file, file)
+
+
+def _warn_of_kept_labels(ledger: Ledger) -> None:
+    how = "To change a label, run: embedstore label STORE FILE"
+    if count := ledger.counts["overruled"]:
+        log.warning("%d images keep a label that you set earlier, though this run gave them another. %s", count, how)
+    if paths := ledger.labelled_and_changed:
+        log.warning("%d images have changed since you labelled them, such as %s. %s", len(paths), a_few(paths), how)
 
 
 def _check(summary: EncodeSummary, sources: Sequence[Source], run: Coordinator, strict: bool) -> None:

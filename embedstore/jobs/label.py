@@ -21,7 +21,7 @@ class LabelSummary:
 def label(
     store: Location, file: Location, *, path_column: str | None = None, label_column: str | None = None
 ) -> LabelSummary:
-    """Give the images that the table `file` names its labels. They stay until another file changes them."""
+    """Give the images that the table `file` names its labels. They stay until the user changes them."""
     root, labels = Store.open(store).root, open_labels(file, Columns(path_column, label_column))
     assert labels
     with lock_store(root) as lock, Writer(root, Store.open(root).space, lock) as writer:
@@ -39,7 +39,7 @@ def _apply(labels: Labels, writer: Writer) -> LabelSummary:
         rows = zip(labels_for(table, labels), table["label"].to_pylist(), read_origins(table).tolist(), strict=True)
         edits.append([])
         for n, (new, old, origin) in enumerate(rows):
-            if new and (new != old or origin != Origin.CORRECTION):
+            if new and (new != old or origin < Origin.FILE):
                 edits[-1].append((n, new))
             named, changed = named + bool(new), changed + bool(new and new != old)
     for part, edited in enumerate(edits):

@@ -1,6 +1,8 @@
 """What the columns of a label file, a manifest or a data set are called."""
 
+import re
 from dataclasses import dataclass
+from urllib.parse import quote, unquote
 
 from embedstore.files.tables import Column
 
@@ -28,6 +30,22 @@ class Columns:
     @property
     def labels(self) -> Column:
         return (self.label or "label",)
+
+    @property
+    def given(self) -> list[str]:
+        return [f"{role}={quote(name, safe='')}" for role, name in vars(self).items() if name]
+
+    @property
+    def uri_prefix(self) -> str:
+        """What is needed to find a data set's member again, as in `data.parquet#path=id/image=photo/17`."""
+        return "".join(f"{each}/" for each in self.given if not each.startswith("label="))
+
+    @classmethod
+    def of_member(cls, member: str) -> "Columns":
+        """From the part of its uri after the `#`."""
+        named = re.match(r"(path=(?P<path>[^/]+)/)?(image=(?P<image>[^/]+)/)?", member)
+        assert named
+        return cls(**{role: unquote(name) for role, name in named.groupdict().items() if name})
 
 
 USUAL = Columns()

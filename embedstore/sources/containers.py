@@ -2,7 +2,8 @@
 
 A member's `version` is its container's size and version. The last member's also carries the number of members:
 `1048576:1700000000` and `1048576:1700000000/500`. A store that has that many rows has them all, whatever order
-they were written in and whatever was lost since, and nothing but the rows has to be kept.
+they were written in and whatever was lost since, and nothing but the rows has to be kept. After the number come
+the columns that the user named, if any, so that naming others has a data set read again.
 """
 
 import logging
@@ -36,7 +37,7 @@ def list_container(root: str, kind: str, columns: Columns = USUAL) -> Iterator[I
         for member in (
             read_dataset(root, columns) if kind == "dataset" else (read_tar if kind == "tar" else read_zip)(root)
         ):
-            uri = f"{root}#{member.name}"
+            uri = f"{root}#{columns.uri_prefix}{member.name}"
             if member.name in names:
                 log.warning("%s holds %s more than once. The first is used.", root, member.name)
                 continue
@@ -52,19 +53,19 @@ def list_container(root: str, kind: str, columns: Columns = USUAL) -> Iterator[I
     except (*DAMAGE, pa.ArrowException) as error:
         yield Failure(root, root.rpartition("/")[2], unreadable(error), hides_images=True)
     else:
-        held = held and held._replace(version=f"{stamp}/{len(names) - empty_rows}")
+        held = held and held._replace(version="/".join([stamp, str(len(names) - empty_rows), *columns.given]))
     if held:
         yield held
 
 
-def finished_version(root: str, versions: Sequence[str]) -> str | None:
+def finished_version(root: str, versions: Sequence[str], columns: Columns) -> str | None:
     """Given the versions of a store's rows from this container: its stamp, if they include all that it now holds."""
     try:
         stamp = stamp_of(root)
     except OSError:
         return None
-    current = [version for version in versions if version.partition("/")[0] == stamp]
-    return stamp if f"{stamp}/{len(current)}" in current else None
+    current = [fields for version in versions if (fields := version.split("/"))[0] == stamp]
+    return stamp if any(map({str(len(current)), *columns.given}.issubset, current)) else None
 
 
 def stamp_of(root: str) -> str:

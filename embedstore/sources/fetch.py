@@ -3,12 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import request_each, storage_for
 from embedstore.files.tables import in_chunks
 from embedstore.sources import containers
 from embedstore.sources.archives import as_utf8
+from embedstore.sources.columns import USUAL, Columns
 from embedstore.sources.items import MAX_BYTES, Item
 from embedstore.sources.source import kind_by_name
 
@@ -37,9 +39,14 @@ def _read(uri: str) -> bytes | None:
 
 
 def _members(root: str, uris: list[str]) -> Iterator[tuple[str, bytes]]:
-    wanted = {as_utf8(uri[len(root) + 1 :]): uri for uri in uris}  # the first release misspelt some names in zip files
-    for item in containers.list_container(root, kind_by_name(root)):
-        if isinstance(item, Item) and item.data and (uri := wanted.pop(as_utf8(item.path), None)):
-            yield uri, item.data
-        if not wanted:
-            return
+    kind, start, readings = kind_by_name(root), len(root) + 1, defaultdict[Columns, dict[str, str]](dict)
+    for uri in uris:
+        member = as_utf8(uri[start:])  # the first release misspelt some names in zip files
+        readings[Columns.of_member(member) if kind == "dataset" else USUAL][member] = uri
+    for columns, wanted in readings.items():
+        with suppress(EmbedstoreError):  # a named column is gone
+            for item in containers.list_container(root, kind, columns):
+                if isinstance(item, Item) and item.data and (member := as_utf8(item.uri[start:])) in wanted:
+                    yield wanted.pop(member), item.data
+                if not wanted:
+                    break

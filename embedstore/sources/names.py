@@ -41,6 +41,7 @@ class Names:
         self.firsts = self._index.first(keys)  # for each row, the first row with its name
         self._exact, self._loose = _spellings(nfc(f"{file.rpartition('/')[0]}/"), column)
         self._matches = np.zeros(len(keys), np.int32)
+        self._is_loose = np.zeros(len(keys), bool)
         self._loosely_matched: list[tuple[Indices, pa.Array]] = []  # rows, and the uris that they named
 
     def match(self, uris: Sequence[str], paths: Sequence[str]) -> Indices:
@@ -58,7 +59,10 @@ class Names:
             rows[asking[hits]] = found[hits]
             np.add.at(self._matches, found[hits], 1)
             if spelling in self._loose and hits.any():
-                self._note_loose(found[hits], pa.array([uris[n] for n in asking[hits].tolist()]))
+                self._is_loose[found[hits]] = True
+                self._loosely_matched.append((found[hits], pa.array([uris[n] for n in asking[hits].tolist()])))
+        if len(shared := rows[(rows != ABSENT) & self._is_loose[rows] & (self._matches[rows] > 1)]):
+            raise self._ambiguous(shared[0])
         return rows
 
     def report(self) -> None:
@@ -69,17 +73,15 @@ class Names:
         if len(shared := np.flatnonzero(self._matches > 1)):
             message = "%d of the paths in %s are in several sources and label each, such as %s. A uri names just one."
             log.warning(message, len(shared), self._file, a_few(self.names.take(shared[:3]).to_pylist()))
-        self._matches[:], self._loosely_matched = 0, []
+        self._matches[:], self._is_loose[:], self._loosely_matched = 0, False, []
 
-    def _note_loose(self, rows: Indices, uris: pa.Array) -> None:
-        self._loosely_matched.append((rows, uris))
-        for row in rows[self._matches[rows] > 1].tolist():
-            named = [uri for each, theirs in self._loosely_matched for uri in theirs.filter(each == row).to_pylist()]
-            if len(named) > 1:
-                raise EmbedstoreError(
-                    f"{self._file} names {self.names[row]}, which could be {named[0]} or {named[1]}. "
-                    "Write the whole path, with its suffix."
-                )
+    def _ambiguous(self, row: int) -> EmbedstoreError:
+        named = [uri for rows, uris in self._loosely_matched for uri in uris.filter(rows == row).to_pylist()]
+        first, second, *_ = *named, self.names[row]  # an image that it fits exactly has the name itself as its path
+        return EmbedstoreError(
+            f"{self._file} names {self.names[row]}, which could be {first} or {second}. "
+            "Write the whole path, with its suffix, in a column called path."
+        )
 
 
 def _spellings(folder: str, column: str) -> tuple[list[Spelling], list[Spelling]]:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Literal
 
@@ -51,7 +52,7 @@ class Source:
 def find_sources(locations: Sequence[Location], columns: Columns = USUAL) -> list[Source]:
     """Globs and `{000..127}` ranges expanded, each source once, and all of them known to exist."""
     roots = list(dict.fromkeys(absolute(name) for location in locations for name in _expand(str(location))))
-    sources = request_each(lambda root: Source(root, _kind(root, columns), columns), roots, roots)
+    sources = request_each(partial(_source, columns=columns), roots, roots)
     return [source for source in sources if source.kind != "manifest" or _is_manifest(source, alone=len(roots) == 1)]
 
 
@@ -97,6 +98,11 @@ def _expand(location: str) -> list[str]:
     if not names:
         raise EmbedstoreError(f"Nothing matches {location}.")
     return names
+
+
+def _source(root: str, columns: Columns) -> Source:
+    kind = _kind(root, columns)
+    return Source(root, kind, columns if kind in ("dataset", "manifest") else USUAL)
 
 
 def _kind(root: str, columns: Columns) -> Kind:

@@ -281,9 +281,18 @@ def test_a_copy_whose_original_goes_later_inherits_its_labels(small_parts, photo
     copy = shutil.copytree(photos, tmp_path / "copy")
     encode(copy, labels=put(tmp_path / "labels.csv", "path,label\nfoxes/fox.jpg,wolves"))
     shutil.rmtree(photos)
-    assert encode(copy) == {"unchanged": 3, "moved": 2}
+    assert encode(copy) == {"unchanged": 3, "moved": 3}
     assert encode(copy) == {"unchanged": 3}
-    assert column(store, "label") == ["birds", "birds", "wolves", "foxes"]
+    assert column(store, "label") == ["birds", "birds", "wolves"]
+
+
+def test_a_copy_and_its_original_both_stay_if_the_users_labels_disagree(photos, encode, store, tmp_path):
+    encode(photos, labels=put(tmp_path / "labels.csv", "path,label\nfoxes/fox.jpg,foxes"))
+    copy = shutil.copytree(photos, tmp_path / "copy")
+    encode(copy, labels=put(tmp_path / "labels.csv", "path,label\nfoxes/fox.jpg,wolves"))
+    shutil.rmtree(photos)
+    assert encode(copy) == {"unchanged": 3, "moved": 2}
+    assert column(store, "label") == [None, None, "wolves", "foxes"]
 
 
 def test_a_linked_folder_that_is_unmounted_is_not_pruned(photos, encode, store, tmp_path):

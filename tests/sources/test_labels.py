@@ -2,14 +2,16 @@
 
 import json
 import os
+import shutil
 import unicodedata
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import SHARED, column, image_bytes, labels_of, needs_shared, put, write_tar
+from support import SHARED, column, image_bytes, labels_of, needs_shared, put, rows, write_tar
 
 from embedstore import EmbedstoreError, LabelSummary, build_prototypes, classify, evaluate, label, sql
+from embedstore.formats.store.corrections import Correction, post
 
 WAGON = "Müllwagen"
 DECOMPOSED = unicodedata.normalize("NFD", WAGON)
@@ -43,15 +45,55 @@ def test_confirming_a_label_protects_it_too(encode, store, tmp_path):
     assert column(store, "label") == ["7", "9"]
 
 
-def test_a_correction_outlasts_folders_and_manifests_but_not_a_file(photos, encode, store, tmp_path, caplog):
+def test_a_label_outlasts_weaker_ones_and_the_run_says_so(photos, encode, store, tmp_path, caplog):
     encode(photos, labels="folders")
     label(store, put(tmp_path / "fix.csv", "path,label\nbirds/hen.jpg,hens\nghost.jpg,x"))
     assert "'ghost.jpg'" in caplog.text
     assert encode(photos, labels="folders") == {"unchanged": 3}
     encode(put(photos / "list.csv", "path,label\nbirds/hen.jpg,a\nbirds/owl.jpg,a"))
-    assert column(store, "label") == ["hens", "a", "foxes"]
+    assert column(store, "label") == ["hens", "birds", "foxes"]
+    assert "2 images keep a label" in caplog.text
     encode(photos, labels=put(tmp_path / "fix.csv", "path,label\nbirds/hen.jpg,b"))
-    assert column(store, "label") == ["b", "a", "foxes"]
+    encode(photos, labels="folders")
+    assert column(store, "label") == ["b", "birds", "foxes"]
+
+
+def test_running_with_the_same_file_again_undoes_no_correction(photos, encode, store, tmp_path):
+    file = put(tmp_path / "labels.csv", "path,label\nbirds/hen.jpg,owl\nbirds/owl.jpg,owl")
+    encode(photos, labels=file)
+    label(store, put(tmp_path / "fix.csv", "path,label\nbirds/hen.jpg,hen\nbirds/owl.jpg,owl"))
+    encode(photos, labels=file)
+    assert column(store, "label") == ["hen", "owl", None]
+    encode(photos, labels=put(file, "path,label\nbirds/owl.jpg,barn owl"))
+    assert column(store, "label") == ["hen", "barn owl", None]
+
+
+def test_a_correction_passes_to_the_copy_of_a_shard_that_is_gone(encode, store, tmp_path):
+    encode(original := shard(tmp_path / "old/a.tar"))
+    label(store, put(tmp_path / "fix.csv", "path,label\n1.jpg,8"))
+    encode(copy := shard(tmp_path / "new/a.tar"))
+    assert encode(copy) == {"unchanged": 2}
+    original.unlink()
+    assert encode(copy) == {"unchanged": 2, "moved": 2}
+    assert (column(store, "label"), column(store, "source")) == (["8", "7"], [str(copy)] * 2)
+
+
+def test_a_label_in_the_inbox_follows_its_own_image_and_no_copy(photos, encode, store, tmp_path):
+    shutil.copy(photos / "birds/hen.jpg", photos / "copy.jpg")
+    encode(photos)
+    [row] = [row for row in rows(store) if row["path"] == "birds/hen.jpg"]
+    encode(moved := photos.rename(tmp_path / "moved"))
+    post(str(store), [Correction(row["uri"], row["content_hash"], "hen")])
+    encode(moved)
+    assert column(store, "label") == ["hen", None, None, None]
+
+
+def test_a_labelled_name_with_other_bytes_is_reported(photos, encode, tmp_path, caplog):
+    encode(photos, labels=put(tmp_path / "labels.csv", "path,label\nbirds/hen.jpg,hen\nbirds/owl.jpg,owl"))
+    os.utime(photos / "birds/owl.jpg", (1, 1))
+    (photos / "foxes/fox.jpg").replace(photos / "birds/hen.jpg")
+    encode(photos)
+    assert "1 images have changed since you labelled them, such as 'birds/hen.jpg'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -79,6 +121,12 @@ def test_an_id_that_fits_two_files_is_refused_with_both(small_parts, photos, enc
         with pytest.raises(EmbedstoreError, match=r"hen\.(jpg|png) or .*hen\.(jpg|png)"):
             call()
     assert set(column(store, "label")) == {None}
+
+
+def test_a_bare_name_that_is_also_a_whole_path_is_refused(photos, encode, tmp_path):
+    put(photos / "hen.jpg", 10)
+    with pytest.raises(EmbedstoreError, match=r"birds/hen\.jpg or hen\.jpg"):
+        encode(photos, labels=put(tmp_path / "train.csv", "filename,label\nhen.jpg,7"))
 
 
 def test_a_metadata_file_that_was_not_used_earns_a_hint(photos, encode, caplog):
@@ -162,6 +210,16 @@ def test_parquet_data_sets_as_they_come(columns, options, expected, encode, stor
     assert labels_of(store) == expected
     assert encode(file, **options) == {"unchanged": len(expected)}  # an empty row does not get the file read again
     assert len(column(store, "uri", "failures")) == failed == ("webp" in columns)
+
+
+def test_naming_another_label_column_relabels_without_encoding(encode, store, tmp_path):
+    pq.write_table(
+        pa.table({"jpg": [ONE, TWO], "label": ["a", "b"], "kind": ["x", "y"]}), file := tmp_path / "a.parquet"
+    )
+    encode(file)
+    assert "encoded" not in encode(file, label_column="kind")
+    assert encode(file) == {"unchanged": 2}
+    assert column(store, "label") == ["x", "y"]
 
 
 @needs_shared

@@ -7,8 +7,10 @@ file for each save, and whoever next has the lock moves them into the parts.
 import json
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from operator import eq
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ import pyarrow.compute as pc
 
 from embedstore.files.locations import storage_for
 from embedstore.formats.store.origins import Origin, read_origins
+from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import Writer
 
 NONE_OF_THESE = "(none)"  # the label of an image that is of no class
@@ -26,7 +29,7 @@ class Correction(NamedTuple):
     uri: str
     content_hash: str  # which finds the image if it has moved in the meantime
     label: str | None  # None takes a label back
-    origin: int = Origin.CORRECTION.value
+    origin: int | None = None  # only where an earlier label is put back
 
 
 def post(root: str, corrections: Sequence[Correction]) -> None:
@@ -57,15 +60,16 @@ class Inbox:
         return relabelled(part.append_column("origin", [read_origins(part)]), _found(part["uri"], self._latest))
 
     def empty_into(self, writer: Writer) -> None:
-        left = dict(self._latest)
-        for column in ("uri", "content_hash"):
-            wanted = {getattr(each, column): each for each in left.values()}
-            for n, file in enumerate(writer.parts if wanted else ()):
-                if found := _found(writer.store.read(file, [column])[column], wanted):
-                    writer.replace(n, relabelled(writer.read(n), found))
-                    for each in found.values():
-                        left.pop(each.uri, None)
-        writer.wait()
+        if self._latest:
+            store = writer.store
+            parts = [_found(store.read(file, ["uri"])["uri"], self._latest) for file in store.parts]
+            placed = {each.uri for found in parts for each in found.values()}
+            for part, row, each in _moved(store, [each for uri, each in self._latest.items() if uri not in placed]):
+                parts[part].setdefault(row, each)
+            for part, found in enumerate(parts):
+                if found:
+                    writer.replace(part, relabelled(writer.read(part), found))
+            writer.wait()
         for file in self._files:  # oldest first, so that after a crash no older label is left to undo a newer one
             self._storage.remove(file)
 
@@ -75,10 +79,22 @@ def relabelled(part: pa.Table, rows: Mapping[int, Correction]) -> pa.Table:
         return part
     labels, origins = part["label"].to_pylist(), part["origin"].to_pylist()
     for n, correction in rows.items():
-        labels[n], origins[n] = correction.label, correction.origin
+        origin = Origin.CORRECTION if labels[n] and origins[n] >= Origin.FILE else Origin.FILE
+        labels[n], origins[n] = correction.label, origin if correction.origin is None else correction.origin
     for name, values in (("label", labels), ("origin", origins)):
         part = part.set_column(part.column_names.index(name), name, pa.array(values, part[name].type))
     return part
+
+
+def _moved(store: Store, corrections: Sequence[Correction]) -> Iterator[tuple[int, int, Correction]]:
+    """Each image's part and row. Of several copies, it is the one whose uri ends most like the old one."""
+    wanted, copies = {each.content_hash: each for each in corrections}, defaultdict(list)
+    for part, file in enumerate(store.parts if wanted else ()):
+        rows = store.read(file, ["uri", "content_hash"])
+        for row, each in _found(rows["content_hash"], wanted).items():
+            old, new = (reversed(uri.split("/")) for uri in (each.uri, rows["uri"][row].as_py()))
+            copies[each].append((sum(map(eq, old, new)), part, row))
+    return ((*max(places)[1:], each) for each, places in copies.items())
 
 
 def _found(keys: pa.ChunkedArray, wanted: Mapping[str, Correction]) -> dict[int, Correction]:

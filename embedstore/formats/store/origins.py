@@ -15,15 +15,13 @@ KEY = b"label_origins"
 
 
 class Origin(IntEnum):
+    """A label is replaced only by one of the same origin, or of a higher one."""
+
     CONTAINER = 0  # a tar's .cls, or a data set's own column
     MANIFEST = 1
     FOLDERS = 2  # --labels folders. Also any label of a part that does not say, which may be the user's.
-    FILE = 3  # --labels FILE
-    CORRECTION = 4  # `label` or `review`
-
-
-# By origin, the highest origin that it replaces.
-REPLACES = np.array([Origin.CONTAINER, Origin.FOLDERS, Origin.FILE, Origin.CORRECTION, Origin.CORRECTION])
+    FILE = 3  # --labels FILE, `label` or `review`
+    CORRECTION = 4  # `label` or `review` in place of a FILE label, so that running with that file again undoes nothing
 
 
 def read_origins(part: pa.Table) -> NDArray[np.int8]:

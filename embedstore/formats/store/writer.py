@@ -19,7 +19,7 @@ from embedstore.files.locations import storage_for
 from embedstore.files.parquet import parse_parquet
 from embedstore.files.storage import Lock
 from embedstore.formats.footer import Space, write_footer
-from embedstore.formats.store.origins import REPLACES, origins_footer, read_origins
+from embedstore.formats.store.origins import origins_footer, read_origins
 from embedstore.formats.store.publisher import Publisher
 from embedstore.formats.store.reader import Store, parquet_files
 from embedstore.formats.store.rows import FAILURES, Row, embeddings_schema, to_rows, to_table
@@ -97,13 +97,13 @@ class Writer:
         return placed
 
     def edit(self, part: int, edits: Edits) -> None:
-        """The rows keep their order. A label is replaced only by one whose origin may replace it."""
+        """The rows keep their order. A label is replaced only by one whose origin is at least as high."""
         table = self.read(part)
         named = pc.is_in(table["uri"], pa.array(list(edits), pa.string())).to_numpy()
         kept, order = [], np.flatnonzero(~named).tolist()
         for n, row in zip(np.flatnonzero(named).tolist(), to_rows(table.filter(named)), strict=True):
             if (edit := edits[row["uri"]]) is not None:
-                keeps_label = not edit.get("label") or (row["label"] and REPLACES[edit["origin"]] < row["origin"])
+                keeps_label = not edit.get("label") or (row["label"] and edit["origin"] < row["origin"])
                 kept.append(row | edit | ({"label": row["label"], "origin": row["origin"]} if keeps_label else {}))
                 order.append(n)
         self.replace(
