@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
@@ -43,22 +43,27 @@ def sort_into(root: Path, wanted: Mapping[str, Sequence[str]], sources: Iterable
     versions = {holder: _version(holder) for holder in set(holders.values())}
     origins = {uri: [link and _can_link(uri), versions[holder]] for uri, holder in holders.items()}
 
-    done: set[Place] = set()
+    done, stale = set[Place](), defaultdict(list)
     for name, (uri, origin, _) in ours.items():
         folder = name.rpartition("/")[0]
         # A copy of an image that is gone may be the last one, and stays.
         if uri in wanted and folder in wanted[uri] and (origin == origins[uri] or not origins[uri][1]):
             done.add((uri, folder))
         elif uri in wanted and origins[uri][1]:
-            (root / name).unlink()
+            stale[uri].append(root / name)
     missing = {uri: left for uri, folders in wanted.items() if (left := [f for f in folders if (uri, f) not in done])}
     links = {uri for uri in missing if all(origins[uri])}
 
     root.mkdir(parents=True, exist_ok=True)
     with (root / JOURNAL).open("a", encoding="utf-8", buffering=1) as journal:
         journal.write("\n")  # a kill may have cut the last line short
-        for uri, data in _contents(links, missing.keys() - links):
-            for folder in missing.pop(uri):
+        # An old copy may be the last one, so it goes only once the image has been read again.
+        for uri, data in _contents(links | (stale.keys() - missing.keys()), missing.keys() - links):
+            for file in stale[uri]:
+                file.unlink()
+                with suppress(OSError):  # unless it is empty now
+                    file.parent.rmdir()
+            for folder in missing.pop(uri, ()):
                 file = _place(root / folder, uri, data)
                 journal.write(json.dumps([f"{folder}/{file.name}", uri, origins[uri], _stamp(file)]) + "\n")
     return list(missing)
@@ -85,8 +90,8 @@ def _read_journal(root: Path) -> dict[str, tuple[str, object, object]]:
     return ours
 
 
-def _contents(links: Iterable[str], copies: set[str]) -> Iterator[tuple[str, bytes | None]]:
-    yield from ((uri, None) for uri in sorted(links))
+def _contents(unread: Iterable[str], copies: set[str]) -> Iterator[tuple[str, bytes | None]]:
+    yield from ((uri, None) for uri in sorted(unread))
     yield from fetch(sorted(copies))
 
 

@@ -20,6 +20,10 @@ Column = tuple[str, ...]  # the names that a column goes by, the preferred one f
 TITLE_LINES = 20  # how far down the header may be
 
 
+class NoHeader(EmbedstoreError):
+    """The file could be read, and is not a table with the required columns."""
+
+
 def read_lines(uri: str) -> Iterator[str]:
     """The lines that are not blank, stripped."""
     return filter(None, map(str.strip, _raw_lines(uri)))
@@ -72,9 +76,9 @@ def _positions(header: Sequence[str], columns: Sequence[Column]) -> list[int | N
     return [next((names.index(name) for name in map(str.lower, column) if name in names), None) for column in columns]
 
 
-def _no_header(uri: str, found: Sequence[str], required: Sequence[Column]) -> EmbedstoreError:
+def _no_header(uri: str, found: Sequence[str], required: Sequence[Column]) -> NoHeader:
     expected = " and ".join(f"{first} (or {', '.join(others)})" if others else first for first, *others in required)
-    return EmbedstoreError(f"{uri} has {a_few(found, 6) or 'nothing'} where a header with {expected} was expected.")
+    return NoHeader(f"{uri} has {a_few(found, 6) or 'nothing'} where a header with {expected} was expected.")
 
 
 def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) -> Iterator[list[str]]:

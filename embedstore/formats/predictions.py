@@ -68,7 +68,7 @@ class Predictions:
 
     @classmethod
     def open(cls, location: Location) -> "Predictions":
-        read_parquet(file := absolute(location), [], fix="Expected a file that classify or tag wrote.")
+        read_parquet(file := absolute(location), [], fix="Expected a .parquet file that classify or tag wrote.")
         with open_parquet(file) as opened:
             schema = opened.schema_arrow
         space, footer = read_footer(schema, "tags" if "tags" in schema.names else "predictions", file)

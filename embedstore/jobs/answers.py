@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from embedstore.delivery.rows import delivered
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, absolute, storage_for
-from embedstore.files.records import RECORD_SUFFIXES, write_records
+from embedstore.files.records import RECORD_SUFFIXES, check_records_name, write_records
 from embedstore.formats.index import Index
 from embedstore.formats.predictions import HELD_OUT, file_schema
 from embedstore.formats.store.corrections import Inbox
@@ -87,7 +87,7 @@ def check_out(out: Location, store: Store, index: Location) -> str:
         raise EmbedstoreError(f"{out} belongs to the store or the index. Write the answers elsewhere.")
     if file.lower().endswith(OTHER_FORMATS):
         raise EmbedstoreError(f"Cannot write {out} in that format. End its name in .parquet, .csv or .jsonl.")
-    return file
+    return check_records_name(file) if file.lower().endswith(RECORD_SUFFIXES) else file
 
 
 def write_answers(file: str, tables: Iterator[pa.Table], index: Index) -> None:

@@ -20,8 +20,8 @@ from embedstore.vectors import Vectors
 class Classifier:
     """A loaded model and its classes: those of `index`, or named as for `build_prototypes`. Threads may share one.
 
-    An image is a path, bytes, a PIL image or an array. One that cannot be used gets no answer, and its row's `error`
-    says why. With `index`, `model` only says where the index's model is, if it has moved.
+    An image is a path, bytes, an open file, a PIL image or an array. One that cannot be used gets no answer, and its
+    row's `error` says why. With `index`, `model` only says where the index's model is, if it has moved.
     """
 
     def __init__(

@@ -47,7 +47,7 @@ def export(
     run = Predictions.open(predictions)
     images = not_sure = by_user = 0
     answers: dict[str, list[str]] = {}
-    sources: set[str] = set()
+    sources, given = set[str](), set[str]()
 
     def tables() -> Iterator[pa.Table]:
         nonlocal images, not_sure, by_user
@@ -61,10 +61,12 @@ def export(
                 )
                 images, not_sure = images + len(ids), not_sure + ids.count([])
                 by_user += table["answered_by"].to_pylist().count("user")
+                given.update(*ids)
                 if folders:
-                    uris, paths = table["uri"].to_pylist(), table["path"].to_pylist()
-                    answers.update(zip(uris, ids, strict=True))
-                    sources.update(uri.removesuffix(f"/{path}") for uri, path in zip(uris, paths, strict=True))
+                    answers.update(zip(table["uri"].to_pylist(), ids, strict=True))
+                    sources.update(_sources(batch))
+        if unknown := sorted(given - run.classes.keys()):
+            log.warning("Some of your labels are not classes, and are delivered as typed: %s.", a_few(unknown))
 
     if out is not None:
         write_records(check_records_name(out), tables())
@@ -73,7 +75,7 @@ def export(
         raise EmbedstoreError(f"--folders is {root}. Expected a folder on a local disk.")
     for _ in tables():
         pass
-    names = folder_names({*run.classes, *(key for ids in answers.values() for key in ids)})
+    names = folder_names({*run.classes, *given})
     wanted = {uri: [names[key] for key in ids] or [NOT_SURE] for uri, ids in answers.items()}
     if unreadable := sort_into(Path(root), wanted, sources, link=link):
         message = f"{len(unreadable):,} of {images:,} images can no longer be read: {a_few(unreadable)}."
@@ -81,3 +83,9 @@ def export(
             raise EmbedstoreError(message)
         log.warning("%s", message)
     return ExportSummary(images, not_sure, by_user, len(unreadable))
+
+
+def _sources(rows: pa.RecordBatch) -> list[str]:
+    if "source" in rows.column_names:  # the first release wrote none
+        return list(rows["source"].unique().to_pylist())
+    return [row["uri"].removesuffix(f"/{row['path']}") for row in rows.select(["uri", "path"]).to_pylist()]

@@ -64,14 +64,13 @@ def predict(
     else:
         prototypes = read_index(str(index), existing)
     rank = Ranker(prototypes, 1, min_probability)
+    if len(prototypes.ids) == 1:
+        log.warning("There is only one class, so it is every image's answer. Repeat --class, or add --background.")
 
     root = absolute(store or cache_path("stores", prototypes.space.id))
     _in_turn(lambda: _create(root, prototypes.space))
-    _in_turn(
-        lambda: encode_images(
-            sources, out=root, model=model or prototypes.space.model, device=device, progress=progress
-        )
-    )
+    model = model or (existing or prototypes).space.model
+    _in_turn(lambda: encode_images(sources, out=root, model=model, device=device, progress=progress))
     answers = classified(_rows_of(found, Store.open(root)), prototypes, rank)
     tables = [delivered(each, prototypes.class_names, user_labels=user_labels) for each in answers]
     if not tables:

@@ -60,10 +60,11 @@ def refine(
 def _compare(before: Index, after: Index, vectors: Vectors) -> float:
     """The share of answers that changed. Warns of what a user would not expect."""
     old, new = (Ranker(each, 1)(vectors).classes[:, 0] for each in (before, after))
+    advice = "To gain more, give it new labels with --labels FILE, or the store's own with --store-labels."
     if not after.unrefined:
-        log.warning("The collection's structure shows nothing better, so the index is unchanged. Try a few labels.")
+        log.warning("The collection's structure shows nothing better, so the index is unchanged. %s", advice)
     elif before.unrefined and (old == new).all():
-        log.warning("The index was refined on all of this already, so it is unchanged. It takes more labels to gain.")
+        log.warning("The index was refined on all of this already, so it is unchanged. %s", advice)
     if before.min_probability and not after.min_probability:
         log.warning("The index's threshold does not hold for the new prototypes, and is dropped. Calibrate last.")
     if gone := np.setdiff1d(old, new).tolist():

@@ -1,16 +1,14 @@
 """suggest: the images whose labels would teach an index the most."""
 
 import logging
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, check_count
-from embedstore.files.locations import Location, storage_for
+from embedstore.files.locations import Location
 from embedstore.files.records import check_records_name, write_records
-from embedstore.files.tables import read_rows
 from embedstore.formats.index import read_index
 from embedstore.formats.store.reader import Store
 from embedstore.methods.learner import MOST_ROWS
@@ -35,7 +33,7 @@ def suggest(
     check_count("count", count)
     if count > MOST_SUGGESTIONS:
         raise EmbedstoreError(f"count is {count:,}, and the limit is {MOST_SUGGESTIONS:,}. Label them in rounds.")
-    file = _check_out(out) if out else None
+    file = check_records_name(out) if out else None
     prototypes = read_index(index, opened := Store.open(store))
     fitted = pa.array(prototypes.refined_on | prototypes.calibrated_on, pa.string())
     is_done = pc.field("label").is_valid() | pc.field("content_hash").isin(fitted)
@@ -61,13 +59,3 @@ def suggest(
     if file:
         write_records(file, [table])
     return table
-
-
-def _check_out(out: Location) -> str:
-    file, filled = check_records_name(out), False
-    if storage_for(file).exists(file):
-        with suppress(EmbedstoreError):
-            filled = any(read_rows(file, [("label",)]))
-    if filled:
-        raise EmbedstoreError(f"{out} holds labels, which would be lost. Write the next round to a new file.")
-    return file

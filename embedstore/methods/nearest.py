@@ -29,7 +29,7 @@ def top_k(scores: Vectors, k: int) -> tuple[Vectors, Indices]:
     # FAISS's idle threads would spin on the cores that NumPy's need for the next matrix multiplication.
     faiss.omp_set_num_threads(1)
     try:
-        heap = faiss.ResultHeap(len(scores), k, keep_max=True)
+        heap = faiss.ResultHeap(len(scores), int(k), keep_max=True)
         heap.heaps.addn(scores.shape[1], faiss.swig_ptr(contiguous))
         heap.finalize()
     finally:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.corrections import NONE_OF_THESE, Inbox
+from embedstore.formats.store.origins import Origin
 from embedstore.formats.store.reader import Store
 from embedstore.sources.labels import Labels, labels_for
 from embedstore.vectors import Indices
@@ -60,14 +61,24 @@ def sample_all(store: Store, limit: int) -> pa.Table:
 def sample_labelled(store: Store, labels: Labels | None, limit: int) -> pa.Table:
     """Rows with a label. Given `labels`, the store's own are not looked at."""
 
+    disputed: list[str] = []
+
     def labelled(part: pa.Table) -> pa.Table:
         if labels:
-            part = with_labels(part, labels_for(part, labels), [labels.origin] * len(part))
+            given = labels_for(part, labels)
+            differs = (pc.field("origin") >= Origin.FILE.value) & (pc.field("label") != pc.field("given"))
+            disputed.extend(
+                part.append_column("given", pa.array(given, pa.string())).filter(differs)["path"].to_pylist()
+            )
+            part = with_labels(part, given, [labels.origin] * len(part))
         return part.filter(part["label"].is_valid())
 
     rows = sample(store, limit, labelled)
     if labels:
         labels.report()
+    if disputed:
+        message = "In the store, %d of these images keep another label that you set, such as %s. `label` changes those."
+        log.warning(message, len(disputed), a_few(disputed))
     return rows
 
 

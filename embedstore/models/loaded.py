@@ -5,7 +5,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,9 @@ from embedstore.vectors import Vectors, unit
 if TYPE_CHECKING:
     from embedstore.models.image_encoder import ImageEncoder
 
-ImageInput = Location | bytes | Image.Image | NDArray[Any]  # an array is [height, width] or [height, width, channels]
+ImageInput = (
+    Location | bytes | BinaryIO | Image.Image | NDArray[Any]
+)  # an array is [height, width] with any channels last
 AT_ONCE = 64
 
 
@@ -93,6 +95,7 @@ def as_images(given: ImageInput | Iterable[ImageInput]) -> list[ImageInput]:
         given.ndim < 4
         if isinstance(given, np.ndarray)
         else isinstance(given, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
+        or hasattr(given, "read")
     )
     return [given] if is_one else list(given)  # type: ignore[list-item, arg-type]
 
@@ -112,6 +115,8 @@ def _decodable(image: ImageInput) -> bytes | Image.Image:
         if image.dtype != np.uint8:
             return to_8_bits(bands, has_alpha=bands.shape[2] in (2, 4))
         return Image.fromarray(bands[..., 0] if bands.shape[2] == 1 else bands)
+    if hasattr(image, "read"):
+        image = image.read()
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if not isinstance(image, Image.Image):

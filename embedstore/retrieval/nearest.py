@@ -42,6 +42,8 @@ class Nearest:
 
     def __call__(self, queries: Vectors, k: int, allowed: Filter | None, *, exact: bool) -> pa.Table:
         """HITS, by query and best first."""
+        if not len(queries):
+            return HITS.empty_table()
         scanned: dict[Part, pa.Table] = {}  # so that when a writer interferes, only its part is scanned again
         for _ in range(ATTEMPTS):
             try:

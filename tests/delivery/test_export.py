@@ -2,11 +2,12 @@ import csv
 import json
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import image_bytes, make_index, make_store, put, unit, write_tar
 
-from embedstore import EmbedstoreError, build_prototypes, classify, export, label, report
+from embedstore import EmbedstoreError, build_prototypes, classify, export, label, refine, report, suggest
 
 
 def files_in(folder):
@@ -89,10 +90,63 @@ def test_folders_lose_nothing_stay_inside_and_can_be_made_again(link, encode, st
     assert files_in(tmp_path / "in") == sources
 
 
-def test_an_image_moves_to_the_folder_of_its_new_answer(photos, encode, store, tmp_path):
-    encode(photos)
-    for name in ("owl", "hen"):
+@pytest.fixture
+def sort_as(store, tmp_path):
+    """Exports the whole store as one class, and gives the files in sorted/."""
+
+    def sort(name):
         build_prototypes(store=store, class_names=[name], templates="bare", out=tmp_path / "index")
         classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
         export(tmp_path / "p.parquet", folders=tmp_path / "sorted")
-    assert sorted(files_in(tmp_path / "sorted")) == ["hen/fox.jpg", "hen/hen.jpg", "hen/owl.jpg"]
+        return files_in(tmp_path / "sorted")
+
+    return sort
+
+
+def test_an_image_moves_to_the_folder_of_its_new_answer(photos, encode, sort_as, tmp_path):
+    encode(photos)
+    sort_as("owl")
+    assert sorted(sort_as("hen")) == ["hen/fox.jpg", "hen/hen.jpg", "hen/owl.jpg"]
+    assert not (tmp_path / "sorted/owl").exists()
+
+
+def test_the_last_copy_of_an_image_stays(encode, sort_as, tmp_path):
+    encode(write_tar(tmp_path / "a.tar", {"1.jpg": image_bytes(1), "2.jpg": image_bytes(2)}))
+    sort_as("owl")
+    write_tar(tmp_path / "a.tar", {"1.jpg": image_bytes(1)})
+    assert sort_as("hen") == {"hen/1.jpg": image_bytes(1), "owl/2.jpg": image_bytes(2)}
+
+
+def test_images_are_found_again_in_the_columns_that_were_named(encode, sort_as, tmp_path):
+    columns = {"name": ["2.jpg", "1.jpg"], "a/b": [image_bytes(2), image_bytes(1)], "jpg": [image_bytes(0)] * 2}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    encode(tmp_path / "a.parquet", path_column="name", image_column="a/b")
+    assert sort_as("owl") == {"owl/1.jpg": image_bytes(1), "owl/2.jpg": image_bytes(2)}
+
+
+def test_folders_may_lie_beside_a_manifest_or_a_named_file(photos, encode, sort_as, tmp_path):
+    encode(put(tmp_path / "list.txt", "photos/birds/hen.jpg"), put(tmp_path / "elk.jpg", 10))
+    assert sorted(sort_as("owl")) == ["owl/elk.jpg", "owl/hen.jpg"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_no_command_writes_over_a_table_of_labels(encoding, run, store, tmp_path):
+    file, index = put(tmp_path / "l.csv", typed := "Path;Label\n000000.jpg;café".encode(encoding)), tmp_path / "index"
+    for write in (
+        lambda: export(run, out=file),
+        lambda: classify(store, index=index, out=file),
+        lambda: suggest(store, index=index, count=1, out=file),
+    ):
+        with pytest.raises(EmbedstoreError, match=r"holds? labels"):
+            write()
+    assert file.read_bytes() == typed
+
+
+def test_labels_that_would_surprise_are_reported(run, store, tmp_path, caplog):
+    label(store, put(tmp_path / "l.csv", "path,label\n000000.jpg,=OWL"))
+    classify(store, index=tmp_path / "index", out=run)
+    export(run, out=tmp_path / "a.csv")
+    assert "delivered as typed: '=OWL'" in caplog.text
+    newer = put(tmp_path / "l.csv", "path,label\n000000.jpg,007\n000002.jpg,007")
+    refine(store, index=tmp_path / "index", labels=newer, out=tmp_path / "refined")
+    assert "1 of these images keep another label" in caplog.text

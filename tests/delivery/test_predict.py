@@ -1,7 +1,9 @@
 """predict and Classifier, each against the batch job."""
 
 import csv
+import io
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -62,6 +64,14 @@ def test_the_users_label_is_preferred_unless_told_not_to(batch, photos, store, t
     )
 
 
+def test_predict_looks_for_the_model_where_the_store_last_saw_it(photos, encode, store, tiny_model, tmp_path, caplog):
+    encode(photos, model=(model := shutil.copytree(tiny_model, tmp_path / "old")))
+    build_prototypes(store=store, class_names=["owl"], templates="bare", out=tmp_path / "index")
+    encode(put(tmp_path / "elk.jpg", 10), model=model.rename(tmp_path / "new"))
+    assert len(predict(put(tmp_path / "yak.jpg", 11), index=tmp_path / "index", store=store)) == 1
+    assert "only one class" in caplog.text
+
+
 @pytest.mark.parametrize("options", [{}, {"index": "x", "class_names": ["a"]}, {"classes": ["a", "b"]}])
 def test_either_an_index_or_classes(options, photos):
     with pytest.raises(EmbedstoreError, match=r"either --index|class_names"):
@@ -88,6 +98,7 @@ def test_a_classifier_takes_any_kind_of_image_and_reports_a_bad_one_alone(batch,
         )
         assert (row["prediction"], row["score"], row["accepted"]) == pytest.approx(expected, abs=1e-4)
     assert (len(classifier.predict(hen)), len(classifier.predict([])), len(classifier.tag([]))) == (1, 0, 0)
+    assert classifier.predict(io.BytesIO(hen.read_bytes())).equals(classifier.predict(hen))
 
 
 def test_a_classifier_from_names_tags_as_the_job_does_from_several_threads(batch, photos, store, tiny_model, tmp_path):
