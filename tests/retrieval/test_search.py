@@ -50,12 +50,12 @@ def recall(hits, allowed=None):
 def test_the_index_finds_what_a_scan_finds_with_any_filter(indexed, monkeypatch):
     searcher, numbers = Searcher(indexed), np.arange(ROWS)
     assert recall(searcher.search(QUERIES, exact=True)) == 1
+    assert len(searcher.search(QUERIES[0], top_k=np.int64(3), exact=True)) == 3
     monkeypatch.delattr("embedstore.retrieval.nearest.Nearest._scan")
     assert recall(searcher.search(QUERIES)) >= 0.99
     assert recall(searcher.search(QUERIES, where="label IS NULL"), numbers % 2 == 1) >= 0.99
     assert recall(searcher.search(QUERIES, where="label = 'rare'"), numbers % 700 == 0) == 1
     assert len(searcher.search(QUERIES, where="width > 5")) == len(searcher.search([])) == 0
-    assert len(searcher.search(QUERIES[0], top_k=np.int64(3), exact=True)) == 3
     assert len(searcher.search(QUERIES[0], top_k=2 * ROWS)) == ROWS
     with ThreadPoolExecutor(4) as threads:
         assert [len(hits) for hits in threads.map(searcher.search, QUERIES)] == [10] * len(QUERIES)
