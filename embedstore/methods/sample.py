@@ -59,8 +59,7 @@ def sample_all(store: Store, limit: int) -> pa.Table:
 
 
 def sample_labelled(store: Store, labels: Labels | None, limit: int) -> pa.Table:
-    """Rows with a label. Given `labels`, the store's own are not looked at."""
-
+    """Rows with a label. Given `labels`, the store's own are not used."""
     disputed: list[str] = []
 
     def labelled(part: pa.Table) -> pa.Table:

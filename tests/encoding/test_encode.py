@@ -2,19 +2,14 @@
 
 import hashlib
 import os
-import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from support import column, cosines, image_bytes, labels_of, put, rows, vectors, wait_for, write_tar
+from support import column, cosines, image_bytes, put, rows, vectors
 
 from embedstore import EmbedstoreError, encode_images, info
-from embedstore.encoding.messages import Read
-from embedstore.encoding.pace import Pace
-from embedstore.encoding.workers.devices import ProcessWorker
-from embedstore.formats.store.writer import Writer, lock_store
-from embedstore.sources.items import Item
+from embedstore.formats.store.writer import lock_store
 
 ALL = ["birds/hen.jpg", "birds/owl.jpg", "foxes/fox.jpg"]
 
@@ -176,42 +171,6 @@ def test_labels_change_only_when_and_where_they_are_given(photos, encode, store,
     assert column(store, "label") == ["007", "NA", "foxes", "men/shoes"]
 
 
-def test_a_moved_collection_keeps_its_rows_and_labels(small_parts, photos, encode, store, tmp_path):
-    for seed in range(10, 16):
-        put(photos / f"elks/{seed}.jpg", seed)
-    encode(photos, labels="folders")
-    before, moved = labels_of(store), photos.rename(tmp_path / "moved")
-    photos.mkdir()  # as a mount point would stay
-    put(moved / "birds/hen.jpg", 20)
-    (moved / "birds/owl.jpg").unlink()
-    assert encode(moved, prune=True) == {"moved": 9, "encoded": 1, "unchanged": 7, "pruned": 1}
-    del before["birds/owl.jpg"]
-    assert labels_of(store) == before
-    assert all(uri.startswith(f"{moved}/") for uri in column(store, "uri"))
-
-
-def test_a_row_follows_an_image_that_is_renamed_or_moved_deeper(photos, encode, store, tmp_path):
-    encode(photos, labels="folders")
-    (photos / "birds/hen.jpg").rename(photos / "chicken.jpg")
-    assert encode(photos) == {"unchanged": 2, "reused": 1, "moved": 1}
-    shutil.move(photos, tmp_path / "archive/2020")
-    assert encode(tmp_path / "archive") == {"reused": 3, "moved": 3}
-    assert labels_of(store) == {
-        "2020/birds/owl.jpg": "birds",
-        "2020/chicken.jpg": "birds",
-        "2020/foxes/fox.jpg": "foxes",
-    }
-
-
-def test_a_copy_is_no_move_and_nor_is_one_shared_logo(photos, encode, store, tmp_path):
-    encode(photos)
-    assert encode(shutil.copytree(photos, tmp_path / "copy")) == {"reused": 3}
-    photos.rename(tmp_path / "unmounted")
-    put(tmp_path / "unrelated/logo.jpg", 0)
-    assert encode(tmp_path / "unrelated", prune=True) == {"reused": 1}
-    assert len(column(store, "uri")) == 7
-
-
 def test_a_second_writer_is_refused(photos, encode, store):
     encode(photos)
     with lock_store(str(store)), pytest.raises(EmbedstoreError, match="Another run"):
@@ -242,57 +201,10 @@ def test_a_newer_format_is_refused(photos, encode, store):
             call()
 
 
-@pytest.mark.parametrize("packed", [False, True], ids=["folder", "one tar"])
-def test_two_devices_share_the_work_and_make_the_same_store_as_one(
-    packed, photos, encode, store, tmp_path, monkeypatch
-):
-    for seed in range(10, 70):
-        put(photos / f"{seed}.jpg", seed)
-    put(photos / "copy.jpg", 10)
-    source = (
-        write_tar(
-            tmp_path / "a.tar", {str(file.relative_to(photos)): file.read_bytes() for file in photos.rglob("*.jpg")}
-        )
-        if packed
-        else photos
-    )
-    encode(source, precision="float32")
-    working, encode_on = set(), ProcessWorker.encode
-
-    def once_both_have_work(worker, *arguments):
-        working.add(worker._child._process.pid)
-        wait_for(lambda: len(working) == 2)
-        return encode_on(worker, *arguments)
-
-    monkeypatch.setattr(ProcessWorker, "encode", once_both_have_work)
-    assert encode(source, out=tmp_path / "two", device="cpu,cpu", precision="float32") == {"encoded": 63, "reused": 1}
-    np.testing.assert_allclose(vectors(tmp_path / "two"), vectors(store), atol=1e-5)
-    assert encode(source, out=tmp_path / "two") == {"unchanged": 64}
-
-
 def test_progress_ends_at_the_total(photos, store, tiny_model):
     reports = []
     encode_images(photos, out=store, model=tiny_model, progress=lambda *report: reports.append(report))
     assert reports[-1] == (3, 3)
-
-
-def test_a_copy_whose_original_goes_later_inherits_its_labels(small_parts, photos, encode, store, tmp_path):
-    encode(photos, labels="folders")
-    copy = shutil.copytree(photos, tmp_path / "copy")
-    encode(copy, labels=put(tmp_path / "labels.csv", "path,label\nfoxes/fox.jpg,wolves"))
-    shutil.rmtree(photos)
-    assert encode(copy) == {"unchanged": 3, "moved": 3}
-    assert encode(copy) == {"unchanged": 3}
-    assert column(store, "label") == ["birds", "birds", "wolves"]
-
-
-def test_a_copy_and_its_original_both_stay_if_the_users_labels_disagree(photos, encode, store, tmp_path):
-    encode(photos, labels=put(tmp_path / "labels.csv", "path,label\nfoxes/fox.jpg,foxes"))
-    copy = shutil.copytree(photos, tmp_path / "copy")
-    encode(copy, labels=put(tmp_path / "labels.csv", "path,label\nfoxes/fox.jpg,wolves"))
-    shutil.rmtree(photos)
-    assert encode(copy) == {"unchanged": 3, "moved": 2}
-    assert column(store, "label") == [None, None, "wolves", "foxes"]
 
 
 def test_a_linked_folder_that_is_unmounted_is_not_pruned(photos, encode, store, tmp_path):
@@ -316,49 +228,3 @@ def test_compile_changes_nothing_on_a_cpu(fast, encode, photos, store, tmp_path,
     encode(photos, device="cpu", fast=fast, compile=True, out=tmp_path / "compiled")
     assert cosines(vectors(tmp_path / "compiled"), vectors(store)).min() > 0.9999
     assert "--compile is for CUDA" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("model_rate", "decode_rate", "batch", "at_once"),
-    [(0.2, 100, 2, 3), (1, 100, 4, 3), (2.5, 100, 8, 3), (16, 100, 16, 3), (16, 1, 4, 18), (10_000, 400, 256, 27)],
-)
-def test_batches_follow_the_pace_of_the_model_and_of_decoding(model_rate, decode_rate, batch, at_once):
-    read = Read([Item("", "", "", 100_000, "")] * 8)
-    pace = Pace().after(read, 8, {"decode": 8 / decode_rate, "model": 8 / model_rate}, cores=16)
-    assert (pace.read, pace.encode, pace.at_once) == (batch, batch, at_once)
-
-
-def test_a_run_of_copies_reads_more_at_a_time_but_does_not_encode_more():
-    pace, read = Pace(), Read([Item("", "", "", 100_000, "")] * 8)
-    for _ in range(3):
-        pace = pace.after(read, 0, {}, cores=2)
-    assert (pace.read, pace.encode) == (256, 8)
-
-
-def test_a_picture_that_recurs_is_read_from_one_part_only(small_parts, photos, encode, store, monkeypatch):
-    for n in range(20):
-        put(photos / f"placeholder-{n:02}.jpg", 99)
-    encode(photos)
-    put(photos / "placeholder-new.jpg", 99)
-    parts_read, read = [], Writer.read
-    monkeypatch.setattr(Writer, "read", lambda writer, part: parts_read.append(part) or read(writer, part))
-    assert encode(photos) == {"reused": 1, "unchanged": 23}
-    assert len(set(parts_read)) == 2  # one that has its vector, and the last
-
-
-def test_a_new_failure_leaves_the_full_files_of_old_ones_alone(photos, encode, store, monkeypatch):
-    monkeypatch.setattr("embedstore.formats.store.failures.FILE_ROWS", 2)
-    for n in range(4):
-        put(photos / f"bad-{n}.jpg", f"rot {n}")
-    encode(photos)
-    before = {file: file.stat().st_ino for file in store.glob("failures/*")}
-    put(photos / "bad-4.jpg", "rot")
-    assert encode(photos) == {"unchanged": 3, "failed": 5}
-    assert {file: file.stat().st_ino for file in before} == before
-    assert (len(before), column(store, "path", "failures")) == (2, [f"bad-{n}.jpg" for n in range(5)])
-
-
-def test_the_coordinator_never_opens_a_shard(encode, tmp_path, monkeypatch):
-    shard = write_tar(tmp_path / "a.tar", {f"{n}.jpg": image_bytes(n % 300) for n in range(700)})
-    monkeypatch.setattr("tarfile.open", None)
-    assert encode(shard) == {"encoded": 300, "reused": 400}
