@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
@@ -60,9 +59,8 @@ def _copied_containers(sources: Sequence[Source], catalog: Catalog) -> dict[str,
     """Those that are gone, each with a named one of the same file name that the store holds the same members of."""
 
     def members(root: str) -> set[tuple[str, str]]:
-        store, columns = catalog.store, ["source", "path", "content_hash"]
-        rows = pa.concat_tables(store.read(store.parts[part], columns) for part in catalog.parts_of[root])
-        return {(row["path"], row["content_hash"]) for row in rows.filter(pc.field("source") == root).to_pylist()}
+        rows = catalog.rows_of(root, ["source", "path", "content_hash"]).to_pylist()
+        return {(row["path"], row["content_hash"]) for row in rows}
 
     stored = {source.root for source in sources if source.is_container and source.root in catalog.parts_of}
     by_name = {root.rpartition("/")[2]: root for root in stored}

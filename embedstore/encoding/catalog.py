@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embedstore.formats.store.hash_index import ABSENT, NOTHING, HashIndex, hashes, uri_keys
@@ -72,6 +73,11 @@ class Catalog:
     def parts_with_unlisted(self, sources: Collection[str]) -> list[int]:
         named = np.isin(self.rows["source"], [self._codes[source] for source in sources if source in self._codes])
         return list(np.unique(self.rows["part"][named & ~self.listed]).tolist())
+
+    def rows_of(self, source: str, columns: Sequence[str]) -> pa.Table:
+        """Read from the parts. `columns` include `source`."""
+        rows = pa.concat_tables(self.store.read(self.store.parts[part], columns) for part in self.parts_of[source])
+        return rows.filter(pc.field("source") == source)
 
     def code(self, source: str) -> int:
         return self._codes.get(source, ABSENT)

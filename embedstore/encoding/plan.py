@@ -6,8 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embedstore.encoding.catalog import REPEATED, Catalog, stamps
@@ -110,11 +108,10 @@ class Planner:
 
     def _finished(self, source: Source) -> Listing | None:
         """A container's listing as the store has it, if that is complete and current."""
-        store, columns = self._catalog.store, ["uri", "source", "path", "size", "version"]
-        if not (parts := self._catalog.parts_of.get(source.root)):
+        if source.root not in self._catalog.parts_of:
             return None
-        rows = pa.concat_tables(store.read(store.parts[part], [*columns, "encoder"]) for part in parts)
-        rows = rows.filter(pc.field("source") == source.root)
+        columns = ["uri", "source", "path", "size", "version"]
+        rows = self._catalog.rows_of(source.root, [*columns, "encoder"])
         rows = rows.filter(~self._catalog.standard.outdated(rows))
         if not (stamp := containers.finished_version(source.root, rows["version"].to_pylist(), source.columns)):
             return None

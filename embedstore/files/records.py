@@ -8,28 +8,10 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
-from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.files.locations import storage_for
 from embedstore.files.spreadsheet import as_text
-from embedstore.files.tables import NoHeader, read_rows
 
 RECORD_SUFFIXES = (".csv", ".jsonl")
-IMAGES = ("path", "uri", "file_name", "filename", "url", "image", "id")  # a heading beside `label`
-
-
-def check_records_name(out: Location) -> str:
-    """Also refuses to replace a table of labels, which may be someone's only copy of hours of work."""
-    if not (file := absolute(out)).lower().endswith(RECORD_SUFFIXES):
-        raise EmbedstoreError(f"Cannot tell which format {out} should have. End its name in .csv or .jsonl.")
-    try:
-        has_labels = storage_for(file).exists(file) and any(row[0] for row in read_rows(file, [("label",), IMAGES]))
-    except NoHeader:
-        return file
-    except EmbedstoreError as error:
-        raise EmbedstoreError(f"{out} is not replaced, since it may hold labels: {error}") from error
-    if has_labels:
-        raise EmbedstoreError(f"{out} holds labels, which would be lost. Write to a new file.")
-    return file
 
 
 def write_records(file: str, tables: Iterable[pa.Table]) -> None:

@@ -1,4 +1,4 @@
-"""What classify, tag and predict have in common: a store's rows go in, and rows of answers come out."""
+"""What the jobs that answer have in common: a store's rows go in, and rows of answers come out."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -10,13 +10,15 @@ import pyarrow.parquet as pq
 from embedstore.delivery.rows import delivered
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, absolute, storage_for
-from embedstore.files.records import RECORD_SUFFIXES, check_records_name, write_records
+from embedstore.files.records import RECORD_SUFFIXES, write_records
+from embedstore.files.tables import NoHeader, read_rows
 from embedstore.formats.index import Index
 from embedstore.formats.predictions import HELD_OUT, file_schema
 from embedstore.formats.store.corrections import Inbox
 from embedstore.formats.store.origins import Origin
 from embedstore.formats.store.reader import Part, PartChanged, Store
 from embedstore.methods.nearest import Ranker
+from embedstore.sources.columns import USUAL
 from embedstore.vectors import from_column
 
 COLUMNS = ["uri", "source", "path", "label", "content_hash", "embedding"]
@@ -87,7 +89,24 @@ def check_out(out: Location, store: Store, index: Location) -> str:
         raise EmbedstoreError(f"{out} belongs to the store or the index. Write the answers elsewhere.")
     if file.lower().endswith(OTHER_FORMATS):
         raise EmbedstoreError(f"Cannot write {out} in that format. End its name in .parquet, .csv or .jsonl.")
-    return check_records_name(file) if file.lower().endswith(RECORD_SUFFIXES) else file
+    return check_records_out(file) if file.lower().endswith(RECORD_SUFFIXES) else file
+
+
+def check_records_out(out: Location) -> str:
+    """A .csv or .jsonl file, and not a table of labels, which may be someone's only copy of hours of work."""
+    if not (file := absolute(out)).lower().endswith(RECORD_SUFFIXES):
+        raise EmbedstoreError(f"Cannot tell which format {out} should have. End its name in .csv or .jsonl.")
+    try:
+        has_labels = storage_for(file).exists(file) and any(
+            row[0] for row in read_rows(file, [USUAL.labels, USUAL.names])
+        )
+    except NoHeader:
+        return file
+    except EmbedstoreError as error:
+        raise EmbedstoreError(f"{out} is not replaced, since it may hold labels: {error}") from error
+    if has_labels:
+        raise EmbedstoreError(f"{out} holds labels, which would be lost. Write to a new file.")
+    return file
 
 
 def write_answers(file: str, tables: Iterator[pa.Table], index: Index) -> None:

@@ -12,8 +12,9 @@ from embedstore.delivery.rows import delivered
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location, absolute, scheme_of
 from embedstore.files.parquet import open_parquet
-from embedstore.files.records import check_records_name, write_records
+from embedstore.files.records import write_records
 from embedstore.formats.predictions import Predictions
+from embedstore.jobs.answers import check_records_out
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def export(
             log.warning("Some of your labels are not classes, and are delivered as typed: %s.", a_few(unknown))
 
     if out is not None:
-        write_records(check_records_name(out), tables())
+        write_records(check_records_out(out), tables())
         return ExportSummary(images, not_sure, by_user, 0)
     if scheme_of(root := absolute(str(folders))):
         raise EmbedstoreError(f"--folders is {root}. Expected a folder on a local disk.")

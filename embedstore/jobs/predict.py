@@ -12,13 +12,13 @@ from embedstore.encoding.coordinator import Progress
 from embedstore.errors import EmbedstoreError, Locked
 from embedstore.files.cache import cache_path
 from embedstore.files.locations import Location, absolute, listed
-from embedstore.files.records import check_records_name, write_records
+from embedstore.files.records import write_records
 from embedstore.formats.footer import Space
 from embedstore.formats.index import read_index
 from embedstore.formats.store.corrections import Inbox
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import Writer, lock_store
-from embedstore.jobs.answers import COLUMNS, classified
+from embedstore.jobs.answers import COLUMNS, check_records_out, classified
 from embedstore.jobs.encode import encode_images
 from embedstore.methods.nearest import Ranker
 from embedstore.models.checkpoint import choose_checkpoint
@@ -54,7 +54,7 @@ def predict(
     default one in the cache, so no image is encoded twice. `out` is a .csv or .jsonl file to save the rows in.
     """
     prompts = Prompts.unless(index, classes, class_names, templates, template, background)
-    file, found = check_records_name(out) if out else None, find_sources(listed(sources))
+    file, found = check_records_out(out) if out else None, find_sources(listed(sources))
     if not any(source.has_files() for source in found):
         raise no_image_error(found)
     existing = Store.find(store) if store else None

@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, check_count
 from embedstore.files.locations import Location
-from embedstore.files.records import check_records_name, write_records
+from embedstore.files.records import write_records
 from embedstore.formats.index import read_index
 from embedstore.formats.store.reader import Store
+from embedstore.jobs.answers import check_records_out
 from embedstore.methods.learner import MOST_ROWS
 from embedstore.methods.nearest import Ranker
 from embedstore.methods.sample import sample
@@ -33,7 +34,7 @@ def suggest(
     check_count("count", count)
     if count > MOST_SUGGESTIONS:
         raise EmbedstoreError(f"count is {count:,}, and the limit is {MOST_SUGGESTIONS:,}. Label them in rounds.")
-    file = check_records_name(out) if out else None
+    file = check_records_out(out) if out else None
     prototypes = read_index(index, opened := Store.open(store))
     fitted = pa.array(prototypes.refined_on | prototypes.calibrated_on, pa.string())
     is_done = pc.field("label").is_valid() | pc.field("content_hash").isin(fitted)

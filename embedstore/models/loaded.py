@@ -24,9 +24,8 @@ from embedstore.vectors import Vectors, unit
 if TYPE_CHECKING:
     from embedstore.models.image_encoder import ImageEncoder
 
-ImageInput = (
-    Location | bytes | BinaryIO | Image.Image | NDArray[Any]
-)  # an array is [height, width] with any channels last
+# An array is [height, width] or [height, width, channels].
+ImageInput = Location | bytes | BinaryIO | Image.Image | NDArray[Any]
 AT_ONCE = 64
 
 

@@ -191,9 +191,8 @@ def test_the_cuda_path_on_fake_tensors(family, fast, build_model, monkeypatch):
     monkeypatch.setattr(FakeTensor, "numpy", lambda tensor: tensor, raising=False)
     engine = Engine(torch.device("cuda", 0), torch.float16, eight_bits=fast)
     encoder = ImageEncoder(checkpoint, engine, fast=fast)
-    monkeypatch.setattr(
-        encoder._thread, "submit", lambda *call: mock.Mock(result=partial(*call))
-    )  # the mode is per thread
+    # The mode is a thread's own.
+    monkeypatch.setattr(encoder._thread, "submit", lambda *call: mock.Mock(result=partial(*call)))
     monkeypatch.setattr(Weights, "open", mock.Mock(return_value=Weights.open(checkpoint.weights)))
     with FakeTensorMode(allow_non_fake_inputs=True):
         encoder._tower = checkpoint.family.image_tower(checkpoint, engine)
