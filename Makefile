@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST := .venv-lowest
 PEER := .venv-clip-retrieval
+RUNTIMES := .venv-runtimes
 # For the benchmarks: a folder of JPEGs. Without one they make up their own.
 IMAGES ?=
 # For bench-gpu, which installs nothing: a Python that has torch and our other libraries. DEVICE=cpu rehearses it.
@@ -54,9 +55,14 @@ $(PEER)/.installed:
 	$(PEER)/bin/pip install --quiet --no-deps 'setuptools<70'  # its `clip` imports pkg_resources
 	touch $@
 
-bench: install $(PEER)/.installed
+$(RUNTIMES)/.installed:
+	$(PYTHON) -m venv $(RUNTIMES)
+	$(RUNTIMES)/bin/pip install --quiet openvino nncf onnxruntime onnxscript pillow torch transformers
+	touch $@
+
+bench: install $(PEER)/.installed $(RUNTIMES)/.installed
 	$(BIN)/python -m pipelines.bench.encoding $(if $(IMAGES),--images '$(IMAGES)') \
-		--clip-retrieval $(PEER)/bin/python --chart build/speed.png
+		--clip-retrieval $(PEER)/bin/python --runtimes $(RUNTIMES)/bin/python --chart build/speed.png
 
 bench-gpu:
 	$(GPU_PYTHON) -m pytest --quiet tests/models/test_cuda.py

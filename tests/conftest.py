@@ -27,6 +27,12 @@ def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("EMBEDSTORE_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture(autouse=True)
+def any_speed(monkeypatch):
+    """No test may depend on how long a tiny model takes."""
+    monkeypatch.setattr("embedstore.models.guard.NOISE", 60)
+
+
 @pytest.fixture(scope="session")
 def build_model(tmp_path_factory):
     import tiny_models

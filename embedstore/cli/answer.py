@@ -31,6 +31,7 @@ threshold_option = click.option(
 @threshold_option
 @user_labels_option
 @click.option("--model", metavar="M", help="A Hugging Face name or a folder. Default: the store's, or SigLIP 2.")
+@click.option("--fast", is_flag=True, help="As for encode-images and build-prototypes: quicker, and less exact.")
 @device_option
 @format_option
 def predict(style: str, **options: Any) -> None:

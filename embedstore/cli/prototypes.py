@@ -17,6 +17,7 @@ from embedstore.models import PRECISIONS
 @click.option("--out", metavar="INDEX", required=True, help="The folder to write.")
 @click.option("--model", metavar="M", help="A Hugging Face name or a folder. Default: the store's, or SigLIP 2.")
 @click.option("--average", type=click.Choice(["unit", "raw"]), default="unit", help="raw: do not normalise first.")
+@click.option("--fast", is_flag=True, help="Estimate each prototype from a few of the templates.")
 @device_option
 @click.option("--precision", type=click.Choice(PRECISIONS), default="auto", help="float32 is the exact, slow path.")
 def build_prototypes(**options: Any) -> None:

@@ -47,6 +47,7 @@ class Index:
     # Of a refined index: the weights [rows, dim] and biases [rows] of the logits that every round starts from.
     unrefined: tuple[Vectors, Vectors] | None = None
     vocabulary: Vectors | None = None  # [words, dim] that tags are scored against. The first release kept none.
+    approximate: bool = False  # the prototypes are those of build-prototypes --fast
     checksum: str = ""  # of the file that it was read from
 
     @property
@@ -89,6 +90,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         if "unrefined_bias" in table.column_names
         else None,
         vocabulary=words.reshape(-1, space.dimension).astype(np.float32) if len(words) else None,
+        approximate=footer.get("ensemble") == "approximate",
         checksum=hashlib.sha256(data).hexdigest(),
     )
 
@@ -100,6 +102,7 @@ def write_index(index: Index, location: Location) -> None:
         "index",
         index.space,
         templates=json.dumps(index.templates),
+        ensemble="approximate" if index.approximate else "exact",
         temperature=str(index.temperature),
         min_probability=str(index.min_probability),
         refined_on=" ".join(sorted(index.refined_on)),

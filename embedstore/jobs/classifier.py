@@ -12,6 +12,7 @@ from embedstore.methods.nearest import Ranker
 from embedstore.methods.tagging import Tagger
 from embedstore.models.checkpoint import checkpoint_for, choose_checkpoint
 from embedstore.models.loaded import ImageInput, LoadedModel, as_images
+from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.prompts.vocabulary import embed_vocabulary
 from embedstore.vectors import Vectors
@@ -39,7 +40,7 @@ class Classifier:
     ) -> None:
         if prompts := Prompts.unless(index, classes, class_names, templates, template, background):
             self._model = LoadedModel(choose_checkpoint(model, None), device=device, precision=precision)
-            self._index = prompts.index(self._model.checkpoint.space, self._model.prompts)
+            self._index = prompts.index(self._model.checkpoint.space, Ensemble(self._model.prompts))
         else:
             self._index = read_index(str(index))
             checkpoint = checkpoint_for(self._index.space, model, holder=str(index))

@@ -16,7 +16,7 @@ from embedstore.methods.sample import OTHER, classes_of, sample_labelled
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import gather_classes
-from embedstore.prompts.ensemble import count_prompts, prompts_of
+from embedstore.prompts.ensemble import Ensemble, count_prompts
 from embedstore.prompts.templates import SETS, gather_templates
 from embedstore.sources.labels import open_labels
 from embedstore.vectors import Vectors, from_column, unit
@@ -66,10 +66,7 @@ def compare_templates(
     every = list(dict.fromkeys(text for texts in sets.values() for text in texts))
     count_prompts(chosen, every)
     encoder = PromptEncoder(checkpoint_for(opened.space, model, holder=opened.root), device=device)
-    prompts = prompts_of(chosen, every)
-    vectors = encoder.embed(prompts, lambda left: progress(len(prompts) - left, len(prompts)) if progress else None)
-    firsts = np.cumsum([0] + [len(each.names) for each in chosen[:-1]])
-    by_template = np.add.reduceat(unit(vectors).reshape(-1, len(every), vectors.shape[1]), firsts).swapaxes(0, 1)
+    by_template = Ensemble(encoder, progress=progress).by_template(chosen, every).swapaxes(0, 1)
 
     def is_right(sums: Vectors) -> NDArray[np.bool_]:
         """sums [classes, dim] -> [rows]"""

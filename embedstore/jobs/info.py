@@ -42,6 +42,8 @@ class IndexInfo:
     min_probability: float
     fitted_on: int
     """The number of labelled images that shaped it."""
+    approximate: bool = False
+    """Whether it was built with --fast."""
 
 
 def info(location: Location) -> StoreInfo | IndexInfo:
@@ -84,4 +86,5 @@ def _of_index(index: Index) -> IndexInfo:
         temperature=index.temperature,
         min_probability=index.min_probability,
         fitted_on=len(index.refined_on | index.calibrated_on),
+        approximate=index.approximate,
     )

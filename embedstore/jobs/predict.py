@@ -23,6 +23,7 @@ from embedstore.jobs.encode import encode_images
 from embedstore.methods.nearest import Ranker
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
+from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.sources.containers import stamp_of
 from embedstore.sources.items import Item
@@ -45,6 +46,7 @@ def predict(
     min_probability: float | None = None,
     user_labels: bool = True,
     model: Location | None = None,
+    fast: bool = False,
     device: str = "auto",
     progress: Progress | None = None,
 ) -> pa.Table:
@@ -52,6 +54,7 @@ def predict(
 
     The classes are those of `index`, or are named as for `build_prototypes`. The vectors are kept in `store`, by
     default one in the cache, so no image is encoded twice. `out` is a .csv or .jsonl file to save the rows in.
+    `fast` is that of both `build_prototypes` and `encode_images`.
     """
     prompts = Prompts.unless(index, classes, class_names, templates, template, background)
     file, found = check_records_out(out) if out else None, find_sources(listed(sources))
@@ -60,7 +63,7 @@ def predict(
     existing = Store.find(store) if store else None
     if prompts:
         checkpoint = choose_checkpoint(model, existing)
-        prototypes = prompts.index(checkpoint.space, PromptEncoder(checkpoint, device=device))
+        prototypes = prompts.index(checkpoint.space, Ensemble(PromptEncoder(checkpoint, device=device)), fast=fast)
     else:
         prototypes = read_index(str(index), existing)
     rank = Ranker(prototypes, 1, min_probability)
@@ -70,7 +73,7 @@ def predict(
     root = absolute(store or cache_path("stores", prototypes.space.id))
     _in_turn(lambda: _create(root, prototypes.space))
     model = model or (existing or prototypes).space.model
-    _in_turn(lambda: encode_images(sources, out=root, model=model, device=device, progress=progress))
+    _in_turn(lambda: encode_images(sources, out=root, model=model, device=device, fast=fast, progress=progress))
     answers = classified(_rows_of(found, Store.open(root)), prototypes, rank)
     tables = [delivered(each, prototypes.class_names, user_labels=user_labels) for each in answers]
     if not tables:

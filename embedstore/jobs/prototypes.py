@@ -11,6 +11,7 @@ from embedstore.formats.store.reader import Store
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
+from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.prompts.vocabulary import embed_vocabulary
 
@@ -37,6 +38,7 @@ def build_prototypes(
     background: Sequence[str] = (),
     model: Location | None = None,
     average: str = "unit",
+    fast: bool = False,
     device: str = "auto",
     precision: str = "auto",
     progress: Callable[[int, int], None] | None = None,
@@ -45,7 +47,8 @@ def build_prototypes(
 
     The classes are those of the file `classes` and of `class_names`, or else the labels of `store`, which also
     decides the model. `templates` is a set's name or a file, and `template` adds single ones. An image that is
-    nearer to a `background` than to every class is not `accepted`.
+    nearer to a `background` than to every class is not `accepted`. With `fast`, most classes are put into only a few
+    templates, and the mean of all is estimated.
     """
     check_choice("average", average, ("unit", "raw"))
     check_choice("precision", precision, PRECISIONS)
@@ -53,7 +56,8 @@ def build_prototypes(
     prompts = Prompts.gather(classes, class_names, templates, template, background, store=opened)
     encoder = PromptEncoder(checkpoint := choose_checkpoint(model, opened), device=device, precision=precision)
     log.info("Prompts such as %s", a_few(prompts.examples()))
-    index = prompts.index(checkpoint.space, encoder, raw=average == "raw", progress=progress)
-    summary = PrototypeSummary(len(prompts.classes), len(prompts.templates), prompts.count, encoder.encoded)
+    ensemble = Ensemble(encoder, average == "raw", progress)
+    index = prompts.index(checkpoint.space, ensemble, fast=fast)
+    summary = PrototypeSummary(len(prompts.classes), len(prompts.templates), ensemble.used, encoder.encoded)
     write_index(replace(index, vocabulary=embed_vocabulary(encoder)), out)  # so that `tag` needs no model
     return summary

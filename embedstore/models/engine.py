@@ -1,18 +1,38 @@
 """The arithmetic: which device, which precision, and that pair's fastest kernels."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from embedstore.errors import EmbedstoreError, check_choice, first_line
-from embedstore.models.eight_bits import BLOCK, Fp8Linear, Int8Linear
+from embedstore.models.family import Checkpoint
+from embedstore.models.fp8 import Fp8Linear
+
+INT8_FROM_IMAGES, INT8_FROM_WIDTH = 16, 512  # below either, rounding the weights and checking them does not pay
 
 Layer = Callable[[Tensor], Tensor]
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.weight.shape, *self)
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """The layer's output or, given `onto`, that tensor with the output added to it in place."""
+
 
 # transformers' name -> the function, and oneDNN's name and algorithm where it can fuse it into the product.
 ACTIVATIONS: dict[str, tuple[Layer, tuple[str, str] | None]] = {
@@ -31,6 +51,7 @@ class Engine:
     packed: bool = False  # through oneDNN's own operators, with the weights laid out for them
     eight_bits: bool = False  # in the layers that allow it: int8 on a CPU, FP8 on a GPU
     careful: bool = True  # the layers that 8 bits harm most stay in floating point
+    automatic: bool = field(default=False, compare=False)  # `dtype` was chosen for speed, and not by the user
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Engine":
@@ -42,7 +63,8 @@ class Engine:
         else:
             engine = cls(where, torch.bfloat16 if _has_bfloat16_units() else torch.float32)
         # With only AVX2, MKL's float32 is faster than oneDNN's.
-        return replace(engine, packed=engine._on_x86 and torch.backends.cpu.get_cpu_capability() == "AVX512")
+        packed = engine._on_x86 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return replace(engine, packed=packed, automatic=precision == "auto")
 
     def __str__(self) -> str:
         eight_bits = "+int8" if self.device.type == "cpu" else "+fp8"
@@ -51,7 +73,10 @@ class Engine:
 
     @property
     def has_eight_bits(self) -> bool:
-        return self._on_x86 or (self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9))
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_capability(self.device) >= (8, 9)
+        # AMX multiplies bfloat16 several times as fast as the vector units multiply int8.
+        return self._on_x86 and not (self.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported())
 
     def sparing(self, is_sensitive: bool) -> "Engine":
         return replace(self, eight_bits=False) if is_sensitive and self.careful else self
@@ -83,23 +108,45 @@ class Engine:
                 raise
             raise EmbedstoreError(f"{what} does not fit in the free memory of {self.device}.") from None
 
-    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Layer:
-        weight, bias = self.constant(weight), None if bias is None else self.constant(bias)
-        return lambda x: F.layer_norm(x, weight.shape, weight, bias, epsilon)
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
+        return Norm(self.constant(weight), None if bias is None else self.constant(bias), epsilon)
 
-    def linear(self, weight: Tensor, bias: Tensor | None, activation: str = "none") -> Layer:
+    def linear(self, weight: Tensor, bias: Tensor | None, activation: str = "none", norm: Norm | None = None) -> Linear:
+        """The norm, the product, the activation and the residual are one layer, so that an engine can fuse them."""
         check_choice("The model's activation", activation, ACTIVATIONS)
+        if self._is_int8 and not any(side % 64 for side in weight.shape):
+            from embedstore.models.kernels.linear import Int8Linear
+
+            return Int8Linear(weight, bias, activation, norm)
+        product = self._product(weight.to(self.device), None if bias is None else bias.to(self.device), activation)
+
+        def layer(x: Tensor, onto: Tensor | None = None) -> Tensor:
+            y = product((x if norm is None else norm(x)).to(self.dtype))
+            return y if onto is None else onto.add_(y)
+
+        return layer
+
+    def attend(self, qkv: Tensor, *, bias: Tensor | None, causal: bool) -> Tensor:
+        """[batch, tokens, 3, heads, width] -> [batch, tokens, heads, width]. `bias` [batch, tokens] favours keys."""
+        if self._is_int8 and not causal:
+            from embedstore.models.kernels import attention
+
+            if attention.suits(qkv):
+                return attention.attend(qkv, bias)
+        q, k, v = qkv = qkv.permute(2, 0, 3, 1, 4)
+        if bias is not None and self.device.type == "cuda":
+            return attend_without_mask(qkv, bias).transpose(1, 2)
+        mask = None if bias is None else bias.to(q.dtype)[:, None, None]
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal).transpose(1, 2)
+
+    def _product(self, weight: Tensor, bias: Tensor | None, activation: str) -> Layer:
         activate, fused = ACTIVATIONS[activation]
-        if self.eight_bits and not weight.shape[1] % BLOCK:
-            kind = Int8Linear if self.device.type == "cpu" else Fp8Linear
-            product = kind(weight.to(self.device), None if bias is None else bias.to(self.device), self.dtype)
-            # The two forms of GELU differ by less than int8's rounding, and torch's exact one is three times as fast.
-            activate = F.gelu if activation.startswith("gelu") else activate
+        if self.eight_bits and self.device.type == "cuda" and not any(side % 16 for side in weight.shape):
+            product = Fp8Linear(weight, bias, self.dtype)
             return lambda x: activate(product(x))
-        weight = weight.to(self.device, self.dtype)
-        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        weight, bias = weight.to(self.dtype), None if bias is None else bias.to(self.dtype, copy=True)
         if not self.packed:
-            return lambda x: activate(F.linear(x.to(self.dtype), weight, bias))
+            return lambda x: activate(F.linear(x, weight, bias))
 
         # The operators behind torch.compile's CPU back end, without its minute of compiling. Weights are laid out
         # for the kernel once rather than at each call, and float32 leaves MKL, which is slow on AMD's AVX-512.
@@ -107,19 +154,14 @@ class Engine:
         name, algorithm = fused or ("none", "")
 
         def layer(x: Tensor) -> Tensor:
-            y: Tensor = torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), packed, bias, name, [], algorithm)
+            y: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, name, [], algorithm)
             return y if fused else activate(y)
 
         return layer
 
-    def attend(self, qkv: Tensor, *, bias: Tensor | None, causal: bool) -> Tensor:
-        """[3, batch, heads, tokens, width] -> [batch, heads, tokens, width]. `bias` [batch, tokens] favours keys."""
-        q, k, v = qkv
-        if bias is None:
-            return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
-        if self.device.type == "cuda":
-            return attend_without_mask(qkv, bias)
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias.to(q.dtype)[:, None, None])
+    @property
+    def _is_int8(self) -> bool:
+        return self.eight_bits and self.device.type == "cpu"
 
     @property
     def _on_x86(self) -> bool:
@@ -127,6 +169,15 @@ class Engine:
         if self.device.type != "cpu" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             return False
         return self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and _has_bfloat16_units())
+
+
+def engine_for(checkpoint: Checkpoint, device: str, precision: str, *, fast: bool, images: float = math.inf) -> Engine:
+    """The fastest engine that these options allow, for a job of about so many images."""
+    engine = Engine.choose(device, precision)
+    pays = images >= INT8_FROM_IMAGES and checkpoint.dimension >= INT8_FROM_WIDTH
+    by_default = precision == "auto" and engine.device.type == "cpu" and pays
+    eight_bits = checkpoint.family.OWN_LAYERS and (fast or by_default) and engine.has_eight_bits
+    return replace(engine, eight_bits=eight_bits, careful=not (fast and engine.device.type == "cpu"))
 
 
 def attend_without_mask(qkv: Tensor, bias: Tensor) -> Tensor:

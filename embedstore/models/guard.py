@@ -1,8 +1,10 @@
-"""Every way of going faster must first give the plain answer, on this machine, with this model and these inputs."""
+"""Every way of going faster must first give the plain answer, and give it sooner: on this machine, with this model."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +27,9 @@ FLOORS = {
     "compilation": 0.995,
     "GPU decoding": 0.999,
 }
+FAST_FLOOR = 0.97  # rounding decides which tokens --fast merges, so two sound runs of it differ this much
+NOISE = 0.002  # seconds
+TRIES = 5
 
 
 def disagreement(attempt: Callable[[], Tensor], expected: Tensor, floor: float) -> str | None:
@@ -40,35 +45,64 @@ def disagreement(attempt: Callable[[], Tensor], expected: Tensor, floor: float) 
     return None if cosine >= floor else f"its vectors have a cosine of {cosine:.4f} to the plain ones"
 
 
+def seconds_of(attempt: Callable[[], Tensor], *, to_beat: float = 0) -> float:
+    """The best of a few tries, because a first one plans its kernels, and any may lose its core for a while."""
+    best = float("inf")
+    for _ in range(TRIES):
+        started = time.perf_counter()
+        attempt().cpu()  # which waits for the device
+        if (best := min(best, time.perf_counter() - started)) < to_beat:
+            break
+    return best
+
+
+def slowness(attempt: Callable[[], Tensor], usual: float) -> str | None:
+    """Why the attempt is no gain over one of `usual` seconds, or None if it is."""
+    seconds = seconds_of(attempt, to_beat=usual + NOISE)
+    return f"it is slower ({seconds * 1000:.0f} ms against {usual * 1000:.0f})" if seconds > usual + NOISE else None
+
+
 def turn_off(step: str, reason: str) -> None:
     log.warning("Going on without %s, because %s.", step, reason)
 
 
 @torch.inference_mode()
 def proven(
-    wanted: Engine, build: Callable[[Engine], Tower], run: Callable[[Tower, Engine], Tensor]
+    wanted: Engine, build: Callable[[Engine], Tower], run: Callable[[Tower, Engine, int], Tensor], *, fast: bool = False
 ) -> tuple[Engine, Tower]:
-    """The engine `wanted` and its tower, less each step that fails or disagrees with float32 on the CPU."""
-    engine, steps, towers = Engine(wanted.device, careful=wanted.careful), _steps(wanted), dict[Engine, Tower]()
+    """The engine `wanted` and its tower, less each step that fails, is slower, or disagrees with float32 on the CPU.
+
+    `run(tower, engine, n)` gives the vectors of a few inputs, repeated n times.
+    """
+    engine, steps = Engine(wanted.device, careful=wanted.careful), _steps(wanted)
     if not steps:
         return engine, build(engine)
-    expected = run(build(plain := Engine(torch.device("cpu"))), plain)
+    towers = dict[Engine, Tower]()
 
-    def fault(candidate: Engine, step: str) -> str | None:
-        def attempt() -> Tensor:
+    def attempt(candidate: Engine, times: int = 1 if wanted.device.type == "cpu" else 32) -> Tensor:
+        if candidate not in towers:
             towers.clear()  # one at a time in memory
             towers[candidate] = build(candidate)
-            return run(towers[candidate], candidate)
+        return run(towers[candidate], candidate, times)
 
-        return disagreement(attempt, expected, FLOORS[step if candidate.careful or step != "int8" else "FP8"])
+    plain = Engine(torch.device("cpu"))
+    towers[plain] = build(plain)
+    started, expected = time.perf_counter(), attempt(plain, 1)
+    usual = time.perf_counter() - started
 
-    if not fault(wanted, list(steps)[-1]):
+    def wrong(candidate: Engine, step: str) -> str | None:
+        return disagreement(partial(attempt, candidate, 1), expected, FAST_FLOOR if fast else FLOORS[step])
+
+    # A CPU takes seconds over each step, so it tries them all at once first.
+    if wanted.device.type == "cpu" and not (wrong(wanted, [*steps][-1]) or slowness(partial(attempt, wanted), usual)):
         return wanted, towers[wanted]
-    for step, change in steps.items():  # one by one now, to find which is at fault
-        if reason := fault(replace(engine, **change), step):
+    for step, change in steps.items():
+        candidate, is_asked_for = replace(engine, **change), step == "half precision" and not wanted.automatic
+        usual = float("inf") if is_asked_for else seconds_of(partial(attempt, engine))
+        if reason := wrong(candidate, step) or slowness(partial(attempt, candidate), usual):
             turn_off(step, reason)
         else:
-            engine = replace(engine, **change)
+            engine = candidate
     return engine, towers.get(engine) or build(engine)
 
 

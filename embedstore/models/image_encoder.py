@@ -1,15 +1,16 @@
 """Pixels to unit vectors on one device, for any number of calling threads."""
 
 import logging
-import math
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from embedstore.cores import usable_cores
 from embedstore.errors import EmbedstoreError, first_line
@@ -22,7 +23,6 @@ from embedstore.vectors import Vectors
 log = logging.getLogger(__name__)
 
 CHECKED_IMAGES = 4
-INT8_FROM_IMAGES, INT8_FROM_WIDTH = 32, 512  # below either, rounding the weights and checking them does not pay
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,6 @@ class Embedded:
     vectors: Vectors  # [images, dim]
     engines: list[str]  # what really made each one
     seconds: float  # for which the device worked on them
-
-
-def engine_for(checkpoint: Checkpoint, device: str, precision: str, *, fast: bool, images: float = math.inf) -> Engine:
-    """The fastest engine that these options allow, for a job of about so many images."""
-    engine = Engine.choose(device, precision)
-    pays = images >= INT8_FROM_IMAGES and checkpoint.dimension >= INT8_FROM_WIDTH
-    by_default = precision == "auto" and engine.device.type == "cpu" and pays and not torch.cpu._is_amx_tile_supported()
-    eight_bits = checkpoint.family.OWN_LAYERS and (fast or by_default) and engine.has_eight_bits
-    return replace(engine, eight_bits=eight_bits, careful=not (fast and engine.device.type == "cpu"))
 
 
 class ImageEncoder:
@@ -49,7 +40,7 @@ class ImageEncoder:
     """
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine, *, fast: bool = False, cores: int | None = None) -> None:
-        self.engine = engine
+        self.engine = self._wanted = self._compiled_engine = engine
         self.threads = self.most_threads = min(torch.get_num_threads(), cores or usable_cores())  # on a CPU
         self._checkpoint = checkpoint
         self.fast = fast
@@ -71,7 +62,9 @@ class ImageEncoder:
             vectors, was_compiled, seconds = (
                 self._on_cuda(pixels) if self._uploads else self._thread.submit(self._run, pixels).result()
             )
-        engines = np.full(len(vectors), f"{self.engine}{'+compiled' * was_compiled}", object)
+        engines = np.full(
+            len(vectors), f"{self._compiled_engine}+compiled" if was_compiled else str(self.engine), object
+        )
 
         if overflowed := np.flatnonzero(~np.isfinite(vectors).all(1)).tolist():
             if self.engine.dtype == torch.float32 and not self.engine.eight_bits:
@@ -81,14 +74,18 @@ class ImageEncoder:
         return Embedded(vectors, engines.tolist(), seconds)
 
     def compile(self, pixels: Pixels | Tensor, **options: object) -> None:
-        """Compile the tower, at most once, and use it from now on if it gives the same vectors for these pixels."""
+        """Compile the tower, at most once, and use it from now on if it gives these pixels the same vectors sooner."""
         if self._may_compile:
             self._thread.submit(self._compile, torch.as_tensor(pixels), options).result()
 
     def _build(self, sample: Tensor) -> None:
+        def run(tower: ImageTower, engine: Engine, times: int) -> Tensor:
+            with _without_planning():
+                return tower(sample.to(engine.device).repeat(times, 1, 1, 1))
+
         if self._tower is None:
             build = partial(self._checkpoint.family.image_tower, self._checkpoint)
-            self.engine, self._tower = guard.proven(self.engine, build, lambda tower, on: tower(sample.to(on.device)))
+            self.engine, self._tower = guard.proven(self.engine, build, run, fast=self.fast and self.engine.eight_bits)
 
     @torch.inference_mode()
     def _compile(self, pixels: Tensor, options: dict[str, object]) -> None:
@@ -97,19 +94,29 @@ class ImageEncoder:
             return
         self._may_compile = False
         log.info("Compiling the model, which takes a minute or two.")
-        # Rounding decides which tokens --fast merges, so two sound runs of it differ as much as FP8 does.
-        floor, reason = guard.FLOORS["FP8" if self.fast else "compilation"], None
-        try:
-            tower = compiled.Compiled(eager, **options)
-            for size in (compiled.SMALL, compiled.LARGE):
-                batch = pixels[torch.arange(size) % len(pixels)].to(self.engine.device)
-                reason = reason or guard.disagreement(partial(tower, batch, self.fast), eager(batch, self.fast), floor)
-        except RuntimeError as error:
-            reason = f"it failed ({first_line(error)})"
-        if reason:
-            guard.turn_off("compilation", reason)
-        else:
-            self._compiled = tower
+        batch = pixels[torch.arange(compiled.LARGE) % len(pixels)].to(self.engine.device)
+        with _without_planning():
+            expected, best = eager(batch, self.fast), guard.seconds_of(partial(eager, batch, self.fast))
+        floor = guard.FAST_FLOOR if self.fast else guard.FLOORS["compilation"]
+        # Compiling fuses FP8's scaling into the layers around it, so FP8 gets a second chance.
+        for engine in dict.fromkeys([self.engine, replace(self.engine, eight_bits=self._wanted.eight_bits)]):
+            try:
+                uncompiled = (
+                    eager if engine == self.engine else self._checkpoint.family.image_tower(self._checkpoint, engine)
+                )
+                tower = compiled.Compiled(uncompiled, **options)
+                small, large = (partial(tower, batch[:size], self.fast) for size in (compiled.SMALL, compiled.LARGE))
+                reason = (
+                    guard.disagreement(small, expected[: compiled.SMALL], floor)
+                    or guard.disagreement(large, expected, floor)
+                    or guard.slowness(large, best)
+                )
+            except RuntimeError as error:
+                reason = f"it failed ({first_line(error)})"
+            if reason:
+                guard.turn_off("compilation" if engine == self.engine else "compiled FP8", reason)
+            else:
+                self._compiled, self._compiled_engine, best = tower, engine, guard.seconds_of(large)
 
     def _float32_encoder(self) -> "ImageEncoder":
         self._in_float32 = self._in_float32 or ImageEncoder(
@@ -153,10 +160,19 @@ class ImageEncoder:
             tower = (pays and self._compiled) or self._tower
             assert tower
             try:
-                output = torch.cat([tower(chunk, self.fast) for chunk in pixels.split(self._largest_batch)]).float()
+                with nullcontext() if tower is self._compiled else _without_planning():
+                    output = torch.cat([tower(chunk, self.fast) for chunk in pixels.split(self._largest_batch)]).float()
                 return output.div(output.norm(dim=-1, keepdim=True)), tower is self._compiled
             except RuntimeError as error:
                 if not is_out_of_memory(error) or min(self._largest_batch, len(pixels)) == 1:
                     raise
                 self._largest_batch = min(self._largest_batch, len(pixels)) // 2
                 log.info("Out of memory on %s: batches are now of %d.", self.engine.device, self._largest_batch)
+
+
+def _without_planning() -> AbstractContextManager[object]:
+    """cuDNN's attention takes about 0.4 s to plan each new shape. Only compiled batches, of two shapes, may use it."""
+    kernels: AbstractContextManager[object] = sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+    return kernels

@@ -79,7 +79,8 @@ class LoadedModel:
     def _image_encoder(self) -> "ImageEncoder":
         with self._loading:
             if self._encoder is None:
-                from embedstore.models.image_encoder import ImageEncoder, engine_for
+                from embedstore.models.engine import engine_for
+                from embedstore.models.image_encoder import ImageEncoder
 
                 engine = engine_for(
                     self.checkpoint, self._device, self._precision, fast=False, images=self._expected_images

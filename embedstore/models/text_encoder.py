@@ -2,8 +2,11 @@
 
 import json
 import logging
+import platform
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -27,10 +30,11 @@ class PromptEncoder:
         self._checkpoint = checkpoint
         self._device = device
         self._precision = precision
-        # A cached value is one byte, which says whether the prompt was cut short, and then the float32 vector.
-        self._cache = Cache(f"prompts-v2-{checkpoint.space.id[:32]}-{precision}")
+        # Finding out which arithmetic these options mean here takes torch and the guard, so the answer is kept.
+        self._setting = f"{checkpoint.space.id} {device} {precision} {platform.node()}"
+        self._arithmetic = Cache("arithmetic").get([self._setting]).get(self._setting, b"").decode()
         self._one_at_a_time = threading.Lock()  # a tokenizer cannot be shared between threads
-        self.encoded = 0
+        self.encoded, self.seconds = 0, 0.0  # of the prompts that were not in the cache
 
     @cached_property
     def temperature(self) -> float:
@@ -41,7 +45,11 @@ class PromptEncoder:
 
     def embed(self, prompts: Sequence[str], progress: Callable[[int], None] | None = None) -> Vectors:
         """[prompts, dim], at the length that the model gave them. `progress` is told how many are left."""
-        known = self._cache.get(set(prompts))
+        known, assumed = self._cached(prompts), self._arithmetic
+        if len(known) < len(set(prompts)):
+            with self._one_at_a_time:
+                _ = self._tower
+            known = known if self._arithmetic == assumed else self._cached(prompts)
         missing = sorted(set(prompts) - known.keys(), key=lambda prompt: (len(prompt), prompt))  # less padding
         for start in range(0, len(missing), ROUND):
             with self._one_at_a_time:
@@ -55,25 +63,38 @@ class PromptEncoder:
             log.warning("Longer than the model can read, and cut short: %s", a_few(cut, 1))
         return np.stack([np.frombuffer(known[prompt], np.float32, offset=1) for prompt in prompts])
 
+    @property
+    def _cache(self) -> Cache:
+        """One for each arithmetic. A value is a byte that says whether the prompt was cut short, then the vector."""
+        return Cache(f"prompts-v2-{self._checkpoint.space.id[:32]}-{self._arithmetic}")
+
+    def _cached(self, prompts: Sequence[str]) -> dict[str, bytes]:
+        return self._cache.get(set(prompts)) if self._arithmetic else {}
+
     @cached_property
     def _tower(self) -> TextTower:
-        from embedstore.models.engine import Engine
+        from embedstore.models.engine import Engine, engine_for
         from embedstore.models.guard import proven
 
-        engine = Engine.choose(self._device, self._precision)
+        # No layer of a text tower minds int8 much.
+        engine = replace(engine_for(self._checkpoint, self._device, self._precision, fast=False), careful=False)
         if self._precision == "auto" and engine.device.type != "cpu":
             engine = Engine.choose(self._device, "float32")  # which cannot overflow, and on a GPU takes only seconds
         with engine.fitting("The model"):
             build = partial(self._checkpoint.family.text_tower, self._checkpoint)
-            return proven(engine, build, lambda tower, _: tower(PROBES))[1]
+            engine, tower = proven(engine, build, lambda tower, _, times: tower(PROBES * times))
+        self._arithmetic = "int8" if engine.eight_bits else str(engine.dtype).removeprefix("torch.")
+        Cache("arithmetic").put({self._setting: self._arithmetic.encode()})
+        return tower
 
     def _encode(self, prompts: list[str]) -> Iterator[tuple[str, bytes]]:
         import torch
 
-        tower = self._tower
+        tower, started = self._tower, time.perf_counter()
         with torch.inference_mode():
             batches = [tower(prompts[start : start + BATCH]) for start in range(0, len(prompts), BATCH)]
         vectors = torch.cat(batches).float().cpu().numpy()
+        self.seconds += time.perf_counter() - started
         if not np.isfinite(vectors).all():
             raise EmbedstoreError(f"{self._checkpoint.space} gives prompt vectors that are not finite.")
         for prompt, cut, vector in zip(prompts, tower.too_long(prompts), vectors, strict=True):

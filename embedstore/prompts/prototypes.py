@@ -1,7 +1,6 @@
 """Classes, backgrounds and templates: checked first, and then made into an index."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +10,9 @@ from embedstore.files.locations import Location, listed
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Index
 from embedstore.formats.store.reader import Store
-from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import Class, backgrounds, gather_classes
-from embedstore.prompts.ensemble import count_prompts, ensemble, prompts_of
+from embedstore.prompts.ensemble import Ensemble, can_approximate, count_prompts, prompts_of
 from embedstore.prompts.templates import gather_templates
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,7 +20,6 @@ class Prompts:
     classes: list[Class]
     backgrounds: list[Class]
     templates: list[str]
-    count: int
 
     @classmethod
     def gather(
@@ -39,9 +34,8 @@ class Prompts:
     ) -> "Prompts":
         chosen = gather_classes(classes, listed(class_names), store)
         others, texts = backgrounds(listed(background), chosen), gather_templates(templates, listed(template))
-        if (count := count_prompts(chosen + others, texts)) > 50_000:
-            log.warning("%s prompts may take hours on a CPU. --templates openai-7 needs fewer.", f"{count:,}")
-        return cls(chosen, others, texts, count)
+        count_prompts(chosen + others, texts)
+        return cls(chosen, others, texts)
 
     @classmethod
     def unless(
@@ -64,22 +58,17 @@ class Prompts:
         texts = self.templates
         return [prompts_of([each], [texts[n % len(texts)]])[0] for n, each in enumerate(self.classes[:3])]
 
-    def index(
-        self,
-        space: Space,
-        encoder: PromptEncoder,
-        *,
-        raw: bool = False,
-        progress: Callable[[int, int], None] | None = None,
-    ) -> Index:
+    def index(self, space: Space, ensemble: Ensemble, *, fast: bool = False) -> Index:
         rows = self.classes + self.backgrounds
+        approximate = fast and can_approximate(rows, self.templates)
         return Index(
             space,
             ids=[each.id for each in rows],
             names=["|".join(each.names) for each in rows],
-            prototypes=ensemble(rows, self.templates, encoder, raw=raw, progress=progress),
+            prototypes=(ensemble.approximate if approximate else ensemble.exact)(rows, self.templates),
             bias=np.zeros(len(rows), np.float32),
             background=np.arange(len(rows)) >= len(self.classes),
             templates=self.templates,
-            temperature=encoder.temperature,
+            temperature=ensemble.encoder.temperature,
+            approximate=approximate,
         )

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
+from pipelines.bench import runtimes
+
 
 class Log:
     def __init__(self):
@@ -58,7 +60,8 @@ def model_alone(model, paths, device, log):
     from embedstore.cli.tuning import tune_process
     from embedstore.images.decode import decode
     from embedstore.models.checkpoint import open_checkpoint
-    from embedstore.models.image_encoder import ImageEncoder, engine_for
+    from embedstore.models.engine import engine_for
+    from embedstore.models.image_encoder import ImageEncoder
 
     tune_process()
     checkpoint, batch = open_checkpoint(model), 8 if device == "cpu" else 256
@@ -112,16 +115,21 @@ def _pixels(processor, paths):
 
 
 def tuned(model, paths, device, log):
-    """What a careful engineer would write: DataLoader workers, pinned memory, autocast (float16 on a GPU)."""
+    """What a careful engineer would write: DataLoader workers, pinned memory, and half precision where it is fast."""
     import torch
     from transformers import AutoImageProcessor, AutoModel
 
-    network, vectors = AutoModel.from_pretrained(model).vision_model.to(device), []
+    from embedstore.cli.tuning import tune_process
+
+    tune_process()
+    on_cpu = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    dtype = on_cpu if device == "cpu" else torch.float16
+    network, vectors = AutoModel.from_pretrained(model).vision_model.to(device, dtype), []
     collate = partial(_pixels, AutoImageProcessor.from_pretrained(model))
     options = {"num_workers": os.cpu_count(), "collate_fn": collate, "pin_memory": device != "cpu"}
-    for pixels in torch.utils.data.DataLoader(paths, 32 if device == "cpu" else 128, **options):
-        with log.stage("model"), torch.inference_mode(), torch.autocast(torch.device(device).type):
-            vectors.append(network(pixels.to(device, non_blocking=True)).pooler_output.float().cpu())
+    for pixels in torch.utils.data.DataLoader(paths, 8 if device == "cpu" else 128, **options):
+        with log.stage("model"), torch.inference_mode():
+            vectors.append(network(pixels.to(device, dtype, non_blocking=True)).pooler_output.float().cpu())
         log.tick(len(pixels))
     return torch.cat(vectors).numpy()
 
@@ -160,7 +168,15 @@ def clip_retrieval(model, paths, device, log):
         return np.load(f"{out}/img_emb/img_emb_0.npy")[order].astype(np.float32)
 
 
+# These are given the folder of `runtimes.convert` as their model.
+RUNTIMES = {
+    "OpenVINO": partial(runtimes.openvino, file="float.xml"),
+    "OpenVINO, int8 by NNCF": partial(runtimes.openvino, file="int8.xml"),
+    "ONNX Runtime": partial(runtimes.onnx_runtime, file="float.onnx"),
+    "ONNX Runtime, int8": partial(runtimes.onnx_runtime, file="int8.onnx"),
+}
 CONTENDERS = {
+    **RUNTIMES,
     "plain loop": plain,
     "zero-shot pipeline": zero_shot_pipeline,
     "clip-retrieval": clip_retrieval,

@@ -13,7 +13,7 @@ import numpy as np
 
 from embedstore.models.checkpoint import DEFAULT_MODEL, open_checkpoint
 from pipelines.bench import inputs
-from pipelines.bench.contenders import CONTENDERS
+from pipelines.bench.contenders import CONTENDERS, RUNTIMES
 from pipelines.bench.processes import measure
 from pipelines.report import machine, print_table, spread
 
@@ -40,8 +40,11 @@ def link_images(paths: list[Path], folder: Path) -> Path:
 
 
 def run(name: str, images: Path, options: argparse.Namespace) -> Run:
-    theirs, out = name == "clip-retrieval", options.work / "run.npz"
-    model, python = (options.work / "trunk.pt", options.clip_retrieval) if theirs else (options.model, sys.executable)
+    model, python, out = options.model, sys.executable, options.work / "run.npz"
+    if name == "clip-retrieval":
+        model, python = options.work / "trunk.pt", options.clip_retrieval
+    elif name in RUNTIMES:
+        model, python = options.work / "converted", options.runtimes
     process = measure("-m", "pipelines.bench.contenders", name, model, images, options.device, out, python=python)
     result = np.load(out)
     times, done = result["ticks"].T
@@ -111,17 +114,28 @@ def main(options: argparse.Namespace) -> None:
     options.model, names = open_checkpoint(str(options.model)).folder, options.only or USUAL
     if options.clip_retrieval:
         inputs.as_open_clip(options.model, options.work / "trunk.pt")
-        names = list(dict.fromkeys([*names[:2], "clip-retrieval", *names[2:]]))
+        names = [*names, "clip-retrieval"]
     if options.images:
         paths = inputs.jpegs_in(options.images, options.count)
     else:
         paths = inputs.distinct_images(options.work / "made-up", options.count)
     one, some, every = (link_images(paths[:n], options.work / f"images-{n}") for n in (1, SLOW_COUNT, len(paths)))
+    if options.runtimes:
+        names = [*names, *RUNTIMES]
+        if not (options.work / "converted/int8.onnx").exists():
+            others = (
+                [path for path in inputs.jpegs_in(options.images, 4 * 96) if path not in paths]
+                if options.images
+                else paths
+            )
+            calibration = link_images(others[:: max(1, len(others) // 96)][:96], options.work / "calibration")
+            converting = "pipelines.bench.runtimes", options.model, calibration, options.work / "converted"
+            measure("-m", *converting, python=options.runtimes)
 
     starts, runs = defaultdict(list), defaultdict(list)
     for name in ["plain loop", "embedstore"] * (options.rounds + 1):  # the first pair warms the caches
         starts[name].append(run(name, one, options).seconds)
-    for name in names * options.rounds:
+    for name in list(dict.fromkeys(names)) * options.rounds:
         runs[name].append(run(name, some if name in SLOW else every, options))
         print(f"{name}: {runs[name][-1].steady:,.1f} images/s", file=sys.stderr, flush=True)
     show(runs, options.baseline)
@@ -133,13 +147,14 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=Path, help="a folder of JPEGs; without it, 500-pixel JPEGs are made up")
-    parser.add_argument("--count", type=int, default=96)
+    parser.add_argument("--count", type=int, default=96, help="a multiple of 4")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="or `random`, for its architecture without a download")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", action="append", choices=CONTENDERS)
     parser.add_argument("--baseline", default="plain loop", choices=CONTENDERS)
     parser.add_argument("--clip-retrieval", metavar="PYTHON", help="the interpreter of a venv that has it")
+    parser.add_argument("--runtimes", metavar="PYTHON", help="that of a venv with OpenVINO, NNCF and ONNX Runtime")
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--work", type=Path, default=Path("build/bench"))
     main(parser.parse_args())

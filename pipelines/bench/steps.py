@@ -2,14 +2,11 @@
 
 import argparse
 import io
-import os
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
@@ -17,13 +14,15 @@ import transformers as tf
 from PIL import Image
 
 from embedstore.cli.tuning import tune_process
+from embedstore.files.tables import in_chunks
 from embedstore.images.decode import decode
 from embedstore.models.checkpoint import DEFAULT_MODEL, open_checkpoint
 from embedstore.models.engine import Engine
 from embedstore.models.image_encoder import ImageEncoder
-from embedstore.models.networks.text import canonical
+from embedstore.models.networks.text import Text, canonical
 from embedstore.models.networks.vision import SiglipVision
 from embedstore.models.text_encoder import PromptEncoder
+from embedstore.prompts.imagenet import imagenet_names
 from embedstore.prompts.templates import fill, gather_templates
 from embedstore.vectors import unit
 from pipelines.report import machine, print_table, spread
@@ -59,7 +58,7 @@ def model_steps(checkpoint, paths, rounds):
     steps = {
         "transformers, float32": looped(lambda batch: theirs(batch.permute(0, 3, 1, 2) / 127.5 - 1).pooler_output),
         f"our forward pass, {usual}": looped(SiglipVision(checkpoint, usual)),
-        "+ rotated int8 in most layers (the default)": looped(SiglipVision(checkpoint, int8)),
+        "+ the int8 kernels (the default)": looped(SiglipVision(checkpoint, int8)),
         "+ int8 in every layer": looped(rough),
         "+ token merging (--fast)": looped(lambda batch: rough(batch, fast=True)),
     }
@@ -87,27 +86,22 @@ def decode_steps(checkpoint, paths, rounds):
     race(title, steps, len(jpegs), rounds, lambda pictures: encoder.embed(np.stack(pictures)).vectors)
 
 
-def prompt_steps(checkpoint, *_):
-    names = ["tench", "English springer", "cassette player", "chain saw", "church"]
-    names += ["French horn", "garbage truck", "gas pump", "golf ball", "parachute"]
-    prompts = [fill(template, name) for name in names for template in gather_templates("openai-80")]
-    tokenizer, model = (
-        tf.AutoTokenizer.from_pretrained(checkpoint.folder),
-        tf.AutoModel.from_pretrained(checkpoint.folder),
-    )
-    tower = PromptEncoder(checkpoint, device="cpu")._tower
+def prompt_steps(checkpoint, _, rounds):
+    prompts = [fill(template, name) for name in imagenet_names()[::250] for template in gather_templates("openai-80")]
+    usual, theirs = Engine.choose("cpu"), tf.AutoModel.from_pretrained(checkpoint.folder).text_model
+    tokenizer, batches = tf.AutoTokenizer.from_pretrained(checkpoint.folder), list(in_chunks(iter(prompts), 32))
 
-    def plain():
-        ids = tokenizer([canonical(each) for each in prompts], padding="max_length", max_length=64, return_tensors="pt")
-        return torch.cat([model.text_model(batch).pooler_output for batch in ids["input_ids"].split(32)])
+    def plain(batch):
+        ids = tokenizer(list(map(canonical, batch)), padding="max_length", max_length=64, return_tensors="pt")
+        return theirs(ids["input_ids"]).pooler_output
 
-    def ours():
-        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, EMBEDSTORE_CACHE=cache):
-            encoder = PromptEncoder(checkpoint, device="cpu")
-            encoder._tower = tower
-            return encoder.embed(prompts)
-
-    race("800 prompts", {"plain loop": plain, "embedstore": ours}, len(prompts), rounds=1)
+    towers = {
+        "transformers, float32": plain,
+        f"our forward pass, {usual}": Text(checkpoint, usual),
+        "+ the int8 kernels (the default)": PromptEncoder(checkpoint, device="cpu")._tower,
+    }
+    steps = {name: lambda tower=tower: torch.cat(list(map(tower, batches))) for name, tower in towers.items()}
+    race("Prompts", steps, len(prompts), rounds)
 
 
 STEPS = {"model": model_steps, "decode": decode_steps, "prompts": prompt_steps}

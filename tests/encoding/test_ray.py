@@ -144,10 +144,18 @@ def test_a_head_without_cpus_asks_the_autoscaler_and_gives_up_in_the_end(cluster
     from embedstore.encoding.workers import cluster as ours
 
     cluster.nodes.add_node(num_cpus=0, object_store_memory=100_000_000, include_dashboard=False)
-    requests, request = [], ours.request_resources
-    monkeypatch.setattr(ours, "request_resources", lambda bundles: requests.append(bundles) or request(bundles=bundles))
-    monkeypatch.setattr(ours, "PATIENCE", 1)
+    monkeypatch.setattr(ours, "PATIENCE", 5)
+    seen, ask = set(), ours.Placeholders.ask_for
+
+    def watched(*arguments):
+        ask(*arguments)
+        state = ours.ray.autoscaler.v2.sdk.get_cluster_resource_state(ours.ray._private.worker.global_worker.gcs_client)
+        seen.update(kind for each in state.pending_resource_requests for kind in each.request.resources_bundle)
+        assert not any(each.resource_requests for each in state.cluster_resource_constraints)  # all or nothing
+
+    pytest.importorskip("ray.autoscaler.v2.sdk")
+    monkeypatch.setattr(ours.Placeholders, "ask_for", watched)
     with pytest.raises(EmbedstoreError, match="no room for a worker"):
         encode(photos, ray=cluster.nodes.address)
-    assert requests == [[{"GPU": 1}, {"CPU": 1}], []]
+    assert seen == {"GPU", "CPU"}
     assert "No Ray node has a GPU or a CPU yet" in caplog.text

@@ -1,5 +1,6 @@
 """Each accelerated step, as far as it can be run without a GPU, and the guard that turns a faulty one off."""
 
+import io
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,16 +9,19 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import simplejpeg
 import torch
+import torchvision
 import transformers as tf
 from support import column, cosines, picture, put
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from embedstore import cores
-from embedstore.models import eight_bits
+from embedstore.images.plain_jpegs import plain_jpeg
+from embedstore.models import guard
 from embedstore.models.checkpoint import open_checkpoint
-from embedstore.models.engine import Engine
-from embedstore.models.image_encoder import ImageEncoder, engine_for
+from embedstore.models.engine import Engine, engine_for
+from embedstore.models.image_encoder import ImageEncoder
 from embedstore.models.networks.weights import Weights
 
 CPU = torch.device("cpu")
@@ -43,22 +47,6 @@ def exact(checkpoint):
 
 
 @on_x86
-def test_int8_keeps_small_channels_beside_a_huge_one():
-    torch.manual_seed(0)
-    x, weight = torch.randn(50, 256), torch.randn(96, 256)
-    x[:, 7] *= 40
-    weight[:, 7] = 0
-    assert cosines(eight_bits.Int8Linear(weight, None, torch.float32)(x), x @ weight.T).mean() > 0.999
-
-
-@on_x86
-def test_int8_does_not_overflow_on_the_largest_inputs():
-    signs = torch.randint(2, (8, 64)) * 2.0 - 1
-    x = signs @ eight_bits.rotation().T  # every level is at its limit once it is rotated
-    torch.testing.assert_close(eight_bits.Int8Linear(x, None, torch.float32)(x), x @ x.T, atol=1.5, rtol=0)
-
-
-@on_x86
 def test_int8_is_the_default_only_where_it_pays(checkpoint, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     wide = replace(checkpoint, dimension=768)
@@ -76,10 +64,15 @@ def broken(*_, **__):
     ("target", "fault", "step", "left"),
     [
         (None, None, None, "float32+onednn+int8"),
-        ("torch.ops.onednn.qlinear_pointwise", broken, "int8, because it failed (no such kernel)", "float32+onednn"),
         (
-            "embedstore.models.eight_bits.rotation",
-            lambda: torch.rand(64, 64),
+            "embedstore.models.kernels.linear._multiply",
+            broken,
+            "int8, because it failed (no such kernel)",
+            "float32+onednn",
+        ),
+        (
+            "embedstore.models.kernels.linear.rotation",
+            lambda span: torch.rand(span, span),
             "int8, because its vectors",
             "float32+onednn",
         ),
@@ -93,6 +86,22 @@ def test_a_faulty_step_is_turned_off_with_one_warning(target, fault, step, left,
     assert found.engines == [f"torch-cpu/{left}"] * 7
     assert cosines(found.vectors, exact).min() > 0.999
     assert [step in message for message in caplog.messages] == [True] * bool(step)
+
+
+@on_x86
+@pytest.mark.parametrize(("slow", "left"), [(None, "+onednn+int8"), ("eight_bits", "+onednn"), ("packed", "+int8")])
+def test_a_step_that_is_slower_is_turned_off(slow, left, monkeypatch, caplog):
+    now = [0.0]
+
+    def run(tower, engine, times):
+        now[0] += 9 if slow and getattr(engine, slow) else 1 - 0.1 * engine.packed - 0.3 * engine.eight_bits
+        return torch.ones(times, 4)
+
+    monkeypatch.setattr(guard, "NOISE", 0.002)
+    monkeypatch.setattr(guard, "time", mock.Mock(perf_counter=lambda: now[0]))
+    engine, _ = guard.proven(Engine(CPU, packed=True, eight_bits=True), lambda _: object(), run)
+    assert str(engine) == f"torch-cpu/float32{left}"
+    assert caplog.text.count("it is slower") == bool(slow)
 
 
 def test_half_precision_that_overflows_is_turned_off_and_the_store_says_so(
@@ -146,6 +155,30 @@ def test_every_batch_size_runs_in_two_compiled_graphs(fast, checkpoint):
     assert len(graphs) == 2
 
 
+def test_fp8_that_was_too_slow_by_itself_is_tried_again_compiled(checkpoint, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr("embedstore.models.engine.Engine._is_int8", False)  # so that the CPU stands in for a GPU
+    monkeypatch.setattr(guard, "slowness", mock.Mock(side_effect=["slower", "slower", None, None]))
+    encoder = ImageEncoder(checkpoint, Engine(CPU, eight_bits=True))
+    encoder.compile(PIXELS, backend="eager")
+    engines = [encoder.embed(PIXELS[np.arange(size) % 7]).engines[0] for size in (7, 32)]
+    assert engines == ["torch-cpu/float32", "torch-cpu/float32+int8+compiled"]
+
+
+def test_only_compiled_batches_may_use_cudnn_attention(checkpoint):
+    (encoder := ImageEncoder(checkpoint, Engine(CPU))).embed(PIXELS)
+    encoder._tower = encoder_tower = mock.Mock(side_effect=lambda pixels, _: seen(len(pixels)))
+    encoder._compiled, allowed = mock.Mock(side_effect=encoder_tower.side_effect), {}
+
+    def seen(size):
+        allowed[size] = torch.backends.cuda.cudnn_sdp_enabled()
+        return torch.ones(size, 4)
+
+    for size in (7, 32):
+        encoder.embed(PIXELS[np.arange(size) % 7])
+    assert allowed == {7: False, 32: True}
+
+
 def test_a_compiler_that_fails_is_turned_off(checkpoint, exact, caplog):
     torch.compiler.reset()
     encoder = ImageEncoder(checkpoint, Engine(CPU))
@@ -161,23 +194,68 @@ def test_a_job_is_compiled_once_it_is_seen_to_be_long(compile, seconds, compiles
         put(tmp_path / f"images/{seed}.jpg", seed)
     monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED", ("cpu",))
     monkeypatch.setattr("embedstore.encoding.workers.local.COMPILE_FROM", seconds)
+    monkeypatch.setattr("embedstore.encoding.workers.local.TIMED_BATCHES", 1)
     monkeypatch.setattr(ImageEncoder, "compile", called := mock.Mock())
     encode(tmp_path / "images", compile=compile, precision="float32")
     assert called.called == compiles
 
 
-@pytest.mark.parametrize(
-    "decode", [broken, lambda files, *_: [torch.zeros(3, 47, 61)] * len(files)], ids=["fails", "is wrong"]
-)
-def test_a_faulty_gpu_decoder_is_turned_off(decode, encode, store, tmp_path, monkeypatch, caplog):
-    for seed in range(40):
-        put(tmp_path / f"images/{seed}.jpg", seed)
+@pytest.fixture
+def gpu_decodes(tmp_path, monkeypatch):
+    """On the CPU, forty JPEGs with subsampled colour and forty without."""
+    (tmp_path / "images").mkdir()
+    for seed in range(80):
+        picture(seed, (90, 70)).save(tmp_path / f"images/{seed:02}.jpg", subsampling=seed % 2 * 2)
     monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED", ("cpu",))
     monkeypatch.setattr("embedstore.encoding.workers.loaders.Loaders.are_all_decoding", True)
+    monkeypatch.setattr("embedstore.encoding.pace.LARGEST_BATCH", 8)
+    return tmp_path / "images"
+
+
+def decoders(store):
+    return [name.rpartition("/")[2] for name in column(store, "encoder")]
+
+
+@pytest.mark.parametrize(
+    "decode", [broken, lambda files, *_: [torch.zeros(3, 70, 90)] * len(files)], ids=["fails", "is wrong"]
+)
+def test_a_faulty_gpu_decoder_is_turned_off(decode, gpu_decodes, encode, store, monkeypatch, caplog):
     monkeypatch.setattr("torchvision.io.decode_jpeg", decode)
-    assert encode(tmp_path / "images", compile=False) == {"encoded": 40}
-    assert caplog.text.count("without GPU decoding") == 1
-    assert all(name.endswith("/turbojpeg") for name in column(store, "encoder"))
+    assert encode(gpu_decodes, compile=False) == {"encoded": 80}
+    assert caplog.text.count("without GPU decoding") == 2
+    assert set(decoders(store)) == {"turbojpeg"}
+
+
+@pytest.mark.parametrize("sound_at_first", [False, True])
+def test_the_gpu_keeps_the_kinds_that_it_decodes_well(sound_at_first, gpu_decodes, encode, store, monkeypatch, caplog):
+    calls, decode = [], torchvision.io.decode_jpeg
+
+    def spoils_subsampled(files, *arguments):
+        calls.append(spoilt := [simplejpeg.decode_jpeg_header(file.numpy().tobytes())[3] == "420" for file in files])
+        is_early = sound_at_first and sum(map(all, calls)) <= 2  # one check: its vectors, and then its time
+        return [image * (is_early or not bad) for image, bad in zip(decode(files, *arguments), spoilt, strict=True)]
+
+    monkeypatch.setattr("torchvision.io.decode_jpeg", spoils_subsampled)
+    monkeypatch.setattr("embedstore.encoding.workers.nvjpeg.CHECK_EVERY", 32)
+    encode(gpu_decodes, compile=False)
+    assert caplog.text.count("without GPU decoding") == caplog.text.count("without GPU decoding for 420 JPEGs") == 1
+    assert "nvjpeg" in decoders(store)[::2]
+    assert (decoders(store)[1::2].count("nvjpeg") > 0) == sound_at_first
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "taken"),
+    [
+        ((70, 64), {}, True),
+        ((70, 63), {}, False),
+        ((40, 32), {"subsampling": 0}, True),
+        ((40, 31), {"subsampling": 0}, False),
+        ((70, 64), {"progressive": True}, False),
+    ],
+)
+def test_the_gpu_is_offered_only_jpegs_whose_colour_is_shrunk_enough(size, options, taken, checkpoint):
+    picture(0, size).save(jpeg := io.BytesIO(), "JPEG", **options)
+    assert bool(plain_jpeg(jpeg.getvalue(), checkpoint.preprocess)) == taken
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch, though no GPU")

@@ -11,8 +11,8 @@ from support import cosines, image_bytes, picture, put
 from embedstore import encode_images
 from embedstore.encoding.workers.loaders import Loaders
 from embedstore.models.checkpoint import open_checkpoint
-from embedstore.models.eight_bits import Fp8Linear
 from embedstore.models.engine import Engine, attend_without_mask
+from embedstore.models.fp8 import Fp8Linear
 from embedstore.models.image_encoder import ImageEncoder
 from embedstore.models.text_encoder import PromptEncoder
 
@@ -54,6 +54,7 @@ def test_overlapping_batches_do_not_mix(device, tiny_model):
 @pytest.mark.parametrize("family", ["clip", "siglip"])
 def test_the_gpu_decoder_takes_plain_jpegs_and_leaves_the_rest(device, family, build_model, tmp_path, monkeypatch):
     monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED", (device,))
+    monkeypatch.setattr("embedstore.encoding.workers.devices._may_be_cuda", lambda _: False)
     monkeypatch.setattr(Loaders, "are_all_decoding", True)
     (tmp_path / "images").mkdir()
     for seed in range(60):

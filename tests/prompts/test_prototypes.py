@@ -7,6 +7,7 @@ import transformers as tf
 from support import prototypes, put, unit
 
 from embedstore import EmbedstoreError, build_prototypes, info
+from embedstore.models.engine import Engine
 from embedstore.prompts.classes import words
 from embedstore.prompts.templates import SETS, fill, gather_templates
 
@@ -116,3 +117,32 @@ def test_shared_names_and_long_prompts_get_a_warning_even_from_the_cache(build, 
         assert "'007', '7' share the name 'crane'" in caplog.text
         assert "cut short: 'xxx" in caplog.text
     assert info(tmp_path / "index").classes == ["007", "7", "NA"]
+
+
+def test_fast_prototypes_are_near_the_exact_ones_and_say_what_they_are(build, tmp_path):
+    names = [f"{a}{b}x" for a in "abcd" for b in "efgh"]
+    templates = [f"{{}} {a}{b}" for a in "abcde" for b in "vwxyz"]
+    assert build(class_names=names, template=templates, out=tmp_path / "fast", fast=True).encoded == 4 * 25 + 12 * 6
+    build(class_names=names, template=templates)
+    build(class_names=names, template=templates[:6], out=tmp_path / "few", fast=True)
+    exact, fast, few = (prototypes(tmp_path / name) for name in ("index", "fast", "few"))
+    assert np.linalg.norm(fast - exact) < np.linalg.norm(few - exact) / 3
+    assert [info(tmp_path / name).approximate for name in ("index", "fast", "few")] == [False, True, False]
+    assert pq.read_schema(tmp_path / "fast/classes.parquet").metadata[b"ensemble"] == b"approximate"
+
+
+def test_a_long_build_is_announced_unless_it_is_cached(build, monkeypatch, caplog):
+    monkeypatch.setattr("embedstore.prompts.ensemble.LONG_BUILD", 0)
+    for _ in range(2):
+        build(class_names=list("abcde"))
+    assert caplog.text.count("Encoding 400 prompts will take about 2 minutes. It is quicker with --fast") == 1
+
+
+def test_prompts_of_one_arithmetic_never_stand_in_for_anothers(build, build_model, monkeypatch):
+    options = {"class_names": ["owl"], "templates": "bare", "model": build_model("siglip", width=64)}
+    monkeypatch.setattr("embedstore.models.engine._has_bfloat16_units", lambda: False)
+    assert [build(**options, precision=each).encoded for each in ("float16", "float32", "auto")] == [1, 1, 0]
+    if Engine(torch.device("cpu")).has_eight_bits:  # the same options on a machine where they mean int8
+        monkeypatch.setattr("embedstore.models.engine.INT8_FROM_WIDTH", 64)
+        monkeypatch.setattr("platform.node", lambda: "another")
+        assert [build(**options, precision="auto").encoded for _ in range(2)] == [1, 0]

@@ -23,7 +23,6 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # or a call that outlives the run would start a cluster
 try:
     import ray
-    from ray.autoscaler.sdk import request_resources
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
     raise EmbedstoreError("--ray needs Ray. Install embedstore with the extra [ray].") from None
@@ -53,6 +52,26 @@ def demand(device: str, images: int, *, has_gpus: bool) -> dict[str, int]:
     """With `auto` it is for GPUs, in case a group of them is scaled to zero, and until one comes for CPUs too."""
     kinds = ["CPU"] if device == "cpu" else ["GPU"] if device == "cuda" or has_gpus else ["GPU", "CPU"]
     return {kind: min(max(1, math.ceil(images / IMAGES_PER[kind])), AT_MOST[kind]) for kind in kinds}
+
+
+class Placeholders:
+    """Tasks that do nothing, and wait for the resources that the run would like to have.
+
+    The autoscaler adds as many nodes for waiting tasks as its limits allow. It would drop a `request_resources` whole
+    if it could not meet all of it, and such a request would outlive a killed run.
+    """
+
+    def __init__(self) -> None:
+        self._task = ray.remote(max_retries=0)(lambda: None)
+        self._waiting: dict[str, list[Any]] = {"CPU": [], "GPU": []}
+
+    def ask_for(self, missing: dict[str, int]) -> None:
+        for kind, tasks in self._waiting.items():
+            tasks[:] = ray.wait(tasks, num_returns=len(tasks), timeout=0, fetch_local=False)[1] if tasks else []
+            while len(tasks) > max(0, missing.get(kind, 0)):
+                ray.cancel(tasks.pop())
+            task = self._task.options(num_cpus=int(kind == "CPU"), num_gpus=int(kind == "GPU"))
+            tasks += [task.remote() for _ in range(missing.get(kind, 0) - len(tasks))]
 
 
 class Actor:
@@ -138,12 +157,15 @@ class Cluster:
         self._settings = settings
         self._device = device
         self._connected_here = False
-        self._demand: dict[str, int] = {}
+        self._placeholders = Placeholders()
         self._looking, self._closed = threading.Lock(), threading.Event()
 
     def workers(self, backlog: Backlog) -> Iterator[RemoteWorker]:
         """Those that there is room for now, and then more as nodes join or workers die, until `close`."""
         self._connect()
+        if not places(ray.nodes(), self._device):
+            kinds = " or a ".join(demand(self._device, 1, has_gpus=False))
+            log.warning("No Ray node has a %s yet. Waiting up to %d s for one to join.", kinds, PATIENCE)
         running: dict[Place, RemoteWorker] = {}
         deadline = time.monotonic() + PATIENCE
         while True:
@@ -151,10 +173,6 @@ class Cluster:
                 if self._closed.is_set():
                     return
                 wanted = places(ray.nodes(), self._device)
-                self._ask_for(
-                    demand(self._device, backlog.images_left, has_gpus=any(gpu is not None for _, gpu in wanted)),
-                    wanted,
-                )
                 for place in [place for place, worker in running.items() if worker.is_closed or place not in wanted]:
                     running.pop(place).close()  # its node has gone, or it is a CPU's and GPUs have come
                 new = {
@@ -162,6 +180,9 @@ class Cluster:
                     for place, cores in wanted.items()
                     if place not in running
                 }
+                have = {"GPU": sum(gpu is not None for _, gpu in wanted), "CPU": sum(wanted.values())}
+                worth = demand(self._device, backlog.images_left, has_gpus=have["GPU"] > 0)
+                self._placeholders.ask_for({kind: count - have[kind] for kind, count in worth.items()})
             running |= new
             yield from new.values()
             if any(worker.has_started for worker in running.values()):
@@ -175,8 +196,7 @@ class Cluster:
     def close(self) -> None:
         with self._looking:
             self._closed.set()
-            if self._demand:
-                request_resources(bundles=[])  # a request stands until the next one
+            self._placeholders.ask_for({})
             if self._connected_here:
                 ray.shutdown()
 
@@ -187,12 +207,3 @@ class Cluster:
             except (ConnectionError, ValueError) as error:
                 raise EmbedstoreError(f"Cannot reach Ray at {self._address}: {first_line(error)}") from error
             self._connected_here = True
-
-    def _ask_for(self, resources: dict[str, int], wanted: dict[Place, int]) -> None:
-        if not wanted and not self._demand:
-            log.warning(
-                "No Ray node has a %s yet. Waiting up to %d s for one to join.", " or a ".join(resources), PATIENCE
-            )
-        if resources != self._demand:
-            request_resources(bundles=[{kind: 1} for kind, count in resources.items() for _ in range(count)])
-            self._demand = resources

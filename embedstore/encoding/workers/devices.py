@@ -1,6 +1,7 @@
 """A worker for each device of this machine."""
 
 import math
+import shutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,22 +14,29 @@ from embedstore.sources.items import Item
 
 
 def local_workers(settings: Settings, devices: str) -> list[Worker]:
-    """For `cuda:0,cuda:1`, or `all`, each gets a process and a share of the cores. A lone device needs no process."""
+    """For `cuda:0,cuda:1`, or `all`, each gets a process and a share of the cores."""
     names = [name.strip() for name in devices.split(",")]
     if names == ["all"]:
         import torch
 
         names = [f"cuda:{n}" for n in range(torch.cuda.device_count())] or ["auto"]
-    kind = LocalWorker if len(names) == 1 else ProcessWorker
+    kind = ProcessWorker if len(names) > 1 or _may_be_cuda(names[0]) else LocalWorker
     return [kind(settings, name, math.ceil(usable_cores() / len(names))) for name in names]
+
+
+def _may_be_cuda(device: str) -> bool:
+    """A GPU would stand idle whenever the coordinator held the GIL. torch is too slow to import for this."""
+    return device.startswith("cuda") or (device == "auto" and shutil.which("nvidia-smi") is not None)
 
 
 class ProcessWorker:
     """A `LocalWorker` with a GIL and a CUDA context of its own."""
 
+    kind = LocalWorker
+
     def __init__(self, settings: Settings, device: str, cores: int) -> None:
         self.cores, self._device = cores, device
-        self._child = Child(LocalWorker, settings, device, cores)
+        self._child = Child(self.kind, settings, device, cores)
 
     def is_ready(self) -> bool:
         return bool(self._call("is_ready"))

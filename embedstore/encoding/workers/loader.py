@@ -14,6 +14,7 @@ from embedstore.encoding.workers.slots import Slot, Span
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import request_each, storage_for
 from embedstore.images.decode import Undecodable, decode
+from embedstore.images.plain_jpegs import PlainJpeg, plain_jpeg
 from embedstore.images.preprocess import Preprocess
 from embedstore.sources.items import MAX_BYTES, TOO_LARGE, UNVERSIONED, Failure, Item, unreadable
 
@@ -47,6 +48,9 @@ class Loader:
         read, spans = _lay_out(slot, slot.files_start, lambda: islice(self._listing, stretch.count))
         has_ended = len(read.items) + len(read.failures) < stretch.count
         return replace(read, failures=read.failures + damage, has_ended=has_ended), spans
+
+    def inspect(self, slot: Slot, spans: Sequence[Span]) -> list[PlainJpeg | None]:
+        return [plain_jpeg(slot.read(span), self._preprocess) for span in spans]
 
     def decode(self, slot: Slot, row: int, spans: Sequence[Span]) -> list[Facts | str]:
         """Each file's facts, or why it has no picture. The pictures fill the slot's rows from `row` on."""

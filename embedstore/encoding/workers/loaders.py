@@ -13,6 +13,7 @@ from embedstore.encoding.workers.children import Child, ChildDied
 from embedstore.encoding.workers.loader import Facts, Loader
 from embedstore.encoding.workers.slots import Slot, Span
 from embedstore.files.web import PROCESSES
+from embedstore.images.plain_jpegs import PlainJpeg
 from embedstore.images.preprocess import Preprocess
 from embedstore.sources.items import Failure, Item
 from embedstore.sources.source import Source
@@ -94,6 +95,13 @@ class Loaders:
                     except ChildDied as death:
                         outcomes.append(str(death))
             return outcomes, time.perf_counter() - started
+
+    def inspect(self, slot: Slot, spans: Sequence[Span]) -> list[PlainJpeg | None]:
+        """In a loader, because reading the headers would hold this process's GIL for longer than the model takes."""
+        try:
+            return list(self._call("inspect", slot, spans, timeout=TIMEOUT))
+        except ChildDied:
+            return [None] * len(spans)
 
     def close(self) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 COMPILE_FROM = 600  # seconds of model time left. Compiling takes a minute or two, and saves perhaps a quarter.
+TIMED_BATCHES = 3  # the fastest of which counts, because a first batch also loads kernels and allocates memory
 ACCELERATED = ("cuda",)  # the devices that compile, and that decode JPEGs
 
 
@@ -39,7 +41,7 @@ class LocalWorker:
         self._spans: dict[int, list[Span]] = {}  # by slot
         self._loading = threading.Lock()
         self._encoder: ImageEncoder | None = None
-        self._model_seconds = 0.0  # for an image of the latest batch
+        self._model_seconds: deque[float] = deque([0.0], TIMED_BATCHES)  # for an image, in the latest batches
 
     def is_ready(self) -> bool:
         return True
@@ -58,7 +60,7 @@ class LocalWorker:
         vectors, engines = np.zeros((len(spans), self._checkpoint.dimension), np.float32), dict[int, str]()
         for files, pixels in decoded.batches:
             encoder = self._encoder or self._load(images_left, seconds)
-            long_enough = self._settings.compile is None and images_left * self._model_seconds > COMPILE_FROM
+            long_enough = self._settings.compile is None and images_left * min(self._model_seconds) > COMPILE_FROM
             if encoder.engine.device.type in ACCELERATED and (self._settings.compile or long_enough):
                 encoder.compile(pixels)
             embedded = encoder.embed(pixels)
@@ -83,7 +85,8 @@ class LocalWorker:
         with self._loading:
             if self._encoder is None:
                 started, settings = time.perf_counter(), self._settings
-                from embedstore.models.image_encoder import ImageEncoder, engine_for
+                from embedstore.models.engine import engine_for
+                from embedstore.models.image_encoder import ImageEncoder
 
                 engine = engine_for(
                     self._checkpoint, self._device, settings.precision, fast=settings.fast, images=images
@@ -101,6 +104,6 @@ class LocalWorker:
     def _tune(self, encoder: "ImageEncoder", seconds: dict[str, float], images: int) -> None:
         """A model on the CPU gets its share of the cores. With more, its threads would spin while loaders wait."""
         if images >= 64 or encoder.engine.device.type == "cpu":  # a GPU's small batches say little of its speed
-            self._model_seconds = seconds["model"] / images
+            self._model_seconds.append(seconds["model"] / images)
         work = seconds["model"] * encoder.threads
         encoder.threads = min(encoder.most_threads, max(1, round(self.cores * work / (work + seconds["decode"]))))

@@ -1,6 +1,8 @@
 """The text tower of CLIP, SigLIP and SigLIP 2, each with the tokenising that it was trained on."""
 
+import functools
 import string
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,6 +47,12 @@ def load_tokenizer(folder: Path, **options: Any) -> Any:
         raise EmbedstoreError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
 
 
+@functools.lru_cache(1)
+def _shared_tokenizer(folder: Path, space_id: str) -> tuple[Any, threading.Lock]:
+    """Loading one takes seconds, and the guard builds a tower several times."""
+    return load_tokenizer(folder), threading.Lock()
+
+
 def canonical(prompt: str) -> str:
     """SigLIP saw only lower case without punctuation, and takes "Pink Primrose." for something else."""
     return " ".join(prompt.translate(NO_PUNCTUATION).lower().split())
@@ -56,7 +64,7 @@ class Text:
         weights = root / "text_model"
         self._clip = checkpoint.architecture == "clip"
         self._engine = engine
-        self._tokenizer = load_tokenizer(checkpoint.folder)
+        self._tokenizer, self._tokenizing = _shared_tokenizer(checkpoint.folder, checkpoint.space.id)
         self._vocabulary = weights["embeddings.token_embedding.weight"]  # up to 1 GB, of which a few rows are read
         self._positions = engine.constant(weights["embeddings.position_embedding.weight"])
         self._transformer = Transformer(weights / "encoder", settings, engine)
@@ -82,4 +90,5 @@ class Text:
 
     def _tokenize(self, prompts: Sequence[str], **options: Any) -> Any:
         texts = list(prompts) if self._clip else [canonical(prompt) for prompt in prompts]
-        return self._tokenizer(texts, truncation=True, return_attention_mask=True, **options)
+        with self._tokenizing:
+            return self._tokenizer(texts, truncation=True, return_attention_mask=True, **options)

@@ -11,40 +11,40 @@ from embedstore.models.networks.merging import merge_tokens, schedule
 from embedstore.models.networks.weights import Weights
 
 
-def feed_forward(weights: Weights, norm_name: str, settings: dict[str, Any], engine: Engine) -> Layer:
+def feed_forward(weights: Weights, norm_name: str, settings: dict[str, Any], engine: Engine, last: Engine) -> Layer:
     norm = engine.norm(*weights.pair(norm_name), settings["epsilon"])
-    up = engine.linear(*weights.pair("mlp.fc1"), settings["activation"])
-    down = engine.linear(*weights.pair("mlp.fc2"))
-    return lambda x: x.add_(down(up(norm(x))))
+    up = engine.linear(*weights.pair("mlp.fc1"), settings["activation"], norm)
+    down = last.linear(*weights.pair("mlp.fc2"))
+    return lambda x: down(up(x), onto=x)
 
 
 class Block:
-    def __init__(self, weights: Weights, settings: dict[str, Any], engine: Engine, depth: float) -> None:
-        """`depth` runs from 0 to 1. The first MLP and the early projections are a tenth of the arithmetic, and in
-        8 bits they would cause a third of the error."""
+    def __init__(self, weights: Weights, settings: dict[str, Any], engine: Engine, *, is_first: bool) -> None:
+        # What the first block adds to the stream is a small share of the arithmetic, and a large one of the error.
+        adding = engine.sparing(is_first)
         attention = weights / "self_attn"
         self._engine = engine
         self._heads = settings["heads"]
-        self._norm = engine.norm(*weights.pair("layer_norm1"), settings["epsilon"])
         self._qkv = engine.linear(
             torch.cat([attention[f"{name}_proj.weight"] for name in "qkv"]),
             torch.cat([attention[f"{name}_proj.bias"] for name in "qkv"]),
+            norm=engine.norm(*weights.pair("layer_norm1"), settings["epsilon"]),
         )
-        self.project = engine.sparing(depth < 0.5).linear(*attention.pair("out_proj"))
-        self.feed_forward = feed_forward(weights, "layer_norm2", settings, engine.sparing(depth == 0))
+        self.project = adding.linear(*attention.pair("out_proj"))
+        self.feed_forward = feed_forward(weights, "layer_norm2", settings, engine, adding)
 
     def attend(self, x: Tensor, sizes: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:
-        """What each token gathered [batch, tokens, width], and the keys [batch, heads, tokens, width / heads]."""
-        qkv = self._qkv(self._norm(x)).unflatten(-1, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+        """What each token gathered [batch, tokens, width], and the keys [batch, tokens, heads, width / heads]."""
+        qkv = self._qkv(x).unflatten(-1, (3, self._heads, -1))
         # A token that stands for n patches draws the attention that those n would have drawn.
         bias = None if sizes is None else sizes.log()
-        return self._engine.attend(qkv, bias=bias, causal=causal).transpose(1, 2).flatten(2), qkv[1]
+        return self._engine.attend(qkv, bias=bias, causal=causal).flatten(2), qkv[:, :, 1]
 
 
 class Transformer:
     def __init__(self, weights: Weights, settings: dict[str, Any], engine: Engine) -> None:
         layers = list(takewhile(lambda n: f"layers.{n}.layer_norm1.weight" in weights, count()))
-        self._blocks = [Block(weights / f"layers.{n}", settings, engine, n / len(layers)) for n in layers]
+        self._blocks = [Block(weights / f"layers.{n}", settings, engine, is_first=not n) for n in layers]
 
     def __call__(
         self, x: Tensor, *, causal: bool = False, only: Tensor | None = None, merge: bool = False
@@ -59,10 +59,10 @@ class Transformer:
             gathered, keys = block.attend(x, sizes, causal)
             if only is not None and block is self._blocks[-1]:
                 rows = torch.arange(len(x), device=x.device)
-                x = x[rows, only, None].add_(block.project(gathered[rows, only, None]))
+                x = block.project(gathered[rows, only, None], onto=x[rows, only, None])
                 return block.feed_forward(x)[:, 0], None
-            x = x.add_(block.project(gathered))
+            x = block.project(gathered, onto=x)
             if merge and merges[depth]:
-                x, sizes = merge_tokens(x, sizes, keys.mean(1), merges[depth])
+                x, sizes = merge_tokens(x, sizes, keys.mean(2), merges[depth])
             x = block.feed_forward(x)
         return x, sizes

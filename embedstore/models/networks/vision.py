@@ -110,7 +110,7 @@ class AttentionPool:
         query = q @ engine.constant(weights["probe"]).flatten() + q_bias  # [heads, width / heads]
         self._scorer = torch.einsum("hd,hdw->wh", query, k) / math.sqrt(query.shape[1])
         self._project = engine.linear(*weights.pair("attention.out_proj"))
-        self._feed_forward = feed_forward(weights, "layernorm", settings, engine)
+        self._feed_forward = feed_forward(weights, "layernorm", settings, engine, engine)
 
     def __call__(self, x: Tensor, sizes: Tensor | None) -> Tensor:
         scores = x @ self._scorer  # [batch, tokens, heads]
