@@ -1,5 +1,11 @@
-from .analysis.runs import Evaluation as Evaluation
-from .errors import EmbedstoreError as EmbedstoreError, SpaceMismatch as SpaceMismatch
+from .analysis.scoring import Evaluation as Evaluation
+from .encoding.run import EncodeSummary as EncodeSummary
+from .errors import (
+    EmbedstoreError as EmbedstoreError,
+    Locked as Locked,
+    NoPromise as NoPromise,
+    SpaceMismatch as SpaceMismatch,
+)
 from .jobs.build_search import build_search as build_search
 from .jobs.calibrate import Calibration as Calibration, calibrate as calibrate
 from .jobs.classifier import Classifier as Classifier
@@ -7,7 +13,7 @@ from .jobs.classify import ClassifySummary as ClassifySummary, classify as class
 from .jobs.compare_templates import TemplateComparison as TemplateComparison, compare_templates as compare_templates
 from .jobs.duplicates import duplicates as duplicates
 from .jobs.embedder import Embedder as Embedder
-from .jobs.encode import EncodeSummary as EncodeSummary, encode_images as encode_images
+from .jobs.encode import encode_images as encode_images
 from .jobs.evaluate import evaluate as evaluate
 from .jobs.export import ExportSummary as ExportSummary, export as export
 from .jobs.info import IndexInfo as IndexInfo, StoreInfo as StoreInfo, info as info
@@ -21,7 +27,8 @@ from .jobs.search import Searcher as Searcher, search as search
 from .jobs.sql import sql as sql
 from .jobs.suggest import suggest as suggest
 from .jobs.tag import TagSummary as TagSummary, tag as tag
-from .jobs.train import TrainingSummary as TrainingSummary, train as train
+from .jobs.train import train as train
 from .jobs.verify import Verification as Verification, verify as verify
 from .retrieval.queries import Like as Like
-from .retrieval.state import SearchSummary as SearchSummary
+from .retrieval.upkeep import SearchSummary as SearchSummary
+from .training.run import TrainingSummary as TrainingSummary

@@ -12,6 +12,8 @@ class SpaceMismatch(EmbedstoreError):
 
 
 class Locked(EmbedstoreError):
+    """Another run is writing to the store."""
+
     def __init__(self, root: str) -> None:
         super().__init__(f"Another run is writing to {root}. Wait for it to finish.")
 
@@ -50,6 +52,11 @@ def a_few(names: Collection[str], limit: int = 3) -> str:
 def check_count(option: str, value: int) -> None:
     if value < 1:
         raise EmbedstoreError(f"{option} is {value}. Expected 1 or more.")
+
+
+def check_share(option: str, value: float | None, *, ends: bool = True) -> None:
+    if value is not None and not (0 <= value <= 1 if ends else 0 < value < 1):
+        raise EmbedstoreError(f"{option} is {value}. Expected a number {'from 0 to' if ends else 'between 0 and'} 1.")
 
 
 def check_choice(option: str, value: str, choices: Collection[str]) -> None:

@@ -24,3 +24,8 @@ def from_column(column: pa.Array | pa.ChunkedArray) -> Vectors:
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     matrix: Vectors = column.flatten().to_numpy(zero_copy_only=False).reshape(-1, column.type.list_size)
     return matrix
+
+
+def with_columns(table: pa.Table, **columns: object) -> pa.Table:
+    """Each replaces the column of its name, or is added at the end."""
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns, metadata=table.schema.metadata)

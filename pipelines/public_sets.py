@@ -18,7 +18,7 @@ from PIL import Image
 
 import embedstore
 from embedstore.formats.index import Index, read_index
-from embedstore.formats.store.origins import Origin
+from embedstore.formats.store.labels import Origin
 from embedstore.methods.linear import Linear
 from embedstore.vectors import to_column
 

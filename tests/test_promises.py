@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tarfile
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -35,7 +36,7 @@ from support import (
 import embedstore
 from embedstore.cli import cli
 
-RELEASED = "3342027"
+FIRST, SECOND = "3342027", "25e77bd"
 SCRIPT = """
 import dataclasses, inspect, json, embedstore, embedstore.cli
 assert embedstore.__file__.startswith(RELEASED_CODE)
@@ -47,6 +48,17 @@ embedstore.encode_images("photos", out="misread", model="rescaled")
 embedstore.train("pairs", captions="captions.csv", out="trained", epochs=1, freeze_backbones=True,
                  image_backbone="image", text_backbone="text")
 embedstore.encode_images("pairs", out="trained-store", model="trained")
+
+if hasattr(embedstore, "tag"):
+    from embedstore.formats.store.corrections import Correction, post
+
+    embedstore.label("store", "mine.csv")
+    embedstore.refine("store", index="index", out="refined", store_labels=True)
+    embedstore.tag("store", index="refined", out="tags.parquet")
+    embedstore.export("predictions.parquet", out="answers.csv")
+    embedstore.export("tags.parquet", out="tags.jsonl")
+    embedstore.build_search("trained-store")
+    post("trained-store", [Correction(embedstore.sql("FROM embeddings", store="trained-store")["uri"][0].as_py(), "", "x")])
 
 names = {name: getattr(embedstore, name) for name in embedstore.__all__}
 json.dump({
@@ -64,10 +76,15 @@ json.dump({
 """
 
 
+@pytest.fixture(scope="module", params=[FIRST, SECOND])
+def release(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def written(tmp_path_factory, tiny_model):
+def written(release, tmp_path_factory, tiny_model):
     code, work = tmp_path_factory.mktemp("released"), tmp_path_factory.mktemp("written")
-    archive = subprocess.run(["git", "archive", RELEASED, "embedstore"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", release, "embedstore"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the git history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
@@ -79,6 +96,7 @@ def written(tmp_path_factory, tiny_model):
     write_tar(work / "a.tar", {"1.jpg": image_bytes(11), "1.cls": b"7"})
     write_unflagged_zip(work / "a.zip", "Müllwagen/a.jpg", image_bytes(12))
     put(work / "fix.csv", "path,label\n1.jpg,birds")
+    put(work / "mine.csv", "path,label\nbirds/owl.jpg,birds")
     shutil.copytree(tiny_model, work / "model")
     config = shutil.copytree(tiny_model, work / "rescaled") / "preprocessor_config.json"
     put(config, json.dumps(json.loads(config.read_text()) | {"rescale_factor": 0.01}))
@@ -118,13 +136,15 @@ def test_every_released_signature_and_flag_is_still_there(released):
         assert set(flags) <= {opt for each in cli.commands[name].params for opt in each.opts}
 
 
-def test_a_released_index_and_predictions_give_the_same_answers(released, tmp_path):
+def test_a_released_index_and_predictions_give_the_same_answers(release, released, tmp_path):
     embedstore.classify("store", index="index", out=tmp_path / "now.parquet")
     assert (
         embedstore.evaluate(["predictions.parquet", tmp_path / "now.parquet"]).overall["top1"].to_pylist()
         == [released["top1"]] * 2
     )
-    assert embedstore.evaluate("predictions.parquet", labels="folders").unknown_labels.keys() <= {"M├╝llwagen"}
+    by_folders, wagon = embedstore.evaluate("predictions.parquet", labels="folders"), {FIRST: "M├╝llwagen"}
+    assert by_folders.unknown_labels == {wagon.get(release, "Müllwagen"): 1}
+    assert by_folders.classes["count"].to_pylist() == [4, 1]  # the accent of füchse is matched
     np.testing.assert_allclose(
         *(pq.read_table(file)["score"] for file in ("predictions.parquet", tmp_path / "now.parquet")), atol=1e-6
     )
@@ -148,7 +168,25 @@ def test_a_released_store_grows_and_keeps_its_labels(released, store, tmp_path):
     assert embedstore.verify(store).faults == {}
 
 
-def test_refresh_encodes_the_misread_pictures_again_and_only_once(released, store):
+def test_all_that_the_second_release_added_still_opens(release, released, tmp_path):
+    if release == FIRST:
+        pytest.skip("it had none of these")
+    embedstore.tag("store", index="refined", out=tmp_path / "tags.parquet")
+    assert pq.read_table(tmp_path / "tags.parquet")["label"].equals(pq.read_table("tags.parquet")["label"])
+    assert embedstore.evaluate("tags.parquet").overall["count"].to_pylist() == [5]
+    assert embedstore.refine("store", index="refined", out=tmp_path / "again").labelled == 5
+    about = embedstore.info("trained-store")
+    assert (about.search.indexed, about.labels) == (12, {"x": 1})
+    assert embedstore.search("trained-store", image="pairs/3.jpg")["path"][0].as_py() == "3.jpg"
+    for answers, table in (("predictions.parquet", "answers.csv"), ("tags.parquet", "tags.jsonl")):
+        before = Path(table).read_bytes()
+        embedstore.export(answers, out=table)  # its own earlier output, which needs no --overwrite
+        assert Path(table).read_bytes() == before
+
+
+def test_refresh_encodes_the_misread_pictures_again_and_only_once(release, released, store):
+    if release != FIRST:
+        pytest.skip("only the first release misread these")
     shutil.copytree("store", store)
     before = dict(zip(column(store, "path"), vectors(store), strict=True))
     assert counts(embedstore.encode_images("photos", out=store, refresh=True)) == {"encoded": 1, "unchanged": 3}
@@ -159,7 +197,9 @@ def test_refresh_encodes_the_misread_pictures_again_and_only_once(released, stor
     assert labels_of(store)["birds/deep.png"] == "birds"
 
 
-def test_a_store_of_a_misread_model_is_usable_and_says_how_to_grow(released, tmp_path):
+def test_a_store_of_a_misread_model_is_usable_and_says_how_to_grow(release, released, tmp_path):
+    if release != FIRST:
+        pytest.skip("only the first release misread it")
     embedstore.build_prototypes(store="misread", class_names=["owl"], templates="bare", out=tmp_path / "index")
     assert embedstore.classify("misread", index=tmp_path / "index", out=tmp_path / "p.parquet").images == 4
     with pytest.raises(embedstore.SpaceMismatch, match="into a new store"):

@@ -1,1 +1,1 @@
-"""SQL, statistics and the HTML report."""
+"""How good the answers are, and any other question to a store or to answers, in SQL."""

@@ -1,20 +1,14 @@
 """Runs of tag set against the true tags, in SQL."""
 
-import logging
-from collections.abc import Sequence
-from typing import Any
-
 import pyarrow as pa
 
-from embedstore.analysis.database import Database
 from embedstore.analysis.pages import pictures_each
-from embedstore.analysis.runs import Evaluation, Runs, pairs
-from embedstore.analysis.views import add_given
-from embedstore.formats.predictions import Predictions
-from embedstore.formats.store.corrections import NONE_OF_THESE
+from embedstore.analysis.scoring import Record, Scoring
+from embedstore.files.locations import Location
+from embedstore.formats.matching import Matcher
+from embedstore.formats.store.labels import NONE_OF_THESE
+from embedstore.sources.columns import Columns
 from embedstore.sources.truth import Truth
-
-log = logging.getLogger(__name__)
 
 # Average precision is scikit-learn's: images with one probability count together. So, last of all, do those whose
 # list is too short to hold the class. Intervals are Wilson's, at 95%; that of AP counts the images that show the class.
@@ -80,65 +74,56 @@ ORDER BY predicted DESC NULLS LAST, id
 """
 
 
-def add_tags(db: Database, view: str, run: Predictions, truth: Truth | None) -> None:
-    """With the column `truth`. Without a file, an image's stored label is taken as its only tag."""
-    if truth:
-        add_given(db, view, [run.file], truth.of, "TEXT[]")
-        truth.report()
-    else:
-        db.add_parquet(f"{view}_as_stored", [run.file])
-    own = f"CASE WHEN label = '{NONE_OF_THESE}' THEN [] WHEN label IN (SELECT id FROM classes) THEN [label] END"
-    rows = (
-        f"{view}_as_stored LEFT JOIN {view}_given USING (uri)"
-        if truth
-        else f"(SELECT *, {own} AS given FROM {view}_as_stored)"
-    )
-    db.query(f"CREATE VIEW {view} AS SELECT * EXCLUDE (given), given AS truth FROM {rows}")
+class TagScoring(Scoring):
+    """Each run has the column `truth`. Without a file, an image's stored label is taken as its only tag."""
 
+    template, measure = "tags.html", "f1"
 
-def add_tag_accuracy(db: Database, scored: str) -> None:
-    """The view `class_accuracy`, over a query with the columns tags, tag_probabilities, top_k and truth."""
-    db.query(f"CREATE OR REPLACE VIEW scored AS {scored}")
-    db.query(f"CREATE OR REPLACE VIEW class_accuracy AS {CLASS_ACCURACY}")
-
-
-class TagComparison:
-    def __init__(self, db: Database, runs: Runs, truth: Truth | None) -> None:
-        self.left_out: list[str] = []  # in words, once `evaluate` has run
-        self._db, self.runs, self._unknown = db, runs, dict(truth.unknown.most_common()) if truth else {}
-        db.add_texts("classes", id=runs.common_classes)
-        for n, run in enumerate(runs):
-            add_tags(db, f"run{n}", run, None if n else truth)
-        fit = " OR ".join(f"run{n}.used_for_fit" for n in range(len(runs)))
-        db.query(f"""
+    def _create_views(self, labels: Location | None, columns: Columns) -> None:
+        numbers, self._unknown = range(len(self.runs)), {}
+        if labels:
+            self._add_given((truth := Truth(labels, self.runs[0].classes, columns)).of)
+            truth.report()
+            self._unknown = dict(truth.unknown.most_common())
+        else:
+            stored = self.db.query("SELECT DISTINCT label FROM written0")[0].drop_null().to_pylist()
+            tags = {NONE_OF_THESE: [], **{key: [one] for key, one in Matcher(self.runs[0].classes).ids(stored).items()}}
+            self.db.add_rows(
+                "given", [pa.table({"label": list(tags), "given": pa.array(tags.values(), pa.list_(pa.string()))})]
+            )
+        for n in numbers:
+            joined = f"written{n} LEFT JOIN given USING ({'uri' if labels else 'label'})"
+            self.db.query(f"CREATE VIEW run{n} AS SELECT * EXCLUDE (given), given AS truth FROM {joined}")
+        self.db.query(f"""
             CREATE VIEW images AS
-            SELECT uri, run0.truth,
-                   CASE WHEN {fit} THEN 'fit' WHEN run0.truth IS NULL THEN 'unlabelled' ELSE 'scored' END AS status
-            FROM run0 {"".join(f"JOIN run{n} USING (uri) " for n in range(1, len(runs)))}
+            SELECT uri, run0.truth, CASE WHEN {" OR ".join(f"run{n}.used_for_fit" for n in numbers)} THEN 'fit'
+                                         WHEN run0.truth IS NULL THEN 'unlabelled' ELSE 'scored' END AS status
+            FROM run0 {"".join(f"JOIN run{n} USING (uri) " for n in numbers[1:])}
         """)
 
-    def evaluate(self) -> Evaluation:
-        counts = pairs(self._db.query("SELECT status, count(*) FROM images GROUP BY ALL"))
-        if left_out := self.runs.left_out(self._db, counts, {"fit": "were used to fit the thresholds"}):
-            self.left_out.append(f"Not scored: {'; '.join(left_out)}.")
-        if short := [run for run in self.runs if run.top_k < len(run.classes)]:
-            k, classes = short[0].top_k, len(short[0].classes)
-            self.left_out.append(f"AP is too low, as only {k} classes an image are ranked. Tag with --top-k {classes}.")
-            log.warning("%s", self.left_out[-1])
-        overall, by_class = map(pa.concat_tables, zip(*map(self._score, range(len(self.runs))), strict=True))
-        return Evaluation(overall, by_class, counts.get("unlabelled", 0), counts.get("fit", 0), self._unknown)
+    def _count(self) -> tuple[dict[str, int], dict[str, int]]:
+        counts = self.db.pairs("SELECT status, count(*) FROM images GROUP BY ALL")
+        self._note_left_out(counts, fit="were used to fit the thresholds")
+        for run in [run for run in self.runs if run.top_k < len(run.classes)][:1]:
+            self._note(
+                f"AP is too low, as only {run.top_k} classes an image are ranked. Tag with --top-k {len(run.classes)}."
+            )
+        return counts, self._unknown
 
-    def galleries(self) -> Sequence[dict[str, Any]]:
-        """Of the last run, by class: its surest and least sure tags, its wrong ones, and the images that it missed."""
-        run = f"(SELECT last.* EXCLUDE (truth), images.truth FROM run{len(self.runs) - 1} last JOIN images USING (uri))"
-        each = pictures_each(4 * len(self.runs[-1].classes))
-        return list(self._db.query(GALLERIES.format(run=run, each=each)).to_pylist())
+    def add_accuracy(self, n: int) -> None:
+        self.db.query(f"""
+            CREATE OR REPLACE VIEW scored AS
+            SELECT tags, tag_probabilities, top_k, images.truth
+            FROM run{n} JOIN images USING (uri) WHERE status = 'scored';
+            CREATE OR REPLACE VIEW class_accuracy AS {CLASS_ACCURACY}
+        """)
 
     def _score(self, n: int) -> tuple[pa.Table, pa.Table]:
-        db, run, name = self._db, self.runs[n], self.runs.names[n]
-        answers = "tags, tag_probabilities, top_k, images.truth"
-        add_tag_accuracy(db, f"SELECT {answers} FROM run{n} JOIN images USING (uri) WHERE status = 'scored'")
-        db.query("CREATE OR REPLACE TABLE by_class AS FROM class_accuracy")
-        db.add_texts("names", label=list(run.classes), name=list(run.classes.values()))
-        classes = "SELECT ? AS run, label, name, by_class.* EXCLUDE (label) FROM by_class JOIN names USING (label)"
-        return db.query(OVERALL, [name]), db.query(f"{classes} ORDER BY label", [name])
+        self.add_accuracy(n)
+        classes = self._by_class(n)
+        return self.db.query(OVERALL, [self.names[n]]), classes
+
+    def findings(self, *, is_scored: bool) -> tuple[list[Record], Record]:
+        run = f"(SELECT last.* EXCLUDE (truth), images.truth FROM run{len(self.runs) - 1} last JOIN images USING (uri))"
+        galleries = self.db.query(GALLERIES.format(run=run, each=pictures_each(4 * len(self.runs[-1].classes))))
+        return galleries.to_pylist(), {"untagged": self.db.value(f"SELECT count(*) FROM {run} WHERE len(tags) = 0")}

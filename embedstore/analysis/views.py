@@ -1,74 +1,47 @@
-"""The SQL views that `evaluate`, `report` and `sql` have in common."""
+"""The views that `evaluate`, `report` and `sql` work on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import pyarrow as pa
+import pyarrow.compute as pc
 
-from embedstore.analysis.database import Database
-from embedstore.files.parquet import open_parquet
-from embedstore.formats.predictions import Predictions
-from embedstore.sources.labels import Labels, labels_for
+from embedstore.analysis.classes import ClassScoring
+from embedstore.analysis.scoring import Scoring
+from embedstore.analysis.tags import TagScoring
+from embedstore.errors import EmbedstoreError
+from embedstore.files.database import Database
+from embedstore.files.locations import Location, listed
+from embedstore.formats.answers import AnswersFile
+from embedstore.formats.store.reader import Store, parquet_files
+from embedstore.sources.columns import Columns
+from embedstore.sources.labels import Labels
+from embedstore.vectors import with_columns
 
-CONFUSION = """
-SELECT label, prediction, sum(count)::BIGINT AS count FROM {scored} GROUP BY ALL ORDER BY count DESC, label, prediction
-"""
-
-# low and high bound the 95% Wilson interval.
-CLASS_ACCURACY = """
-WITH truth AS (
-    SELECT label,
-           sum(count)::BIGINT AS count,
-           coalesce(sum(count) FILTER (prediction = label), 0)::BIGINT AS correct,
-           first(prediction ORDER BY count DESC, prediction) FILTER (prediction <> label) AS mistaken_for,
-           coalesce(max(count) FILTER (prediction <> label), 0) AS mistaken_count
-    FROM confusion GROUP BY label
-), claimed AS (
-    SELECT prediction AS label, sum(count) AS predicted FROM confusion GROUP BY prediction
-)
-SELECT label, count, correct,
-       correct / count AS accuracy,
-       wilson(correct, count, -1.959964) AS low,
-       wilson(correct, count, 1.959964) AS high,
-       correct / predicted AS precision,
-       mistaken_for, mistaken_count
-FROM truth LEFT JOIN claimed USING (label)
-ORDER BY label
-"""
+SCORINGS: dict[str, type[Scoring]] = {"predictions": ClassScoring, "tags": TagScoring}
 
 
-def add_accuracy(db: Database, scored: str) -> None:
-    """The views `confusion` and `class_accuracy`, over a relation with the columns label, prediction and count."""
-    db.query(f"CREATE OR REPLACE VIEW confusion AS {CONFUSION.format(scored=scored)}")
-    db.query(f"CREATE OR REPLACE VIEW class_accuracy AS {CLASS_ACCURACY}")
+def open_scoring(
+    db: Database, files: Location | Sequence[Location], labels: Location | None, columns: Columns
+) -> Scoring:
+    if not (runs := list(map(AnswersFile.open, listed(files)))):
+        raise EmbedstoreError("No predictions are given.")
+    if len({run.kind.name for run in runs}) > 1:
+        raise EmbedstoreError("Some of the files are from classify and some from tag. Give one kind at a time.")
+    return SCORINGS[runs[0].kind.name](db, runs, labels, columns)
 
 
-def add_run(db: Database, view: str, run: Predictions, labels: Labels | None) -> None:
-    add_labelled(db, f"{view}_as_written", [run.file], labels)
-    # The first release wrote accents as the disk had them.
-    texts = "nfc_normalize(label) AS label, nfc_normalize(prediction) AS prediction"
-    columns = "*" if all(key.isascii() for key in run.classes) else f"* REPLACE ({texts})"
-    db.query(f"CREATE VIEW {view} AS SELECT {columns} FROM {view}_as_written")
-
-
-def add_labelled(db: Database, view: str, files: Sequence[str], labels: Labels | None) -> None:
-    """A view of Parquet files, in which `labels` takes the place of the stored label wherever it gives one."""
-    if not labels:
-        return db.add_parquet(view, files)
-    add_given(db, view, files, lambda rows: pa.array(labels_for(rows, labels), pa.string()), "TEXT")
-    labels.report()
-    db.query(f"""
-        CREATE VIEW {view} AS SELECT * EXCLUDE (given) REPLACE (coalesce(given, label) AS label)
-        FROM {view}_as_stored LEFT JOIN {view}_given USING (uri)
-    """)
-    return None
-
-
-def add_given(db: Database, view: str, files: Sequence[str], match: Callable[[pa.Table], pa.Array], kind: str) -> None:
-    """The files as {view}_as_stored, and in {view}_given what `match` says of their images, as the SQL type `kind`."""
-    db.add_parquet(f"{view}_as_stored", files)
-    db.query(f"CREATE TABLE {view}_given (uri TEXT, given {kind})")
-    for file in files:
-        with open_parquet(file) as opened:
-            for rows in opened.iter_batches(columns=["uri", "path"]):
-                given = pa.table([rows["uri"], match(rows)], ["uri", "given"])
-                db.connection.from_arrow(given.drop_null()).insert_into(f"{view}_given")
+def add_store(db: Database, store: Store, labels: Labels | None) -> None:
+    """`embeddings` and `failures`. DuckDB reads the parts itself, and the store's reader supplies what they lack."""
+    db.read_parquet(store.parts).create_view("stored")
+    query = "SELECT * REPLACE (nfc_normalize(label) AS label) FROM stored"
+    if store.inbox or labels:
+        parts = (store.read(part, ["uri", "path", "label"]) for part in store.parts)
+        given = (
+            with_columns(rows, label=pc.coalesce(labels.of(rows), rows["label"])) if labels else rows for rows in parts
+        )
+        db.add_rows("now", (rows.drop_columns("path") for rows in given))
+        query = "SELECT stored.* REPLACE (now.label AS label) FROM stored JOIN now USING (uri)"
+    db.query(f"CREATE VIEW embeddings AS {query}")
+    if labels:
+        labels.report()
+    if failures := parquet_files(f"{store.root}/failures"):
+        db.read_parquet(failures).create_view("failures")

@@ -9,6 +9,7 @@ import click
 
 from embedstore.cli import analyse, answer, encode, explore, prototypes, search, teach, train
 from embedstore.cli.output import StderrHandler, one_line
+from embedstore.cli.tuning import tune_process
 from embedstore.errors import EmbedstoreError, first_line
 
 
@@ -35,30 +36,10 @@ def cli() -> None:
     """
 
 
-for command in (
-    answer.predict,
-    encode.encode_images,
-    prototypes.build_prototypes,
-    answer.classify,
-    answer.tag,
-    answer.export,
-    analyse.evaluate,
-    analyse.sql,
-    analyse.info,
-    prototypes.compare_templates,
-    teach.suggest,
-    teach.review,
-    teach.refine,
-    teach.calibrate,
-    search.search,
-    search.build_search,
-    explore.duplicates,
-    explore.report,
-    encode.label,
-    encode.verify,
-    train.train,
-):
-    cli.add_command(command)
+for module in (answer, encode, prototypes, analyse, teach, search, explore, train):
+    for command in vars(module).values():
+        if isinstance(command, click.Command):
+            cli.add_command(command)
 
 
 def main() -> None:
@@ -69,6 +50,7 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    tune_process()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice is as good as Ctrl-C
     sys.exit(run(sys.argv[1:]))
 

@@ -6,15 +6,17 @@ import click
 
 import embedstore
 from embedstore.cli.evaluation import show_evaluation
-from embedstore.cli.options import column_options, format_option, labels_option
+from embedstore.cli.options import (
+    format_option,
+    truth_options,
+)
 from embedstore.cli.output import one_line, show
 from embedstore.cli.search import describe_search
 
 
 @click.command()
 @click.argument("predictions", metavar="PREDICTIONS.parquet...", nargs=-1, required=True)
-@labels_option
-@column_options
+@truth_options
 @format_option
 def evaluate(style: str, **options: Any) -> None:
     """Say how each class did. Several files are set side by side, with a paired test.
@@ -29,8 +31,7 @@ def evaluate(style: str, **options: Any) -> None:
 @click.argument("query")
 @click.option("--store", metavar="STORE", help="For the views embeddings and failures.")
 @click.option("--predictions", metavar="FILE", help="For the views predictions, class_accuracy and confusion.")
-@labels_option
-@column_options
+@truth_options
 @format_option
 def sql(style: str, **options: Any) -> None:
     """Run a DuckDB query.

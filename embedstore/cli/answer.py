@@ -8,13 +8,15 @@ import embedstore
 from embedstore.cli.options import (
     class_options,
     device_option,
+    fit_options,
     format_option,
     index_option,
+    model_option,
+    overwrite_option,
     user_labels_option,
     where_option,
 )
-from embedstore.cli.output import one_line, progress_bar, show
-from embedstore.cli.tuning import tune_process
+from embedstore.cli.output import one_line, show, with_progress
 
 top_k_option = click.option("--top-k", default=5, show_default=True, help="How many classes to keep for each image.")
 threshold_option = click.option(
@@ -30,19 +32,18 @@ threshold_option = click.option(
 @click.option("--out", metavar="FILE.csv|FILE.jsonl", help="Also save the answers here.")
 @threshold_option
 @user_labels_option
-@click.option("--model", metavar="M", help="A Hugging Face name or a folder. Default: the store's, or SigLIP 2.")
+@model_option
 @click.option("--fast", is_flag=True, help="As for encode-images and build-prototypes: quicker, and less exact.")
 @device_option
 @format_option
+@overwrite_option
 def predict(style: str, **options: Any) -> None:
     """Classify images in one step, and print the answers.
 
     \b
       embedstore predict photos --class cat --class dog
     """
-    tune_process()
-    with progress_bar("images") as progress:
-        table = embedstore.predict(**options, progress=progress)
+    table = with_progress("images", embedstore.predict, options)
     if style == "table":  # for reading: without the columns that say nothing new
         dull = {
             "name": table["name"].equals(table["prediction"]),
@@ -60,14 +61,14 @@ def predict(style: str, **options: Any) -> None:
 @top_k_option
 @threshold_option
 @where_option
+@overwrite_option
 def classify(**options: Any) -> None:
     """Find each stored image's nearest classes.
 
     \b
       embedstore classify store --index index --out predictions.parquet
     """
-    with progress_bar("parts") as progress:
-        summary = embedstore.classify(**options, progress=progress)
+    summary = with_progress("parts", embedstore.classify, options)
     accepted = f", {summary.accepted:,} accepted" if summary.accepted < summary.images else ""
     click.echo(f"{summary.images:,} images classified among {summary.classes:,} classes{accepted}")
 
@@ -77,18 +78,18 @@ def classify(**options: Any) -> None:
 @index_option
 @click.option("--out", metavar="TAGS.parquet", required=True, help="A .csv or .jsonl gets what export writes.")
 @top_k_option
-@click.option("--labels", metavar="FILE", help="True tags of some images, to fit each class's threshold on.")
+@fit_options("True tags of some images, to fit each class's threshold on.")
 @click.option("--min-probability", default=0.5, show_default=True, metavar="P", help="The lowest that makes a tag.")
 @where_option
 @click.option("--model", metavar="M", help="Where the model is now, if it has moved and the index is an old one.")
+@overwrite_option
 def tag(**options: Any) -> None:
     """Find all the classes that each stored image shows.
 
     \b
       embedstore tag store --index index --out tags.parquet
     """
-    with progress_bar("parts") as progress:
-        summary = embedstore.tag(**options, progress=progress)
+    summary = with_progress("parts", embedstore.tag, options)
     fitted = f", fitted on {summary.used_for_fit:,}" if summary.used_for_fit else ""
     click.echo(f"{summary.tags:,} tags on {summary.images:,} images, of which {summary.untagged:,} have none{fitted}")
 
@@ -99,6 +100,7 @@ def tag(**options: Any) -> None:
 @click.option("--folders", metavar="DIR", help="Copy each image into a folder named after its class.")
 @click.option("--link", is_flag=True, help="With --folders: link to local files instead of copying them.")
 @user_labels_option
+@overwrite_option
 def export(**options: Any) -> None:
     """Hand over answers as a table, or as a folder for each class.
 
@@ -108,4 +110,5 @@ def export(**options: Any) -> None:
     summary = embedstore.export(**options)
     counts = {"not sure": summary.not_sure, "labelled by you": summary.by_user, "unreadable": summary.unreadable}
     notes = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
-    click.echo(one_line(f"Wrote {options['out'] or options['folders']}: {summary.images:,} images{notes}"))
+    written = " and ".join(filter(None, [options["out"], options["folders"]]))
+    click.echo(one_line(f"Wrote {written}: {summary.images:,} images{notes}"))

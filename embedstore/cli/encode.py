@@ -5,19 +5,21 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.options import column_options
-from embedstore.cli.output import one_line, progress_bar
-from embedstore.cli.tuning import tune_process
-from embedstore.models import PRECISIONS
+from embedstore.cli.options import (
+    column_options,
+    model_option,
+    precision_option,
+)
+from embedstore.cli.output import one_line, with_progress
 
 
 @click.command("encode-images")
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("--out", metavar="STORE", required=True, help="The store to create or bring up to date.")
-@click.option("--model", metavar="M", help="A Hugging Face name or a folder. Default: the store's, or SigLIP 2.")
+@model_option
 @click.option("--labels", metavar="folders|FILE", help="True classes: the images' folders, or a table of path, label.")
 @click.option("--device", metavar="D", default="auto", help="cpu, cuda, mps, a list such as cuda:0,cuda:1, or all.")
-@click.option("--precision", type=click.Choice(PRECISIONS), default="auto", help="float32 is the exact, slow path.")
+@precision_option
 @click.option("--fast", is_flag=True, help="Trade a little accuracy for speed. A run without it encodes these again.")
 @click.option("--compile/--no-compile", default=None, help="Use torch.compile on CUDA. Default: only for long jobs.")
 @click.option("--ray", metavar="ADDRESS", help="Encode on this Ray cluster, one worker for each GPU.")
@@ -35,9 +37,7 @@ def encode_images(**options: Any) -> None:
     \b
       embedstore encode-images photos --out store --labels folders
     """
-    tune_process()
-    with progress_bar("images") as progress:
-        summary = embedstore.encode_images(**options, progress=progress)
+    summary = with_progress("images", embedstore.encode_images, options)
     always, if_any = ["encoded", "unchanged", "reused", "failed"], ["relabelled", "moved", "pruned"]
     shown = always + [name for name in if_any if getattr(summary, name)]
     click.echo(", ".join(f"{getattr(summary, name):,} {name}" for name in shown))
@@ -60,14 +60,13 @@ def label(**options: Any) -> None:
 @click.command()
 @click.argument("store")
 @click.option("--drop", is_flag=True, help="Empty the damaged files, so that the next run encodes their images again.")
-def verify(store: str, drop: bool) -> None:
+def verify(**options: Any) -> None:
     """Check a store for damage.
 
     \b
       embedstore verify store
     """
-    with progress_bar("parts") as progress:
-        result = embedstore.verify(store, drop=drop, progress=progress)
+    result, drop = with_progress("parts", embedstore.verify, options), options["drop"]
     for file, fault in result.faults.items():
         click.echo(one_line(f"{'dropped ' * drop}{file}: {fault}"))
     click.echo(f"{result.images:,} good images, {result.parts:,} parts, {len(result.faults):,} damaged files")

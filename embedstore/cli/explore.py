@@ -5,7 +5,11 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.options import format_option, labels_option
+from embedstore.cli.options import (
+    format_option,
+    overwrite_option,
+    truth_options,
+)
 from embedstore.cli.output import one_line, show
 
 
@@ -28,7 +32,8 @@ def duplicates(style: str, **options: Any) -> None:
 @click.command()
 @click.argument("predictions", metavar="PREDICTIONS.parquet...", nargs=-1, required=True)
 @click.option("--out", metavar="report.html", required=True)
-@labels_option
+@truth_options
+@overwrite_option
 def report(**options: Any) -> None:
     """Write one self-contained page of accuracy, confusions and thumbnails.
 

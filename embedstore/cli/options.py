@@ -5,13 +5,28 @@ from typing import Any
 
 import click
 
+from embedstore.models import PRECISIONS
+
 Command = Callable[..., Any]
+
+
+class Renamed(click.Option):
+    """An option whose later names are earlier ones. They still work, but --help leaves them out."""
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        names, text = super().get_help_record(ctx) or ("", "")
+        return f"{self.opts[0]} {names.rpartition(' ')[2]}", text
+
 
 format_option = click.option(
     "--format", "style", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True
 )
-labels_option = click.option(
-    "--labels", metavar="folders|FILE", help="Use these true classes instead of the stored ones."
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the output even if it holds your own work.")
+model_option = click.option(
+    "--model", metavar="M", help="A Hugging Face name or a folder. Default: the store's, or SigLIP 2."
+)
+precision_option = click.option(
+    "--precision", type=click.Choice(PRECISIONS), default="auto", help="float32 is exact and slow."
 )
 device_option = click.option(
     "--device", metavar="D", default="auto", help="cpu, cuda or mps. Default: the best there is."
@@ -30,6 +45,18 @@ def column_options(command: Command) -> Command:
         "--path-column", metavar="NAME", help="The table's column of file names, if it has an unusual name."
     )
     return path(label(command))
+
+
+def truth_options(command: Command) -> Command:
+    text = "The true classes to score against, in place of the stored labels."
+    return click.option("--truth", "--labels", "labels", cls=Renamed, metavar="folders|FILE", help=text)(
+        column_options(command)
+    )
+
+
+def fit_options(text: str) -> Callable[[Command], Command]:
+    option = click.option("--fit-on", "--labels", "labels", cls=Renamed, metavar="FILE", help=text)
+    return lambda command: option(column_options(command))
 
 
 def class_options(command: Command) -> Command:

@@ -7,9 +7,9 @@ import logging
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import click
 from tabulate import tabulate
@@ -17,6 +17,9 @@ from tqdm import tqdm
 
 from embedstore.files.records import write_csv
 
+LOG_EVERY = 30  # seconds
+
+Result = TypeVar("Result")
 Rows = Iterable[Sequence[Any]]
 
 
@@ -26,25 +29,24 @@ class StderrHandler(logging.Handler):
         tqdm.write(prefix + one_line(record.getMessage()), file=sys.stderr)
 
 
-@contextmanager
-def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Appears with the first report. In a log file it is redrawn only twice a minute."""
-    bars: list[tqdm[Any]] = []
+def with_progress(unit: str, job: Callable[..., Result], options: Mapping[str, Any]) -> Result:
+    """A bar in a terminal. In a log file, a line now and then."""
+    bar = tqdm(unit=f" {unit}", miniters=1, delay=1, leave=False, smoothing=0.1, disable=not sys.stderr.isatty())
+    due = time.monotonic() + LOG_EVERY
 
     def report(done: int, total: int | None) -> None:
-        if not bars:
-            interval = 0.2 if sys.stderr.isatty() else 30
-            bars.append(tqdm(unit=f" {unit}", mininterval=interval, miniters=1, delay=1, leave=False, smoothing=0.1))
-        if done < bars[0].n:  # a new stage
-            bars[0].reset(total)
-        bars[0].total = total
-        bars[0].update(done - bars[0].n)
+        nonlocal due
+        if not bar.disable:
+            if done < bar.n:  # a new stage
+                bar.reset(total)
+            bar.total = total
+            bar.update(done - bar.n)
+        elif time.monotonic() > due:
+            due = time.monotonic() + LOG_EVERY
+            click.echo(f"{done:,}{f' of {total:,}' if total else ''} {unit} done", err=True)
 
-    try:
-        yield report
-    finally:
-        for bar in bars:
-            bar.close()
+    with bar:
+        return job(**options, progress=report)
 
 
 def one_line(text: str) -> str:

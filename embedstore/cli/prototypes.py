@@ -5,30 +5,36 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.options import class_options, device_option, format_option, moved_model_option
-from embedstore.cli.output import interval, percent, points, progress_bar, show, show_json, show_table
-from embedstore.cli.tuning import tune_process
-from embedstore.models import PRECISIONS
+from embedstore.cli.options import (
+    class_options,
+    device_option,
+    format_option,
+    model_option,
+    moved_model_option,
+    overwrite_option,
+    precision_option,
+    truth_options,
+)
+from embedstore.cli.output import interval, percent, points, show, show_json, show_table, with_progress
 
 
 @click.command("build-prototypes")
 @class_options
 @click.option("--store", metavar="STORE", help="Take its model and, if no class is given, its labels.")
 @click.option("--out", metavar="INDEX", required=True, help="The folder to write.")
-@click.option("--model", metavar="M", help="A Hugging Face name or a folder. Default: the store's, or SigLIP 2.")
+@model_option
 @click.option("--average", type=click.Choice(["unit", "raw"]), default="unit", help="raw: do not normalise first.")
 @click.option("--fast", is_flag=True, help="Estimate each prototype from a few of the templates.")
 @device_option
-@click.option("--precision", type=click.Choice(PRECISIONS), default="auto", help="float32 is the exact, slow path.")
+@precision_option
+@overwrite_option
 def build_prototypes(**options: Any) -> None:
     """Turn class names and prompt templates into an index.
 
     \b
       embedstore build-prototypes --store store --class cat --class dog --out index
     """
-    tune_process()
-    with progress_bar("prompts") as progress:
-        summary = embedstore.build_prototypes(**options, progress=progress)
+    summary = with_progress("prompts", embedstore.build_prototypes, options)
     click.echo(
         f"{summary.classes:,} classes from {summary.prompts:,} prompts: "
         f"{summary.encoded:,} encoded, {summary.prompts - summary.encoded:,} cached"
@@ -40,7 +46,7 @@ def build_prototypes(**options: Any) -> None:
 @click.option("--classes", metavar="FILE", help="Default: the store's labels.")
 @click.option("--templates", metavar="FILE", multiple=True, help="A set of your own, with one template a line.")
 @click.option("--template", metavar="TEXT", multiple=True, help="These together are one more set.")
-@click.option("--labels", metavar="folders|FILE", help="Judge on these, and not on the stored labels.")
+@truth_options
 @moved_model_option
 @device_option
 @format_option
@@ -50,9 +56,7 @@ def compare_templates(style: str, **options: Any) -> None:
     \b
       embedstore compare-templates store --template "an X-ray of a {label}"
     """
-    tune_process()
-    with progress_bar("prompts") as progress:
-        result = embedstore.compare_templates(**options, progress=progress)
+    result = with_progress("prompts", embedstore.compare_templates, options)
     sets, each = result.sets.to_pylist(), result.templates.to_pylist()
     if style == "json":
         show_json({"rows": result.rows, "sets": sets, "templates": each})

@@ -5,8 +5,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import embedstore
-from embedstore.cli.options import device_option, format_option, moved_model_option
-from embedstore.cli.output import progress_bar, show
+from embedstore.cli.options import (
+    device_option,
+    format_option,
+    moved_model_option,
+    overwrite_option,
+)
+from embedstore.cli.output import show, with_progress
 
 if TYPE_CHECKING:
     from embedstore import SearchSummary
@@ -26,6 +31,7 @@ if TYPE_CHECKING:
 @moved_model_option
 @device_option
 @format_option
+@overwrite_option
 def search(style: str, **options: Any) -> None:
     """Find the images nearest to a text, to other images, or to both.
 
@@ -46,8 +52,7 @@ def build_search(**options: Any) -> None:
     \b
       embedstore build-search store
     """
-    with progress_bar("parts") as progress:
-        summary = embedstore.build_search(**options, progress=progress)
+    summary = with_progress("parts", embedstore.build_search, options)
     click.echo(f"{summary.indexed_now:,} images indexed now. In all: {describe_search(summary)}")
 
 

@@ -5,7 +5,12 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.options import index_option
+from embedstore.cli.options import (
+    Renamed,
+    fit_options,
+    index_option,
+    overwrite_option,
+)
 from embedstore.cli.output import interval, one_line, percent, show_table
 from embedstore.errors import NoPromise
 
@@ -16,6 +21,7 @@ from embedstore.errors import NoPromise
 @click.option("--count", metavar="N", type=int, required=True, help="How many images. Four a class is a good start.")
 @click.option("--out", metavar="FILE.csv", required=True, help="A table with an empty label column to fill in.")
 @click.option("--random", is_flag=True, help="Draw a random sample instead, as calibrate and evaluate need.")
+@overwrite_option
 def suggest(**options: Any) -> None:
     """Pick the images that are most worth labelling.
 
@@ -33,6 +39,7 @@ def suggest(**options: Any) -> None:
 @index_option
 @click.option("--out", metavar="INDEX2", help="Where to save the refined index. Default: INDEX-reviewed.")
 @click.option("--port", default=0, help="Default: any free one.")
+@overwrite_option
 def review(**options: Any) -> None:
     """Confirm and correct answers in the browser, and refine the index as you go.
 
@@ -50,13 +57,14 @@ def review(**options: Any) -> None:
 @click.argument("store")
 @index_option
 @click.option("--out", metavar="INDEX2", required=True, help="The folder to write.")
-@click.option("--labels", metavar="FILE", help="A table with the true classes of some images.")
+@fit_options("A table with the true classes of some images.")
 @click.option("--store-labels", is_flag=True, help="Learn from the store's own labels too.")
+@overwrite_option
 def refine(**options: Any) -> None:
     """Fit an index to the collection, with or without a few labels.
 
     \b
-      embedstore refine store --index index --out refined --labels a-few.csv
+      embedstore refine store --index index --out refined --fit-on a-few.csv
     """
     summary = embedstore.refine(**options)
     click.echo(
@@ -76,14 +84,23 @@ def refine(**options: Any) -> None:
 @click.argument("store")
 @index_option
 @click.option("--out", metavar="INDEX2", required=True, help="The folder to write.")
-@click.option("--precision", default=0.95, show_default=True, help="The share of accepted answers that must be right.")
-@click.option("--labels", metavar="folders|FILE", help="Fit on these, and not on the stored labels.")
+@click.option(
+    "--target-accuracy",
+    "--precision",
+    "precision",
+    cls=Renamed,
+    default=0.95,
+    show_default=True,
+    help="Of the accepted answers.",
+)
+@fit_options("Fit on these, and not on the stored labels.")
 @click.option("--min-probability", type=float, metavar="P", help="Set this threshold, and promise no precision.")
+@overwrite_option
 def calibrate(**options: Any) -> None:
     """Fit the temperature, and a threshold that keeps a promised precision.
 
     \b
-      embedstore calibrate store --index index --precision 0.95 --out calibrated
+      embedstore calibrate store --index index --target-accuracy 0.95 --out calibrated
     """
     try:
         result = embedstore.calibrate(**options)

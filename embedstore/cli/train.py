@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.output import percent, progress_bar
-from embedstore.cli.tuning import tune_process
+from embedstore.cli.output import percent, with_progress
 
 
 @click.command()
@@ -26,9 +25,7 @@ def train(**options: Any) -> None:
     \b
       embedstore train photos --captions captions.csv --out model --freeze-backbones
     """
-    tune_process()
-    with progress_bar("steps") as progress:
-        summary = embedstore.train(**options, progress=progress)
+    summary = with_progress("steps", embedstore.train, options)
     best = summary.log.to_pylist()[summary.best_epoch - 1]
     click.echo(
         f"{summary.images:,} images, {summary.captions:,} captions. Kept epoch {summary.best_epoch}: "

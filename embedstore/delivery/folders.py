@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.disk import Disk
+from embedstore.files.disk import Disk, sweep
 from embedstore.files.locations import scheme_of, storage_for
 from embedstore.files.tables import nfc
 from embedstore.sources.fetch import container_of, fetch
@@ -37,6 +37,7 @@ def folder_names(ids: Iterable[str]) -> dict[str, str]:
 def sort_into(root: Path, wanted: Mapping[str, Sequence[str]], sources: Iterable[str], *, link: bool) -> list[str]:
     """`wanted` has each image's folders, by uri. Returns the images that cannot be read."""
     _check(root, {folder for folders in wanted.values() for folder in folders}, sources)
+    sweep(*{root / folder for folders in wanted.values() for folder in folders})
     ours = _read_journal(root)
     # What a file must have been made from to be up to date. Containers are asked about once.
     holders = {uri: container_of(uri) or uri for uri in wanted}

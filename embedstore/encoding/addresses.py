@@ -14,10 +14,9 @@ from contextlib import suppress
 import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
-from embedstore.encoding.moves import file_exists, identity
 from embedstore.files.locations import storage_for
-from embedstore.files.tables import nfc
 from embedstore.formats.store.hash_index import ABSENT
+from embedstore.formats.store.identity import file_exists, inode
 from embedstore.formats.store.rows import Row, Standard
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.archives import as_utf8
@@ -35,7 +34,7 @@ def update_addresses(sources: Sequence[Source], writer: Writer, standard: Standa
         catalog = Catalog(writer.store, standard)
     folders = [source.root for source in sources if source.kind == "folder"]
     for old in [root for root in catalog.sources if root not in named and kind_by_name(root) == "file"]:
-        candidates = [new for new in folders if identity(old) == identity(new)] if _is_in_place(old) else folders
+        candidates = [new for new in folders if inode(old) == inode(new)] if _is_in_place(old) else folders
         samples = _sample(old, catalog) if candidates else {}
         for new in candidates:
             votes = {part: [_has_moved(row, new) for row in rows] for part, rows in samples.items()}
@@ -103,7 +102,7 @@ def _has_moved(row: Row, root: str) -> bool:
     storage, uri = storage_for(root), f"{root}/{row['path']}"
     with suppress(OSError):
         is_there = row["uri"] != row["source"] and storage.stat(uri)[1] == row["size"]
-        if is_there and ((identity(root) and identity(root) == identity(row["source"])) or not file_exists(row["uri"])):
+        if is_there and ((inode(root) and inode(root) == inode(row["source"])) or not file_exists(row["uri"])):
             return bool(hashlib.sha256(storage.read(uri)).hexdigest() == row["content_hash"])
     return False
 
@@ -113,15 +112,9 @@ def _readdress(part: int, old: str, new: str, catalog: Catalog, writer: Writer) 
 
     If two labels of the same origin disagree, both rows stay.
     """
-    rows = (
-        writer.read(part)
-        .select(["uri", "source", "path", "label", "origin"])
-        .filter(pc.field("source") == old)
-        .to_pylist()
-    )
-    uris = [
-        new + row["uri"][len(old) :] if row["uri"].startswith(f"{old}#") else f"{new}/{row['path']}" for row in rows
-    ]
+    rows = writer.store.read(writer.parts[part], ["uri", "source", "path", "label", "origin"])
+    rows = rows.filter(pc.field("source") == old).to_pylist()
+    uris = [new + r["uri"][len(old) :] if r["uri"].startswith(f"{old}#") else f"{new}/{r['path']}" for r in rows]
     inherited: dict[int, dict[str, Row]] = defaultdict(dict)
     edits: dict[str, Row | None] = {}
     for row, uri, found in zip(rows, uris, catalog.find(uris).tolist(), strict=True):
@@ -129,7 +122,7 @@ def _readdress(part: int, old: str, new: str, catalog: Catalog, writer: Writer) 
             edits[row["uri"]] = {"uri": uri, "source": new}
             continue
         copy, label = catalog.rows[found], row["label"]
-        if not label or copy["label"] in (hash(""), hash(nfc(label))) or copy["origin"] != row["origin"]:
+        if not label or copy["label"] in (hash(""), hash(label)) or copy["origin"] != row["origin"]:
             edits[row["uri"]] = None
             if label:
                 inherited[int(copy["part"])][uri] = {"label": label, "origin": row["origin"]}

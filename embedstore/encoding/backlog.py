@@ -34,6 +34,7 @@ class Container:
 class Backlog:
     def __init__(self) -> None:
         self.closed = False
+        self.opened: set[Source] = set()  # the containers that are, or were, to be read
         self._files: deque[Item] = deque()
         self._again: deque[Job] = deque()
         self._unopened: deque[Container] = deque()
@@ -55,15 +56,14 @@ class Backlog:
     def images_left(self) -> int:
         return len(self._files) + max(self._container_bytes // USUAL_BYTES, 64 * self.has_containers)
 
-    def add_files(self, items: Iterable[Item]) -> None:
+    def add(self, items: Iterable[Item], container: Source, size: int) -> None:
+        """The container only if it has a size."""
         with self._changed:
             self._files += items
-            self._changed.notify_all()
-
-    def add_container(self, source: Source, size: int) -> None:
-        with self._changed:
-            self._unopened.append(Container(source, size + 1))
-            self._container_bytes += size + 1
+            if size:
+                self.opened.add(container)
+                self._unopened.append(Container(container, size))
+                self._container_bytes += size
             self._changed.notify_all()
 
     def add_again(self, jobs: Iterable[Job]) -> None:
@@ -71,19 +71,18 @@ class Backlog:
             self._again += jobs
             self._changed.notify_all()
 
-    def wait_for_room(self) -> None:
+    def wait_for_room(self) -> bool:
+        """False means that the run is over."""
         with self._changed:
             self._changed.wait_for(lambda: len(self._files) < MOST_FILES or self.closed)
+        return not self.closed
 
     def take(self, worker: Worker, count: int) -> Job | None:
         """Waits for a job of at most so many images. None means that the run is over."""
         with self._changed:
             while not self.closed:
-                if (
-                    job := self._again.popleft()
-                    if self._again
-                    else self._some_files(count) or self._stretch(worker, count)
-                ):
+                again = self._again.popleft() if self._again else None
+                if job := again or self._some_files(count) or self._stretch(worker, count):
                     self._taken += 1
                     return job
                 self._changed.wait()

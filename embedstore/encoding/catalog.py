@@ -9,23 +9,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embedstore.formats.store.hash_index import ABSENT, NOTHING, HashIndex, hashes, uri_keys
-from embedstore.formats.store.origins import read_origins
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import Standard
 from embedstore.sources.items import UNVERSIONED
 from embedstore.vectors import Indices
 
-ROW = np.dtype(
-    [
-        ("check", "i8"),
-        ("stamp", "i8"),
-        ("label", "i8"),
-        ("source", "i4"),
-        ("part", "i4"),
-        ("origin", "i1"),
-        ("outdated", "?"),
-    ]
-)
+FIELDS = {"check": "i8", "stamp": "i8", "label": "i8", "source": "i4", "part": "i4", "origin": "i1", "outdated": "?"}
+ROW = np.dtype(list(FIELDS.items()))
 REPEATED = -2
 
 
@@ -98,16 +88,15 @@ class Catalog:
         return listed
 
     def _read(self, part: int) -> tuple[Indices, NDArray[np.void]]:
-        table = self.store.read(
-            self.store.parts[part], ["uri", "source", "label", "size", "version", *self.standard.columns]
-        )
+        columns = ["uri", "source", "label", "origin", "size", "version", *self.standard.columns]
+        table = self.store.read(self.store.parts[part], columns)
         rows = np.empty(len(table), ROW)
         if not len(table):
             return NOTHING, rows
         keys, rows["check"] = uri_keys(table["uri"].to_pylist())
         rows["stamp"] = stamps(table["size"].to_numpy(), table["version"].to_pylist())
         rows["part"] = part
-        rows["origin"] = read_origins(table)
+        rows["origin"] = table["origin"].to_numpy()
         rows["outdated"] = self.standard.outdated(table)
         labels, which = _distinct(table["label"].fill_null(""))
         rows["label"] = hashes(labels)[which]

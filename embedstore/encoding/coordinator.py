@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
 from embedstore.encoding.backlog import Backlog
@@ -12,7 +13,6 @@ from embedstore.encoding.dispatch import Dispatcher, Done
 from embedstore.encoding.ledger import Ledger
 from embedstore.encoding.messages import Worker
 from embedstore.encoding.plan import Plan, Planner
-from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.failures import FailureLog
 from embedstore.sources.items import Failure
 from embedstore.sources.source import Source
@@ -28,68 +28,53 @@ class Coordinator:
     def __init__(self, planner: Planner, ledger: Ledger, failures: FailureLog, workers: Workers) -> None:
         self.listed: Counter[Source] = Counter()
         self.incomplete: set[Source] = set()
-        self.opened: set[Source] = set()  # the containers that were read
         self.failed: dict[str, Failure] = {}
         self.seconds: dict[str, float] = defaultdict(float)
-        self._planner = planner
-        self._ledger = ledger
-        self._failures = failures
-        self._workers = workers
-        self._inbox: queue.Queue[Message] = queue.Queue(64)
-        self._backlog = Backlog()
-        self._dispatcher: Dispatcher | None = None
+        self.backlog = Backlog()
+        self._planner, self._ledger, self._failures, self._workers = planner, ledger, failures, workers
+        self._messages: queue.Queue[Message] = queue.Queue(64)
+        self._dispatcher = Dispatcher(self.backlog, lambda hashes: ledger.contents.claim(hashes), self._deliver)
         self._interrupted = threading.Event()
-        self._listing = True
-        self._planned = self._done = 0
+        self._listing, self._has_recruited, self._planned, self._done = True, False, 0, 0
 
     def run(self, sources: Sequence[Source], progress: Progress | None) -> None:
         """The loop has a thread of its own, so that Ctrl-C lands here and never in the middle of a checkpoint."""
-        outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-
-        def coordinate() -> None:
-            try:
-                self._coordinate(progress)
-                outcome.put(None)
-            except BaseException as error:
-                outcome.put(error)
-
-        threading.Thread(target=self._list, args=[sources], name="list", daemon=True).start()
-        threading.Thread(target=coordinate, name="coordinate", daemon=True).start()
-        interrupt = None
-        while True:
-            try:
-                error = outcome.get() or interrupt
-                break
-            except KeyboardInterrupt as caught:  # the store's lock must outlast the last write, so keep waiting
-                interrupt = caught
-                self._interrupted.set()
-        if error:
-            raise error
+        self._in_background(lambda: self._list(sources))
+        with ThreadPoolExecutor(1, "coordinate") as thread:
+            loop = thread.submit(self._coordinate, progress)
+            while not loop.done():
+                try:
+                    wait([loop])
+                except KeyboardInterrupt:  # the store's lock must outlast the last write, so keep waiting
+                    self._interrupted.set()
+        loop.result()
+        if self._interrupted.is_set():
+            raise KeyboardInterrupt
 
     def _coordinate(self, progress: Progress | None) -> None:
         try:
             due = time.monotonic() + CHECKPOINT_SECONDS
             while not self._interrupted.is_set() and self._has_work():
                 with suppress(queue.Empty):
-                    self._receive(self._inbox.get(timeout=0.2))
+                    self._receive(self._messages.get(timeout=0.2))
                     if progress and self._planned:
-                        progress(self._done, None if self._listing or self._backlog.has_containers else self._planned)
+                        progress(self._done, None if self._listing or self.backlog.has_containers else self._planned)
                 if self._ledger.is_full or time.monotonic() > due:
                     self._checkpoint()
                     due = time.monotonic() + CHECKPOINT_SECONDS
-            self._backlog.close()
-            while not self._inbox.empty():
-                self._receive(self._inbox.get())
+            self.backlog.close()
+            while not self._messages.empty():
+                self._receive(self._messages.get())
             self._checkpoint()
         finally:
-            (self._dispatcher or self._backlog).close()
+            self._dispatcher.close()
 
     def _has_work(self) -> bool:
-        if not self._listing and self._backlog.is_finished:
+        if not self._listing and self.backlog.is_finished:
             self._checkpoint()
-            self._backlog.add_again(jobs := self._ledger.take_unmatched())
+            self.backlog.add_again(jobs := self._ledger.take_unmatched())
             self._planned += sum(len(job.items or ()) for job in jobs)
-        return self._listing or not self._backlog.is_finished
+        return self._listing or not self.backlog.is_finished
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Exception):
@@ -100,7 +85,7 @@ class Coordinator:
             self._assign(message)
         elif isinstance(message, Done):
             self._record(message)
-            self._backlog.note_done()
+            self.backlog.note_done()
         else:
             self._listing = False
 
@@ -110,86 +95,70 @@ class Coordinator:
         self._ledger.counts.update(unchanged=plan.unchanged, relabelled=plan.relabelled, overruled=plan.overruled)
         for edit in plan.edits:
             self._ledger.edit(*edit)
-        for failure in plan.failures:
-            self._fail(failure)
-            if failure.hides_images:
-                self.incomplete.add(plan.source)
+        self._fail(plan.failures)
+        if any(failure.hides_images for failure in plan.failures):
+            self.incomplete.add(plan.source)
 
     def _assign(self, plan: Plan) -> None:
-        if plan.container_bytes is not None:
-            self.opened.add(plan.source)
-            self._backlog.add_container(plan.source, plan.container_bytes)
-        self._backlog.add_files(plan.to_encode)
-        if not self._dispatcher and not self._backlog.is_finished:
-            self._dispatcher = Dispatcher(self._backlog, self._ledger.contents, self._deliver)
-            threading.Thread(target=self._recruit, args=[self._dispatcher], name="recruit", daemon=True).start()
+        self.backlog.add(plan.to_encode, plan.source, plan.unopened_bytes)
+        if not self._has_recruited and not self.backlog.is_finished:
+            self._has_recruited = True
+            _ = self._ledger.contents  # read now, before the run changes any part
+            self._in_background(self._recruit)
 
     def _record(self, done: Done) -> None:
-        job, read, planned = done.job, done.read, done.job.items
-        if job.stretch and planned is None:  # only now is it known what the container holds
-            try:
-                self._note(plan := self._planner.compare(job.stretch.source, [*read.items, *read.failures]))
-            except EmbedstoreError:  # an ambiguous label
-                self._checkpoint()
-                raise
-            planned = plan.to_encode
-        wanted = {item.uri: item for item in planned or ()}
-        self._done += len(wanted)
-        # By position in what was read: the image as it was planned, with the size that it turned out to have.
-        items = {
-            n: item if item.size == found.size else item._replace(size=found.size)
-            for n, found in enumerate(read.items)
-            if (item := wanted.pop(found.uri, None))
-        }
-        reasons = {failure.uri: failure.error for failure in read.failures}
-        for item in wanted.values():
-            self._fail(Failure(item.uri, item.path, reasons.get(item.uri, "cannot read: its container has changed")))
-        for encoded in done.encoded:
-            for n in encoded.errors.keys() & items.keys():
-                item = items.pop(n)
-                self._fail(Failure(item.uri, item.path, encoded.errors[n]))
-                self._ledger.remove(item.uri)  # its bytes are at fault, so a row made from earlier ones is wrong
+        if plan := self._planner.of_job(done.job, done.read):
+            self._note(plan)
+        items, unread, undecodable = done.outcomes(planned := plan.to_encode if plan else done.job.items or [])
+        self._done += len(planned)
+        self._fail(unread + undecodable)
+        for failure in undecodable:
+            self._ledger.remove(failure.uri)  # its bytes are at fault, so a row made from earlier ones is wrong
         for uri in self._failures.uris & {item.uri for item in items.values()} if self._failures.uris else ():
             self._failures.remove(uri)
-        self._ledger.add(items, read.content_hashes, done.encoded, job)
+        self._ledger.add(items, done.read.content_hashes, done.encoded, done.job)
         for stage, seconds in done.seconds.items():
             self.seconds[stage] += seconds
 
-    def _fail(self, failure: Failure) -> None:
-        self.failed[failure.uri] = failure
-        self._failures.add(failure.uri, failure.path, failure.error)
+    def _fail(self, failures: list[Failure]) -> None:
+        for failure in failures:
+            self.failed[failure.uri] = failure
+            self._failures.add(failure.uri, failure.path, failure.error)
 
     def _checkpoint(self) -> None:
         with self._timed("write"):
             self._ledger.checkpoint()
             self._failures.publish()
 
-    def _recruit(self, dispatcher: Dispatcher) -> None:
-        """It may take a download, or a cluster that does not answer, and Ctrl-C must not wait for those."""
-        try:
-            for worker in self._workers(self._backlog):
-                dispatcher.add(worker)
-        except Exception as error:
-            self._deliver(error)
+    def _recruit(self) -> None:
+        for worker in self._workers(self.backlog):
+            self._dispatcher.add(worker)
 
     def _list(self, sources: Sequence[Source]) -> None:
-        try:
-            plans = (plan for source in sources for plan in self._planner.plan(source))
-            while not self._backlog.closed:
-                with self._timed("list"):
-                    plan = next(plans, None)
-                self._deliver(plan)
-                if plan is None:
-                    return
-                self._backlog.wait_for_room()
-        except Exception as error:
-            self._deliver(error)
+        plans = (plan for source in sources for plan in self._planner.plan(source))
+        while self.backlog.wait_for_room():
+            with self._timed("list"):
+                plan = next(plans, None)
+            self._deliver(plan)
+            if plan is None:
+                return
+
+    def _in_background(self, work: Callable[[], object]) -> None:
+        """It may take a download, or a cluster that does not answer, and Ctrl-C must not wait for those."""
+
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._deliver(error)
+
+        threading.Thread(target=guarded, daemon=True).start()
 
     def _deliver(self, message: Message) -> None:
         """Waits while the loop is behind, which is what bounds the memory of a run."""
-        while not self._backlog.closed:
+        while not self.backlog.closed:
             with suppress(queue.Full):
-                return self._inbox.put(message, timeout=0.2)
+                return self._messages.put(message, timeout=0.2)
         return None
 
     @contextmanager

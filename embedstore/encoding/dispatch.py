@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from embedstore.encoding.backlog import Backlog, Job
-from embedstore.encoding.contents import Contents
 from embedstore.encoding.messages import Encoded, Read, Worker, WorkerLost
 from embedstore.encoding.pace import Pace
 from embedstore.errors import EmbedstoreError
+from embedstore.sources.items import Failure, Item
 
 LOSSES_IN_A_ROW = 5  # for each worker that is left
+Claim = Callable[[list[str]], list[int]]  # content hashes -> the positions of those that need encoding
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,24 @@ class Done:
     encoded: list[Encoded]  # the images that are in none of these are copies
     seconds: dict[str, float]
 
+    def outcomes(self, planned: list[Item]) -> tuple[dict[int, Item], list[Failure], list[Failure]]:
+        """The sound images by their position in `read`, those that could not be read, and those that do not decode."""
+        wanted, reasons = {item.uri: item for item in planned}, {each.uri: each.error for each in self.read.failures}
+        items = {
+            n: item if item.size == found.size else item._replace(size=found.size)
+            for n, found in enumerate(self.read.items)
+            if (item := wanted.pop(found.uri, None))
+        }
+        unread = [
+            Failure(u, i.path, reasons.get(u, "cannot read: its container has changed")) for u, i in wanted.items()
+        ]
+        errors = [(items.pop(n), error) for each in self.encoded for n, error in each.errors.items() if n in items]
+        return items, unread, [Failure(item.uri, item.path, error) for item, error in errors]
+
 
 class Dispatcher:
-    def __init__(self, backlog: Backlog, contents: Contents, deliver: Callable[[Done | Exception], None]) -> None:
-        self._backlog = backlog
-        self._contents = contents
-        self._deliver = deliver
+    def __init__(self, backlog: Backlog, claim: Claim, deliver: Callable[[Done | Exception], None]) -> None:
+        self._backlog, self._claim, self._deliver = backlog, claim, deliver
         self._lock = threading.Lock()
         self._paces: dict[Worker, Pace] = {}
         self._threads: dict[Worker, int] = defaultdict(int)
@@ -69,7 +82,7 @@ class Dispatcher:
         read = worker.read(slot, job.stretch or job.items or [])
         if job.stretch and job.items is None:
             self._backlog.note_read(worker, job.stretch, has_ended=read.has_ended)
-        wanted = list(range(len(read.items))) if job.force else self._contents.claim(read.content_hashes)
+        wanted = list(range(len(read.items))) if job.force else self._claim(read.content_hashes)
         done, count = Done(job, read, [], defaultdict(float, read=read.seconds)), len(wanted)
         while wanted:
             size = self._paces.get(worker, Pace()).encode

@@ -15,7 +15,7 @@ from embedstore.encoding.contents import Contents
 from embedstore.encoding.messages import Encoded
 from embedstore.encoding.moves import Departures
 from embedstore.formats.store.hash_index import ABSENT
-from embedstore.formats.store.origins import Origin
+from embedstore.formats.store.labels import is_users
 from embedstore.formats.store.rows import FROM_THE_BYTES, Row, to_rows, to_table
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.items import Item
@@ -66,9 +66,8 @@ class Ledger:
             kept = [n for n in batch.positions if n in items]
             columns = batch.columns if kept == batch.positions else batch.columns.filter(np.isin(batch.positions, kept))
             if kept:
-                self._encoded.append(
-                    self._rows([items.pop(n) for n in kept], [content_hashes[n] for n in kept], columns)
-                )
+                rows = self._rows([items.pop(n) for n in kept], [content_hashes[n] for n in kept], columns)
+                self._encoded.append(rows)
         self._copies += [Copy(item, content_hashes[n], job) for n, item in items.items()]
 
     def checkpoint(self) -> None:
@@ -104,9 +103,8 @@ class Ledger:
         if not (matched := [copy for copy in copies if copy.content_hash in originals]):
             return self._writer.schema.empty_table()
         items, content_hashes = [copy.item for copy in matched], [copy.content_hash for copy in matched]
-        return self._rows(
-            items, content_hashes, to_table([originals[each] for each in content_hashes], self._writer.schema)
-        )
+        shared = to_table([originals[each] for each in content_hashes], self._writer.schema)
+        return self._rows(items, content_hashes, shared)
 
     def _place(self, rows: pa.Table) -> Indices:
         """Each row replaces the one of its uri, or the one that it moved away from, or is appended. Gives its part."""
@@ -121,14 +119,15 @@ class Ledger:
         self.counts["moved"] += len(moved)
         if replaced := replaced | moved:
             for (n, (part, uri)), row in zip(replaced.items(), to_rows(rows.take(list(replaced))), strict=True):
-                parts[n], self._edits[part][uri] = part, row
+                kept = () if row["source"] else ("source", "path")
+                parts[n], self._edits[part][uri] = part, {name: row[name] for name in row if name not in kept}
             rows = rows.filter(parts == ABSENT)
         parts[parts == ABSENT] = self._writer.append(rows)
         return parts
 
     def _note_other_bytes(self, stored: Indices, new: pa.Table) -> None:
         """The file may have been edited, or another may have taken its name. Only the user knows."""
-        labelled = self._catalog.rows["origin"][stored] >= Origin.FILE
+        labelled = is_users(self._catalog.rows["origin"][stored])
         stored, new = stored[labelled], new.filter(labelled)
         asked, twins = self.contents.stored_rows(new["content_hash"].to_pylist())
         same = np.isin(np.arange(len(stored)), asked[twins == stored[asked]])

@@ -1,10 +1,7 @@
 """Recognising single images that moved, so that their rows, and their labels, follow them and are not doubled."""
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +9,13 @@ import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.contents import Contents
-from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import storage_for
+from embedstore.formats.store.identity import file_exists, inode, likeness
 from embedstore.formats.store.rows import Row
 from embedstore.sources.items import UNVERSIONED
 from embedstore.sources.source import Source
 from embedstore.vectors import Indices
+
+MOST_COMPARED = 1000  # of the rows with one content, since a placeholder may have a million
 
 
 class Departures:
@@ -26,7 +24,7 @@ class Departures:
     def __init__(self, catalog: Catalog, sources: Sequence[Source]) -> None:
         self._catalog = catalog
         self._named = {source.root for source in sources}
-        self._identities = {identity(root) for root in self._named} - {None}
+        self._inodes = {inode(root) for root in self._named} - {None}
         self._exists = cache(file_exists)  # all the members of a container ask after the same file
         self._left: dict[str, list[Row]] = {}  # by content, so that a picture that recurs is looked into once
 
@@ -34,13 +32,8 @@ class Departures:
         """For those of the new rows at `positions` that have moved: the part and the uri of the row that each was."""
         if not len(self._catalog.rows):
             return {}
-        new = dict(
-            zip(
-                positions.tolist(),
-                rows.select(["source", "path", "content_hash"]).take(positions).to_pylist(),
-                strict=True,
-            )
-        )
+        described = rows.select(["uri", "source", "content_hash"]).take(positions).to_pylist()
+        new = dict(zip(positions.tolist(), described, strict=True))
         unknown = list({row["content_hash"] for row in new.values()} - self._left.keys())
         asked, twins = contents.stored_rows(unknown)
         counts = np.bincount(asked, minlength=len(unknown))
@@ -66,33 +59,13 @@ class Departures:
         """Whether its file, or its container, is gone, or is only a second name for one of this run's sources."""
         if row["version"] == UNVERSIONED:
             return False
-        if row["source"] not in self._named and identity(row["source"]) in self._identities:
+        if row["source"] not in self._named and inode(row["source"]) in self._inodes:
             return True
-        return not (
-            self._exists(row["source"]) if row["uri"].startswith(f"{row['source']}#") else file_exists(row["uri"])
-        )
+        is_member = row["uri"].startswith(f"{row['source']}#")
+        return not (self._exists(row["source"]) if is_member else file_exists(row["uri"]))
 
 
 def _take_own(new: Row, left: list[Row]) -> Row | None:
     """Equal bytes are not enough, since the other file may be on a disk that is merely unmounted."""
-    name = new["path"].rpartition("/")[2]
-    same_path = (n for n, row in enumerate(left) if row["path"] == new["path"])
-    alike = (
-        n for n, row in enumerate(left) if row["source"] == new["source"] or row["path"].rpartition("/")[2] == name
-    )
-    return None if (found := next(chain(same_path, alike), None)) is None else left.pop(found)
-
-
-def file_exists(uri: str) -> bool:
-    """In doubt it does, so that its row stays where it is."""
-    with suppress(OSError, EmbedstoreError):
-        return storage_for(uri).exists(uri)
-    return True
-
-
-def identity(root: str) -> tuple[int, int] | None:
-    """The same for two names of one place, as when the old one is now a link, or a disk is mounted twice."""
-    with suppress(OSError):
-        stat = os.stat(root)
-        return stat.st_dev, stat.st_ino
-    return None
+    claims = [(likeness(row["uri"], new["uri"]), row["source"] == new["source"]) for row in left[:MOST_COMPARED]]
+    return left.pop(claims.index(max(claims))) if any(max(claims)) else None

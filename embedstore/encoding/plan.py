@@ -2,21 +2,23 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
+from embedstore.encoding.backlog import Job
 from embedstore.encoding.catalog import REPEATED, Catalog, stamps
+from embedstore.encoding.messages import Read
 from embedstore.files.locations import request_each, storage_for
 from embedstore.files.tables import in_chunks
 from embedstore.formats.store.hash_index import ABSENT, hashes
-from embedstore.formats.store.origins import Origin
+from embedstore.formats.store.identity import file_exists
+from embedstore.formats.store.labels import Origin, replaces
 from embedstore.formats.store.rows import Row
 from embedstore.sources import containers
 from embedstore.sources.items import HEAD_BYTES, UNVERSIONED, Failure, Item, begins_as_image, named_as_image
-from embedstore.sources.labels import Labels
+from embedstore.sources.labels import folder_of
 from embedstore.sources.source import Listing, Source
 from embedstore.vectors import Indices
 
@@ -35,20 +37,27 @@ class Plan:
     to_encode: list[Item] = field(default_factory=list)
     edits: list[tuple[int, str, Row]] = field(default_factory=list)  # part, uri, columns: no need to read the image
     failures: list[Failure] = field(default_factory=list)
-    container_bytes: int | None = None  # the source is a container that a worker must read, to learn what it holds
+    unopened_bytes: int = 0  # of a source that a worker must read, to learn what it holds
 
 
 class Planner:
-    def __init__(self, catalog: Catalog, labels: Labels | None) -> None:
-        self._catalog = catalog
-        self._labels = labels
+    def __init__(self, catalog: Catalog, *, label_by_folder: bool = False, paths: dict[str, str] | None = None) -> None:
+        """Given `paths`, the run notes there what it calls each uri, and takes no row from its source."""
+        self._catalog, self._label_by_folder, self._paths = catalog, label_by_folder, paths
+        self._exists = cache(file_exists)
         self._lock = threading.Lock()  # folders are planned on one thread, and containers' members on another
 
     def plan(self, source: Source) -> Iterator[Plan]:
         if listing := self._finished(source) if source.is_container else source.list():
             yield from (self.compare(source, chunk) for chunk in in_chunks(listing, AT_ONCE))
         else:
-            yield Plan(source, container_bytes=_size(source.root))
+            yield Plan(source, unopened_bytes=source.size() + 1)
+
+    def of_job(self, job: Job, read: Read) -> Plan | None:
+        """Only now that a stretch of a container has been read is it known what it holds."""
+        return (
+            self.compare(job.stretch.source, [*read.items, *read.failures]) if job.stretch and not job.items else None
+        )
 
     def compare(self, source: Source, entries: Sequence[Item | Failure]) -> Plan:
         plan = Plan(source)
@@ -57,11 +66,16 @@ class Planner:
             if plan.failures:
                 # An image that cannot be looked at is not a deleted one, so it counts as listed and keeps its row.
                 is_first = self._catalog.claim([failure.uri for failure in plan.failures]) != REPEATED
-                plan.failures = [
-                    each for each, first in zip(plan.failures, is_first, strict=True) if first or each.hides_images
-                ]
+                kept = zip(plan.failures, is_first, strict=True)
+                plan.failures = [each for each, first in kept if first or each.hides_images]
             rows = self._catalog.claim([item.uri for item in items])
-            items = self._labelled(items, rows != REPEATED)
+        if self._label_by_folder:  # a third of the time of _replace
+            labelled = ((item, folder_of(item.path)) for item in items)
+            items = [
+                tuple.__new__(Item, (*i[:5], name, Origin.FOLDERS.value, None)) if name else i for i, name in labelled
+            ]
+        if self._paths is not None:
+            self._paths.update((item.uri, item.path) for item in items)
         if (rows >= 0).any():
             self._compare_stored([items[n] for n in np.flatnonzero(rows >= 0).tolist()], rows[rows >= 0], plan)
         new = [items[n] for n in np.flatnonzero(rows == ABSENT).tolist()]
@@ -70,18 +84,6 @@ class Planner:
         plan.listed = len(new) + int((rows != ABSENT).sum())
         return plan
 
-    def _labelled(self, items: list[Item], is_first: NDArray[np.bool_]) -> list[Item]:
-        """`--labels` goes before a source's own."""
-        if self._labels:
-            asked, origin = np.flatnonzero(is_first).tolist(), self._labels.origin.value
-            given = self._labels.match([items[n].uri for n in asked], [items[n].path for n in asked])
-            for n, label in zip(asked, given, strict=True):
-                if label:
-                    items[n] = tuple.__new__(
-                        Item, (*items[n][:5], label, origin, None)
-                    )  # a third of the time of _replace
-        return items
-
     def _compare_stored(self, items: list[Item], rows: Indices, plan: Plan) -> None:
         _, _, _, sizes, versions, labels, origins, _ = zip(*items, strict=True)
         stored = self._catalog.rows[rows]
@@ -89,22 +91,30 @@ class Planner:
         new_label = new_origin = np.zeros(len(items), bool)
         if any(labels):
             wanted, origin = hashes(label or "" for label in labels), np.array([each or 0 for each in origins])
-            differs = (wanted != hash("")) & (wanted != stored["label"])
-            new_label = differs & ((stored["label"] == hash("")) | (origin >= stored["origin"]))
-            new_origin = (wanted != hash("")) & (origin > stored["origin"])
-            plan.overruled = int((differs & ~new_label & (origin > Origin.CONTAINER)).sum())
+            differs, wins = wanted != stored["label"], replaces(origin, stored["origin"])
+            new_label, new_origin = (
+                (wanted != hash("")) & wins & each for each in (differs, origin != stored["origin"])
+            )
+            plan.overruled = int(((wanted != hash("")) & differs & ~wins & (origin > Origin.CONTAINER)).sum())
         plan.unchanged, plan.relabelled = int(same.sum()), int((same & new_label).sum())
 
         # Only the exceptions are handled one by one.
         elsewhere = stored["source"] != self._catalog.code(plan.source.root)
         for n in np.flatnonzero(~same | elsewhere | new_label | new_origin).tolist():
-            item = _rehomed(items[n], stored_source := self._catalog.sources[stored["source"][n]])
-            edit: Row = {} if item.source == stored_source else {"source": item.source, "path": item.path}
+            item = items[n]
+            is_adopted = elsewhere[n] and self._adopts(plan.source, self._catalog.sources[stored["source"][n]])
+            edit: Row = {"source": item.source, "path": item.path} if is_adopted else {}
             edit |= {"label": item.label, "origin": item.origin} if new_label[n] or new_origin[n] else {}
             if not same[n]:
-                plan.to_encode.append(item)
+                plan.to_encode.append(item._replace(source="") if elsewhere[n] and not is_adopted else item)
             elif edit:
                 plan.edits.append((int(stored["part"][n]), item.uri, edit))
+
+    def _adopts(self, new: Source, old: str) -> bool:
+        """A row stays with its source, whose listing decides when it is pruned. It passes only to a folder that is
+        not inside that source, or to any source once its own is gone."""
+        is_around = new.kind == "folder" and not new.root.startswith(f"{old}/")
+        return self._paths is None and (is_around or not self._exists(old))
 
     def _finished(self, source: Source) -> Listing | None:
         """A container's listing as the store has it, if that is complete and current."""
@@ -117,19 +127,6 @@ class Planner:
             return None
         items = map(Item, *(rows[column].to_pylist() for column in columns))
         return (item for item in items if item.version.partition("/")[0] == stamp)
-
-
-def _size(uri: str) -> int:
-    with suppress(OSError):  # reading it makes the failure row
-        return storage_for(uri).stat(uri)[1]
-    return 0
-
-
-def _rehomed(item: Item, stored_source: str) -> Item:
-    """Naming a file, or a subfolder, of a stored folder leaves its rows with that folder."""
-    if item.source.startswith(f"{stored_source}/") and item.uri.startswith(item.source):
-        return item._replace(source=stored_source, path=item.uri[len(stored_source) + 1 :])
-    return item
 
 
 def _checked(entries: Sequence[Item | Failure], failures: list[Failure]) -> list[Item]:

@@ -1,5 +1,6 @@
 """Local and network file systems."""
 
+import fcntl
 import glob
 import os
 import uuid
@@ -48,7 +49,11 @@ class Disk:
     def files_in(self, folder: str) -> list[Entry]:
         if not os.path.isdir(folder):
             return []
-        return [self.stat(f"{folder}/{name}") for name in sorted(os.listdir(folder)) if not is_hidden(name)]
+        entries = []
+        for name in sorted(name for name in os.listdir(folder) if not is_hidden(name)):
+            with suppress(FileNotFoundError):  # a writer has just removed it
+                entries.append(self.stat(f"{folder}/{name}"))
+        return entries
 
     def walk(self, root: str, wanted: Callable[[str], bool]) -> Iterator[Entry | Unlisted]:
         pending, linked = [root], [Path(root)]
@@ -69,11 +74,11 @@ class Disk:
         temporary = target.with_name(TEMPORARY.format(uuid.uuid4().hex))
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            with temporary.open("wb") as file:
+            with _held(temporary) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
-            os.replace(temporary, target)
+                os.replace(temporary, target)
         except OSError as error:
             raise EmbedstoreError(f"Cannot write {uri}: {first_line(error)}. What was saved is intact.") from error
         finally:
@@ -99,10 +104,25 @@ class Disk:
         except OSError as error:
             raise EmbedstoreError(f"Cannot write in {root}: {first_line(error)}.") from error
         with held:
-            for folder in folders:
-                for leftover in Path(folder).glob(TEMPORARY.format("*")):
-                    leftover.unlink()
+            sweep(*folders)
             yield self
+
+
+def sweep(*folders: str | Path) -> list[Path]:
+    """Remove the temporary files of writers that were killed. A live writer holds a lock on its own."""
+    leftovers = [each for folder in folders for each in Path(folder).glob(TEMPORARY.format("*"))]
+    for leftover in leftovers:
+        with suppress(OSError), leftover.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            leftover.unlink()
+    return leftovers
+
+
+def _held(temporary: Path) -> BinaryIO:
+    file = temporary.open("wb")
+    with suppress(OSError):  # where there are no locks, nothing is swept either
+        fcntl.flock(file, fcntl.LOCK_EX)
+    return file if temporary.exists() else _held(temporary)  # it was swept before it was locked
 
 
 def _scan(folder: str, wanted: Callable[[str], bool], subfolders: list[str]) -> Iterator[Entry | Unlisted]:

@@ -3,27 +3,23 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 import pyarrow as pa
 
-from embedstore.files.locations import storage_for
 from embedstore.files.spreadsheet import as_text
 
-RECORD_SUFFIXES = (".csv", ".jsonl")
 
-
-def write_records(file: str, tables: Iterable[pa.Table]) -> None:
+def as_records(file: str, tables: Iterable[pa.Table]) -> Iterator[bytes]:
     """In the format that the suffix names. In a CSV, the items of a list are joined by |."""
-    with storage_for(file).writing(file) as stream:
-        for n, table in enumerate(tables):
-            text, rows = io.StringIO(), table.to_pylist()
-            if file.lower().endswith(".csv"):
-                write_csv(text, [table.column_names] * (n == 0) + [list(map(_joined, row.values())) for row in rows])
-            else:
-                text.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-            stream.write(text.getvalue().encode())
+    for n, table in enumerate(tables):
+        text, rows = io.StringIO(), table.to_pylist()
+        if file.lower().endswith(".csv"):
+            write_csv(text, [table.column_names] * (n == 0) + [list(map(_joined, row.values())) for row in rows])
+        else:
+            text.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+        yield text.getvalue().encode()
 
 
 def write_csv(stream: TextIO, rows: Iterable[Sequence[Any]]) -> None:

@@ -39,8 +39,8 @@ def read_table(
 ) -> tuple[list[str], Iterator[list[str]]]:
     """The name that each of those columns has in the file, in lower case, and then as `read_rows`."""
     suffix = uri.lower().partition("?")[0].rpartition(".")[2] if "://" in uri else uri.lower().rpartition(".")[2]
-    reader = {"parquet": _parquet_rows, "pq": _parquet_rows, "jsonl": _json_rows, "ndjson": _json_rows}.get(
-        suffix, _csv_rows
+    reader = (
+        _parquet_rows if suffix in ("parquet", "pq") else _json_rows if suffix in ("jsonl", "ndjson") else _csv_rows
     )
     rows = reader(uri, required, optional)
     return [name.strip().lower() for name in next(rows)], (row for row in rows if any(row))
@@ -136,13 +136,9 @@ def _texts(column: pa.Array) -> list[str]:
 
 def _text(value: object) -> str:
     """A list becomes JSON, which is how a CSV holds one."""
-    return (
-        ""
-        if value is None
-        else value.strip()
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False, default=str)
-    )
+    if value is None or isinstance(value, str):
+        return (value or "").strip()
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _parquet_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) -> Iterator[list[str]]:

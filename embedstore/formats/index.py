@@ -55,6 +55,10 @@ class Index:
         return {key: name for key, name, other in zip(self.ids, self.names, self.background, strict=True) if not other}
 
     @property
+    def fitted_on(self) -> frozenset[str]:
+        return self.refined_on | self.calibrated_on
+
+    @property
     def class_ids(self) -> list[str]:
         return list(self.class_names)
 

@@ -13,7 +13,7 @@ import simplejpeg
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from embedstore.images import deep
-from embedstore.images.preprocess import Picture, Pixels, Preprocess
+from embedstore.images.preprocess import BICUBIC, Picture, Pixels, Preprocess
 from embedstore.images.resize import Raster, fit
 
 MAX_PIXELS = 250_000_000
@@ -49,6 +49,15 @@ def decode(image: bytes | Image.Image, preprocess: Preprocess, *, exact: bool = 
         if "MAX_TEXT" in str(error):
             raise Undecodable(f"too large: over the limit of {MAX_PNG_METADATA >> 20} MiB of metadata") from None
         raise Undecodable(f"cannot decode: {error or type(error).__name__}") from error
+
+
+def thumbnail(data: bytes, side: int, *, square: bool = False) -> bytes | None:
+    """A JPEG of about side x side pixels: the whole picture, or the square at its centre."""
+    with suppress(Undecodable):
+        shape = Preprocess(side, side, "crop" if square else "patches", side if square else 1, BICUBIC, (), ())
+        Image.fromarray(decode(data, shape).pixels).save(jpeg := io.BytesIO(), "jpeg", quality=80)
+        return jpeg.getvalue()
+    return None
 
 
 def open_image(data: bytes) -> Image.Image:

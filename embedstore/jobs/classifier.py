@@ -1,7 +1,7 @@
 """Answers for images in memory, for a web service or a notebook."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,8 @@ from embedstore.models.checkpoint import checkpoint_for, choose_checkpoint
 from embedstore.models.loaded import ImageInput, LoadedModel, as_images
 from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
-from embedstore.prompts.vocabulary import embed_vocabulary
-from embedstore.vectors import Vectors
+from embedstore.prompts.vocabulary import vocabulary_of
+from embedstore.vectors import with_columns
 
 
 class Classifier:
@@ -29,7 +29,7 @@ class Classifier:
         self,
         index: Location | None = None,
         *,
-        classes: Location | None = None,
+        classes: Location | Sequence[str] | None = None,
         class_names: Sequence[str] = (),
         templates: Location | None = None,
         template: Sequence[str] = (),
@@ -46,24 +46,20 @@ class Classifier:
             checkpoint = checkpoint_for(self._index.space, model, holder=str(index))
             self._model = LoadedModel(checkpoint, device=device, precision=precision)
         self._ranker = lru_cache(4)(lambda *options: Ranker(self._index, *options))
-        self._tagger = lru_cache(4)(lambda *options: Tagger(self._index, self._vocabulary, *options))
+        self._tagger = lru_cache(4)(lambda *options: Tagger(self._index, vocabulary_of(self._index, model), *options))
 
     def predict(
         self, images: ImageInput | Iterable[ImageInput], *, top_k: int = 5, min_probability: float | None = None
     ) -> pa.Table:
         """A row for each image, in order: prediction, score, probability, top_k, accepted, error."""
         table = self._answers(images, self._ranker(top_k, min_probability))
-        return table.set_column(table.column_names.index("accepted"), "accepted", table["accepted"].fill_null(False))
+        return with_columns(table, accepted=table["accepted"].fill_null(False))
 
     def tag(
         self, images: ImageInput | Iterable[ImageInput], *, top_k: int = 5, min_probability: float = 0.5
     ) -> pa.Table:
         """A row for each image, in order: tags, tag_probabilities, top_k, error."""
         return self._answers(images, self._tagger(top_k, min_probability))
-
-    @cached_property
-    def _vocabulary(self) -> Vectors:
-        return embed_vocabulary(self._model.prompts) if self._index.vocabulary is None else self._index.vocabulary
 
     def _answers(self, images: ImageInput | Iterable[ImageInput], method: Ranker | Tagger) -> pa.Table:
         vectors, errors = self._model.images(as_images(images))

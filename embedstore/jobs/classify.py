@@ -1,15 +1,14 @@
 """classify: a store and an index to predictions, one part at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.files.locations import Location
 from embedstore.formats.index import read_index
-from embedstore.formats.store.reader import Store
-from embedstore.jobs.answers import Progress, check_out, classified, stored_rows, write_answers
+from embedstore.formats.outputs import Output
+from embedstore.formats.store.reader import Progress, Store
+from embedstore.methods.answering import answer_store
 from embedstore.methods.nearest import Ranker
 
 
@@ -28,6 +27,7 @@ def classify(
     top_k: int = 5,
     min_probability: float | None = None,
     where: str | None = None,
+    overwrite: bool = False,
     progress: Progress | None = None,
 ) -> ClassifySummary:
     """Write each image's `top_k` nearest classes to the Parquet file `out`.
@@ -35,15 +35,7 @@ def classify(
     An answer below `min_probability`, by default the index's own threshold, is not `accepted`. `where` is an SQL
     condition on the store's columns. `progress(done, total)` counts the store's parts.
     """
-    prototypes = read_index(index, opened := Store.open(store))
-    rank, file = Ranker(prototypes, top_k, min_probability), check_out(out, opened, index)
-    images = accepted = 0
-
-    def counted() -> Iterator[pa.Table]:
-        nonlocal images, accepted
-        for table in classified(stored_rows(opened, where, progress), prototypes, rank):
-            images, accepted = images + len(table), accepted + pc.sum(table["accepted"]).as_py()
-            yield table
-
-    write_answers(file, counted(), prototypes)
-    return ClassifySummary(images, len(prototypes.class_ids), accepted)
+    rank = Ranker(read_index(index, opened := Store.open(store)), top_k, min_probability)
+    output = Output.claim(out, overwrite)
+    images, accepted = answer_store(opened, rank, output, where, progress, lambda t: [pc.sum(t["accepted"]).as_py()])
+    return ClassifySummary(images, len(rank.index.class_ids), accepted)

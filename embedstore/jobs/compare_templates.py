@@ -1,23 +1,24 @@
 """compare-templates: which prompts suit this collection, judged on its labelled rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from embedstore.analysis.comparison import mcnemar
-from embedstore.analysis.database import connect
+from embedstore.analysis.classes import mcnemar
 from embedstore.errors import EmbedstoreError
+from embedstore.files.database import Database
 from embedstore.files.locations import Location, listed
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Progress, Store
 from embedstore.methods.sample import OTHER, classes_of, sample_labelled
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import gather_classes
 from embedstore.prompts.ensemble import Ensemble, count_prompts
 from embedstore.prompts.templates import SETS, gather_templates
+from embedstore.sources.columns import Columns
 from embedstore.sources.labels import open_labels
 from embedstore.vectors import Vectors, from_column, unit
 
@@ -43,24 +44,27 @@ class TemplateComparison:
 def compare_templates(
     store: Location,
     *,
-    classes: Location | None = None,
+    classes: Location | Sequence[str] | None = None,
     templates: Sequence[Location] = (),
     template: Sequence[str] = (),
     labels: Location | None = None,
     model: Location | None = None,
     device: str = "auto",
-    progress: Callable[[int, int], None] | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    progress: Progress | None = None,
 ) -> TemplateComparison:
     """Rank the built-in template sets, each file of `templates`, and those of `template` as one more set."""
-    opened = Store.open(store)
-    chosen = gather_classes(classes, (), opened, open_labels(labels))
+    opened, columns = Store.open(store), Columns(path_column, label_column)
+    chosen = gather_classes(classes, (), opened, open_labels(labels, columns))
     if len(chosen) < 2:
         raise EmbedstoreError("With one class every template is always right. Give two or more.")
     sets = {name: gather_templates(name) for name in [*SETS, *listed(templates)]}
     if template:
         sets["--template"] = gather_templates(None, listed(template))
-    rows = sample_labelled(opened, open_labels(labels), MOST_ROWS)
-    truth = classes_of(rows["label"].to_pylist(), [each.id for each in chosen], "are left out")
+    names = {each.id: "|".join(each.names) for each in chosen}
+    rows = sample_labelled(opened, open_labels(labels, columns), MOST_ROWS, names)
+    truth = classes_of(rows, names, "are left out")
     images, truth = from_column(rows["embedding"])[truth != OTHER], truth[truth != OTHER]
 
     every = list(dict.fromkeys(text for texts in sets.values() for text in texts))
@@ -91,6 +95,6 @@ def _rank(hits: dict[str, NDArray[np.bool_]], sets: dict[str, list[str]]) -> pa.
         "right_": [int(each.sum()) for each in hits.values()],
         "p_value": [mcnemar(int((each & ~best).sum()), int((best & ~each).sum())) for each in hits.values()],
     }
-    with connect() as db:
+    with Database() as db:
         db.connection.register("sets", pa.table(columns))
         return db.query(RANKED, [len(best)])

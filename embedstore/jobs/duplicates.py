@@ -5,8 +5,8 @@ import tempfile
 import numpy as np
 import pyarrow as pa
 
-from embedstore.analysis.database import connect
 from embedstore.errors import EmbedstoreError
+from embedstore.files.database import Database
 from embedstore.files.locations import Location
 from embedstore.formats.store.hash_index import digest_keys
 from embedstore.formats.store.reader import Store
@@ -42,7 +42,7 @@ def duplicates(store: Location, *, threshold: float = 0.97) -> pa.Table:
             parts.append(part.select(DESCRIBED))
             spool.write(from_column(part["embedding"]).astype(np.float16).tobytes())
         if not parts:
-            raise EmbedstoreError(f"{store} holds no image. Run encode-images first.")
+            raise opened.no_image()
         spool.flush()
         rows = pa.concat_tables(parts)
         keys = np.concatenate([digest_keys(part["content_hash"].to_pylist()) for part in parts])
@@ -51,7 +51,7 @@ def duplicates(store: Location, *, threshold: float = 0.97) -> pa.Table:
             vectors = np.memmap(spool, np.float16, "r", shape=(len(rows), opened.space.dimension))
             component = near_groups(vectors, np.sort(firsts), threshold)[firsts][component]
 
-    with connect() as db:
+    with Database() as db:
         has_copy = np.bincount(component)[component] > 1
         db.connection.register("copies", rows.append_column("component", [component]).filter(has_copy))
         return db.query(GROUPS)

@@ -9,7 +9,7 @@ from embedstore.files.parquet import read_parquet
 from embedstore.formats.index import Index, is_index, read_index
 from embedstore.formats.store.reader import Store, parquet_files
 from embedstore.retrieval.segment import index_folders
-from embedstore.retrieval.state import SearchSummary, summarise
+from embedstore.retrieval.upkeep import SearchSummary, summarise
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,7 @@ def _of_store(store: Store) -> StoreInfo:
     counts: dict[str, Counter[str]] = {"source": Counter(), "label": Counter(), "encoder": Counter()}
     for part in store.scan(list(counts)):
         for column, counter in counts.items():
-            counter.update(
-                {row["values"]: row["counts"] for row in part[column].drop_null().value_counts().to_pylist()}
-            )
+            counter.update(dict(row.values() for row in part[column].drop_null().value_counts().to_pylist()))
     space = store.space
     failures = sum(len(read_parquet(file, ["uri"])) for file in parquet_files(f"{store.root}/failures"))
     return StoreInfo(
@@ -85,6 +83,6 @@ def _of_index(index: Index) -> IndexInfo:
         templates=index.templates,
         temperature=index.temperature,
         min_probability=index.min_probability,
-        fitted_on=len(index.refined_on | index.calibrated_on),
+        fitted_on=len(index.fitted_on),
         approximate=index.approximate,
     )

@@ -1,13 +1,14 @@
 """build-prototypes: class names and templates to an index."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from embedstore.errors import a_few, check_choice
 from embedstore.files.locations import Location
 from embedstore.formats.index import write_index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.outputs import claim_index
+from embedstore.formats.store.reader import Progress, Store
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
@@ -30,7 +31,7 @@ class PrototypeSummary:
 def build_prototypes(
     *,
     out: Location,
-    classes: Location | None = None,
+    classes: Location | Sequence[str] | None = None,
     class_names: Sequence[str] = (),
     store: Location | None = None,
     templates: Location | None = None,
@@ -41,17 +42,19 @@ def build_prototypes(
     fast: bool = False,
     device: str = "auto",
     precision: str = "auto",
-    progress: Callable[[int, int], None] | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
 ) -> PrototypeSummary:
     """Write the index `out`, with a prototype for each class: the mean of its names in every template.
 
-    The classes are those of the file `classes` and of `class_names`, or else the labels of `store`, which also
-    decides the model. `templates` is a set's name or a file, and `template` adds single ones. An image that is
+    The classes are those of `classes` (a file or a list) and of `class_names`, or else the labels of `store`, which
+    also decides the model. `templates` is a set's name or a file, and `template` adds single ones. An image that is
     nearer to a `background` than to every class is not `accepted`. With `fast`, most classes are put into only a few
     templates, and the mean of all is estimated.
     """
     check_choice("average", average, ("unit", "raw"))
     check_choice("precision", precision, PRECISIONS)
+    claim_index(out, overwrite)
     opened = Store.open(store) if store else None
     prompts = Prompts.gather(classes, class_names, templates, template, background, store=opened)
     encoder = PromptEncoder(checkpoint := choose_checkpoint(model, opened), device=device, precision=precision)

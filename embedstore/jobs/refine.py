@@ -7,13 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import Location
+from embedstore.files.locations import Location, absolute
 from embedstore.formats.index import Index, read_index, write_index
+from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.reader import Store
 from embedstore.methods.learner import Learner, most_rows, remembered
 from embedstore.methods.nearest import Ranker
 from embedstore.methods.sample import classes_of, sample_all, sample_labelled
-from embedstore.methods.suggestions import suggested_among
+from embedstore.methods.suggestions import suggested
+from embedstore.sources.columns import Columns
 from embedstore.sources.labels import FileLabels
 from embedstore.vectors import Vectors, from_column
 
@@ -35,7 +37,15 @@ class RefineSummary:
 
 
 def refine(
-    store: Location, *, index: Location, out: Location, labels: Location | None = None, store_labels: bool = False
+    store: Location,
+    *,
+    index: Location,
+    out: Location,
+    labels: Location | None = None,
+    store_labels: bool = False,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    overwrite: bool = False,
 ) -> RefineSummary:
     """Write `index`, fitted to the store's own structure and to any labels, to `out`.
 
@@ -45,22 +55,30 @@ def refine(
     if labels == "folders":
         raise EmbedstoreError("refine takes a file of labels. To learn from all the stored ones, use --store-labels.")
     before = read_index(index, opened := Store.open(store))
-    sources = [*([FileLabels(labels)] if labels else []), *[None] * store_labels]
-    given = [sample_labelled(opened, each, most_rows(before)) for each in sources]
+    sources = [*([FileLabels(labels, Columns(path_column, label_column))] if labels else []), *[None] * store_labels]
+    given = [sample_labelled(opened, each, most_rows(before), before.class_names) for each in sources]
     if given:
-        classes_of(pa.concat_tables(given)["label"].to_pylist(), before.class_ids, "are left out")
+        classes_of(pa.concat_tables(given), before.class_names, "are left out")
+    labelled, in_place = pa.concat_tables([*given, remembered(opened, before)]), absolute(out) == absolute(index)
+    claim_index(
+        out,
+        overwrite,
+        keeping=labelled["content_hash"].to_pylist(),
+        store=opened,
+        calibration=in_place or bool(before.calibrated_on),
+    )
     vectors = from_column(sample_all(opened, most_rows(before))["embedding"])
-    refined = Learner(before, vectors).refined(pa.concat_tables([*given, remembered(opened, before)]))
+    refined = Learner(before, vectors).refined(labelled)
     write_index(after := refined.index, out)
     changed = _compare(before, after, vectors)
-    picked = len(suggested_among(after.examples))
+    picked = len(suggested(opened) & after.examples.keys())
     return RefineSummary(len(vectors), len(after.examples), changed, refined.before, refined.after, picked)
 
 
 def _compare(before: Index, after: Index, vectors: Vectors) -> float:
     """The share of answers that changed. Warns of what a user would not expect."""
     old, new = (Ranker(each, 1)(vectors).classes[:, 0] for each in (before, after))
-    advice = "To gain more, give it new labels with --labels FILE, or the store's own with --store-labels."
+    advice = "To gain more, give it new labels with --fit-on FILE, or the store's own with --store-labels."
     if not after.unrefined:
         log.warning("The collection's structure shows nothing better, so the index is unchanged. %s", advice)
     elif before.unrefined and (old == new).all():

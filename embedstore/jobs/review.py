@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, absolute
 from embedstore.formats.index import read_index
+from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.reader import Store
 from embedstore.labelling.server import listen
 from embedstore.labelling.session import Session
@@ -21,7 +22,13 @@ class ReviewSummary:
 
 
 def review(
-    store: Location, *, index: Location, out: Location | None = None, port: int = 0, ready: Callable[[str], None]
+    store: Location,
+    *,
+    index: Location,
+    out: Location | None = None,
+    port: int = 0,
+    overwrite: bool = False,
+    ready: Callable[[str], None],
 ) -> ReviewSummary:
     """Serve the review page on loopback until Ctrl-C. `ready` is given its address, which holds a secret.
 
@@ -30,6 +37,7 @@ def review(
     prototypes = read_index(index, opened := Store.open(store))
     if (target := absolute(out or f"{absolute(index)}-reviewed")) == absolute(index):
         raise EmbedstoreError(f"--out is {index} itself. Give the refined index a new name.")
+    claim_index(target, overwrite, keeping=prototypes.refined_on, store=opened)
     try:  # first here, because the server would end the process over it
         socket.create_server(("127.0.0.1", port)).close()
     except (OSError, OverflowError):

@@ -9,10 +9,13 @@ import pyarrow as pa
 from embedstore.errors import EmbedstoreError, check_count
 from embedstore.files.locations import Location, absolute, listed, storage_for
 from embedstore.files.tables import read_lines
-from embedstore.formats.store.reader import Store
+from embedstore.formats.answers import AnswersFile
+from embedstore.formats.outputs import PAGES, Output
+from embedstore.formats.store.reader import Store, condition_of
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.loaded import LoadedModel
-from embedstore.retrieval.nearest import Filter, Nearest
+from embedstore.retrieval.filters import Filter
+from embedstore.retrieval.nearest import Nearest
 from embedstore.retrieval.queries import Like, Named, Query, Text, embed_queries
 
 
@@ -49,7 +52,7 @@ class Searcher:
         if predictions and where is None:
             raise EmbedstoreError("--predictions only gives --where more columns. Add a condition, or leave it out.")
         answers = storage_for(file := absolute(predictions)).stat(file) if predictions else None
-        allowed = None if where is None else self._filter(where, answers)
+        allowed = self._filter(where, answers)
         return self._nearest(embed_queries(queries, self._store, self._model), top_k, allowed, exact=exact)
 
     def _model(self) -> LoadedModel:
@@ -60,10 +63,9 @@ class Searcher:
             return self._loaded
 
 
-def _filter(where: str, predictions: tuple[str, int, str] | None) -> Filter:
-    from embedstore.analysis.conditions import Condition  # DuckDB takes a while to import
-
-    return Condition(where, predictions[0] if predictions else None).rows
+def _filter(where: str | None, predictions: tuple[str, int, str] | None) -> Filter | None:
+    condition = condition_of(where, AnswersFile.open(predictions[0]).file if predictions else None)
+    return Filter(condition) if condition else None
 
 
 def search(
@@ -80,6 +82,7 @@ def search(
     html: Location | None = None,
     model: Location | None = None,
     device: str = "auto",
+    overwrite: bool = False,
 ) -> pa.Table:
     """The `top_k` nearest images, best first: score (the cosine), path, label, uri.
 
@@ -89,10 +92,7 @@ def search(
     images, texts = listed(image or ()), [text] if text and text.strip() else []
     if bool(images or texts) == bool(queries):
         raise EmbedstoreError("Search for a text, one or more --image, or both. Or give --queries instead.")
-    if html:
-        from embedstore.analysis.pages import check_page_name
-
-        check_page_name(html)
+    page = Output.claim(html, overwrite, PAGES) if html else None
     if queries and not (titles := list(read_lines(absolute(queries)))):
         raise EmbedstoreError(f"{queries} is empty. Expected one query a line.")
     if queries:
@@ -100,8 +100,8 @@ def search(
     else:
         asked, titles = [Like([*map(Text, texts), *map(Named, images)], listed(unlike))], [" + ".join(texts + images)]
     hits = Searcher(store, model=model, device=device).search(asked, top_k, where, exact, predictions=predictions)
-    if html:
+    if page:
         from embedstore.analysis.pages import write_hits
 
-        write_hits(html, titles, hits)
+        write_hits(page, titles, hits)
     return hits.add_column(1, "text", pa.array(titles).take(hits["query"])) if queries else hits.drop_columns("query")

@@ -6,38 +6,52 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.errors import EmbedstoreError, check_count
+from embedstore.errors import EmbedstoreError, a_few, check_count
 from embedstore.files.locations import Location
-from embedstore.files.records import write_records
 from embedstore.formats.index import read_index
+from embedstore.formats.matching import Matcher
+from embedstore.formats.outputs import RECORDS, Output
+from embedstore.formats.store.labels import NONE_OF_THESE
 from embedstore.formats.store.reader import Store
-from embedstore.jobs.answers import check_records_out
 from embedstore.methods.learner import MOST_ROWS
 from embedstore.methods.nearest import Ranker
-from embedstore.methods.sample import sample
+from embedstore.methods.sample import labels_in, sample
 from embedstore.methods.suggestions import POOL, note_suggested, suggest_rows
 from embedstore.vectors import from_column
 
 log = logging.getLogger(__name__)
 
 MOST_SUGGESTIONS = 5000
+COLUMNS = ["path", "label", "prediction", "probability", "uri"]
 
 
 def suggest(
-    store: Location, *, index: Location, count: int, out: Location | None = None, random: bool = False
+    store: Location,
+    *,
+    index: Location,
+    count: int,
+    out: Location | None = None,
+    random: bool = False,
+    overwrite: bool = False,
 ) -> pa.Table:
     """`count` images to label, the most useful first: path, label (empty), prediction, probability, uri.
 
-    Images with a label, those that shaped the index, and copies of either are left out. With `random` the images are
-    a random sample, which is what `calibrate` needs. `out` is a .csv or .jsonl file to save the rows in.
+    Images labelled with a class, those that shaped the index, and copies of either are left out. With `random` the
+    images are a random sample, which is what `calibrate` needs. `out` is a .csv or .jsonl file to save the rows in.
     """
     check_count("count", count)
     if count > MOST_SUGGESTIONS:
         raise EmbedstoreError(f"count is {count:,}, and the limit is {MOST_SUGGESTIONS:,}. Label them in rounds.")
-    file = check_records_out(out) if out else None
+    output = Output.claim(out, overwrite, RECORDS) if out else None
     prototypes = read_index(index, opened := Store.open(store))
-    fitted = pa.array(prototypes.refined_on | prototypes.calibrated_on, pa.string())
-    is_done = pc.field("label").is_valid() | pc.field("content_hash").isin(fitted)
+    labels = labels_in(opened)
+    known, fitted = (
+        {NONE_OF_THESE, *Matcher(prototypes.class_names).ids(labels)},
+        pa.array(prototypes.fitted_on, pa.string()),
+    )
+    if unknown := [label for label in labels if label not in known]:
+        log.warning("Images whose label is not a class count as having none: %s.", a_few(unknown))
+    is_done = pc.field("label").isin(list(known)) | pc.field("content_hash").isin(fitted)
     labelled = sample(opened, MOST_ROWS, lambda part: part.filter(is_done))
     is_open = ~is_done & ~pc.field("content_hash").isin(labelled["content_hash"].combine_chunks())
     rows = sample(opened, count if random else max(POOL, 2 * count), lambda part: part.filter(is_open))
@@ -45,18 +59,13 @@ def suggest(
         raise EmbedstoreError(f"Every image of {store} has a label already. To check those labels, use review.")
 
     if not random:
-        rows = rows.take(
-            suggest_rows(prototypes, from_column(rows["embedding"]), from_column(labelled["embedding"]), count)
-        )
-        note_suggested(rows["content_hash"].to_pylist())
+        rows = rows.take(suggest_rows(prototypes, rows, labelled, count))
+        note_suggested(opened, rows["content_hash"].to_pylist())
     if len(rows) < count:
         log.warning("Only %d images are left that have no label and are not near copies.", len(rows))
     answers = Ranker(prototypes, 1).answers(from_column(rows["embedding"]))
-    guesses = {
-        "prediction": answers["prediction"],
-        "probability": answers["probability"].to_numpy().astype(np.float64).round(4),
-    }
-    table = pa.table({"path": rows["path"], "label": rows["label"], **guesses, "uri": rows["uri"]})
-    if file:
-        write_records(file, [table])
+    chances, empty = answers["probability"].to_numpy().astype(np.float64).round(4), pa.nulls(len(rows), pa.string())
+    table = pa.table([rows["path"], empty, answers["prediction"], chances, rows["uri"]], COLUMNS)
+    if output:
+        output.write([table])
     return table

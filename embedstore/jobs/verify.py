@@ -1,23 +1,16 @@
 """verify: check every promise of the store format, and drop the parts that break one."""
 
-from collections import Counter
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from embedstore.errors import Damaged, EmbedstoreError
-from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.files.locations import Location, absolute
 from embedstore.files.parquet import read_parquet
-from embedstore.formats.footer import Space, read_footer
-from embedstore.formats.store.hash_index import HashIndex, uri_keys
-from embedstore.formats.store.reader import parquet_files
-from embedstore.formats.store.rows import FAILURES, embeddings_schema
+from embedstore.formats.store.faults import check_failures, check_part, usual_space
+from embedstore.formats.store.hash_index import HashIndex
+from embedstore.formats.store.reader import Progress, parquet_files
+from embedstore.formats.store.rows import FAILURES
 from embedstore.formats.store.writer import Writer, lock_store
-from embedstore.vectors import from_column
 
 
 @dataclass(frozen=True)
@@ -29,7 +22,7 @@ class Verification:
     """What is wrong, by file. Empty for a sound store."""
 
 
-def verify(store: Location, *, drop: bool = False, progress: Callable[[int, int], None] | None = None) -> Verification:
+def verify(store: Location, *, drop: bool = False, progress: Progress | None = None) -> Verification:
     """Read the whole store. With `drop`, empty each part at fault, so that the next run encodes its images again.
 
     A dropped part's bytes are kept in `STORE/dropped/`, since its labels may exist nowhere else.
@@ -38,15 +31,15 @@ def verify(store: Location, *, drop: bool = False, progress: Callable[[int, int]
         raise EmbedstoreError(f"{store} is not a store: it has no embeddings/*.parquet.")
     with lock_store(root) if drop else nullcontext() as lock:
         parts = parquet_files(f"{root}/embeddings")
-        space, seen, images, faults = _usual_space(root, parts), HashIndex(), 0, {}
+        space, seen, images, faults = usual_space(root, parts), HashIndex(), 0, {}
         for done, part in enumerate(parts, 1):
             try:
-                images += _check(read_parquet(part), part, space, seen)
+                images += check_part(read_parquet(part), part, space, seen)
             except Damaged as error:
                 faults[part] = error.reason
             if progress:
                 progress(done, len(parts))
-        failures = _check_failures(f"{root}/failures")
+        failures = check_failures(f"{root}/failures")
 
         if lock:
             with Writer(root, space, lock, check=False) as writer:
@@ -55,57 +48,3 @@ def verify(store: Location, *, drop: bool = False, progress: Callable[[int, int]
                 for file in failures:
                     writer.write_failures(file, FAILURES.empty_table())
     return Verification(len(parts), images, faults | failures)
-
-
-def _usual_space(root: str, parts: list[str]) -> Space:
-    """That of most parts. A newer format is refused here, and never mistaken for damage."""
-    spaces = []
-    for part in parts:
-        try:
-            spaces.append(read_footer(read_parquet(part, []).schema, "store", part)[0])
-        except Damaged:
-            continue
-    if not spaces:  # the failures file has the same footer
-        for file in parquet_files(f"{root}/failures")[:1]:
-            spaces.append(read_footer(read_parquet(file, []).schema, "failures", file)[0])
-    if not spaces:
-        raise EmbedstoreError(f"No file of {root} says which model it is of. Encode into a new store.")
-    usual = Counter(space.id for space in spaces).most_common(1)[0][0]
-    return next(space for space in reversed(spaces) if space.id == usual)
-
-
-def _check(table: pa.Table, part: str, space: Space, seen: HashIndex) -> int:
-    """The number of rows, which are added to `seen`, if the part is sound."""
-    if (found := read_footer(table.schema, "store", part)[0]).id != space.id:
-        raise Damaged(part, f"it is of the model {found}, and the store of {space}")
-    if not table.schema.equals(embeddings_schema(space)):
-        raise Damaged(part, "its columns are not the store's")
-    if nulls := [name for name in table.column_names if name != "label" and table[name].null_count]:
-        raise Damaged(part, f"{nulls[0]} is null in some rows")
-    if not pc.all(pc.match_substring_regex(table["content_hash"], "^[0-9a-f]{64}$"), min_count=0).as_py():
-        raise Damaged(part, "a content_hash is no SHA-256")
-
-    uris = table["uri"].to_pylist()
-    with np.errstate(all="ignore"):
-        is_unit = np.abs(np.linalg.norm(from_column(table["embedding"]), axis=1) - 1) < 1e-3  # false for NaN too
-    if not is_unit.all():
-        raise Damaged(part, f"the vector of {uris[is_unit.argmin()]} is not finite and of unit length")
-    keys, checks = uri_keys(uris)
-    asked, found_checks = seen.find(keys)
-    twice = [uri for uri, count in Counter(uris).items() if count > 1]
-    if twice := twice or [uris[n] for n in asked[found_checks == checks[asked]]]:
-        raise Damaged(part, f"{twice[0]} is in the store twice")
-    seen.add(keys, checks)
-    return len(table)
-
-
-def _check_failures(folder: str) -> dict[str, str]:
-    if not storage_for(folder).exists(file := f"{folder}/failures.parquet"):
-        return {file: "it is missing"}
-    faults = {}
-    for file in parquet_files(folder):
-        try:
-            read_parquet(file)
-        except Damaged as error:
-            faults[file] = error.reason
-    return faults

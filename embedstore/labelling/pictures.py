@@ -1,13 +1,9 @@
 """Stored images as JPEGs for the page. A file's own bytes are never served, whatever its format."""
 
-import io
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from PIL import Image
-
-from embedstore.images.decode import Undecodable, decode
-from embedstore.images.preprocess import BICUBIC, Preprocess
+from embedstore.images.decode import thumbnail
 from embedstore.sources.fetch import fetch
 
 
@@ -23,9 +19,4 @@ class Pictures:
     def jpeg(self, uri: str, side: int) -> bytes | None:
         """The whole image, in about side x side pixels. None if it can no longer be read."""
         found = batch.result() if (batch := self._expected.get(uri)) else dict(fetch([uri]))
-        try:
-            picture = decode(found.get(uri, b""), Preprocess(side, side, "patches", 1, BICUBIC, (), ()))
-        except Undecodable:
-            return None
-        Image.fromarray(picture.pixels).save(encoded := io.BytesIO(), "jpeg", quality=88)
-        return encoded.getvalue()
+        return thumbnail(found.get(uri, b""), side)

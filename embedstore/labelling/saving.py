@@ -5,9 +5,9 @@ import threading
 from collections.abc import Sequence
 
 from embedstore.errors import EmbedstoreError, Locked, first_line
-from embedstore.formats.store.corrections import Correction, Inbox, post
+from embedstore.formats.store.changes import writing
+from embedstore.formats.store.inbox import Correction, Inbox, post
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.writer import Writer, lock_store
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ class Saver:
         root = self._store.root
         try:
             if Inbox(root):
-                with lock_store(root) as lock, Writer(root, Store.open(root).space, lock) as writer:
-                    Inbox(root).empty_into(writer)
+                with writing(root, Store.open(root).space):
+                    pass
         except Locked:
             return False
         except (EmbedstoreError, OSError) as error:

@@ -11,16 +11,15 @@ import pyarrow.compute as pc
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location
 from embedstore.formats.index import Index, write_index
-from embedstore.formats.store.corrections import NONE_OF_THESE, Correction
-from embedstore.formats.store.origins import Origin
+from embedstore.formats.store.inbox import Correction
+from embedstore.formats.store.labels import NONE_OF_THESE, Origin
 from embedstore.formats.store.reader import Store
 from embedstore.labelling.saving import Saver
 from embedstore.methods.learner import Learner, Refined, remembered
 from embedstore.methods.nearest import Ranker
-from embedstore.methods.sample import sample_all, sample_labelled, with_labels
-from embedstore.methods.suggestions import POOL, note_suggested, suggest_rows, suggested_among
-from embedstore.methods.suspects import suspects
-from embedstore.vectors import from_column
+from embedstore.methods.sample import sample_all, sample_labelled
+from embedstore.methods.suggestions import POOL, note_suggested, suggest_rows, suggested
+from embedstore.vectors import from_column, with_columns
 
 SCREENFUL, MOST_LABELS = 24, 3000
 SKIP = ""  # in place of a label: leave the image as it is, and do not show it again
@@ -41,7 +40,9 @@ class Session:
         self._store, self._out, self._lock = store, out, threading.Lock()
         self._pool = sample_all(store, POOL)
         self._learner = Learner(index, from_column(self._pool["embedding"]))
-        self._earlier = pa.concat_tables([sample_labelled(store, None, MOST_LABELS), remembered(store, index)])
+        self._earlier = pa.concat_tables(
+            [sample_labelled(store, None, MOST_LABELS, index.class_names), remembered(store, index)]
+        )
         self._shown: dict[str, pa.Table] = {}  # by id: its row, as it was when first shown
         self._given: dict[str, str] = {}
         self._latest: tuple[dict[str, str], Refined] | None = None
@@ -70,18 +71,14 @@ class Session:
             refined, labelled = self._refined(), self._labelled()
             done = pa.array([*self._given, *labelled["content_hash"].to_pylist()], pa.string())
             rows = self._pool.filter(pc.field("label").is_null() & ~pc.field("content_hash").isin(done))
-            picked = rows.take(
-                suggest_rows(
-                    refined.index, from_column(rows["embedding"]), from_column(labelled["embedding"]), SCREENFUL
-                )
-            )
-            note_suggested(picked["content_hash"].to_pylist())
+            picked = rows.take(suggest_rows(refined.index, rows, labelled, SCREENFUL))
+            note_suggested(self._store, picked["content_hash"].to_pylist())
             return self._cards(picked, refined.index)
 
     def suspects(self) -> list[Card]:
         with self._lock:
             refined = self._refined()
-            rows = suspects(self._store, refined, SCREENFUL, but=list(self._given))
+            rows = self._learner.suspects(self._store.now(), refined, SCREENFUL, but=list(self._given))
             cards = self._cards(rows.drop_columns("prediction"), refined.index)
             for card, likelier in zip(cards, rows["prediction"].to_pylist(), strict=True):
                 card.choices[:] = list(dict.fromkeys([likelier, *card.choices]))
@@ -100,7 +97,9 @@ class Session:
         """The latest word on each content comes first."""
         given = {key: label for key, label in self._given.items() if label}
         rows = pa.concat_tables([self._earlier[:0], *map(self._shown.__getitem__, given)]).combine_chunks()
-        rows = with_labels(rows, list(given.values()), [Origin.CORRECTION] * len(given))
+        rows = with_columns(
+            rows, label=pa.array(given.values(), pa.string()), origin=np.full(len(given), Origin.CORRECTION, np.int8)
+        )
         return pa.concat_tables([rows, self._earlier])
 
     def _refined(self) -> Refined:
@@ -108,7 +107,7 @@ class Session:
             refined = self._learner.refined(self._labelled())
             if self.labelled or self._latest:
                 write_index(refined.index, self._out)
-            self._latest, self.status = (self._given, refined), _status(refined)
+            self._latest, self.status = (self._given, refined), _status(refined, suggested(self._store))
         return self._latest[1]
 
     def _cards(self, rows: pa.Table, index: Index) -> list[Card]:
@@ -118,15 +117,11 @@ class Session:
         return list(map(Card, *rows.select(["content_hash", "path", "label"]).to_pydict().values(), ranked))
 
 
-def _status(refined: Refined) -> str:
+def _status(refined: Refined, suggestions: set[str]) -> str:
     if refined.before is None or refined.after is None:
         return "Confirm or correct a screenful to start."
-    count, picked = len(refined.index.examples), len(suggested_among(refined.index.examples))
-    caveat = (
-        f" {picked:,} were suggested, not drawn at random, so the collection's own figure will differ."
-        if picked
-        else ""
-    )
+    count, picked = len(refined.index.examples), len(suggestions & refined.index.examples.keys())
+    caveat = f" {picked:,} were suggested, not drawn at random, so the collection's figure will differ." * bool(picked)
     return (
         f"Accuracy on {count:,} labelled images, cross-validated: "
         f"{refined.before:.0%} from the class names, {refined.after:.0%} now.{caveat}"

@@ -10,6 +10,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import betaincinv, logsumexp
 from scipy.stats import binomtest
 
+from embedstore.errors import NoPromise
 from embedstore.vectors import Indices, Vectors
 
 # The chance allowed for one threshold's bound to be wrong. It is well below the promised one in ten, because the
@@ -64,9 +65,21 @@ class Answers:
         """Whether each answer is accepted by a threshold that was chosen without it."""
         folds = np.arange(len(rows)) % FOLDS
         thresholds = [self.threshold(rows & (folds != fold), precision) for fold in range(FOLDS)]
-        return np.asarray(
-            self.probabilities >= np.array([np.inf if each is None else each for each in thresholds])[folds]
-        )
+        return np.asarray(self.probabilities >= np.nan_to_num(np.array(thresholds, float), nan=np.inf)[folds])
+
+    def promise(self, fair: NDArray[np.bool_], precision: float) -> float:
+        """The threshold, or the reason why there is none. `fair` marks the rows that can stand for the collection."""
+        if (threshold := self.threshold(fair, precision)) is not None:
+            return threshold
+        count, needed = int(fair.sum()), fewest_rows(precision)
+        reason = f"On {count:,} labelled images no threshold vouches for a precision of {precision}."
+        if count < needed:
+            reason = f"{count} labelled images are too few to vouch for a precision of {precision}. "
+            reason += f"That takes {needed} even if none is wrong, and a few hundred in practice."
+        if not fair.all():
+            reason += f" {len(fair) - count:,} more were suggested, so they are no random sample and do not count."
+        fix = "Label more (suggest --random), ask for less, or set a threshold yourself with --min-probability."
+        raise NoPromise(f"{reason} {fix}", self.trade_off())
 
     def trade_off(self) -> pa.Table:
         """The thresholds that accept about a tenth, two tenths and so on, with 95% Wilson intervals."""
@@ -75,14 +88,5 @@ class Answers:
         for threshold in np.unique(np.floor(shares.astype(float) * 1e4) / 1e4):
             if len(right := self.is_right[self.probabilities >= threshold]):
                 low, high = binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
-                coverage = len(right) / len(self.is_right)
-                rows.append(
-                    {
-                        "min_probability": threshold,
-                        "coverage": coverage,
-                        "accuracy": right.mean(),
-                        "low": low,
-                        "high": high,
-                    }
-                )
-        return pa.Table.from_pylist(rows)
+                rows.append((threshold, len(right) / len(self.is_right), right.mean(), low, high))
+        return pa.table(list(np.reshape(rows, (-1, 5)).T), ["min_probability", "coverage", "accuracy", "low", "high"])

@@ -1,21 +1,25 @@
 """An index and some labels to a refined index. `refine`, `calibrate` and `review` all learn through this."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from embedstore.formats.index import Example, Index
-from embedstore.formats.store.origins import Origin
+from embedstore.formats.matching import Matcher
+from embedstore.formats.store.labels import Origin, is_users
 from embedstore.formats.store.reader import Store
 from embedstore.methods.labelled import features_of, refine_labelled
 from embedstore.methods.linear import Linear
-from embedstore.methods.sample import once_each, sample, with_labels
+from embedstore.methods.sample import COLUMNS, once_each, sample, sample_all, sample_labelled
 from embedstore.methods.unlabelled import refine_unlabelled
-from embedstore.vectors import Vectors, from_column
+from embedstore.sources.labels import Labels
+from embedstore.vectors import Vectors, from_column, with_columns
 
 log = logging.getLogger(__name__)
 
@@ -64,33 +68,30 @@ class Learner:
         else:
             model, held_out = self._without_labels, text(vectors)
 
-        answers, first_answers = (
-            np.where(index.background, -np.inf, each).argmax(1) for each in (held_out, text(vectors))
-        )
-        facts = zip(
-            rows["label"].to_pylist(),
-            (rows["origin"].to_numpy() >= Origin.FILE).tolist(),
-            [index.ids[n] for n in answers],
-            (held_out.argmax(1) == answers).tolist(),
-            strict=True,
-        )
-        examples = dict(zip(rows["content_hash"].to_pylist(), map(Example._make, facts), strict=True))
-        index = replace(
-            index, examples=examples, refined_on=(index.refined_on - index.examples.keys()) | examples.keys()
-        )
+        answers, first_answers = (np.where(index.background, -np.inf, x).argmax(1) for x in (held_out, text(vectors)))
+        examples = examples_of(rows, [index.ids[n] for n in answers], held_out.argmax(1) == answers)
+        earlier = index.refined_on - index.examples.keys()
+        index = replace(index, examples=examples, refined_on=earlier | examples.keys())
         scale = 1 / float(np.linalg.norm(text.weights, axis=1).mean())  # which keeps the scores near cosines
         if model is not text or index.unrefined:
             scores, start = model * scale, (text.weights, text.bias)
-            index = replace(
-                index,
-                prototypes=scores.weights,
-                bias=scores.bias,
-                temperature=scale,
-                min_probability=0.0,
-                unrefined=start,
-            )
+            index = replace(index, prototypes=scores.weights, bias=scores.bias, unrefined=start)
+            index = replace(index, temperature=scale, min_probability=0.0)
         before, after = (float((each == classes).mean()) if len(rows) else None for each in (first_answers, answers))
         return Refined(index, held_out * np.float32(scale), before, after)
+
+    def suspects(self, store: Store, refined: Refined, count: int, but: Sequence[str] = ()) -> pa.Table:
+        """Labels that are probably wrong, as a sample with `prediction`: a fit that never saw them much prefers another
+        class. `but` are contents to leave out."""
+        index, ids, found = refined.index, pa.array(self._index.ids), []
+        wanted = pc.field("label").isin(index.class_ids) & ~pc.field("content_hash").isin(pa.array(but, pa.string()))
+        for part in store.scan([*COLUMNS, "embedding"]):
+            rows = with_columns(part, label=Matcher(index.class_names).column(part["label"])).filter(wanted)
+            scores = np.where(index.background, -np.inf, refined.scores(rows, index))
+            gaps = scores.max(1) - scores[np.arange(len(rows)), pc.index_in(rows["label"], ids).to_numpy()]
+            rows = with_columns(rows, prediction=ids.take(scores.argmax(1)), gap=gaps)
+            found.append(rows.take(np.argsort(-gaps)[: min(count, (gaps > 0).sum())]))
+        return once_each(pa.concat_tables(found).sort_by([("gap", "descending")]))[:count].drop_columns("gap")
 
     @cached_property
     def _without_labels(self) -> Linear:
@@ -99,6 +100,11 @@ class Learner:
     @cached_property
     def _features(self) -> Linear:
         return features_of(self._vectors)
+
+
+def examples_of(rows: pa.Table, answers: list[str], accepted: NDArray[np.bool_]) -> dict[str, Example]:
+    facts = map(Example, rows["label"].to_pylist(), is_users(rows["origin"]).tolist(), answers, accepted.tolist())
+    return dict(zip(rows["content_hash"].to_pylist(), facts, strict=True))
 
 
 def most_rows(index: Index) -> int:
@@ -115,9 +121,23 @@ def remembered(store: Store, index: Index) -> pa.Table:
         rows = part.filter(pc.is_in(part["content_hash"], contents))
         theirs = [examples[key] for key in rows["content_hash"].to_pylist()]
         origins = [Origin.FILE if each.by_user else Origin.FOLDERS for each in theirs]
-        return with_labels(rows, [each.label for each in theirs], origins)
+        return with_columns(
+            rows, label=pa.array([each.label for each in theirs], pa.string()), origin=pa.array(origins, pa.int8())
+        )
 
-    rows = sample(store if examples else replace(store, parts=store.parts[:1]), max(1, len(examples)), known)
+    rows = sample(store if examples else replace(store, files=store.files[:1]), max(1, len(examples)), known)
     if missing := len(examples) - len(rows):
         log.warning("%d of the images that the index was refined on are not in this store, and are left out.", missing)
     return rows
+
+
+def held_out_scores(store: Store, index: Index, labels: Labels | None) -> tuple[pa.Table, Vectors]:
+    """The labelled rows, and their scores [rows, rows of the index] from an index that was not refined on them."""
+    rows, examples = sample_labelled(store, labels, most_rows(index), index.class_names), remembered(store, index)
+    rows = rows if labels else once_each(pa.concat_tables([rows, examples]))
+    unknown = pa.array(index.refined_on - index.examples.keys(), pa.string())  # the first release kept no labels
+    rows = rows.filter(~pc.field("content_hash").isin(unknown))
+    if not len(examples):
+        return rows, Linear(index.prototypes, index.bias)(from_column(rows["embedding"]))
+    learner = Learner(index, from_column(sample_all(store, most_rows(index))["embedding"]))
+    return rows, learner.refined(examples).scores(rows, index)

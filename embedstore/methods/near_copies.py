@@ -6,14 +6,12 @@ from collections.abc import Iterator
 import faiss
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from embedstore.vectors import Indices
 
 EXACT_UP_TO = 30_000  # rows, among which every pair is compared
 PROBES = 4  # clusters that each row is looked for in
-BLOCK = 4096
+BLOCK = 1024  # rows on each side of one comparison
 TRAINING_ROWS_PER_CLUSTER, ROUNDS = 24, 4
 
 
@@ -21,17 +19,17 @@ def near_groups(vectors: NDArray[np.floating], rows: Indices, threshold: float) 
     """For each vector a number, which those among `rows` share if a chain of close pairs joins them.
 
     Past EXACT_UP_TO, rows are divided among 2√n clusters, and each is compared only with those in its nearest few:
-    n^1.5 in all. `vectors` may be half precision, and mapped from disk. One cluster at a time is in memory.
+    n^1.5 in all. `vectors` may be half precision, and mapped from disk. No pair outlives its block.
     """
-    links, bar = [np.empty((2, 0), np.int64)], float(np.nextafter(np.float32(threshold), np.float32(0)))
+    groups = np.arange(len(vectors))  # each row points to an earlier one of its group, or to itself
     for members, visitors in [(rows, rows)] if len(rows) <= EXACT_UP_TO else _clusters(vectors, rows):
-        index = faiss.IndexFlatIP(vectors.shape[1])
-        index.add(vectors[members].astype(np.float32))
-        for block in _blocks(visitors):
-            limits, _, found = index.range_search(vectors[block].astype(np.float32), bar)
-            pairs = np.stack([np.repeat(block, np.diff(limits).astype(np.int64)), members[found]])
-            links.append(_thinned(pairs[:, pairs[0] != pairs[1]]))
-    return _components(np.concatenate(links, axis=1), len(vectors))
+        for own in _blocks(members):
+            ours = vectors[own].astype(np.float32)
+            for others in _blocks(visitors[visitors >= own[0]] if members is visitors else visitors):
+                left, right = _roots(groups, own), _roots(groups, others)
+                is_new = (ours @ vectors[others].astype(np.float32).T >= threshold) & (left[:, None] != right)
+                _join(groups, *(side[found] for side, found in zip((left, right), np.nonzero(is_new), strict=True)))
+    return _roots(groups, np.arange(len(groups)))
 
 
 def _clusters(vectors: NDArray[np.floating], rows: Indices) -> Iterator[tuple[Indices, Indices]]:
@@ -50,15 +48,17 @@ def _blocks(rows: Indices) -> list[Indices]:
     return [rows[start : start + BLOCK] for start in range(0, len(rows), BLOCK)]
 
 
-def _components(links: Indices, count: int) -> Indices:
-    graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
-    return np.asarray(connected_components(graph, directed=False)[1], np.int64)
+def _roots(groups: Indices, rows: Indices) -> Indices:
+    roots = groups[rows]
+    while (roots != (above := groups[roots])).any():
+        roots = above
+    groups[rows] = roots
+    return roots
 
 
-def _thinned(links: Indices) -> Indices:
-    """The same groups with a link a row, since a thousand blank frames have a million among them."""
-    if links.shape[1] <= BLOCK:
-        return links
-    rows, local = np.unique(links, return_inverse=True)
-    groups = _components(local.reshape(links.shape), len(rows))
-    return np.stack([rows, rows[np.unique(groups, return_index=True)[1]][groups]])
+def _join(groups: Indices, left: Indices, right: Indices) -> None:
+    """Each round hangs every root that has a lower partner below the lowest."""
+    while len(left):
+        np.minimum.at(groups, np.maximum(left, right), np.minimum(left, right))
+        left, right = _roots(groups, left), _roots(groups, right)
+        left, right = left[left != right], right[left != right]

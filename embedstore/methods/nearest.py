@@ -1,22 +1,24 @@
 """Nearest-prototype search."""
 
-from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import faiss
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.errors import EmbedstoreError, check_count
+from embedstore.errors import check_count, check_share
+from embedstore.formats.answers import CANDIDATE, HELD_OUT, PREDICTIONS
 from embedstore.formats.index import Index
-from embedstore.formats.predictions import CANDIDATE, ONE_CLASS
-from embedstore.vectors import Indices, Vectors
+from embedstore.formats.store.labels import is_users
+from embedstore.vectors import Indices, Vectors, from_column, with_columns
 
 BLOCK = 1 << 21  # scores in memory at once
 
 
-@dataclass(frozen=True)
-class Ranking:
+class Ranking(NamedTuple):
     classes: Indices  # [rows, k] positions in `Index.class_ids`, best first
     scores: Vectors  # [rows, k]
     probabilities: Vectors  # [rows, k]
@@ -48,12 +50,12 @@ class Ranker:
     """A softmax needs every score, and a FAISS index gives only the best. So there is one matrix multiplication,
     and FAISS's heaps pick from it."""
 
-    schema = ONE_CLASS
+    kind = PREDICTIONS
 
     def __init__(self, index: Index, k: int, min_probability: float | None = None) -> None:
         check_count("top-k", k)
-        if min_probability is not None and not 0 <= min_probability <= 1:
-            raise EmbedstoreError(f"min-probability is {min_probability}. Expected a number from 0 to 1.")
+        check_share("min-probability", min_probability)
+        self.index = index
         order = np.argsort(index.background, kind="stable")  # the classes first
         self._prototypes, self._bias = index.prototypes[order], index.bias[order]
         self._ids, self._temperature = pa.array(index.class_ids, pa.string()), np.float32(index.temperature)
@@ -65,14 +67,35 @@ class Ranker:
         best = [self._ids.take(found.classes[:, 0]), found.scores[:, 0], found.probabilities[:, 0]]
         candidates = candidate_lists(self._ids, found.classes, found.scores, found.probabilities)
         accepted = (found.probabilities[:, 0] >= self._threshold) & ~found.in_background
-        return pa.table([*best, candidates, accepted], schema=ONE_CLASS)
+        return pa.table([*best, candidates, accepted], schema=PREDICTIONS.answers)
+
+    def rows(self, stored: pa.Table) -> pa.Table:
+        """The store's rows, with the columns of PREDICTIONS."""
+        fitted, contents, held_out, taught = self._examples
+        example, own = (
+            pc.index_in(stored["content_hash"], contents),
+            pc.if_else(is_users(stored["origin"]), stored["label"], None),
+        )
+        answers = self.answers(from_column(stored["embedding"]))
+        return with_columns(
+            stored,
+            **dict(zip(answers.column_names, answers.columns, strict=True)),
+            used_for_fit=pc.is_in(stored["content_hash"], fitted),
+            user_label=pc.coalesce(own, taught.take(example)),
+            held_out=held_out.take(example),
+        )
+
+    @cached_property
+    def _examples(self) -> list[pa.Array]:
+        examples = self.index.examples
+        taught = pa.array([each.label if each.by_user else None for each in examples.values()], pa.string())
+        contents = [pa.array(list(each), pa.string()) for each in (self.index.fitted_on, examples)]
+        return [*contents, pa.array([each._asdict() for each in examples.values()], HELD_OUT), taught]
 
     def __call__(self, vectors: Vectors) -> Ranking:
         step = max(1, BLOCK // len(self._bias))
         blocks = [self._rank(vectors[start : start + step]) for start in range(0, max(1, len(vectors)), step)]
-        return Ranking(
-            *(np.concatenate(each) for each in zip(*(vars(block).values() for block in blocks), strict=True))
-        )
+        return Ranking(*map(np.concatenate, zip(*blocks, strict=True)))
 
     def _rank(self, vectors: Vectors) -> Ranking:
         everything = vectors @ self._prototypes.T

@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,29 +11,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.formats.store.corrections import NONE_OF_THESE, Inbox
-from embedstore.formats.store.origins import Origin
-from embedstore.formats.store.reader import Store
-from embedstore.sources.labels import Labels, labels_for
-from embedstore.vectors import Indices
+from embedstore.formats.matching import Matcher
+from embedstore.formats.store.labels import NONE_OF_THESE, is_users
+from embedstore.formats.store.reader import Store, condition_of
+from embedstore.sources.labels import Labels
+from embedstore.vectors import Indices, with_columns
 
 log = logging.getLogger(__name__)
 
 OTHER = -1  # the class of an image whose label is none of the classes
-COLUMNS = ["uri", "path", "label", "content_hash"]
+COLUMNS = ["uri", "path", "label", "content_hash", "origin"]
 
 Choice = Callable[[pa.Table], pa.Table]  # a part's rows -> those that may be sampled, with any further columns
 
 
-def sample(store: Store, limit: int, choose: Choice | None = None) -> pa.Table:
-    """COLUMNS, `origin` and `embedding`, with each content once.
+def sample(store: Store, limit: int, choose: Choice | None = None, where: str | None = None) -> pa.Table:
+    """COLUMNS and `embedding`, with each content once.
 
     A row's lot comes from its content, and the lowest lots are taken, in order. So every start of the table is an even
     sample too, and stays much the same as the store grows.
     """
-    inbox, kept = Inbox(store.root), list[pa.Table]()
+    kept, condition = list[pa.Table](), condition_of(where)
     for n, file in enumerate(store.parts):
-        rows = inbox.applied_to(store.read(file, COLUMNS))
+        rows = store.read(file, COLUMNS, condition)
         rows = choose(rows) if choose else rows
         lots = pa.array([zlib.crc32(each.encode()) for each in rows["content_hash"].to_pylist()], pa.uint32())
         kept.append(rows.append_column("lot", lots).append_column("part", pa.repeat(n, len(rows))))
@@ -52,24 +52,22 @@ def sample(store: Store, limit: int, choose: Choice | None = None) -> pa.Table:
     return found.sort_by("lot").drop_columns(["lot", "part"])
 
 
-def sample_all(store: Store, limit: int) -> pa.Table:
-    if not len(rows := sample(store, limit)):
-        raise EmbedstoreError(f"{store.root} holds no image. Run encode-images first.")
+def sample_all(store: Store, limit: int, where: str | None = None) -> pa.Table:
+    if not len(rows := sample(store, limit, where=where)):
+        raise store.no_image(where)
     return rows
 
 
-def sample_labelled(store: Store, labels: Labels | None, limit: int) -> pa.Table:
-    """Rows with a label. Given `labels`, the store's own are not used."""
-    disputed: list[str] = []
+def sample_labelled(store: Store, labels: Labels | None, limit: int, classes: Mapping[str, str]) -> pa.Table:
+    """Rows with a label, which is an id of `classes` where it means one. Given `labels`, the store's are not used."""
+    disputed, matcher = list[str](), Matcher(classes)
 
     def labelled(part: pa.Table) -> pa.Table:
         if labels:
-            given = labels_for(part, labels)
-            differs = (pc.field("origin") >= Origin.FILE.value) & (pc.field("label") != pc.field("given"))
-            disputed.extend(
-                part.append_column("given", pa.array(given, pa.string())).filter(differs)["path"].to_pylist()
-            )
-            part = with_labels(part, given, [labels.origin] * len(part))
+            given = labels.of(part)
+            differs = pc.not_equal(*map(matcher.column, (part["label"], given)))
+            disputed.extend(part["path"].filter(pc.and_(is_users(part["origin"]), differs)).to_pylist())
+            part = with_columns(part, label=given, origin=np.full(len(part), labels.origin, np.int8))
         return part.filter(part["label"].is_valid())
 
     rows = sample(store, limit, labelled)
@@ -78,30 +76,26 @@ def sample_labelled(store: Store, labels: Labels | None, limit: int) -> pa.Table
     if disputed:
         message = "In the store, %d of these images keep another label that you set, such as %s. `label` changes those."
         log.warning(message, len(disputed), a_few(disputed))
-    return rows
+    return with_columns(rows, label=matcher.column(rows["label"]))
 
 
-def classes_of(labels: Sequence[str], ids: Sequence[str], fate: str) -> Indices:
-    """Each label's position in `ids`, or OTHER. `fate` is what becomes of those, for the warning."""
-    position = {key: n for n, key in enumerate(ids)}
+def classes_of(rows: pa.Table, classes: Mapping[str, str], fate: str) -> Indices:
+    """Each label's position among `classes`, or OTHER. `fate` is what becomes of those, for the warning."""
+    position, labels = {key: n for n, key in enumerate(classes)}, rows["label"].to_pylist()
+    if position.keys().isdisjoint(labels):
+        reason = Matcher(classes).mismatch(dict.fromkeys(labels)) if labels else "Set some with `label`."
+        raise EmbedstoreError(f"No image is labelled with one of the classes. {reason}")
     if unknown := Counter(label for label in labels if label not in position and label != NONE_OF_THESE):
         log.warning("%d images have labels that are not classes, and %s: %s.", unknown.total(), fate, a_few(unknown))
-    if position.keys().isdisjoint(labels):
-        raise EmbedstoreError(f"No image is labelled with one of the classes {a_few(ids)}.")
     return np.array([position.get(label, OTHER) for label in labels])
 
 
 def labels_in(store: Store, labels: Labels | None = None) -> list[str]:
     """Every label that an image of the store has, or is given."""
-    parts = store.scan(["uri", "path"] if labels else ["label"])
-    found = (labels_for(part, labels) if labels else part["label"].unique().to_pylist() for part in parts)
-    return sorted({label for part in found for label in part if label is not None})
-
-
-def with_labels(rows: pa.Table, labels: Sequence[str | None], origins: Sequence[int]) -> pa.Table:
-    for name, values in (("label", labels), ("origin", origins)):
-        rows = rows.set_column(rows.column_names.index(name), name, pa.array(values, rows[name].type))
-    return rows
+    found = (
+        labels.of(part) if labels else part["label"] for part in store.scan(["uri", "path"] if labels else ["label"])
+    )
+    return sorted({label for part in found for label in part.unique().drop_null().to_pylist()})
 
 
 def once_each(rows: pa.Table) -> pa.Table:

@@ -6,14 +6,20 @@ typical image of each cluster. Where it is sure of most, the picks go to the few
 """
 
 import heapq
+import logging
 from collections.abc import Iterable
 
 import numpy as np
+import pyarrow as pa
 
-from embedstore.files.cache import Cache
+from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index
+from embedstore.formats.store.inbox import post, posted
+from embedstore.formats.store.reader import Store
 from embedstore.methods.nearest import Ranker
-from embedstore.vectors import Indices, Vectors
+from embedstore.vectors import Indices, Vectors, from_column
+
+log = logging.getLogger(__name__)
 
 POOL = 6000  # candidates that are compared with each other
 NEAR_COPY = 0.97  # a cosine
@@ -22,8 +28,9 @@ SHARPNESS = 2  # likeness is the cosine about the collection's centre, to this p
 DOUBT_POWER = 0.5
 
 
-def suggest_rows(index: Index, candidates: Vectors, labelled: Vectors, count: int) -> Indices:
-    """Positions in `candidates`, the most useful first. Fewer than `count` if only near copies are left."""
+def suggest_rows(index: Index, pool: pa.Table, done: pa.Table, count: int) -> Indices:
+    """Positions in `pool`, the most useful first. Fewer than `count` if only near copies are left."""
+    candidates, labelled = from_column(pool["embedding"]), from_column(done["embedding"])
     if not len(candidates):
         return np.empty(0, np.int64)
     doubt = (1 - Ranker(index, 1)(candidates).probabilities[:, 0]).clip(min=1e-6) ** DOUBT_POWER
@@ -47,13 +54,17 @@ def suggest_rows(index: Index, candidates: Vectors, labelled: Vectors, count: in
     return np.array(picks, np.int64)
 
 
-def note_suggested(contents: Iterable[str]) -> None:
+def note_suggested(store: Store, contents: Iterable[str]) -> None:
     """They are no random sample, which whatever later rests on their labels has to know."""
-    Cache("suggested").put(dict.fromkeys(contents, b""))
+    try:
+        if new := set(contents) - suggested(store):
+            post(store.root, new, "suggested")
+    except EmbedstoreError as error:
+        log.warning("%s So `calibrate` will take these images for a random sample, which they are not.", error)
 
 
-def suggested_among(contents: Iterable[str]) -> list[str]:
-    return list(Cache("suggested").get(contents))
+def suggested(store: Store) -> set[str]:
+    return {key for contents in posted(store.root, "suggested").values() for key in contents}
 
 
 def _directions(vectors: Vectors) -> Vectors:

@@ -11,15 +11,19 @@ import math
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from embedstore.errors import EmbedstoreError, check_count
+from embedstore.errors import EmbedstoreError, check_count, check_share
+from embedstore.formats.answers import TAGS, TEXTS
 from embedstore.formats.index import Index
-from embedstore.formats.predictions import TAGS
+from embedstore.formats.store.reader import Store
 from embedstore.methods.nearest import candidate_lists, top_k
-from embedstore.vectors import Indices, Vectors, unit
+from embedstore.methods.sample import sample
+from embedstore.sources.truth import Truth
+from embedstore.vectors import Indices, Vectors, from_column, unit, with_columns
 
 VOCABULARY_WEIGHT = 16  # all of it counts as much as this many classes
 COMPETITION = 0.5  # how far an image's high scores lower all of its scores. At 1 this would be a softmax.
@@ -27,16 +31,18 @@ EXPLAINERS, EXPLAINED, STANDS_OUT = 3, 0.6, 1.5  # so many classes take this sha
 THRESHOLD, SLOPE = 1.7, 2.0  # from a standardised score to a logit
 USUAL_CLASSES = 100  # an image shows only so many things, so with more classes each is less likely
 BLOCK, MOST_PAIRS = 1 << 19, 1 << 24  # scores at once, and cosines between classes that are kept
+MOST_ROWS, MOST_SCORES = 20_000, 1 << 23  # that --labels fits on
 DRIFT = 0.6  # the spread expected of the classes' own offsets, in logits
 
 
 class Tagger:
-    schema = TAGS
+    kind = TAGS
 
     def __init__(self, index: Index, vocabulary: Vectors, k: int, min_probability: float = 0.5) -> None:
         check_count("top-k", k)
-        if not 0 < min_probability < 1:
-            raise EmbedstoreError(f"min-probability is {min_probability}. Expected a number between 0 and 1.")
+        check_share("min-probability", min_probability, ends=False)
+        self.index, self._fitted = index, pa.array([], pa.string())
+        self._truth: Truth | None = None
         # What `refine` learns holds for one class an image. Backgrounds come last, and compete like classes.
         own = unit(index.unrefined[0] if index.unrefined else index.prototypes)
         own = own[np.argsort(index.background, kind="stable")]
@@ -50,14 +56,36 @@ class Tagger:
         self._overlaps = self._overlaps_of(np.arange(len(own))) if len(own) ** 2 <= MOST_PAIRS else None
         self._ids, self._bar = pa.array(index.class_ids, pa.string()), math.log(min_probability / (1 - min_probability))
         self._slope = np.float32(SLOPE)
-        self._offsets = np.full(
-            len(self._ids), -SLOPE * THRESHOLD - math.log(max(1, len(own) / USUAL_CLASSES)), np.float32
-        )
+        rarity = math.log(max(1, len(own) / USUAL_CLASSES))
+        self._offsets = np.full(len(self._ids), -SLOPE * THRESHOLD - rarity, np.float32)
         self.k = min(k, len(self._ids))
 
     def answers(self, vectors: Vectors) -> pa.Table:
         step = max(1, BLOCK // len(self._texts))
         return pa.concat_tables(self._answer(vectors[n : n + step]) for n in range(0, max(1, len(vectors)), step))
+
+    def rows(self, stored: pa.Table) -> pa.Table:
+        """The store's rows, with the columns of TAGS."""
+        answers = self.answers(from_column(stored["embedding"]))
+        return with_columns(
+            stored,
+            **dict(zip(answers.column_names, answers.columns, strict=True)),
+            used_for_fit=pc.is_in(stored["content_hash"], self._fitted),
+            user_tags=self._truth.of(stored) if self._truth else pa.nulls(len(stored), TEXTS),
+        )
+
+    def learn(self, store: Store, truth: Truth) -> None:
+        def labelled(part: pa.Table) -> pa.Table:
+            return part.append_column("truth", given := truth.of(part)).filter(given.is_valid())
+
+        rows = sample(store, min(MOST_ROWS, MOST_SCORES // len(self._ids)), labelled)
+        truth.report()
+        if not len(rows):
+            raise EmbedstoreError(f"{truth.file} names no image of {store.root}.")
+        tags, shown = rows["truth"].combine_chunks(), np.zeros((len(rows), len(self._ids)), bool)
+        shown[pc.list_parent_indices(tags), pc.index_in(tags.flatten(), self._ids)] = True
+        self.fit(from_column(rows["embedding"]), shown)
+        self._truth, self._fitted = truth, rows["content_hash"]
 
     def fit(self, vectors: Vectors, truth: NDArray[np.bool_]) -> None:
         """Logistic regression on truth [rows, classes]: one slope, one shared offset and one for each class.
@@ -88,7 +116,7 @@ class Tagger:
         order = np.lexsort((-logits[rows, tags], rows))
         starts = rows.searchsorted(np.arange(len(vectors) + 1)).astype(np.int32)
         lists = (self._ids.take(tags[order]), expit(logits[rows, tags][order]))
-        return pa.table([*(pa.ListArray.from_arrays(starts, each) for each in lists), candidates], schema=TAGS)
+        return pa.table([*(pa.ListArray.from_arrays(starts, each) for each in lists), candidates], schema=TAGS.answers)
 
     def _standardised(self, cosines: Vectors) -> Vectors:
         """[rows, texts] -> [rows, classes]"""

@@ -1,6 +1,7 @@
 """The classes to choose among: an id, which labels are matched with, and the names that the model is shown."""
 
 import logging
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from itertools import islice
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location, absolute
 from embedstore.files.tables import nfc, read_lines, read_rows
-from embedstore.formats.store.corrections import NONE_OF_THESE
+from embedstore.formats.store.labels import NONE_OF_THESE
 from embedstore.formats.store.reader import Store
 from embedstore.methods.sample import labels_in
 from embedstore.prompts.imagenet import wordnet_names
@@ -28,9 +29,11 @@ class Class:
 
 
 def gather_classes(
-    file: Location | None, given: Sequence[str], store: Store | None, labels: Labels | None = None
+    file: Location | Sequence[str] | None, given: Sequence[str], store: Store | None, labels: Labels | None = None
 ) -> list[Class]:
-    """Those of the file and those given; with neither, the labels of the store's images."""
+    """Those of the file, or list, and those given; with neither, the labels of the store's images."""
+    if file is not None and not isinstance(file, str | os.PathLike):
+        file, given = None, [*file, *given]
     classes = [*islice(_read(absolute(file)) if file else [], MOST_CLASSES + 1), *map(_from_names, given)]
     if file and not classes:
         raise EmbedstoreError(f"{file} lists no class.")

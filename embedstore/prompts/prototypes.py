@@ -24,7 +24,7 @@ class Prompts:
     @classmethod
     def gather(
         cls,
-        classes: Location | None,
+        classes: Location | Sequence[str] | None,
         class_names: Sequence[str],
         templates: Location | None,
         template: Sequence[str],
@@ -41,15 +41,15 @@ class Prompts:
     def unless(
         cls,
         index: Location | None,
-        classes: Location | None,
+        classes: Location | Sequence[str] | None,
         class_names: Sequence[str],
         templates: Location | None,
         template: Sequence[str],
         background: Sequence[str],
     ) -> "Prompts | None":
         """For those who take either an index or what to build one from."""
-        if isinstance(index, list | tuple) or isinstance(classes, list | tuple):
-            raise EmbedstoreError("index and classes are paths. Give a list of names as class_names.")
+        if isinstance(index, list | tuple):
+            raise EmbedstoreError("index is a path. Give a list of names as classes.")
         if bool(index) == bool(classes or class_names) or (index and (templates or template or background)):
             raise EmbedstoreError("Give either --index, or classes: --class NAME for each, or --classes FILE.")
         return None if index else cls.gather(classes, class_names, templates, template, background)

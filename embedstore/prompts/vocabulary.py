@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from embedstore.files.locations import Location
+from embedstore.formats.index import Index
+from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.vectors import Vectors, unit
 
@@ -17,3 +20,10 @@ def embed_vocabulary(encoder: PromptEncoder) -> Vectors:
     """Rounded to float16, which is how an index keeps it."""
     vectors = unit(encoder.embed([f"a photo of a {word}" for word in WORDS.split()]))
     return vectors.astype(np.float16).astype(np.float32)
+
+
+def vocabulary_of(index: Index, model: Location | None) -> Vectors:
+    """An index of the first release holds none, and needs its model."""
+    if index.vocabulary is not None:
+        return index.vocabulary
+    return embed_vocabulary(PromptEncoder(checkpoint_for(index.space, model, holder="The index")))

@@ -9,14 +9,11 @@ from typing import Any
 
 import faiss
 import numpy as np
-import pyarrow as pa
 
 from embedstore.files.locations import storage_for
-from embedstore.files.parquet import parse_parquet
 from embedstore.formats.store.reader import Part, PartChanged, Store
 from embedstore.retrieval.candidates import candidates
-from embedstore.retrieval.places import NOWHERE, find_places
-from embedstore.retrieval.segment import ROWS, Effort, Segment
+from embedstore.retrieval.segment import Effort, Segment, digest_of, vectors_of
 from embedstore.vectors import Indices, Vectors, from_column
 
 FEWEST_ROWS = 256  # to learn codes from
@@ -39,18 +36,16 @@ def build_segment(store: Store, sizes: dict[str, int], texts: Vectors, progress:
         codes = _trained(sample := _sample(store, sizes, max(SMALLEST_SAMPLE, lists * TRAINING_ROWS_PER_LIST)), lists)
     queries = np.concatenate([sample[:IMAGE_QUERIES], texts])
     truth = faiss.ResultHeap(len(queries), TIES, keep_max=True)  # each query's true nearest rows
-    parts, tables = [], []
+    parts, digests, starts = list[Part](), list[str](), [0]
     for uri in sizes:
-        part, rows, vectors = _read(store, uri)
-        parts.append(part)
-        tables.append(rows)
+        part, vectors = _read(store, uri)
+        parts, digests, starts = [*parts, part], [*digests, digest_of(vectors)], [*starts, starts[-1] + len(vectors)]
         if codes is not None and len(vectors):
             scores, found = faiss.knn(queries, vectors, TIES, faiss.METRIC_INNER_PRODUCT)
             truth.add_result(scores, found + codes.ntotal)
             codes.add(vectors)
         progress()
-    columns = [pa.concat_arrays([table[name] for table in tables]) for name in ROWS.names]
-    segment = Segment(parts, np.cumsum([0, *map(len, tables)]), pa.record_batch(columns, ROWS), store.space.dimension)
+    segment = Segment(parts, digests, np.array(starts))
     segment.codes = codes
     if codes is not None:
         truth.finalize()
@@ -58,10 +53,7 @@ def build_segment(store: Store, sizes: dict[str, int], texts: Vectors, progress:
         # An image query is a stored row, whose first hit is itself and proves nothing.
         for kind, which, skip in (("image", slice(images), 1), ("text", slice(images, None), 0)):
             if len(queries[which]):
-                best = [
-                    rows[scores >= scores[9 + skip] - 1e-6]
-                    for scores, rows in zip(truth.D[which], truth.I[which], strict=True)
-                ]
+                best = [rows[x >= x[9 + skip] - 1e-6] for x, rows in zip(truth.D[which], truth.I[which], strict=True)]
                 segment.efforts[kind] = _tune(segment, queries[which], best, skip=skip)
     return segment
 
@@ -106,18 +98,10 @@ def _rotation(sample: Vectors, codes: int) -> Any:
     return rotation
 
 
-def _read(store: Store, uri: str) -> tuple[Part, pa.RecordBatch, Vectors]:
-    storage = storage_for(uri)
+def _read(store: Store, uri: str) -> tuple[Part, Vectors]:
     while True:
-        part, data = Part(*storage.stat(uri)), storage.read(uri)
         with suppress(PartChanged):
-            part.check()
-            break
-    table = store.checked(parse_parquet(data, uri, fix=f"Run: embedstore verify {store.root}"), uri)
-    places = find_places(data, vectors := from_column(table["embedding"]))
-    held = [vectors[row].tobytes() if place == NOWHERE else None for row, place in enumerate(places.tolist())]
-    names = [table[name].cast(pa.large_string()).combine_chunks() for name in ROWS.names[:3]]
-    return part, pa.record_batch([*names, places, pa.array(held, pa.large_binary())], ROWS), vectors
+            return (part := Part(*storage_for(uri).stat(uri))), vectors_of(store, part)
 
 
 def _tune(segment: Segment, queries: Vectors, truths: list[Indices], *, skip: int) -> Effort:

@@ -6,7 +6,7 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-from embedstore.retrieval.segment import Effort, Segment
+from embedstore.retrieval.segment import Effort, Segment, dots
 from embedstore.vectors import Indices, Vectors
 
 FEW_ROWS = 2000  # that are quicker to read than to look for
@@ -23,21 +23,20 @@ def candidates(
     effort: Effort | None = None,
 ) -> tuple[Vectors, Indices]:
     """For one query [dim]: estimated scores and their rows, best first. The estimate is infinite if none was made."""
-    count = len(segment.rows) if allowed is None else int(np.count_nonzero(allowed))
+    count = len(segment) if allowed is None else int(np.count_nonzero(allowed))
     if segment.codes is None or (filtered and count <= FEW_ROWS):
         rows = np.arange(count) if allowed is None else np.flatnonzero(allowed)
         return np.full(count, np.inf, np.float32), rows
-    rotated, lists = segment.rotated(query), segment.lists.nlist
+    rotated, lists = dots(segment.rotation, query)[None], segment.lists.nlist
     effort, more = effort or _effort_for(segment, rotated), max(1, k / 10)
     # A filter may leave only rows that lie far from the query, in lists that it would never probe.
-    probes = lists if filtered else math.ceil(effort.probes * math.sqrt(more) * len(segment.rows) / count)
+    probes = lists if filtered else math.ceil(effort.probes * math.sqrt(more) * len(segment) / count)
     wanted = min(count, math.ceil(effort.candidates * more * (2 if filtered else 1)))
     bitmap = None if allowed is None else np.packbits(allowed, bitorder="little")
     selector = None if bitmap is None else faiss.IDSelectorBitmap(bitmap)
     for nprobe in (min(probes, lists), lists):
-        [scores], [rows] = segment.lists.search(
-            rotated, wanted, params=faiss.SearchParametersIVF(nprobe=nprobe, sel=selector)
-        )
+        options = faiss.SearchParametersIVF(nprobe=nprobe, sel=selector)
+        [scores], [rows] = segment.lists.search(rotated, wanted, params=options)
         if np.count_nonzero(rows >= 0) >= min(k, count):
             break
     return scores[rows >= 0], rows[rows >= 0]

@@ -3,8 +3,10 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
@@ -16,51 +18,71 @@ from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.reader import Part, PartChanged, Store
 from embedstore.methods.nearest import top_k
 from embedstore.retrieval.candidates import candidates
-from embedstore.retrieval.segment import Segment, Segments, Unusable, dots
-from embedstore.vectors import Indices, Vectors, from_column
+from embedstore.retrieval.filters import Filter
+from embedstore.retrieval.pages import read_vectors
+from embedstore.retrieval.segment import Assignment, Segment, Segments, Unusable, dots, vectors_of
+from embedstore.vectors import Indices, Vectors
 
 log = logging.getLogger(__name__)
 
 NAMES = ["path", "label", "uri"]
-HITS = pa.schema([("query", pa.int64()), ("score", pa.float32()), *((name, pa.string()) for name in NAMES)])
 ATTEMPTS = 50
-KEPT_BYTES = 1 << 30  # of scanned parts, which stay in memory for the next search
+KEPT_BYTES = 1 << 30  # of the vectors of scanned parts, and again of names, which stay in memory for the next search
 SLOW_SCAN = 2.0  # seconds
 QUERIES_AT_ONCE = 1024
 
-Filter = Callable[[Sequence[Part]], dict[Part, Indices]]  # the rows of each part that may be found
+Allowed = dict[Part, Indices] | None  # the rows of each part that may be found
+
+
+class Found(NamedTuple):
+    """Candidates in one part, with their true scores."""
+
+    part: Part
+    queries: Indices
+    scores: Vectors
+    rows: Indices
+
+
+class Kept:
+    """What has been read of the parts, as far as there is room."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, tuple[Hashable, Any]] = {}
+
+    def __call__(self, part: Part, version: Hashable, read: Callable[[], Any]) -> Any:
+        if (known := self._values.get(part.uri)) and known[0] == version:
+            return known[1]
+        value = read()
+        if known or sum(each.nbytes for _, each in [*self._values.values()]) + value.nbytes <= KEPT_BYTES:
+            self._values[part.uri] = version, value
+        return value
 
 
 class Nearest:
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._segments = Segments(store)
-        self._kept: dict[Part, pa.Table] = {}
-        self._lock = threading.Lock()
+        self._store, self._segments, self._lock = store, Segments(store), threading.Lock()
+        self._kept_vectors, self._kept_names, self._has_hinted = Kept(), Kept(), False
         self._threads = ThreadPoolExecutor(usable_cores(), "search", faiss.omp_set_num_threads, (1,))
-        self._has_hinted = False
 
-    def __call__(self, queries: Vectors, k: int, allowed: Filter | None, *, exact: bool) -> pa.Table:
-        """HITS, by query and best first."""
-        if not len(queries):
-            return HITS.empty_table()
-        scanned: dict[Part, pa.Table] = {}  # so that when a writer interferes, only its part is scanned again
+    def __call__(self, queries: Vectors, k: int, where: Filter | None, *, exact: bool) -> pa.Table:
+        """query, score and NAMES, by query and best first."""
+        scanned: dict[Hashable, list[Found]] = {}  # so that when a writer interferes, only its part is scanned again
         for _ in range(ATTEMPTS):
             try:
-                parts = self._store.current_parts()
-                rows = allowed(parts) if allowed else None
+                store = self._store.now()
+                allowed = where(store) if where else None
                 with self._lock:
-                    segments = {} if exact else self._segments.assign(parts)
-                    self._kept = {part: self._kept[part] for part in parts if part in self._kept}
-                found = self._from_index(segments, queries, k, rows)
-                indexed, started = {each.parts[n] for each, live in segments.items() for n in live}, time.monotonic()
-                for part in (part for part in parts if part not in indexed):
-                    if part not in scanned:
-                        scanned[part] = self._scan(part, queries, k, None if rows is None else rows[part])
-                    found.append(scanned[part])
-                if not exact:
-                    self._hint(time.monotonic() - started)
-                return _best(pa.concat_tables([HITS.empty_table(), *found]), k)
+                    segments = {} if exact else self._segments.assign(store)
+                found, started = self._from_index(segments, queries, k, allowed), time.monotonic()
+                indexed = {part for live in segments.values() for part in live.values()}
+                for part in (part for part in store.files if part not in indexed):
+                    if (version := store.version(part, store.columns)) not in scanned:
+                        scanned[version] = list(self._scan(part, queries, k, allowed[part] if allowed else None))
+                    found += scanned[version]
+                if not exact and not self._has_hinted and (seconds := time.monotonic() - started) > SLOW_SCAN:
+                    self._has_hinted, command = True, f"embedstore build-search {store.root}"
+                    log.warning("Scanning took %.0f s. To search in milliseconds, run: %s", seconds, command)
+                return self._named(store, found, k)
             except PartChanged:
                 continue
             except Unusable as error:
@@ -68,85 +90,70 @@ class Nearest:
                     self._segments.give_up(error)
         raise EmbedstoreError(f"{self._store.root} changes faster than it can be searched. Try again when it is quiet.")
 
-    def _from_index(
-        self, segments: dict[Segment, list[int]], queries: Vectors, k: int, rows: dict[Part, Indices] | None
-    ) -> list[pa.Table]:
-        masks = {segment: _mask(segment, live, rows) for segment, live in segments.items()}
+    def _from_index(self, segments: Assignment, queries: Vectors, k: int, allowed: Allowed) -> list[Found]:
+        masks = {segment: _mask(segment, live, allowed) for segment, live in segments.items()}
         if not (masks := {segment: mask for segment, mask in masks.items() if mask is None or mask.any()}):
             return []
         with self._lock:
             for segment in masks:
                 segment.codes  # noqa: B018  (loaded once, and not by each thread)
 
-        def propose(query: Vectors, segment: Segment) -> tuple[Vectors, Indices]:
-            return candidates(segment, query, k, masks[segment], filtered=rows is not None)
-
-        def answer(query: Vectors) -> list[tuple[Vectors, Indices]]:
+        def answer(n: int) -> list[Found]:
             # Threads go to the queries if there are several, and else to the segments.
-            each = self._threads.map if len(queries) == 1 < len(masks) else map
-            proposed = list(each(lambda segment: propose(query, segment), masks))
+            each, query, found = self._threads.map if len(queries) == 1 < len(masks) else map, queries[n], []
+            proposed = list(each(lambda own: candidates(own, query, k, masks[own], filtered=bool(allowed)), masks))
             # As many are read in all as one segment proposed, whichever segments they lie in.
             estimates = [scores[np.isfinite(scores)] for scores, _ in proposed]
             most = max(8 * k, *map(len, estimates))  # a small segment proposes fewer than a large k needs
             bar = np.sort(np.concatenate(estimates))[-most:].min(initial=np.inf)
-            ranked = []
-            for segment, (scores, found) in zip(masks, proposed, strict=True):
-                true = dots(segment.vectors(found := found[scores >= bar]), query)
-                best = np.argsort(-true, kind="stable")[:k]
-                ranked.append((true[best], found[best]))
-            return ranked
+            for segment, (scores, rows) in zip(masks, proposed, strict=True):
+                positions = segment.starts.searchsorted(rows := rows[scores >= bar], "right") - 1
+                for position in np.unique(positions).tolist():
+                    part, own = segments[segment][position], rows[positions == position] - segment.starts[position]
+                    found.append(Found(part, np.full(len(own), n), dots(self._vectors(part, own), query), own))
+            return found
 
-        answers = list((self._threads.map if len(queries) > 1 else map)(answer, queries))
-        tables = []
-        for segment, own in zip(masks, zip(*answers, strict=True), strict=True):
-            scores, found = map(np.concatenate, zip(*own, strict=True))
-            asked = np.repeat(np.arange(len(queries)), [len(each) for each, _ in own])
-            tables.append(_hits(asked, scores, segment.rows.select(NAMES).take(found)))
-        return tables
+        answers = (self._threads.map if len(queries) > 1 else map)(answer, range(len(queries)))
+        return [each for found in answers for each in found]
 
-    def _scan(self, part: Part, queries: Vectors, k: int, rows: Indices | None) -> pa.Table:
-        if rows is not None and not len(rows):
-            return HITS.empty_table()
-        if (table := self._kept.get(part)) is None:
-            table = self._store.read(part.uri, [*NAMES, "embedding"]).combine_chunks()
-            part.check()
-            with self._lock:
-                if sum(each.size for each in self._kept) + part.size <= KEPT_BYTES:
-                    self._kept[part] = table
-        table, found = table if rows is None else table.take(rows), [HITS.empty_table()]
-        for start in range(0, len(queries) if len(table) else 0, QUERIES_AT_ONCE):
-            scores, best = top_k(
-                queries[start : start + QUERIES_AT_ONCE] @ from_column(table["embedding"]).T, min(k, len(table))
+    def _vectors(self, part: Part, rows: Indices | None = None) -> Vectors:
+        with part.unchanged():
+            if rows is not None and (few := read_vectors(part, rows, self._store.space.dimension)) is not None:
+                return few
+        whole: Vectors = self._kept_vectors(part, part, lambda: vectors_of(self._store, part))
+        return whole if rows is None else whole[rows]
+
+    def _scan(self, part: Part, queries: Vectors, k: int, rows: Indices | None) -> Iterator[Found]:
+        if rows is None or len(rows):
+            vectors = self._vectors(part)[slice(None) if rows is None else rows]
+            for start in range(0, len(queries) if len(vectors) else 0, QUERIES_AT_ONCE):
+                scores, best = top_k(queries[start : start + QUERIES_AT_ONCE] @ vectors.T, min(k, len(vectors)))
+                asked = np.repeat(start + np.arange(len(best)), best.shape[1])
+                yield Found(part, asked, scores.ravel(), best.ravel() if rows is None else rows[best.ravel()])
+
+    def _named(self, store: Store, found: list[Found], k: int) -> pa.Table:
+        """The best k of each query. Their names come from the store's reader, and never from the index."""
+        nothing = Found(store.files[-1], np.empty(0, np.int64), np.empty(0, np.float32), np.empty(0, np.int64))
+        parts, *columns = zip(nothing, *found, strict=True)
+        (asked, scores, rows), numbers = map(np.concatenate, columns), {part: n for n, part in enumerate(store.files)}
+        held_by = np.repeat([numbers[part] for part in parts], list(map(len, columns[0])))
+        order = np.lexsort((-scores, asked))
+        best, tables = order[np.arange(len(order)) - asked[order].searchsorted(asked[order]) < k], []
+        for n in np.unique(held_by[best]).tolist() or [-1]:
+            part, own = store.files[n], best[held_by[best] == n]
+            names = self._kept_names(part, store.version(part, NAMES), partial(store.read_version, part, NAMES))
+            tables.append(
+                names.take(rows[own]).add_column(0, "score", [scores[own]]).add_column(0, "query", [asked[own]])
             )
-            asked = np.repeat(start + np.arange(len(best)), best.shape[1])
-            found.append(_hits(asked, scores.ravel(), table.select(NAMES).take(best.ravel())))
-        return pa.concat_tables(found)
-
-    def _hint(self, seconds: float) -> None:
-        if seconds > SLOW_SCAN and not self._has_hinted:
-            self._has_hinted = True
-            log.warning(
-                "Scanning took %.0f s. To search in milliseconds, run: embedstore build-search %s",
-                seconds,
-                self._store.root,
-            )
+        hits = pa.concat_tables(tables).replace_schema_metadata()
+        return hits.sort_by([("query", "ascending"), ("score", "descending"), ("uri", "ascending")])
 
 
-def _mask(segment: Segment, live: list[int], rows: dict[Part, Indices] | None) -> NDArray[np.bool_] | None:
+def _mask(segment: Segment, live: dict[int, Part], allowed: Allowed) -> NDArray[np.bool_] | None:
     """The segment's rows that may be found, or None for all of them."""
-    if rows is None and len(live) == len(segment.parts):
+    if allowed is None and len(live) == len(segment.parts):
         return None
-    mask = np.zeros(len(segment.rows), bool)
-    for n in live:
-        mask[segment.starts[n] : segment.starts[n + 1]][slice(None) if rows is None else rows[segment.parts[n]]] = True
+    mask = np.zeros(len(segment), bool)
+    for n, part in live.items():
+        mask[segment.starts[n] : segment.starts[n + 1]][slice(None) if allowed is None else allowed[part]] = True
     return mask
-
-
-def _hits(asked: Indices, scores: Vectors, names: pa.Table | pa.RecordBatch) -> pa.Table:
-    return pa.table([asked, scores, *(names[name].cast(pa.string()) for name in NAMES)], schema=HITS)
-
-
-def _best(hits: pa.Table, k: int) -> pa.Table:
-    hits = hits.sort_by([("query", "ascending"), ("score", "descending"), ("uri", "ascending")])
-    asked = hits["query"].to_numpy()
-    return hits.filter(np.arange(len(asked)) - asked.searchsorted(asked) < k)

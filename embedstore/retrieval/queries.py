@@ -1,6 +1,7 @@
 """From what a user searches for to unit vectors."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -12,11 +13,11 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import absolute, scheme_of, storage_for
+from embedstore.files.locations import absolute, storage_for
 from embedstore.formats.store.reader import Store
 from embedstore.models.loaded import ImageInput, LoadedModel
 from embedstore.sources.items import named_as_image
-from embedstore.sources.names import spellings_of
+from embedstore.sources.names import images_named, spelled, spellings_of
 from embedstore.vectors import Vectors, unit
 
 TEXT_WEIGHT = 3.0  # beside an image, whose scores spread three or four times as widely over a collection
@@ -96,36 +97,30 @@ def _is_name(example: object) -> bool:
 
 def _checked(given: Any, dimension: int) -> Vectors:
     with suppress(ValueError, TypeError):
-        if (
-            (vector := np.asarray(given, np.float32)).shape == (dimension,)
-            and np.isfinite(vector).all()
-            and vector.any()
-        ):
+        vector = np.asarray(given, np.float32)
+        if vector.shape == (dimension,) and np.isfinite(vector).all() and vector.any():
             return unit(vector)
-    raise EmbedstoreError(
-        f"A query of length {len(given)} is not a vector of {dimension} finite numbers, not all zero."
-    )
+    raise EmbedstoreError(f"A query of length {len(given)} is not a vector of {dimension} finite numbers, not all 0.")
 
 
 def _stored_vectors(names: set[str], store: Store) -> dict[str, Vectors]:
     """A file that exists is found by its uri, if it has not changed since. Any other name may be a path or a uri."""
-    files: dict[str, tuple[str, int, str]] = {}
-    for name in (name for name in names if not scheme_of(name)):
-        with suppress(OSError):
-            files[name] = storage_for("").stat(absolute(name))
-    wanted: dict[str, set[str]] = defaultdict(set)
-    for name in names:
-        for form in [files[name][0]] if name in files else [*spellings_of(name), absolute(name)]:
-            wanted[form].add(name)
-    found: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    is_named = pc.field("uri").isin(list(wanted)) | pc.field("path").isin(list(wanted))
-    for part in store.current_parts() if wanted else ():
-        if len(store.read(part.uri, ["uri", "path"]).filter(is_named)):
-            for row in store.read(part.uri).filter(is_named).to_pylist():
-                for name in wanted[row["uri"]] | wanted[row["path"]]:
-                    if name not in files or files[name] == (row["uri"], row["size"], row["version"]):
-                        found[name].append(row)
-    for name, rows in found.items():
-        if len({row["content_hash"] for row in rows}) > 1:
-            raise EmbedstoreError(f"{name} could be {a_few([row['uri'] for row in rows])}. Give the whole uri.")
-    return {name: np.array(rows[0]["embedding"], np.float32) for name, rows in found.items()}
+    files = {name: storage_for("").stat(absolute(name)) for name in names if os.path.isfile(name)}
+    asked, found = (
+        {files[name][0] if name in files else name: name for name in names},
+        defaultdict[str, list[Any]](list),
+    )
+    endings = "|".join(re.escape(each) for key in asked for each in spellings_of(spelled(key).rpartition("/")[2]))
+    for part in store.parts if names else ():
+        if pc.any(near := pc.match_substring_regex(store.read(part, ["uri"])["uri"], endings)).as_py():
+            rows = store.read(part, ["uri", "path", "size", "version", "content_hash", "embedding"]).filter(near)
+            for key, positions in images_named(asked, rows).items():
+                found[asked[key]] += rows.take(positions).to_pylist()
+    for name, named in found.items():
+        if len({row["content_hash"] for row in named}) > 1:
+            raise EmbedstoreError(f"{name} could be {a_few([row['uri'] for row in named])}. Give the whole uri.")
+    return {
+        name: np.array(row["embedding"], np.float32)
+        for name, (row, *_) in found.items()
+        if name not in files or files[name][1:] == (row["size"], row["version"])
+    }

@@ -1,38 +1,31 @@
-"""A segment of the search index: the codes and names of up to a million rows, from certain versions of some parts.
+"""A segment of the search index: the codes of up to a million rows, from some parts.
 
-It is never changed. When one of its parts is rewritten, those rows are ignored, and the part joins a later segment.
-`NAME.faiss` holds the codes. `NAME.arrow` holds the rest, is written last, and so is the commit point.
+It is never changed. It holds for a part for as long as that has the same vectors in the same order, whatever its
+labels, names and times. `NAME.faiss` holds the codes. `NAME.arrow` says what they are of, and is written last.
 """
 
+import functools
+import hashlib
 import json
 import logging
-from collections.abc import Sequence
+import shutil
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+import faiss
 import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.cache import cache_path
+from embedstore.files.cache import Cache, cache_path
 from embedstore.files.locations import storage_for
 from embedstore.formats.footer import read_footer, write_footer
 from embedstore.formats.store.reader import Part, Store
-from embedstore.retrieval.places import NOWHERE, forget_copy, local_copy, read_places
-from embedstore.vectors import Indices, Vectors
+from embedstore.retrieval.pages import local_copy
+from embedstore.vectors import Indices, Vectors, from_column
 
 log = logging.getLogger(__name__)
-
-ROWS = pa.schema(
-    [
-        ("path", pa.large_string()),
-        ("label", pa.large_string()),
-        ("uri", pa.large_string()),
-        ("place", pa.int64()),  # of its vector in its part
-        ("vector", pa.large_binary()),  # only if that is NOWHERE
-    ]
-)
 
 
 @dataclass(frozen=True)
@@ -46,19 +39,19 @@ class Effort:
 
 @dataclass(eq=False)
 class Segment:
-    parts: list[Part]
+    parts: list[Part]  # as they were. While a part is still that file, its digest need not be computed.
+    digests: list[str]
     starts: Indices  # [parts + 1] the first row of each part
-    rows: pa.RecordBatch  # ROWS, mapped from disk
-    dimension: int
     efforts: dict[str, Effort] = field(default_factory=dict)  # for "text" and for "image" queries
     name: str = ""  # its uri, without a suffix
     codes_file: Part | None = None
 
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
     @cached_property
     def codes(self) -> Any:
         """A FAISS index, or None if the rows are so few that all are candidates."""
-        import faiss
-
         try:
             return self.codes_file and faiss.read_index(local_copy(self.codes_file))
         except (OSError, RuntimeError) as error:
@@ -66,68 +59,51 @@ class Segment:
 
     @cached_property
     def lists(self) -> Any:
-        """The inverted lists within `codes`, which take queries that are `rotated`."""
-        import faiss
-
+        """The inverted lists within `codes`, which take queries that are multiplied by `rotation`."""
         return faiss.extract_index_ivf(self.codes)
 
-    def rotated(self, query: Vectors) -> Vectors:
-        return dots(self._rotation, query)[None]
-
     @cached_property
-    def _rotation(self) -> Vectors:
-        import faiss
-
+    def rotation(self) -> Vectors:
         matrix = faiss.vector_to_array(faiss.downcast_VectorTransform(self.codes.chain.at(0)).A)
-        return np.asarray(matrix).reshape(self.dimension, -1)
-
-    def vectors(self, rows: Indices) -> Vectors:
-        out, places = np.empty((len(rows), self.dimension), np.float32), self.rows["place"].to_numpy()[rows]
-        parts = np.where(places == NOWHERE, NOWHERE, self.starts.searchsorted(rows, "right") - 1)
-        for part in np.unique(parts).tolist():
-            which = np.flatnonzero(parts == part)
-            if part == NOWHERE:
-                held = b"".join(self.rows["vector"].take(rows[which]).to_pylist())
-                out[which] = np.frombuffer(held, np.float32).reshape(len(which), -1)
-            else:
-                read_places(self.parts[part], places[which], out, which)
-        return out
+        return np.asarray(matrix).reshape(self.codes.d, -1)
 
     def write(self, name: str, store: Store) -> None:
-        import faiss
-
         storage = storage_for(name)
         if self.codes is not None:
             with storage.writing(f"{name}.faiss") as file:
                 faiss.write_index(self.codes, faiss.PyCallbackIOWriter(file.write))
         about = {
             "parts": [(part.uri.rpartition("/")[2], *part[1:]) for part in self.parts],
+            "digests": self.digests,
             "codes_bytes": 0 if self.codes is None else storage.stat(f"{name}.faiss")[1],
             "starts": self.starts.tolist(),
             "efforts": {kind: asdict(effort) for kind, effort in self.efforts.items()},
         }
-        schema = ROWS.with_metadata(write_footer("search", store.space, segment=json.dumps(about)))
-        with storage.writing(f"{name}.arrow") as file, pa.ipc.new_file(file, schema) as writer:
-            writer.write_batch(self.rows)
-        self.name = name
+        with storage.writing(f"{name}.arrow") as file:
+            pa.ipc.new_file(file, pa.schema([], write_footer("search", store.space, segment=json.dumps(about)))).close()
 
     @classmethod
     def read(cls, file: Part, codes_file: Part | None, store: Store) -> "Segment":
         try:
-            reader = pa.ipc.open_file(pa.memory_map(local_copy(file)))
-            space, footer = read_footer(reader.schema, "search", file.uri)
+            space, footer = read_footer(pa.ipc.open_file(pa.memory_map(local_copy(file))).schema, "search", file.uri)
             store.space.require(space, ours=store.root, theirs=file.uri, fix="")
             about = json.loads(footer["segment"])
             if about["codes_bytes"] != (codes_file.size if codes_file else 0):
                 raise FileNotFoundError("its codes are missing, or cut short")
-            parts = [Part(f"{store.root}/embeddings/{name}", *rest) for name, *rest in about["parts"]]
-            efforts = {kind: Effort(**effort) for kind, effort in about["efforts"].items()}
-            name = file.uri.removesuffix(".arrow")
-            return cls(
-                parts, np.array(about["starts"]), reader.get_batch(0), space.dimension, efforts, name, codes_file
-            )
         except (OSError, ValueError, EmbedstoreError) as error:
             raise Unusable(file.uri, error) from error
+        parts = [Part(f"{store.root}/embeddings/{name}", *rest) for name, *rest in about["parts"]]
+        digests, starts = about.get("digests", [""] * len(parts)), np.array(about["starts"])
+        efforts = {kind: Effort(**effort) for kind, effort in about["efforts"].items()}
+        return cls(parts, digests, starts, efforts, file.uri.removesuffix(".arrow"), codes_file)
+
+
+def digest_of(vectors: Vectors) -> str:
+    return hashlib.sha256(vectors.data).hexdigest()
+
+
+def vectors_of(store: Store, part: Part) -> Vectors:
+    return from_column(store.read_version(part, ["embedding"])["embedding"])
 
 
 def dots(rows: Vectors, query: Vectors) -> Vectors:
@@ -148,41 +124,46 @@ def index_folders(store: Store) -> list[str]:
     return [f"{store.root}/search", str(cache_path("search", store.root))]
 
 
+Assignment = dict[Segment, dict[int, Part]]  # by their positions in a segment, the parts that it still holds for
+
+
 class Segments:
     """Those that are on disk. Each is read once."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._read: dict[str, Segment | None] = {}
+        self._digest = functools.lru_cache(1 << 14)(self._digest_of)
 
-    def assign(self, parts: Sequence[Part]) -> dict[Segment, list[int]]:
-        """The segments that hold any of these parts, newest first, and the positions in `Segment.parts` of those."""
-        left, assigned = set(parts), {}
+    def assign(self, store: Store) -> Assignment:
+        """Each part goes to the newest segment that holds for it."""
+        left, assigned = {part.uri: part for part in store.files}, Assignment()
         for segment in self._current():
-            if live := [n for n, part in enumerate(segment.parts) if part in left]:
-                assigned[segment] = live
-                left.difference_update(segment.parts)
+            for n, (old, digest) in enumerate(zip(segment.parts, segment.digests, strict=True)):
+                if (part := left.get(old.uri)) and (part == old or (digest and digest == self._digest(part))):
+                    assigned.setdefault(segment, {})[n] = left.pop(old.uri)
         return assigned
 
     def give_up(self, error: Unusable) -> None:
         log.warning("%s", error)
         self._read[error.name] = None
 
+    def _digest_of(self, part: Part) -> str:
+        if not (known := (cache := Cache("parts")).get([key := json.dumps(part)])):
+            cache.put(known := {key: digest_of(vectors_of(self._store, part)).encode()})
+        return known[key].decode()
+
     def _current(self) -> list[Segment]:
-        files = {
-            entry[0]: Part(*entry) for each in index_folders(self._store) for entry in storage_for(each).files_in(each)
-        }
-        names = sorted(
-            (uri.removesuffix(".arrow") for uri in files if uri.endswith(".arrow")),
-            key=lambda name: name.rpartition("/")[2],
-        )
-        for name in set(names) - self._read.keys():
+        files = {e[0]: Part(*e) for each in index_folders(self._store) for e in storage_for(each).files_in(each)}
+        names = {uri.removesuffix(".arrow") for uri in files if uri.endswith(".arrow")}
+        for name in names - self._read.keys():
             try:
                 self._read[name] = Segment.read(files[f"{name}.arrow"], files.get(f"{name}.faiss"), self._store)
             except Unusable as error:
                 self.give_up(error)
-        for name in self._read.keys() - set(names):
+        for name in self._read.keys() - names:
             del self._read[name]
             for suffix in ("arrow", "faiss"):
-                forget_copy(f"{name}.{suffix}")
-        return [segment for name in reversed(names) if (segment := self._read[name])]
+                shutil.rmtree(cache_path("copies", f"{name}.{suffix}"), ignore_errors=True)
+        newest_first = sorted(names, key=lambda name: name.rpartition("/")[2], reverse=True)
+        return [segment for name in newest_first if (segment := self._read[name]) is not None]

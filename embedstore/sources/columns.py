@@ -1,10 +1,11 @@
 """What the columns of a label file, a manifest or a data set are called."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from embedstore.files.tables import Column
+from embedstore.files.tables import Column, NoHeader, read_table
 
 ADDRESSES = ("uri", "path", "file_name", "url", "image_url", "filepath", "file_path", "image_path")
 # These may hold a file's name without its folder.
@@ -49,3 +50,13 @@ class Columns:
 
 
 USUAL = Columns()
+
+
+def read_users_table(
+    file: str, required: Sequence[Column], optional: Sequence[Column] = ()
+) -> tuple[list[str], Iterator[list[str]]]:
+    """As `read_table`, for a table whose columns the user may name."""
+    try:
+        return read_table(file, required, optional)
+    except NoHeader as error:
+        raise NoHeader(f"{error} Name other columns with --path-column and --label-column.") from None

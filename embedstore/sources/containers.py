@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from embedstore.files.locations import storage_for
 from embedstore.files.tables import nfc
-from embedstore.formats.store.origins import Origin
+from embedstore.formats.store.labels import Origin
 from embedstore.sources.archives import read_tar, read_zip
 from embedstore.sources.columns import USUAL, Columns
 from embedstore.sources.datasets import read_dataset

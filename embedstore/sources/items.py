@@ -15,7 +15,7 @@ class Item(NamedTuple):
     """An image that has not been read yet. A tuple, since a rerun makes millions and little else."""
 
     uri: str
-    source: str
+    source: str  # empty where the image keeps the source and the path that its row has
     path: str
     size: int
     version: str

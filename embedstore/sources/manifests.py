@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import request_each, scheme_of
-from embedstore.files.tables import in_chunks, nfc, read_lines, read_rows, typed_path
-from embedstore.formats.store.origins import Origin
-from embedstore.sources.columns import Columns
+from embedstore.files.tables import in_chunks, nfc, read_lines, typed_path
+from embedstore.formats.store.labels import Origin
+from embedstore.sources.columns import Columns, read_users_table
 from embedstore.sources.files import describe
 from embedstore.sources.items import UNVERSIONED, Failure, Item, suffix
 from embedstore.sources.names import spellings_of
@@ -17,13 +17,13 @@ def list_manifest(root: str, columns: Columns) -> Iterator[Item | Failure]:
     if suffix(root) == "txt":
         rows: Iterator[list[str]] = ([line, ""] for line in read_lines(root))
     else:
-        rows = (row for row in read_rows(root, [columns.addresses], [columns.labels]) if row[0])
+        rows = (row for row in read_users_table(root, [columns.addresses], [columns.labels])[1] if row[0])
 
     def look_up(row: list[str]) -> Item | Failure:
         entry = _find(typed_path(row[0]), root)
-        return (
-            entry._replace(label=nfc(row[1]), origin=Origin.MANIFEST) if row[1] and isinstance(entry, Item) else entry
-        )
+        if row[1] and isinstance(entry, Item):
+            return entry._replace(label=nfc(row[1]), origin=Origin.MANIFEST)
+        return entry
 
     for chunk in in_chunks(rows, 256):
         yield from request_each(look_up, chunk, [root, *(row[0] for row in chunk)])

@@ -1,8 +1,11 @@
-"""Which row of a user's table names which image."""
+"""Which image a name means: in a table of labels or captions, or in a query."""
 
 import logging
+import os
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +14,7 @@ import pyarrow.compute as pc
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.tables import nfc, typed_path
 from embedstore.formats.store.hash_index import ABSENT, HashIndex, hashes
+from embedstore.formats.store.rows import nfc_column
 from embedstore.sources.columns import ADDRESSES
 from embedstore.vectors import Indices
 
@@ -32,24 +36,21 @@ def spellings_of(name: str) -> list[str]:
 class Names:
     """The names stay in Arrow and are found by their hashes, which takes about 60 bytes a row."""
 
-    def __init__(self, names: pa.ChunkedArray, file: str, column: str) -> None:
-        """`names` are `spelled`. `column` is the heading that they stood under."""
+    def __init__(self, names: pa.ChunkedArray, file: str, column: str, folders: Sequence[str] = ()) -> None:
+        """`names` are `spelled`. `column` is the heading that they stood under. They may start at any of `folders`."""
         self.names = names.cast(pa.large_string()).combine_chunks()
         self._file = file
         keys = np.concatenate([hashes(chunk.to_pylist()) for chunk in names.chunks])
         self._index = HashIndex(keys, np.arange(len(keys)))
         self.firsts = self._index.first(keys)  # for each row, the first row with its name
-        self._exact, self._loose = _spellings(nfc(f"{file.rpartition('/')[0]}/"), column)
+        self._exact, self._loose = _spellings([file.rpartition("/")[0], *folders], column)
         self._matches = np.zeros(len(keys), np.int32)
         self._is_loose = np.zeros(len(keys), bool)
         self._loosely_matched: list[tuple[Indices, pa.Array]] = []  # rows, and the uris that they named
 
-    def match(self, uris: Sequence[str], paths: Sequence[str]) -> Indices:
+    def match(self, table: pa.Table) -> Indices:
         """For each image the first row that names it, or ABSENT. Each image is to be asked about once a `report`."""
-        rows, images = (
-            np.full(len(uris), ABSENT),
-            [(nfc(uri), nfc(path)) for uri, path in zip(uris, paths, strict=True)],
-        )
+        rows, images = np.full(len(table), ABSENT), _images(table)
         for spelling in (*self._exact, *self._loose):
             asking = np.flatnonzero(rows == ABSENT)
             names = [spelling(*images[n]) for n in asking.tolist()]
@@ -60,7 +61,7 @@ class Names:
             np.add.at(self._matches, found[hits], 1)
             if spelling in self._loose and hits.any():
                 self._is_loose[found[hits]] = True
-                self._loosely_matched.append((found[hits], pa.array([uris[n] for n in asking[hits].tolist()])))
+                self._loosely_matched.append((found[hits], pa.array([images[n][0] for n in asking[hits].tolist()])))
         if len(shared := rows[(rows != ABSENT) & self._is_loose[rows] & (self._matches[rows] > 1)]):
             raise self._ambiguous(shared[0])
         return rows
@@ -84,17 +85,37 @@ class Names:
         )
 
 
-def _spellings(folder: str, column: str) -> tuple[list[Spelling], list[Spelling]]:
+def images_named(names: Iterable[str], table: pa.Table, column: str = "path") -> dict[str, list[int]]:
+    """The other way round: for each name that fits any, the rows of `table` that it fits best."""
+    wanted, images, found = {name: spelled(name) for name in names}, _images(table), dict[str, list[int]]()
+    for spelling in chain(*_spellings([os.getcwd()], column)):
+        rows = defaultdict(list)
+        for n, image in enumerate(images):
+            rows[spelling(*image)].append(n)
+        found = {name: rows[key] for name, key in wanted.items() if key in rows} | found
+    return found
+
+
+def _images(table: pa.Table) -> list[tuple[str, str]]:
+    return list(zip(*(nfc_column(table[name]).to_pylist() for name in ("uri", "path")), strict=True))
+
+
+def _spellings(folders: Sequence[str], column: str) -> tuple[list[Spelling], list[Spelling]]:
     """In order of preference: those that are meant for one image, and those that could fit two."""
 
+    def starting_at(folder: str) -> Spelling:
+        return lambda uri, _: uri.removeprefix(folder)
+
     # A name may also start at the table's own folder, as Hugging Face's file_name always does.
-    below: list[Spelling] = [lambda _, path: path, lambda uri, _: uri.removeprefix(folder)]
+    below: list[Spelling] = [lambda _, path: path, *(starting_at(nfc(f"{each}/")) for each in dict.fromkeys(folders))]
+    below[:2] = below[1::-1] if column == "file_name" else below[:2]
     loose: list[Spelling] = [lambda _, path: _without_suffix(path)]
     if column not in ADDRESSES:
         loose += [lambda _, path: path.rpartition("/")[2], lambda _, path: _without_suffix(path.rpartition("/")[2])]
+        loose.append(lambda _, path: "/".join(path.split("/")[-2:]))
     if column == YOLO:
         loose.insert(0, lambda uri, _: _without_suffix(uri))
-    return [lambda uri, _: uri, *(reversed(below) if column == "file_name" else below)], loose
+    return [lambda uri, _: uri, *below], loose
 
 
 def _without_suffix(path: str) -> str:

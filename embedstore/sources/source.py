@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -36,6 +37,11 @@ class Source:
     @property
     def is_container(self) -> bool:
         return self.kind in containers.KINDS
+
+    def size(self) -> int:
+        with suppress(OSError):  # reading it makes the failure row
+            return storage_for(self.root).stat(self.root)[1]
+        return 0
 
     def has_files(self) -> bool:
         """Whether it may hold an image, as far as names tell."""

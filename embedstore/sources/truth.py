@@ -13,16 +13,16 @@ import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location, absolute
-from embedstore.files.tables import nfc, read_table
-from embedstore.formats.store.corrections import NONE_OF_THESE
+from embedstore.formats.answers import TEXTS
+from embedstore.formats.matching import Matcher
 from embedstore.formats.store.hash_index import ABSENT
+from embedstore.formats.store.labels import NONE_OF_THESE
 from embedstore.sources.annotations import Annotated, coco, yolo
-from embedstore.sources.columns import USUAL, Columns
+from embedstore.sources.columns import USUAL, Columns, read_users_table
 from embedstore.sources.names import YOLO, Names, spelled
 
 log = logging.getLogger(__name__)
 
-TAG_LIST = pa.list_(pa.string())
 PLURALS = ("labels", "tags")
 
 
@@ -31,11 +31,8 @@ class Truth:
 
     def __init__(self, location: Location, classes: Mapping[str, str], columns: Columns = USUAL) -> None:
         if location == "folders":
-            raise EmbedstoreError(
-                "A folder gives an image one class. Give its tags in a table, COCO JSON or YOLO files."
-            )
-        self.file, self._classes = absolute(location), classes
-        self._by_name = {name.casefold(): key for key, names in classes.items() for name in (key, *names.split("|"))}
+            raise EmbedstoreError("A folder gives an image one class. Give its tags in a table, COCO or YOLO files.")
+        self.file, self._class = absolute(location), Matcher(classes)
         self.unknown = Counter[str]()  # the tags that are not classes, with their numbers of images
         column, rows = self._read(columns)
         found: dict[str, dict[str, None]] = defaultdict(dict)
@@ -47,25 +44,19 @@ class Truth:
                 elif spellings[0] != NONE_OF_THESE:
                     self.unknown[spellings[0]] += 1
         if not any(found.values()) and (self.unknown or not found):
-            tags_found = a_few(self.unknown) or "no tag"
-            raise EmbedstoreError(
-                f"{self.file} has {tags_found}, where classes such as {a_few(classes)} were expected."
-            )
+            raise EmbedstoreError(f"{self.file} has no tag that is a class. {self._class.mismatch(self.unknown)}")
         self._names = Names(pa.chunked_array([list(found)]), self.file, column)
-        self._tags = pa.array(map(list, found.values()), TAG_LIST)
+        self._tags = pa.array(map(list, found.values()), TEXTS)
 
     def of(self, rows: pa.Table) -> pa.ListArray:
         """Null for an image that the file does not name."""
-        found = self._names.match(rows["uri"].to_pylist(), rows["path"].to_pylist())
+        found = self._names.match(rows)
         return self._tags.take(pa.array(found, mask=found == ABSENT))
 
     def report(self) -> None:
         self._names.report()
         if self.unknown:
             log.warning("%s has tags that are not classes, and are ignored: %s.", self.file, a_few(self.unknown))
-
-    def _class(self, tag: str) -> str | None:
-        return key if (key := nfc(tag)) in self._classes else self._by_name.get(key.casefold())
 
     def _read(self, columns: Columns) -> tuple[str, Iterable[Annotated]]:
         path = Path(self.file)
@@ -76,7 +67,7 @@ class Truth:
         if path.is_dir() or path.suffix.lower() in (".yaml", ".yml"):
             return YOLO, yolo(path)
         headings = columns.labels if columns.label else (*PLURALS, "label", "tag")
-        (column, heading), rows = read_table(self.file, [columns.names, headings])
+        (column, heading), rows = read_users_table(self.file, [columns.names, headings])
         # An empty list is an image with no tag. An empty cell of a single label is one that nobody has filled in.
         filled = ((name, cell) for name, cell in rows if name and (cell or heading in PLURALS))
         return column, ((name, [(each,) for each in self._split(cell)]) for name, cell in filled)

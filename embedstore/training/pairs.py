@@ -8,13 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import storage_for
-from embedstore.files.tables import typed_path
+from embedstore.files.tables import nfc
 from embedstore.images.decode import Undecodable, decode
 from embedstore.images.preprocess import Pixels, Preprocess
 from embedstore.sources.items import Item, named_as_image
+from embedstore.sources.names import images_named, spelled
 from embedstore.sources.source import Source
 from embedstore.vectors import Indices
 
@@ -56,34 +58,29 @@ def read_pixels(items: Sequence[Item], preprocess: Preprocess, threads: ThreadPo
 def join(sources: Sequence[Source], captions: Sequence[tuple[str, str]], preprocess: Preprocess) -> Pairs:
     """A caption names its image by its path below the source, by its uri, or by an ending that only it has."""
     items = [entry for source in sources for entry in source.list() if isinstance(entry, Item)]
-    by_name = defaultdict(list)
-    for item in items:
-        by_name[item.path.rpartition("/")[2]].append(item)
-    exact = {name: item for item in items for name in (item.path, item.uri)}
-
-    texts: dict[Item, list[str]] = defaultdict(list)
-    orphans = []
-    for image, caption in captions:
-        name = typed_path(image)
-        found = [exact[name]] if name in exact else _ending_alike(name, by_name[name.rpartition("/")[2]])
+    paths = {nfc(item.path) for item in items}
+    # A name may also have more folders than the image's path: `data/cats/1.jpg` means `cats/1.jpg`.
+    endings = {name: [spelled(name).split("/", n)[-1] for n in range(9)] for name, _ in captions}
+    short = {name: next(filter(paths.__contains__, each), name) for name, each in endings.items()}
+    table = pa.table({key: pa.array([getattr(item, key) for item in items], pa.string()) for key in ("uri", "path")})
+    named, texts, orphans = images_named({*short, *short.values()}, table, "image"), defaultdict(list), []
+    for name, caption in captions:
+        found = [items[n] for n in named.get(name) or named.get(short[name], [])]
         if len(found) > 1:
-            raise EmbedstoreError(f"{image} could be {a_few([item.path for item in found])}. Give the whole path.")
+            raise EmbedstoreError(f"{name} could be {a_few([item.path for item in found])}. Give the whole path.")
         if found:
             texts[found[0]].append(caption)
         else:
-            orphans.append(image)
+            orphans.append(name)
     bare = [item.path for item in items if item not in texts and named_as_image(item.path)]
 
     with ThreadPoolExecutor() as threads:
         digests = dict(zip(texts, threads.map(lambda item: _digest_if_sound(item, preprocess), texts), strict=True))
     broken = [item for item, digest in digests.items() if digest is None]
-    for names, what in ((orphans, "Captions without an image"), (bare, "Images without a caption")):
+    left_out = {"Captions without an image": orphans, "Images without a caption": bare}
+    for what, names in (left_out | {"Images that cannot be decoded": [each.path for each in broken]}).items():
         if names:
             log.warning("%s: %d, such as %s.", what, len(names), a_few(dict.fromkeys(names)))
-    if broken:
-        log.warning(
-            "Images that cannot be decoded: %d, such as %s.", len(broken), a_few([each.path for each in broken])
-        )
 
     sound = {digest: item for item, digest in digests.items() if digest}
     if len(sound) < FEWEST_IMAGES:
@@ -98,11 +95,6 @@ def join(sources: Sequence[Source], captions: Sequence[tuple[str, str]], preproc
         captions_without_image=len(orphans) + sum(len(texts[item]) for item in broken),
         images_without_caption=len(bare),
     )
-
-
-def _ending_alike(name: str, items: list[Item]) -> list[Item]:
-    """`001.jpg` and `data/cats/001.jpg` may both mean `cats/001.jpg`, but `dogs/001.jpg` does not."""
-    return [item for item in items if f"/{name}".endswith(f"/{item.path}") or f"/{item.path}".endswith(f"/{name}")]
 
 
 def _digest_if_sound(item: Item, preprocess: Preprocess) -> str | None:

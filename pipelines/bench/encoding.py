@@ -18,7 +18,7 @@ from pipelines.bench.processes import measure
 from pipelines.report import machine, print_table, spread
 
 USUAL = ["plain loop", "zero-shot pipeline", "tuned script", "embedstore", "embedstore --fast", "model alone"]
-SLOW, SLOW_COUNT = ("plain loop", "zero-shot pipeline"), 1024  # on a GPU these would outlast all the others
+SLOW = ("plain loop", "zero-shot pipeline", "clip-retrieval", "ONNX Runtime")  # which get only the first images
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def show(runs: dict[str, list[Run]], baseline: str) -> None:
     def cosine(vectors: np.ndarray) -> str:
         if not len(vectors) or "plain loop" not in runs:
             return ""
-        exact = runs["plain loop"][0].vectors
+        vectors = vectors[: len(exact := runs["plain loop"][0].vectors)]
         found = (vectors * exact).sum(1) / np.linalg.norm(vectors, axis=1) / np.linalg.norm(exact, axis=1)
         return f"{found.mean():.5f} / {found.min():.5f}"
 
@@ -119,7 +119,10 @@ def main(options: argparse.Namespace) -> None:
         paths = inputs.jpegs_in(options.images, options.count)
     else:
         paths = inputs.distinct_images(options.work / "made-up", options.count)
-    one, some, every = (link_images(paths[:n], options.work / f"images-{n}") for n in (1, SLOW_COUNT, len(paths)))
+    one, some, every = (
+        link_images(paths[:n], options.work / f"images-{n}")
+        for n in (1, 64 if options.device == "cpu" else 1024, len(paths))
+    )
     if options.runtimes:
         names = [*names, *RUNTIMES]
         if not (options.work / "converted/int8.onnx").exists():
@@ -147,7 +150,7 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=Path, help="a folder of JPEGs; without it, 500-pixel JPEGs are made up")
-    parser.add_argument("--count", type=int, default=96, help="a multiple of 4")
+    parser.add_argument("--count", type=int, default=256, help="a multiple of 4")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="or `random`, for its architecture without a download")
     parser.add_argument("--device", default="cpu")

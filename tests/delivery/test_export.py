@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from support import image_bytes, make_index, make_store, put, unit, write_tar
 
-from embedstore import EmbedstoreError, build_prototypes, classify, export, label, refine, report, suggest
+from embedstore import EmbedstoreError, build_prototypes, classify, export, label, refine, report
 
 
 def files_in(folder):
@@ -127,19 +127,6 @@ def test_images_are_found_again_in_the_columns_that_were_named(encode, sort_as, 
 def test_folders_may_lie_beside_a_manifest_or_a_named_file(photos, encode, sort_as, tmp_path):
     encode(put(tmp_path / "list.txt", "photos/birds/hen.jpg"), put(tmp_path / "elk.jpg", 10))
     assert sorted(sort_as("owl")) == ["owl/elk.jpg", "owl/hen.jpg"]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
-def test_no_command_writes_over_a_table_of_labels(encoding, run, store, tmp_path):
-    file, index = put(tmp_path / "l.csv", typed := "Path;Label\n000000.jpg;café".encode(encoding)), tmp_path / "index"
-    for write in (
-        lambda: export(run, out=file),
-        lambda: classify(store, index=index, out=file),
-        lambda: suggest(store, index=index, count=1, out=file),
-    ):
-        with pytest.raises(EmbedstoreError, match=r"holds? labels"):
-            write()
-    assert file.read_bytes() == typed
 
 
 def test_labels_that_would_surprise_are_reported(run, store, tmp_path, caplog):

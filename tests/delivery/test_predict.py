@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from support import MEMBERS, image_bytes, put, run, write_tar
+from support import MEMBERS, column, image_bytes, put, run, write_tar
 
 from embedstore import Classifier, EmbedstoreError, build_prototypes, classify, label, predict, tag
 
@@ -64,6 +64,23 @@ def test_the_users_label_is_preferred_unless_told_not_to(batch, photos, store, t
     )
 
 
+@pytest.mark.parametrize("named", ["list.txt", ".", "photos/birds/hen.jpg"])
+@pytest.mark.parametrize("changed", [False, True])
+def test_predict_takes_no_row_from_its_source(named, changed, batch, photos, store, encode, tmp_path):
+    put(tmp_path / "list.txt", "photos/birds/hen.jpg")
+    put(photos / "birds/hen.jpg", 9) if changed else None
+    before = column(store, "source"), column(store, "path")
+    assert predict(tmp_path / named, index=tmp_path / "index", store=store)["path"][0].as_py().endswith("hen.jpg")
+    assert (column(store, "source"), column(store, "path")) == before
+    encode(tmp_path / "list.txt")
+    assert "pruned" not in encode(put(tmp_path / "list.txt", "photos/birds/owl.jpg"), prune=True)
+
+
+def test_classes_may_be_a_list(photos, tiny_model):
+    options = {"templates": "bare", "model": tiny_model}
+    assert predict(photos, classes=NAMES, **options).equals(predict(photos, class_names=NAMES, **options))
+
+
 def test_predict_looks_for_the_model_where_the_store_last_saw_it(photos, encode, store, tiny_model, tmp_path, caplog):
     encode(photos, model=(model := shutil.copytree(tiny_model, tmp_path / "old")))
     build_prototypes(store=store, class_names=["owl"], templates="bare", out=tmp_path / "index")
@@ -72,9 +89,9 @@ def test_predict_looks_for_the_model_where_the_store_last_saw_it(photos, encode,
     assert "only one class" in caplog.text
 
 
-@pytest.mark.parametrize("options", [{}, {"index": "x", "class_names": ["a"]}, {"classes": ["a", "b"]}])
+@pytest.mark.parametrize("options", [{}, {"index": "x", "class_names": ["a"]}, {"index": ["a", "b"]}])
 def test_either_an_index_or_classes(options, photos):
-    with pytest.raises(EmbedstoreError, match=r"either --index|class_names"):
+    with pytest.raises(EmbedstoreError, match=r"either --index|list of names"):
         predict(photos, **options)
 
 

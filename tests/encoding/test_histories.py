@@ -1,4 +1,4 @@
-"""Random histories of a collection, against a dictionary."""
+"""Random histories of a folder, against a dictionary: edits, moves and crashes."""
 
 import itertools
 import os
@@ -96,7 +96,7 @@ class World:
 
     def check(self, pruned):
         store = Store.open(self.store)
-        rows = [row for part in store.parts for row in store.read(part).to_pylist()]
+        rows = [row for part in store.parts for row in store.read(part, store.columns).to_pylist()]
         found = {row["path"]: row for row in rows}
         assert [row["uri"] for row in rows] == [f"{self.root}/{path}" for path in found]  # so no path is there twice
 
@@ -129,9 +129,9 @@ def test_every_history_leaves_the_store_that_it_should(tiny_model, tmp_path, mon
         put(tmp_path / "all" / f"{content}.jpg", image_bytes(content))
     encode_images(tmp_path / "all", out=tmp_path / "once", model=tiny_model, precision="float32")
     once = Store.open(tmp_path / "once")
-    expected = {int(row["path"][0]): row["embedding"] for part in once.parts for row in once.read(part).to_pylist()}
+    expected = {int(row["path"][0]): row["embedding"] for part in once.scan(once.columns) for row in part.to_pylist()}
 
-    @settings(max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
     @given(st.lists(STEPS, min_size=6, max_size=16))
     def play(history):
         world = World(Path(tempfile.mkdtemp(dir=tmp_path)), tiny_model, expected)

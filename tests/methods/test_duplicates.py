@@ -43,3 +43,15 @@ def test_near_copies_are_those_that_all_pairs_give(exact_up_to, store, monkeypat
 
 def test_a_store_without_copies_has_no_groups(store):
     assert len(duplicates(make_store(store, np.eye(4, dtype=np.float32)))) == 0
+
+
+def test_memory_does_not_grow_with_the_square_of_a_group(store):
+    import tracemalloc
+
+    random = np.random.default_rng(0)
+    make_store(store, unit(random.normal(size=32) + random.normal(0, 0.02, (5000, 32))))
+    tracemalloc.start()
+    found, (_, peak) = duplicates(store), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert found["group"].to_pylist() == [1] * 5000
+    assert peak < 100e6  # its 25 million pairs would take 400 MB

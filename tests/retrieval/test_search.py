@@ -1,5 +1,6 @@
 """Search against a NumPy product over everything that the parts hold."""
 
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,11 @@ from support import column, image_bytes, make_index, make_store, prototypes, put
 import embedstore
 from embedstore import Embedder, EmbedstoreError, Like, Searcher, build_search, search
 from embedstore.files.disk import Disk
+from embedstore.formats.store.reader import Store
+from embedstore.retrieval import nearest
 from embedstore.retrieval.build import _rotation
+from embedstore.retrieval.pages import read_vectors
+from embedstore.retrieval.segment import Effort
 
 ROWS = 9000
 
@@ -29,7 +34,7 @@ MATRIX, QUERIES = clustered(ROWS), np.concatenate([clustered(20, 1), unit(np.eye
 @pytest.fixture
 def indexed(store, monkeypatch):
     monkeypatch.setattr("embedstore.formats.store.writer.PART_ROWS", 2000)
-    monkeypatch.setattr("embedstore.jobs.build_search.SEGMENT_ROWS", 7000)
+    monkeypatch.setattr("embedstore.retrieval.upkeep.SEGMENT_ROWS", 7000)
     monkeypatch.setattr("embedstore.jobs.build_search._text_queries", lambda *_: unit(-np.eye(64)))
     make_store(store, MATRIX, ["rare" if n % 700 == 0 else "even" if n % 2 == 0 else None for n in range(ROWS)])
     assert build_search(store).indexed == ROWS
@@ -62,6 +67,58 @@ def test_the_index_finds_what_a_scan_finds_with_any_filter(indexed, monkeypatch)
     assert embedstore.info(indexed).search.image_recall >= 0.99
 
 
+def test_the_index_reads_few_rows_and_its_recall_is_not_that_of_a_scan(indexed, monkeypatch):
+    """With too little effort the same check fails, so the effort that was chosen is what makes it pass."""
+    read, original = [], nearest.read_vectors
+    monkeypatch.setattr(
+        nearest, "read_vectors", lambda part, rows, d: read.append(len(rows)) or original(part, rows, d)
+    )
+    assert recall(Searcher(indexed).search(QUERIES)) >= 0.99
+    assert 0 < sum(read) < len(QUERIES) * ROWS / 10
+    monkeypatch.setattr("embedstore.retrieval.candidates._effort_for", lambda *_: Effort(1, 10))
+    assert recall(Searcher(indexed).search(QUERIES)) < 0.9
+
+
+def test_every_vector_is_read_rightly_out_of_its_pages(store):
+    make_store(store, matrix := unit(np.random.default_rng(0).normal(size=(3000, 300))))
+    for options in (
+        {},
+        {"data_page_size": 500, "write_batch_size": 70},
+        {"row_group_size": 999, "data_page_version": "2.0"},
+    ):
+        if options:
+            file = store / "embeddings/part-000000.parquet"
+            pq.write_table(pq.read_table(file), file, compression="none", use_dictionary=False, **options)
+        assert (read_vectors(Store.open(store).files[0], np.arange(3000)[::-1], 300) == matrix[::-1]).all()
+
+
+def test_a_copy_of_the_store_keeps_its_index_and_other_vectors_lose_it(indexed, tmp_path):
+    copy = shutil.copytree(indexed, tmp_path / "copy", copy_function=shutil.copy)
+    assert (embedstore.info(copy).search.indexed, build_search(copy).indexed_now) == (ROWS, 0)
+    table = pq.read_table(first := copy / "embeddings/part-000000.parquet")
+    pq.write_table(table.take(np.arange(2000)[::-1]), first)
+    assert embedstore.info(copy).search.stale_parts == 1
+    assert recall(Searcher(copy).search(QUERIES)) >= 0.99
+
+
+def test_a_search_during_writes_is_always_right(indexed, tmp_path):
+    def relabel():
+        for n in range(25):
+            embedstore.label(indexed, put(tmp_path / "fix.csv", f"path,label\n000001.jpg,{'x' * (n + 1)}"))
+            if n % 8 == 0:
+                shutil.rmtree(indexed / "search")
+                build_search(indexed)
+
+    searcher = Searcher(indexed)
+    with ThreadPoolExecutor(1) as thread:
+        writing, searches = thread.submit(relabel), 0
+        while not writing.done():
+            assert recall(searcher.search(QUERIES, where="label IS DISTINCT FROM 'nothing'")) >= 0.99
+            searches += 1
+    assert searches > 1 and writing.result() is None
+    assert searcher.search(MATRIX[1], 1)["label"].to_pylist() == ["x" * 25]
+
+
 def test_the_rotation_keeps_cosines_and_gives_each_code_a_like_share_of_the_variance():
     skewed = unit(np.random.default_rng(0).normal(size=(2000, 128)) / np.arange(1, 129))
     rotated = _rotation(skewed, 64).apply(skewed)
@@ -76,12 +133,12 @@ def test_a_search_is_right_before_the_update_which_costs_one_part(indexed, tmp_p
     embedstore.label(indexed, put(tmp_path / "fix.csv", "path,label\n000001.jpg,odd"))
     last = indexed / "embeddings/part-000004.parquet"
     pq.write_table(pq.read_table(last).slice(0, 500), last)  # compressed, as another tool would write it
-    for stale in (2, 0):
+    for stale in (1, 0):
         assert embedstore.info(indexed).search.stale_parts == stale
         assert searcher.search(MATRIX[1], 1)["label"].to_pylist() == ["odd"]
         assert searcher.search(MATRIX[1], 1, "label IS NULL")["path"].to_pylist() != ["000001.jpg"]
         assert recall(searcher.search(QUERIES), np.arange(ROWS) < 8500) >= 0.99
-        assert build_search(indexed).indexed_now == (2500 if stale else 0)
+        assert build_search(indexed).indexed_now == (500 if stale else 0)
 
 
 @pytest.mark.parametrize("suffix", ["faiss", "arrow"])

@@ -8,11 +8,24 @@ import unicodedata
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import SHARED, column, image_bytes, labels_of, needs_shared, put, rows, write_tar
+from support import SHARED, World, column, image_bytes, labels_of, needs_shared, put, rows, write_tar
 
-from embedstore import EmbedstoreError, LabelSummary, build_prototypes, classify, evaluate, label, sql
-from embedstore.formats.store.corrections import Correction, post
+from embedstore import (
+    EmbedstoreError,
+    LabelSummary,
+    build_prototypes,
+    calibrate,
+    classify,
+    evaluate,
+    label,
+    refine,
+    sql,
+    suggest,
+)
+from embedstore.formats.matching import Matcher
+from embedstore.formats.store.inbox import Correction, post
 
+NAMED = {"path_column": "photo", "label_column": "kind"}
 WAGON = "Müllwagen"
 DECOMPOSED = unicodedata.normalize("NFD", WAGON)
 
@@ -123,6 +136,73 @@ def test_an_id_that_fits_two_files_is_refused_with_both(small_parts, photos, enc
     assert set(column(store, "label")) == {None}
 
 
+def test_a_refused_file_has_written_nothing_though_its_second_match_came_late(
+    photos, encode, store, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("embedstore.encoding.plan.AT_ONCE", 1)
+    put(photos / "zebras/hen.jpg", 10)
+    encode(photos)
+    with pytest.raises(EmbedstoreError, match="could be"):
+        encode(photos, labels=put(tmp_path / "train.csv", "id,label\nhen,7"))
+    assert set(column(store, "label")) == {None}
+
+
+def test_neither_folders_nor_a_file_replace_a_first_label_from_review(photos, encode, store, tmp_path, caplog):
+    encode(photos)
+    post(str(store), [Correction(rows(store)[0]["uri"], "", "mine")])
+    encode(photos, labels=put(tmp_path / "l.csv", "path,label\nbirds/hen.jpg,x\nbirds/owl.jpg,x"))
+    assert label(store, "folders") == LabelSummary(changed=1, unchanged=0)
+    assert column(store, "label") == ["mine", "x", "foxes"]
+    assert "2 images keep a label" in caplog.text
+
+
+def test_a_label_in_the_inbox_for_no_row_is_kept_and_reported(photos, encode, store, caplog):
+    encode(photos)
+    post(str(store), [Correction("/gone.jpg", "0" * 64, "owl")])
+    encode(photos)
+    [kept] = store.glob("dropped/*.csv")
+    assert (kept.read_text(), str(kept) in caplog.text) == ("uri,label\n/gone.jpg,owl\n", True)
+
+
+def test_names_in_a_file_may_start_at_a_named_subfolder(photos, encode, store, tmp_path):
+    encode(photos)
+    assert encode(photos / "birds", labels=put(tmp_path / "l.csv", "path,label\nhen.jpg,7"))["relabelled"] == 1
+    assert labels_of(store)["birds/hen.jpg"] == "7"
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "expected"),
+    [
+        (["Owl", "HEN", "fox"], {"owl": "owl", "1": "hen|chicken"}, {"Owl": "owl", "HEN": "1"}),
+        (["Owl", "OWL"], {"owl": "a", "Owl": "b"}, {"Owl": "Owl"}),
+        (["a/b/owl", "a/b/hen", "hen"], {"owl": "", "hen": ""}, {"a/b/owl": "owl", "a/b/hen": "hen", "hen": "hen"}),
+        (["a/men/shoes", "a/men/hats"], {"men/shoes": ""}, {"a/men/shoes": "men/shoes"}),
+        (["men/shoes", "women/shoes"], {"shoes": ""}, {}),
+        (["owl", "junk/owl"], {"owl": ""}, {"owl": "owl"}),
+        (["7"], {"007": "a"}, {}),
+    ],
+)
+def test_a_label_finds_its_class(labels, classes, expected):
+    assert Matcher(classes).ids(labels) == expected
+
+
+def test_every_command_matches_labels_to_classes_alike(tmp_path, caplog):
+    world = World(tmp_path, [60] * 3)
+    expected, file = world.top1(world.index), tmp_path / "l.csv"
+    label(world.store, put(file, "Photo,Kind\n" + "".join(f"{n:06}.jpg,x/C{n // 60}\n" for n in range(180))), **NAMED)
+    assert world.top1(world.index) == expected
+    options = {"index": world.index, "labels": file, **NAMED}
+    assert refine(world.store, out=tmp_path / "refined", **options).labelled == 180
+    assert calibrate(world.store, out=tmp_path / "sure", min_probability=0.5, **options).rows == 180
+    label(world.store, put(file, "path,label\n" + "".join(f"{n:06}.jpg,elk\n" for n in range(180))))
+    with pytest.raises(EmbedstoreError, match=r"labels are 'elk', and the classes are 'c0', 'c1', 'c2'\. Name"):
+        world.top1(world.index)
+    assert len(suggest(world.store, index=world.index, count=2)) == 2
+    assert "count as having none: 'elk'" in caplog.text
+    with pytest.raises(EmbedstoreError, match="--path-column"):
+        label(world.store, put(file, "Photo,label\n"))
+
+
 def test_a_bare_name_that_is_also_a_whole_path_is_refused(photos, encode, tmp_path):
     put(photos / "hen.jpg", 10)
     with pytest.raises(EmbedstoreError, match=r"birds/hen\.jpg or hen\.jpg"):
@@ -155,7 +235,7 @@ def test_sql_takes_labels_and_says_when_it_has_none(photos, encode, store, tmp_p
     build_prototypes(store=store, class_names=["birds", "foxes"], templates="bare", out=tmp_path / "index")
     classify(store, index=tmp_path / "index", out=(file := tmp_path / "p.parquet"))
     assert len(sql("FROM class_accuracy", predictions=file)) == 0
-    assert "Try --labels" in caplog.text
+    assert "Try --truth" in caplog.text
     assert sql("FROM class_accuracy", predictions=file, labels="folders")["count"].to_pylist() == [2, 1]
     assert (
         sql("SELECT label FROM embeddings ORDER BY path", store=store, labels="folders")[0].to_pylist()[-1] == "foxes"

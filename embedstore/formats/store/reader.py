@@ -1,9 +1,11 @@
-"""Reading a store, which needs no lock: each part is whole at every moment, and no row moves between parts."""
+"""The one way to read a store. It needs no lock: each part is whole at every moment, and no row moves between parts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import NamedTuple
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
@@ -11,7 +13,15 @@ from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.files.parquet import read_parquet
 from embedstore.formats.footer import Space, read_footer
-from embedstore.formats.store.rows import nfc_column
+from embedstore.formats.store.inbox import Inbox, corrected
+from embedstore.formats.store.labels import with_origins
+from embedstore.formats.store.rows import embeddings_schema, nfc_column
+from embedstore.vectors import with_columns
+
+if TYPE_CHECKING:
+    from embedstore.formats.store.conditions import Condition
+
+Progress = Callable[[int, int], None]  # done, total
 
 
 def parquet_files(folder: str) -> list[str]:
@@ -26,9 +36,16 @@ class Part(NamedTuple):
     version: str
 
     def check(self) -> None:
-        """After reading it, to be sure that it was this version that was read."""
         if storage_for(self.uri).stat(self.uri) != self:
             raise PartChanged(self.uri)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Whatever the block read of the part, or failed to read, was of this version."""
+        try:
+            yield
+        finally:
+            self.check()
 
 
 class PartChanged(Exception):
@@ -39,16 +56,17 @@ class PartChanged(Exception):
 class Store:
     root: str
     space: Space
-    parts: tuple[str, ...]
+    files: tuple[Part, ...]  # the parts, as they were when it was opened
+    inbox: Inbox
 
     @classmethod
     def find(cls, location: Location) -> "Store | None":
-        root = absolute(location)
-        if not (parts := parquet_files(f"{root}/embeddings")):
+        inbox = Inbox(root := absolute(location))
+        if not (files := _listed(root)):
             return None
         # The last part is the one that new rows go to, so it knows where the model was last seen.
-        space, _ = read_footer(_read(root, parts[-1], []).schema, "store", parts[-1])
-        return cls(root, space, tuple(parts))
+        space, _ = read_footer(_read(root, files[-1].uri, []).schema, "store", files[-1].uri)
+        return cls(root, space, files, inbox)
 
     @classmethod
     def open(cls, location: Location) -> "Store":
@@ -56,29 +74,76 @@ class Store:
             return store
         raise EmbedstoreError(f"{location} is not a store: it has no embeddings/*.parquet. Run encode-images first.")
 
-    def current_parts(self) -> list[Part]:
-        folder = f"{self.root}/embeddings"
-        return [Part(*entry) for entry in storage_for(folder).files_in(folder) if entry[0].endswith(".parquet")]
+    def now(self) -> "Store":
+        """With the labels and the parts that have come since it was opened."""
+        return replace(self, inbox=Inbox(self.root), files=_listed(self.root))
 
-    def read(self, part: str, columns: Sequence[str] | None = None) -> pa.Table:
-        return self.checked(_read(self.root, part, columns), part)
+    @cached_property
+    def parts(self) -> list[str]:
+        return [each.uri for each in self.files]
 
-    def checked(self, table: pa.Table, part: str) -> pa.Table:
-        space, _ = read_footer(table.schema, "store", part)
+    @property
+    def columns(self) -> list[str]:
+        return list(embeddings_schema(self.space).names)
+
+    def read(self, part: str, columns: Sequence[str], where: "Condition | None" = None) -> pa.Table:
+        """One part's rows, with the labels of the inbox. Besides the store's own columns there is `origin`."""
+        wanted = {*columns, *(where.needs(self.columns) if where else ())}
+        if has_labels := bool(wanted & {"label", "origin"}):
+            wanted |= {"label", "uri"} if self.inbox else {"label"}
+        rows = _read(self.root, part, [name for name in self.columns if name in wanted])
+        space, _ = read_footer(rows.schema, "store", part)
         self.space.require(space, ours=self.root, theirs=part, fix=f"Run: embedstore verify {self.root}")
-        if "label" in table.column_names:
-            table = table.set_column(table.column_names.index("label"), "label", nfc_column(table["label"]))
-        return table
+        if has_labels:
+            rows = corrected(with_origins(with_columns(rows, label=nfc_column(rows["label"]))), self.inbox)
+        chosen = rows.select(columns)
+        return chosen if where is None or len(meeting := where(rows)) == len(rows) else chosen.take(meeting)
 
-    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        """Each part that has rows, while the next is being read."""
+    def version(self, part: Part, columns: Sequence[str]) -> Hashable:
+        """It changes whenever those columns of the part may have."""
+        return part, tuple(self.inbox.files if "label" in columns else ())
+
+    def read_version(self, part: Part, columns: Sequence[str]) -> pa.Table:
+        """For those who go by row numbers."""
+        with part.unchanged():
+            return self.read(part.uri, columns)
+
+    def scan(
+        self, columns: Sequence[str], where: str | None = None, progress: Progress | None = None
+    ) -> Iterator[pa.Table]:
+        """The rows of each part that has any, while the next is being read."""
+        condition = condition_of(where)
+
+        def read(part: str) -> pa.Table:
+            is_void = condition and not len(self.read(part, ["size"], condition))  # which spares reading its vectors
+            return pa.table({}) if is_void else self.read(part, columns, condition)
+
         with ThreadPoolExecutor(1, "scan") as reader:
-            reads = (reader.submit(self.read, part, columns) for part in self.parts)
+            reads = (reader.submit(read, part) for part in self.parts)
             current = next(reads, None)
-            while current:
+            for done in range(1, len(self.parts) + 1):
+                assert current
                 table, current = current.result(), next(reads, None)
-                if len(table):
-                    yield table
+                yield from [table] * bool(len(table))
+                if progress:
+                    progress(done, len(self.parts))
+
+    def no_image(self, where: str | None = None) -> EmbedstoreError:
+        reason = "Run encode-images first." if where is None else f"None meets --where {where!r}."
+        return EmbedstoreError(f"{self.root} holds no image to answer for. {reason}")
+
+
+def condition_of(where: str | None, answers: str | None = None) -> "Condition | None":
+    if where is None:
+        return None
+    from embedstore.formats.store.conditions import Condition  # DuckDB takes a while to import
+
+    return Condition(where, answers)
+
+
+def _listed(root: str) -> tuple[Part, ...]:
+    entries = storage_for(root).files_in(f"{root}/embeddings")
+    return tuple(Part(*entry) for entry in entries if entry[0].endswith(".parquet"))
 
 
 def _read(root: str, part: str, columns: Sequence[str] | None) -> pa.Table:

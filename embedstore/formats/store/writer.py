@@ -7,8 +7,8 @@ which on S3 also makes two coordinators collide there instead of both adding the
 
 import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Self
 
 import numpy as np
@@ -19,20 +19,20 @@ from embedstore.files.locations import storage_for
 from embedstore.files.parquet import parse_parquet
 from embedstore.files.storage import Lock
 from embedstore.formats.footer import Space, write_footer
-from embedstore.formats.store.origins import origins_footer, read_origins
+from embedstore.formats.store.inbox import Inbox
+from embedstore.formats.store.labels import origins_footer, replaces, with_origins
 from embedstore.formats.store.publisher import Publisher
-from embedstore.formats.store.reader import Store, parquet_files
+from embedstore.formats.store.reader import Part, Store, parquet_files
 from embedstore.formats.store.rows import FAILURES, Row, embeddings_schema, to_rows, to_table
 
 PART_ROWS = 16_384  # 50 MB at 768 dimensions: quick to rewrite, and 6,000 files for 100M images
+FOLDERS = ("embeddings", "failures")
 
 Edits = Mapping[str, Row | None]  # uri -> the columns that change, or None to remove the row
 
 
-@contextmanager
-def lock_store(root: str) -> Iterator[Lock]:
-    with storage_for(root).lock(root, [f"{root}/embeddings", f"{root}/failures"]) as lock:
-        yield lock
+def lock_store(root: str) -> AbstractContextManager[Lock]:
+    return storage_for(root).lock(root, [f"{root}/{folder}" for folder in FOLDERS])
 
 
 class Writer:
@@ -64,8 +64,9 @@ class Writer:
 
     @property
     def store(self) -> Store:
+        """As the parts hold it, whatever has come into the inbox."""
         self.wait()
-        return Store(self.root, self.space, tuple(self.parts))
+        return Store(self.root, self.space, tuple(Part(uri, 0, "") for uri in self.parts), Inbox())
 
     @property
     def room(self) -> int:
@@ -78,8 +79,7 @@ class Writer:
             return self._last
         self._publisher.wait()
         file = self.parts[part]
-        table = parse_parquet(self._lock.read(file), file, fix=f"Run: embedstore verify {self.root}")
-        table = table.append_column("origin", [read_origins(table)])
+        table = with_origins(parse_parquet(self._lock.read(file), file, fix=f"Run: embedstore verify {self.root}"))
         self._last = table if is_last else self._last
         return table
 
@@ -97,21 +97,20 @@ class Writer:
         return placed
 
     def edit(self, part: int, edits: Edits) -> None:
-        """The rows keep their order. A label is replaced only by one whose origin is at least as high."""
+        """The rows keep their order. Each keeps its label, unless the edit has one that `replaces` it."""
         table = self.read(part)
         named = pc.is_in(table["uri"], pa.array(list(edits), pa.string())).to_numpy()
         kept, order = [], np.flatnonzero(~named).tolist()
         for n, row in zip(np.flatnonzero(named).tolist(), to_rows(table.filter(named)), strict=True):
             if (edit := edits[row["uri"]]) is not None:
-                keeps_label = not edit.get("label") or (row["label"] and edit["origin"] < row["origin"])
+                keeps_label = not edit.get("label") or not replaces(edit["origin"], row["origin"])
                 kept.append(row | edit | ({"label": row["label"], "origin": row["origin"]} if keeps_label else {}))
                 order.append(n)
-        self.replace(
-            part, pa.concat_tables([table.filter(~named), to_table(kept, self.schema)]).take(np.argsort(order))
-        )
+        edited = pa.concat_tables([table.filter(~named), to_table(kept, self.schema)])
+        self.replace(part, edited.take(np.argsort(order)))
 
     def replace(self, part: int, table: pa.Table) -> None:
-        footer = self.schema.metadata | origins_footer(table)
+        footer = self.schema.metadata | origins_footer(table := with_origins(table))
         self._publisher.publish(self.parts[part], table.drop_columns("origin").replace_schema_metadata(footer))
         if part == len(self.parts) - 1:
             self._last = table

@@ -1,0 +1,33 @@
+"""One self-contained HTML page about one or more runs."""
+
+from collections import defaultdict
+from contextlib import suppress
+
+from embedstore.analysis.pages import MOST_THUMBNAILS, write_page
+from embedstore.analysis.scoring import NothingToScore, Scoring
+from embedstore.errors import EmbedstoreError
+from embedstore.formats.outputs import Output
+
+STRIPS = ("surest", "least_sure", "wrong", "missed")
+
+
+def write_report(scoring: Scoring, out: Output) -> None:
+    run, overall, scores = scoring.runs[-1], [], defaultdict(list)
+    if not (images := scoring.db.value("SELECT count(*) FROM images")):
+        raise EmbedstoreError("The prediction files have no image in common.")
+    with suppress(NothingToScore):  # there is still what each class was given, and how surely
+        overall = (evaluation := scoring.evaluate()).overall.to_pylist()
+        for row in evaluation.classes.to_pylist():
+            scores[row["label"]].append(row)
+    galleries, contents = scoring.findings(is_scored=bool(overall))
+    classes, uris = [row for row in galleries if row["id"] in run.classes], set[str]()
+    for row in classes:  # strips that the page has no room for stay empty
+        row |= {kind: (row.get(kind) or []) if len(uris) < MOST_THUMBNAILS else [] for kind in STRIPS}
+        row |= {"name": run.classes[row["id"]], "scores": scores[row["id"]]}
+        row["least_sure"] = [image for image in row["least_sure"] if image not in row["surest"]]
+        uris |= {image["uri"] for kind in STRIPS for image in row[kind]}
+    classes.sort(key=lambda row: row["scores"][-1][scoring.measure] if row["scores"] else 2)
+    contents |= {"runs": scoring.names, "model": run.space.model, "images": images, "names": run.classes}
+    contents |= {"left_out": " ".join(scoring.notes), "overall": overall, "classes": classes}
+    contents["unused"] = len(run.classes) - len(classes)
+    write_page(out, scoring.template, contents, uris | {image["uri"] for image in contents.get("also_shown", ())})

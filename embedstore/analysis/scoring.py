@@ -1,0 +1,127 @@
+"""What the scoring of classes and of tags have in common."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from embedstore.errors import EmbedstoreError
+from embedstore.files.database import Database
+from embedstore.files.locations import Location
+from embedstore.formats.answers import AnswersFile
+from embedstore.sources.columns import Columns
+
+log = logging.getLogger(__name__)
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Shares run from 0 to 1. A `difference` is from the first run, and null for that run itself."""
+
+    overall: pa.Table
+    """A row for each run: run, count, top1, low, high, top5, mean_per_class, coverage, accepted_accuracy,
+    difference, p_value. For tags: run, count, map, micro_f1, macro_f1, precision, recall."""
+    classes: pa.Table
+    """A row for each run and class: run, label, name, count, correct, accuracy, low, high, precision,
+    mistaken_for, mistaken_count, difference. For tags: run, label, name, count, tagged, correct, f1, and precision,
+    recall and ap, each with its _low and _high."""
+    unlabelled: int
+    used_for_fit: int
+    unknown_labels: dict[str, int]
+    """The labels that are not among the classes, with their numbers of images. Like the two above, not scored."""
+
+
+class NothingToScore(EmbedstoreError):
+    pass
+
+
+class Scoring(ABC):
+    """Files of one kind, set against the labels and against each other. The nth is the view `run{n}`.
+
+    The view `images` has the images that all of them have, each with its `status`: scored, or why it is not.
+    """
+
+    template: str  # of the report
+    measure: str  # by which the report puts the worst classes first
+
+    def __init__(self, db: Database, runs: Sequence[AnswersFile], labels: Location | None, columns: Columns) -> None:
+        self.db, self.runs, self.names = db, runs, _short_names([run.file for run in runs])
+        self.notes: list[str] = []  # what was left out, once `evaluate` has run
+        db.add_texts(
+            "classes",
+            id=(common := [key for key in runs[0].classes if all(key in r.classes for r in runs)]),
+            name=[runs[0].classes[key] for key in common],
+        )
+        for n, run in enumerate(runs):
+            db.read_parquet([run.file]).create_view(f"written{n}")
+        self._create_views(labels, columns)
+
+    @abstractmethod
+    def _create_views(self, labels: Location | None, columns: Columns) -> None: ...
+
+    @abstractmethod
+    def _count(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The images by status, and by each label that is no class."""
+
+    @abstractmethod
+    def add_accuracy(self, n: int) -> None:
+        """The views `scored` and `class_accuracy` of the nth run, and any others that `sql` offers."""
+
+    @abstractmethod
+    def _score(self, n: int) -> tuple[pa.Table, pa.Table]:
+        """That run's rows of `Evaluation`."""
+
+    @abstractmethod
+    def findings(self, *, is_scored: bool) -> tuple[list[Record], Record]:
+        """For the report, of the last run: each class's strips of images, and what else its template needs."""
+
+    def evaluate(self) -> Evaluation:
+        counts, unknown = self._count()
+        overall, classes = map(pa.concat_tables, zip(*map(self._score, range(len(self.runs))), strict=True))
+        return Evaluation(overall, classes, counts.get("unlabelled", 0), counts.get("fit", 0), unknown)
+
+    def _add_given(self, match: Callable[[pa.Table], pa.Array]) -> None:
+        """The table `given`: uri, and what `match` says of the first run's images."""
+        found = (pa.table({"uri": rows["uri"], "given": match(rows)}) for rows in self.runs[0].scan(["uri", "path"]))
+        self.db.add_rows("given", (table.drop_null() for table in found))
+
+    def _note(self, text: str) -> None:
+        log.warning("%s", text)
+        self.notes.append(text)
+
+    def _note_left_out(self, counts: Mapping[str, int], fix: str = "", **reasons: str) -> None:
+        reasons = {
+            "unlabelled": "have no label (--truth gives them one)",
+            "fit": "were used to fit the index",
+        } | reasons
+        found = [f"{counts[status]:,} {reason}" for status, reason in reasons.items() if status in counts]
+        if len(self.runs) > 1:
+            everything = " UNION ".join(f"SELECT uri FROM run{n}" for n in range(len(self.runs)))
+            if apart := self.db.value(f"SELECT count(*) FROM ({everything})") - sum(counts.values()):
+                found.append(f"{apart:,} are not in every file")
+        if "scored" not in counts:
+            raise NothingToScore(f"No image can be scored: {'; '.join(found)}. {fix}".strip())
+        if found:
+            self._note(f"Images left out: {'; '.join(found)}.")
+
+    def _by_class(self, n: int, columns: str = "", join: str = "") -> pa.Table:
+        classes = self.runs[n].classes
+        self.db.add_texts("names", label=list(classes), name=list(classes.values()))
+        query = (
+            f"SELECT ? AS run, label, name, by_class.* EXCLUDE (label) {columns} FROM by_class JOIN names USING (label)"
+        )
+        self.db.query("CREATE OR REPLACE TABLE by_class AS FROM class_accuracy")
+        return self.db.query(f"{query} {join} ORDER BY label", [self.names[n]])
+
+
+def _short_names(files: Sequence[str]) -> list[str]:
+    """As much of each path as tells it from the others."""
+    paths = [file.removesuffix(".parquet").split("/") for file in files]
+    depth = next((n for n in range(1, 99) if len({tuple(path[-n:]) for path in paths}) == len(set(files))), 99)
+    names = ["/".join(path[-depth:]) for path in paths]
+    return [f"{name} ({n + 1})" if names.count(name) > 1 else name for n, name in enumerate(names)]

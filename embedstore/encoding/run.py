@@ -1,0 +1,127 @@
+"""A whole run of encode-images: what happens to the store before the coordinator's work, and after it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, fields
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedstore.encoding.addresses import update_addresses
+from embedstore.encoding.catalog import Catalog
+from embedstore.encoding.coordinator import Coordinator, Progress, Workers
+from embedstore.encoding.ledger import Ledger
+from embedstore.encoding.messages import Settings
+from embedstore.encoding.moves import Departures
+from embedstore.encoding.plan import Planner
+from embedstore.encoding.prune import prune_failures, prune_rows
+from embedstore.encoding.workers.devices import local_workers
+from embedstore.errors import EmbedstoreError, a_few
+from embedstore.formats.store.changes import change_labels, writing
+from embedstore.formats.store.failures import FailureLog
+from embedstore.formats.store.hash_index import ABSENT
+from embedstore.formats.store.rows import Standard
+from embedstore.formats.store.writer import Writer
+from embedstore.sources.labels import FileLabels, FolderLabels, Labels
+from embedstore.sources.source import Source, no_image_error
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EncodeSummary:
+    """Each image of the sources is in exactly one of the first four counts."""
+
+    encoded: int
+    unchanged: int
+    reused: int
+    failed: int
+    relabelled: int
+    moved: int
+    pruned: int
+    seconds: dict[str, float]
+    """By stage, summed over threads. Stages overlap, so they add up to more than the run took."""
+
+
+@dataclass(frozen=True)
+class Run:
+    sources: Sequence[Source]
+    root: str
+    settings: Settings
+    device: str
+    ray: str | None = None
+    labels: Labels | None = None
+    refresh: bool = False
+    prune: bool = False
+    strict: bool = False
+
+    def __call__(self, progress: Progress | None, paths: dict[str, str] | None = None) -> EncodeSummary:
+        """`paths` is as for `Planner`. Afterwards it has only the images that did not fail."""
+        with writing(self.root, self.settings.space) as writer:
+            catalog, moved = update_addresses(self.sources, writer, Standard(self.settings.fast, self.refresh))
+            ledger, failures = Ledger(writer, catalog, Departures(catalog, self.sources)), FailureLog(writer)
+            planner = Planner(catalog, label_by_folder=isinstance(self.labels, FolderLabels), paths=paths)
+            with self._workers() as workers:
+                (run := Coordinator(planner, ledger, failures, workers)).run(self.sources, progress)
+            read = [each for each in self.sources if each in run.backlog.opened or not each.is_container]
+            prune_failures(
+                failures, [*(each.root for each in read if each not in run.incomplete), *moved], run, catalog
+            )
+            if isinstance(self.labels, FileLabels):
+                ledger.counts.update(_label_listed(self.labels, catalog, writer))
+            pruned = prune_rows(self.sources, run, catalog, writer) if self.prune else 0
+        for uri in run.failed.keys() & (paths or {}):
+            del (paths or {})[uri]
+        self._report(run, ledger)
+        ledger.counts.update(failed=len(run.failed), moved=sum(moved.values()), pruned=pruned)
+        counts = {each.name: ledger.counts[each.name] for each in fields(EncodeSummary) if each.type is int}
+        return EncodeSummary(**counts, seconds=dict(run.seconds))
+
+    @contextmanager
+    def _workers(self) -> Iterator[Workers]:
+        if self.ray is None:
+            yield lambda _: local_workers(self.settings, self.device)
+        else:
+            from embedstore.encoding.workers.cluster import Cluster
+
+            with closing(Cluster(self.ray, self.settings, self.device)) as cluster:
+                yield cluster.workers
+
+    def _report(self, run: Coordinator, ledger: Ledger) -> None:
+        how = "To change a label, run: embedstore label STORE FILE"
+        if count := ledger.counts["overruled"]:
+            log.warning(
+                "%d images keep a label that you set earlier, though this run gave them another. %s", count, how
+            )
+        if paths := ledger.labelled_and_changed:
+            log.warning("%d images have changed since you labelled them, such as %s. %s", len(paths), a_few(paths), how)
+        good, failed = sum(ledger.counts[name] for name in ("encoded", "unchanged", "reused")), len(run.failed)
+        if failed:
+            path, error = min((each.path, each.error) for each in run.failed.values())
+            message = f"{failed:,} of {failed + good:,} images failed, such as {path or '.'} ({error})."
+            if self.strict or not good:
+                raise EmbedstoreError(f"{message} The store's failures table lists them.")
+            log.warning("%s The store's failures table lists them.", message)
+        if not good:
+            raise no_image_error(self.sources)
+        if empty := [each.root for each in self.sources if each.kind != "file" and not run.listed[each]]:
+            log.warning("No image in %s.", a_few(empty))
+
+
+def _label_listed(labels: FileLabels, catalog: Catalog, writer: Writer) -> dict[str, int]:
+    """Last of all, because only then is it known that no name in the file fits two images."""
+    new = 0
+
+    def offer(rows: pa.Table) -> pa.Array:
+        nonlocal new
+        listed = catalog.was_listed(uris := rows["uri"].to_pylist())
+        given = labels.of(rows.filter(listed)).take(pa.array(listed.cumsum() - 1, mask=~listed))
+        differs = pc.and_(given.is_valid(), pc.not_equal(given, rows["label"]).fill_null(True))
+        new += int((np.asarray(differs) & (catalog.find(uris) == ABSENT)).sum())
+        return given
+
+    counts = change_labels(writer, offer, labels.origin)
+    labels.report()
+    return {"relabelled": max(0, counts["changed"] - new), "overruled": counts["overruled"]}

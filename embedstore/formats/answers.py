@@ -1,0 +1,114 @@
+"""The PREDICTIONS and TAGS files. All that sets the two apart, in a file and when handed over, is in their `Kind`."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedstore.files.locations import Location, absolute
+from embedstore.files.parquet import open_parquet, read_parquet
+from embedstore.files.tables import nfc
+from embedstore.formats.footer import Space, read_footer, write_footer
+from embedstore.formats.index import Index
+from embedstore.formats.matching import Matcher
+from embedstore.formats.store.labels import NONE_OF_THESE
+from embedstore.formats.store.rows import nfc_column
+
+TEXT, TEXTS, NUMBER, FLAG = pa.string(), pa.list_(pa.string()), pa.float32(), pa.bool_()
+CANDIDATE = pa.struct({"id": TEXT, "score": NUMBER, "probability": NUMBER})
+HELD_OUT = pa.struct({"label": TEXT, "prediction": TEXT, "accepted": FLAG})
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str  # as in the footer
+    answers: pa.Schema  # what the model says
+    from_user: pa.Schema  # what the labels say. The first column is the user's own answer.
+    handed_over: Callable[[pa.Table, pa.ChunkedArray, Matcher], dict[str, pa.Array]]  # the first holds the ids
+
+    @property
+    def columns(self) -> pa.Schema:
+        named = [(name, TEXT) for name in ("uri", "path", "label")]
+        return pa.schema([*named, *self.answers, ("used_for_fit", FLAG), ("source", TEXT), *self.from_user])
+
+    def schema(self, index: Index, top_k: int) -> pa.Schema:
+        about = {"index_checksum": index.checksum, "classes": json.dumps(index.class_names), "top_k": str(top_k)}
+        return self.columns.with_metadata(write_footer(self.name, index.space, **about))
+
+    def delivered(self, rows: pa.Table, classes: Matcher, *, user_labels: bool = True) -> pa.Table:
+        """An answer that is not accepted has no class. The user's own answer has no probability."""
+        given = self.from_user.field(0)
+        has_own = user_labels and given.name in rows.column_names
+        own = rows[given.name] if has_own else pa.chunked_array([pa.nulls(len(rows), given.type)])
+        answers, by = self.handed_over(rows, own, classes), pc.if_else(own.is_valid(), "user", "model")
+        return pa.table({"path": rows["path"], **answers, "answered_by": by, "uri": rows["uri"]})
+
+
+def _one_class(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str, pa.Array]:
+    ids = pc.coalesce(classes.column(own), nfc_column(pc.if_else(rows["accepted"], rows["prediction"], None)))
+    ids = pc.if_else(pc.equal(ids, NONE_OF_THESE), None, ids)
+    chances = pc.if_else(pc.and_(rows["accepted"], own.is_null()), _rounded(rows["probability"]), None)
+    return {"prediction": ids, "name": _names(ids, classes), "probability": chances}
+
+
+def _several(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str, pa.Array]:
+    tags = pc.coalesce(own, rows["tags"]).combine_chunks()
+    chances = pc.if_else(own.is_valid(), None, rows["tag_probabilities"]).combine_chunks()
+    return {
+        "tags": tags,
+        "names": pa.ListArray.from_arrays(tags.offsets, _names(tags.values, classes)),
+        "probabilities": pa.ListArray.from_arrays(chances.offsets, _rounded(chances.values)),
+    }
+
+
+def _names(ids: pa.Array, classes: Matcher) -> pa.Array:
+    """A class's first name. A label that is no class is its own name."""
+    names = pa.array([name.partition("|")[0] for name in classes.classes.values()], TEXT)
+    return pc.coalesce(names.take(pc.index_in(ids, pa.array(list(classes.classes), TEXT))), ids)
+
+
+def _rounded(probabilities: pa.Array) -> pa.Array:
+    return pa.array(probabilities.to_numpy().astype(float).round(4))
+
+
+PREDICTIONS = Kind(
+    "predictions",
+    pa.schema(
+        {"prediction": TEXT, "score": NUMBER, "probability": NUMBER, "top_k": pa.list_(CANDIDATE), "accepted": FLAG}
+    ),
+    pa.schema({"user_label": TEXT, "held_out": HELD_OUT}),
+    _one_class,
+)
+TAGS = Kind(
+    "tags",
+    pa.schema({"tags": TEXTS, "tag_probabilities": pa.list_(NUMBER), "top_k": pa.list_(CANDIDATE)}),
+    pa.schema({"user_tags": TEXTS}),
+    _several,
+)
+KINDS = {each.name: each for each in (PREDICTIONS, TAGS)}
+
+
+@dataclass(frozen=True)
+class AnswersFile:
+    file: str
+    kind: Kind
+    space: Space
+    classes: dict[str, str]  # id -> names
+    top_k: int
+    columns: list[str]
+
+    @classmethod
+    def open(cls, location: Location) -> "AnswersFile":
+        read_parquet(file := absolute(location), [], fix="Expected a .parquet file that classify or tag wrote.")
+        with open_parquet(file) as opened:
+            schema = opened.schema_arrow
+        kind = KINDS.get((schema.metadata or {}).get(b"kind", b"").decode(), PREDICTIONS)
+        space, footer = read_footer(schema, kind.name, file)
+        classes = {nfc(key): name for key, name in json.loads(footer["classes"]).items()}
+        return cls(file, kind, space, classes, int(footer["top_k"]), schema.names)
+
+    def scan(self, columns: list[str]) -> Iterator[pa.Table]:
+        with open_parquet(self.file) as opened:
+            yield from map(pa.table, opened.iter_batches(16_384, columns=columns))

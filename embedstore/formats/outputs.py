@@ -1,0 +1,140 @@
+"""The one way to write a file that the user named.
+
+It replaces a file only if embedstore wrote it and it holds nothing of the user's. Each output is claimed before the
+work starts, so that a refusal costs nothing.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from embedstore.errors import EmbedstoreError
+from embedstore.files.disk import sweep
+from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.files.records import as_records
+from embedstore.files.tables import read_rows
+from embedstore.formats.answers import AnswersFile
+from embedstore.formats.index import read_index
+from embedstore.formats.store.reader import Store
+from embedstore.formats.store.writer import FOLDERS
+
+RECORDS, PAGES = (".csv", ".jsonl"), (".html", ".htm")
+OTHER_FORMATS = (".tsv", ".txt", ".json", ".ndjson", ".xls", ".xlsx", ".arrow", ".feather", ".gz", ".npy", *PAGES)
+# A table of ours is known by the digest in a hidden file beside it. Without that file, it is known by these.
+HEADERS = (
+    "path,prediction,name,probability,answered_by,uri",
+    "path,tags,names,probabilities,answered_by,uri",
+    "path,label,prediction,probability,uri",
+)
+
+
+@dataclass(frozen=True)
+class Output:
+    file: str
+
+    @classmethod
+    def claim(cls, out: Location, overwrite: bool, suffixes: tuple[str, ...] = ()) -> "Output":
+        """Without `suffixes` it is a table, and Parquet unless it is named as one of the RECORDS."""
+        output = cls(file := absolute(out))
+        if not file.lower().endswith(suffixes) if suffixes else file.lower().endswith(OTHER_FORMATS):
+            endings = " or ".join(suffixes or (".parquet", *RECORDS))
+            raise EmbedstoreError(f"Cannot write {out} in that format. End its name in {endings}.")
+        (above, _, name), storage = (folder := file.rpartition("/")[0]).rpartition("/"), storage_for(file)
+        if name in FOLDERS and storage.exists(f"{above}/failures/failures.parquet"):
+            raise EmbedstoreError(f"{out} belongs to the store {above}. Write it elsewhere.")
+        if not overwrite and storage.exists(file) and not output._is_ours():
+            raise _refusal(out, "embedstore did not write it, or it has been changed since")
+        sweep(folder)
+        return output
+
+    @property
+    def is_records(self) -> bool:
+        return self.file.lower().endswith(RECORDS)
+
+    def write(self, tables: Iterable[pa.Table]) -> None:
+        """There must be at least one."""
+        storage, first = storage_for(self.file), next(rest := iter(tables))
+        with storage.writing(self.file) as stream:
+            if not self.is_records:
+                with pq.ParquetWriter(stream, first.schema) as writer:
+                    for table in chain([first], rest):
+                        writer.write_table(table)
+                return
+            digest = hashlib.sha256()
+            for chunk in as_records(self.file, chain([first], rest)):
+                digest.update(chunk)
+                stream.write(chunk)
+            old = [self._digest()] if storage.exists(self.file) and self._is_ours() else []  # in case of a crash here
+            with storage.writing(self._receipt) as receipt:
+                receipt.write(" ".join([digest.hexdigest(), *old]).encode())
+
+    def write_page(self, html: str) -> None:
+        with storage_for(self.file).writing(self.file) as page:
+            page.write(html.encode())
+
+    @property
+    def _receipt(self) -> str:
+        return "{0}/.{2}.embedstore".format(*self.file.rpartition("/"))
+
+    def _digest(self) -> str:
+        with storage_for(self.file).open(self.file) as stream:
+            return str(hashlib.file_digest(stream, "sha256").hexdigest())  # type: ignore[call-overload]
+
+    def _is_ours(self) -> bool:
+        storage = storage_for(self.file)
+        with suppress(EmbedstoreError, ValueError, TypeError):
+            if not (head := storage.read(self.file, 1 << 16)):
+                return True
+            if self.file.lower().endswith(PAGES):
+                return " · embedstore</title>".encode() in head and b"default-src 'none'" in head
+            if not self.is_records:
+                return {*(answers := AnswersFile.open(self.file)).columns} <= {*answers.kind.columns.names}
+            if storage.exists(self._receipt):
+                return self._digest().encode() in storage.read(self._receipt).split()
+            header = head.partition(b"\n")[0].decode()
+            header = header if self.file.lower().endswith(".csv") else ",".join(json.loads(header))
+            return header in HEADERS and not any(label for _, label in read_rows(self.file, [("uri",)], [("label",)]))
+        return False
+
+
+def claim_index(
+    out: Location,
+    overwrite: bool,
+    *,
+    keeping: Collection[str] = (),
+    store: Store | None = None,
+    calibration: bool = False,
+) -> str:
+    """An index holds the user's labels. Each must be among the contents that the new one is `keeping`, or in `store`.
+
+    With `calibration`, the new index has a threshold of its own, or is made from the old one.
+    """
+    storage = storage_for(root := absolute(out))
+    if not overwrite and any(storage.exists(f"{root}/{name}") for name in ("classes.parquet", "index.faiss")):
+        try:
+            old = read_index(root)
+        except EmbedstoreError:
+            if storage.exists(f"{root}/classes.parquet") or not any(sweep(root)):  # unless a first write was killed
+                raise _refusal(
+                    out, "it holds a classes.parquet or an index.faiss that embedstore cannot read"
+                ) from None
+            return root
+        lost = old.fitted_on.difference(keeping)
+        for rows in store.scan(["content_hash", "label"]) if lost and store else ():
+            labelled = rows.filter(pc.field("label").is_valid() & pc.field("content_hash").isin(list(lost)))
+            lost = lost.difference(labelled["content_hash"].to_pylist())
+        if lost or (old.calibrated_on and not calibration):
+            raise _refusal(out, f"it holds {len(lost):,} labels that would be lost" if lost else "it is calibrated")
+    sweep(root)
+    return root
+
+
+def _refusal(out: Location, reason: str) -> EmbedstoreError:
+    return EmbedstoreError(f"{out} is not replaced, because {reason}. Choose another name, or add --overwrite.")
