@@ -2,8 +2,12 @@
 
 import logging
 import os
+import sys
 
 import lazy_loader
+
+if sys.platform == "win32":  # the store's locks and the decoders' shared memory are those of POSIX
+    raise SystemExit("embedstore does not run on Windows itself. Install it in WSL: https://aka.ms/wsl")
 
 # These clients would report how they are used. The hub's reads its switch when imported, which is never before this.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -58,7 +58,8 @@ if hasattr(embedstore, "tag"):
     embedstore.export("predictions.parquet", out="answers.csv")
     embedstore.export("tags.parquet", out="tags.jsonl")
     embedstore.build_search("trained-store")
-    post("trained-store", [Correction(embedstore.sql("FROM embeddings", store="trained-store")["uri"][0].as_py(), "", "x")])
+    uri = embedstore.sql("FROM embeddings", store="trained-store")["uri"][0].as_py()
+    post("trained-store", [Correction(uri, "", "x")])
 
 names = {name: getattr(embedstore, name) for name in embedstore.__all__}
 json.dump({

@@ -7,6 +7,7 @@ from embedstore.analysis.pages import MOST_THUMBNAILS, write_page
 from embedstore.analysis.scoring import NothingToScore, Scoring
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.outputs import Output
+from embedstore.sources.fetch import recall_credentials
 
 STRIPS = ("surest", "least_sure", "wrong", "missed")
 
@@ -30,4 +31,6 @@ def write_report(scoring: Scoring, out: Output) -> None:
     contents |= {"runs": scoring.names, "model": run.space.model, "images": images, "names": run.classes}
     contents |= {"left_out": " ".join(scoring.notes), "overall": overall, "classes": classes}
     contents["unused"] = len(run.classes) - len(classes)
+    if "source" in run.columns:
+        recall_credentials(scoring.db.query("SELECT DISTINCT source FROM run0 WHERE uri LIKE 'http%'")[0].to_pylist())
     write_page(out, scoring.template, contents, uris | {image["uri"] for image in contents.get("also_shown", ())})

@@ -24,8 +24,11 @@ from embedstore.cli.output import one_line, with_progress
 @click.option("--compile/--no-compile", default=None, help="Use torch.compile on CUDA. Default: only for long jobs.")
 @click.option("--ray", metavar="ADDRESS", help="Encode on this Ray cluster, one worker for each GPU.")
 @click.option("--prune", is_flag=True, help="Remove the rows of images that are no longer in these sources.")
-@click.option("--strict", is_flag=True, help="Exit with an error if any image failed.")
-@click.option("--refresh", is_flag=True, help="Encode again the non-JPEG images that the first release decoded.")
+@click.option(
+    "--exclude", metavar="GLOB", multiple=True, help="Leave out these paths, as a .gitignore would. Repeat it."
+)
+@click.option("--strict", is_flag=True, help="Exit with an error if any picture failed or cannot be read.")
+@click.option("--refresh", is_flag=True, help="Encode again the images that an earlier release may have misread.")
 @column_options
 @click.option("--image-column", metavar="NAME", help="The column of a Parquet source that holds the images.")
 def encode_images(**options: Any) -> None:

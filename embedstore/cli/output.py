@@ -15,6 +15,7 @@ import click
 from tabulate import tabulate
 from tqdm import tqdm
 
+from embedstore.files.links import redacted
 from embedstore.files.records import write_csv
 
 LOG_EVERY = 30  # seconds
@@ -50,8 +51,8 @@ def with_progress(unit: str, job: Callable[..., Result], options: Mapping[str, A
 
 
 def one_line(text: str) -> str:
-    """A file's name may hold a line break or a terminal's escape code."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    """A file's name may hold a line break or a terminal's escape code, and a link may hold a password."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in redacted(text))
 
 
 def show(table: Any, style: str) -> None:

@@ -4,6 +4,7 @@ A journal in the folder lists the files that are ours. Only those are ever repla
 are as we left them.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -13,12 +14,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from embedstore.errors import EmbedstoreError
 from embedstore.files.disk import Disk, sweep
 from embedstore.files.locations import scheme_of, storage_for
 from embedstore.files.tables import nfc
-from embedstore.sources.fetch import container_of, fetch
+from embedstore.sources.fetch import container_of, fetch, recall_credentials
+from embedstore.sources.items import HEAD_BYTES, IMAGE_MAGIC, named_as_image
 
 NOT_SURE = "not sure"
 JOURNAL = ".embedstore-export.jsonl"
@@ -27,9 +30,15 @@ LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
 Place = tuple[str, str]  # an image's uri, and a folder below the root
 
 
-def folder_names(ids: Iterable[str]) -> dict[str, str]:
-    """`men/shoes` nests. Ids that would share a folder, on a disk that ignores case too, get a digest each."""
-    names = {key: "/".join(map(_safe, key.split("/"))) for key in ids}
+def folder_names(classes: Mapping[str, str]) -> dict[str, str]:
+    """By id. Classes that would share a folder, on a disk that ignores case too, get a digest each."""
+
+    def folder(key: str, name: str) -> str:
+        # Where the name is only the id put into words, the id is how the user wrote it, and `men/shoes` nests.
+        is_spoken_id = re.sub(r"[\W_]", "", name.casefold()) == re.sub(r"[\W_]", "", key.casefold())
+        return "/".join(map(_safe, key.split("/"))) if is_spoken_id else _safe(name)
+
+    names = {key: folder(key, each.partition("|")[0]) for key, each in classes.items()}
     sharing = Counter(name.casefold() for name in [*names.values(), NOT_SURE])
     return {key: name if sharing[name.casefold()] == 1 else f"{name}-{_digest(key)}" for key, name in names.items()}
 
@@ -38,6 +47,7 @@ def sort_into(root: Path, wanted: Mapping[str, Sequence[str]], sources: Iterable
     """`wanted` has each image's folders, by uri. Returns the images that cannot be read."""
     _check(root, {folder for folders in wanted.values() for folder in folders}, sources)
     sweep(*{root / folder for folders in wanted.values() for folder in folders})
+    recall_credentials(sources if any(uri.startswith("http") for uri in wanted) else ())
     ours = _read_journal(root)
     # What a file must have been made from to be up to date. Containers are asked about once.
     holders = {uri: container_of(uri) or uri for uri in wanted}
@@ -56,16 +66,18 @@ def sort_into(root: Path, wanted: Mapping[str, Sequence[str]], sources: Iterable
     links = {uri for uri in missing if all(origins[uri])}
 
     root.mkdir(parents=True, exist_ok=True)
+    taken = functools.cache(lambda folder: {nfc(file.name).casefold() for file in folder.glob("*")})
     with (root / JOURNAL).open("a", encoding="utf-8", buffering=1) as journal:
         journal.write("\n")  # a kill may have cut the last line short
         # An old copy may be the last one, so it goes only once the image has been read again.
         for uri, data in _contents(links | (stale.keys() - missing.keys()), missing.keys() - links):
             for file in stale[uri]:
                 file.unlink()
+                taken(file.parent).discard(nfc(file.name).casefold())
                 with suppress(OSError):  # unless it is empty now
                     file.parent.rmdir()
             for folder in missing.pop(uri, ()):
-                file = _place(root / folder, uri, data)
+                file = _place(root / folder, uri, data, taken(root / folder))
                 journal.write(json.dumps([f"{folder}/{file.name}", uri, origins[uri], _stamp(file)]) + "\n")
     return list(missing)
 
@@ -96,24 +108,29 @@ def _contents(unread: Iterable[str], copies: set[str]) -> Iterator[tuple[str, by
     yield from fetch(sorted(copies))
 
 
-def _place(folder: Path, uri: str, data: bytes | None) -> Path:
-    """Under its own name if that is free."""
+def _place(folder: Path, uri: str, data: bytes | None, taken: set[str]) -> Path:
+    """Under its own name if that is free, in any letter case, and with the suffix of its format if it lacks one."""
     folder.mkdir(parents=True, exist_ok=True)
     holder = container_of(uri)
-    inner = uri[len(holder) + 1 :] if holder else uri.partition("?")[0] if uri.startswith("http") else uri
-    name = PurePosixPath(_safe(inner.rpartition("/")[2]))
+    inner = uri[len(holder) + 1 :] if holder else unquote(uri.partition("?")[0]) if uri.startswith("http") else uri
+    own = inner.rstrip("/").rpartition("/")[2]
+    format = None if named_as_image(own) else IMAGE_MAGIC.match(data or storage_for(uri).read(uri, HEAD_BYTES))
+    name = PurePosixPath(_safe(f"{own}.{format.lastgroup}" if format else own))
     names = (name.name if not n else f"{name.stem}-{_digest(f'{n}{uri}')}{name.suffix}" for n in count())
-    file = next(file for name in names if not os.path.lexists(file := folder / name))
+    file = folder / next(name for name in names if name.casefold() not in taken)
+    taken.add(file.name.casefold())
     if data is None:
         file.symlink_to(uri)
     else:
         Disk().publish(str(file), data)
+        with suppress(OSError):  # only a file on a disk has dates to keep
+            os.utime(file, ns=((original := os.stat(uri)).st_atime_ns, original.st_mtime_ns))
     return file
 
 
 def _safe(name: str) -> str:
     """One part of a path, which Windows accepts too, and which is neither hidden nor `..`."""
-    plain = re.sub(r'[\x00-\x1f<>:"\\|?*]|^\.|[. ]$', "_", nfc(name)) or "_"
+    plain = re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$', "_", nfc(name)) or "_"
     return plain.encode()[-LONGEST_NAME:].decode(errors="ignore")
 
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
+from embedstore.files.links import public
 from embedstore.files.locations import storage_for
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.identity import file_exists, inode
@@ -30,6 +31,8 @@ SAMPLED_PARTS, SAMPLED_ROWS = 4, 16
 def update_addresses(sources: Sequence[Source], writer: Writer, standard: Standard) -> tuple[Catalog, dict[str, int]]:
     """Returns the catalog of the store as it then is, and the number of rows that left each source that has moved."""
     catalog, named, moved = Catalog(writer.store, standard), {source.root for source in sources}, {}
+    if _drop_credentials(catalog, writer):
+        catalog = Catalog(writer.store, standard)
     if [part for source in sources if source.kind == "zip" for part in _mend_zip_names(source.root, catalog, writer)]:
         catalog = Catalog(writer.store, standard)
     folders = [source.root for source in sources if source.kind == "folder"]
@@ -65,6 +68,29 @@ def _copied_containers(sources: Sequence[Source], catalog: Catalog) -> dict[str,
     by_name = {root.rpartition("/")[2]: root for root in stored}
     alike = {old: new for old in catalog.sources if old not in stored and (new := by_name.get(old.rpartition("/")[2]))}
     return {old: new for old, new in alike.items() if not file_exists(old) and members(old) <= members(new)}
+
+
+def _drop_credentials(catalog: Catalog, writer: Writer) -> bool:
+    """Earlier releases stored signed links whole. The rows of one image become one, which gets the strongest label."""
+    homes: dict[str, int] = {}  # the part of each new uri
+    for part in catalog.may_hold_secrets:
+        edits, inherited = dict[str, Row | None](), list[tuple[int, str, Row]]()
+        for row in catalog.store.read(writer.parts[part], ["uri", "source", "path", "label", "origin"]).to_pylist():
+            new = {name: public(row[name]) for name in ("uri", "source", "path")}
+            if new["uri"] != row["uri"] and (found := catalog.find([new["uri"]])[0]) != ABSENT:
+                homes[new["uri"]] = int(catalog.rows["part"][found])
+            if new["uri"] != row["uri"] and new["uri"] in homes:
+                inherited.append((homes[new["uri"]], new["uri"], {name: row[name] for name in ("label", "origin")}))
+                edits[row["uri"]] = None
+            elif new.items() - row.items():
+                homes[new["uri"]], edits[row["uri"]] = part, new
+        # Renamed first and removed last, so that a crash in between loses no label.
+        writer.edit(part, {uri: edit for uri, edit in edits.items() if edit})
+        for home in {home for home, _, label in inherited if label["label"]}:
+            strongest_last = sorted(inherited, key=lambda each: each[2]["origin"])
+            writer.edit(home, {uri: label for heir, uri, label in strongest_last if heir == home})
+        writer.edit(part, {uri: None for uri, edit in edits.items() if not edit})
+    return bool(homes)
 
 
 def _mend_zip_names(root: str, catalog: Catalog, writer: Writer) -> list[int]:
@@ -128,6 +154,5 @@ def _readdress(part: int, old: str, new: str, catalog: Catalog, writer: Writer) 
                 inherited[int(copy["part"])][uri] = {"label": label, "origin": row["origin"]}
     for heir, labels in inherited.items():
         writer.edit(heir, labels)
-    if edits:
-        writer.edit(part, edits)
+    writer.edit(part, edits)
     return len(edits)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from embedstore.files.links import MAY_BE_SECRET
 from embedstore.formats.store.hash_index import ABSENT, NOTHING, HashIndex, hashes, uri_keys
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import Standard
@@ -30,6 +31,7 @@ class Catalog:
         self.store = store
         self.standard = standard
         self.sources: list[str] = []
+        self.may_hold_secrets: list[int] = []  # parts
         self.parts_of: dict[str, list[int]] = defaultdict(list)
         self._codes: dict[str, int] = {}
         keys, rows = zip(*(self._read(part) for part in range(len(store.parts))), strict=True)
@@ -94,8 +96,11 @@ class Catalog:
         if not len(table):
             return NOTHING, rows
         keys, rows["check"] = uri_keys(table["uri"].to_pylist())
-        rows["stamp"] = stamps(table["size"].to_numpy(), table["version"].to_pylist())
+        versions = pc.if_else(pc.starts_with(table["version"], UNVERSIONED), UNVERSIONED, table["version"])
+        rows["stamp"] = stamps(table["size"].to_numpy(), versions.to_pylist())
         rows["part"] = part
+        if any(pc.any(pc.match_substring_regex(table[name], MAY_BE_SECRET)).as_py() for name in ("uri", "source")):
+            self.may_hold_secrets.append(part)
         rows["origin"] = table["origin"].to_numpy()
         rows["outdated"] = self.standard.outdated(table)
         labels, which = _distinct(table["label"].fill_null(""))

@@ -29,6 +29,8 @@ class Coordinator:
         self.listed: Counter[Source] = Counter()
         self.incomplete: set[Source] = set()
         self.failed: dict[str, Failure] = {}
+        self.skipped: Counter[str] = Counter()  # by `Skipped.error`
+        self.system_places: set[str] = set()  # the uris of the folders and members that were skipped unasked
         self.seconds: dict[str, float] = defaultdict(float)
         self.backlog = Backlog()
         self._planner, self._ledger, self._failures, self._workers = planner, ledger, failures, workers
@@ -95,7 +97,10 @@ class Coordinator:
         self._ledger.counts.update(unchanged=plan.unchanged, relabelled=plan.relabelled, overruled=plan.overruled)
         for edit in plan.edits:
             self._ledger.edit(*edit)
-        self._fail(plan.failures)
+        self.fail(plan.failures)
+        for each in plan.skipped:
+            self.skipped[each.error] += each.count
+        self.system_places.update(each.uri for each in plan.skipped if each.error.endswith("/"))
         if any(failure.hides_images for failure in plan.failures):
             self.incomplete.add(plan.source)
 
@@ -111,7 +116,7 @@ class Coordinator:
             self._note(plan)
         items, unread, undecodable = done.outcomes(planned := plan.to_encode if plan else done.job.items or [])
         self._done += len(planned)
-        self._fail(unread + undecodable)
+        self.fail(unread + undecodable)
         for failure in undecodable:
             self._ledger.remove(failure.uri)  # its bytes are at fault, so a row made from earlier ones is wrong
         for uri in self._failures.uris & {item.uri for item in items.values()} if self._failures.uris else ():
@@ -120,7 +125,7 @@ class Coordinator:
         for stage, seconds in done.seconds.items():
             self.seconds[stage] += seconds
 
-    def _fail(self, failures: list[Failure]) -> None:
+    def fail(self, failures: list[Failure]) -> None:
         for failure in failures:
             self.failed[failure.uri] = failure
             self._failures.add(failure.uri, failure.path, failure.error)

@@ -26,7 +26,7 @@ class Done:
         """The sound images by their position in `read`, those that could not be read, and those that do not decode."""
         wanted, reasons = {item.uri: item for item in planned}, {each.uri: each.error for each in self.read.failures}
         items = {
-            n: item if item.size == found.size else item._replace(size=found.size)
+            n: item if item[3:5] == found[3:5] else item._replace(size=found.size, version=found.version)
             for n, found in enumerate(self.read.items)
             if (item := wanted.pop(found.uri, None))
         }

@@ -16,9 +16,9 @@ from embedstore.encoding.messages import Encoded
 from embedstore.encoding.moves import Departures
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import is_users
-from embedstore.formats.store.rows import FROM_THE_BYTES, Row, to_rows, to_table
+from embedstore.formats.store.rows import FROM_THE_BYTES, PAGES, Row, to_rows, to_table
 from embedstore.formats.store.writer import Writer
-from embedstore.sources.items import Item
+from embedstore.sources.items import UNVERSIONED, Item
 from embedstore.vectors import Indices
 
 MOST_EDITS = 65_536
@@ -75,7 +75,9 @@ class Ledger:
         if self._encoded or self._copies or self._unmatched:
             encoded, self._encoded = pa.concat_tables([self._writer.schema.empty_table(), *self._encoded]), []
             copies = self._completed_copies(encoded)
-            parts = self._place(pa.concat_tables([encoded, copies]))
+            parts = self._place(rows := pa.concat_tables([encoded, copies]))
+            self.counts["pages"] += pc.match_substring(rows["encoder"], PAGES).combine_chunks().true_count
+            self.counts["redirected"] += pc.starts_with(rows["version"], f"{UNVERSIONED} ").combine_chunks().true_count
             self.contents.note_written(encoded["content_hash"].to_pylist(), parts[: len(encoded)])
             self.counts.update(encoded=len(encoded), reused=len(copies))
         for part, edits in self._edits.items():

@@ -57,7 +57,7 @@ class Departures:
 
     def _has_left(self, row: Row) -> bool:
         """Whether its file, or its container, is gone, or is only a second name for one of this run's sources."""
-        if row["version"] == UNVERSIONED:
+        if row["version"].startswith(UNVERSIONED):
             return False
         if row["source"] not in self._named and inode(row["source"]) in self._inodes:
             return True

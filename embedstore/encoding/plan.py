@@ -17,8 +17,19 @@ from embedstore.formats.store.identity import file_exists
 from embedstore.formats.store.labels import Origin, replaces
 from embedstore.formats.store.rows import Row
 from embedstore.sources import containers
-from embedstore.sources.items import HEAD_BYTES, UNVERSIONED, Failure, Item, begins_as_image, named_as_image
+from embedstore.sources.items import (
+    HEAD_BYTES,
+    UNVERSIONED,
+    Failure,
+    Item,
+    Skipped,
+    begins_as_image,
+    may_be_image,
+    named_as_image,
+    skipped_file,
+)
 from embedstore.sources.labels import folder_of
+from embedstore.sources.sieve import Sieve
 from embedstore.sources.source import Listing, Source
 from embedstore.vectors import Indices
 
@@ -37,6 +48,7 @@ class Plan:
     to_encode: list[Item] = field(default_factory=list)
     edits: list[tuple[int, str, Row]] = field(default_factory=list)  # part, uri, columns: no need to read the image
     failures: list[Failure] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
     unopened_bytes: int = 0  # of a source that a worker must read, to learn what it holds
 
 
@@ -61,7 +73,7 @@ class Planner:
 
     def compare(self, source: Source, entries: Sequence[Item | Failure]) -> Plan:
         plan = Plan(source)
-        items = _checked(entries, plan.failures)
+        items = _checked(entries, plan)
         with self._lock:
             if plan.failures:
                 # An image that cannot be looked at is not a deleted one, so it counts as listed and keeps its row.
@@ -72,20 +84,20 @@ class Planner:
         if self._label_by_folder:  # a third of the time of _replace
             labelled = ((item, folder_of(item.path)) for item in items)
             items = [
-                tuple.__new__(Item, (*i[:5], name, Origin.FOLDERS.value, None)) if name else i for i, name in labelled
+                tuple.__new__(Item, (*i[:5], name, Origin.FOLDERS.value, *i[7:])) if name else i for i, name in labelled
             ]
         if self._paths is not None:
             self._paths.update((item.uri, item.path) for item in items)
         if (rows >= 0).any():
             self._compare_stored([items[n] for n in np.flatnonzero(rows >= 0).tolist()], rows[rows >= 0], plan)
         new = [items[n] for n in np.flatnonzero(rows == ABSENT).tolist()]
-        new = new if source.is_container else sorted(_images(new))
+        new = new if source.is_container else sorted(_images(new, plan.skipped))
         plan.to_encode += new
         plan.listed = len(new) + int((rows != ABSENT).sum())
         return plan
 
     def _compare_stored(self, items: list[Item], rows: Indices, plan: Plan) -> None:
-        _, _, _, sizes, versions, labels, origins, _ = zip(*items, strict=True)
+        _, _, _, sizes, versions, labels, origins, *_ = zip(*items, strict=True)
         stored = self._catalog.rows[rows]
         same = (stored["stamp"] == stamps(sizes, versions)) & ~stored["outdated"]
         new_label = new_origin = np.zeros(len(items), bool)
@@ -126,18 +138,21 @@ class Planner:
         if not (stamp := containers.finished_version(source.root, rows["version"].to_pylist(), source.columns)):
             return None
         items = map(Item, *(rows[column].to_pylist() for column in columns))
-        return (item for item in items if item.version.partition("/")[0] == stamp)
+        current = (item for item in items if item.version.partition("/")[0] == stamp)
+        return Sieve(source.root, source.exclude).sift(current, is_container=True)
 
 
-def _checked(entries: Sequence[Item | Failure], failures: list[Failure]) -> list[Item]:
+def _checked(entries: Sequence[Item | Failure], plan: Plan) -> list[Item]:
     """The items, with failures set aside, among them any name that Parquet's UTF-8 cannot hold."""
-    items = []
+    items, failures = [], plan.failures
     for entry in entries:
         if not entry.uri.isascii() and (uri := _printable(entry.uri)) != entry.uri:
             if named_as_image(uri):
                 failures.append(Failure(uri, _printable(entry.path), "its name is not UTF-8: rename it"))
         elif isinstance(entry, Item):
             items.append(entry)
+        elif isinstance(entry, Skipped):
+            plan.skipped.append(entry)
         else:
             failures.append(entry)
     return items
@@ -147,15 +162,16 @@ def _printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _images(items: list[Item]) -> list[Item]:
+def _images(items: list[Item], skipped: list[Skipped]) -> list[Item]:
     """Without the files that neither their name nor their first bytes show to be images."""
 
     def is_other(uri: str) -> bool:
         try:
-            return not begins_as_image(storage_for(uri).read(uri, HEAD_BYTES))
+            return not may_be_image(uri) or not begins_as_image(storage_for(uri).read(uri, HEAD_BYTES))
         except OSError:
             return True
 
     doubtful = [item.uri for item in items if not named_as_image(item.uri) and item.version != UNVERSIONED]
     others = {uri for uri, other in zip(doubtful, request_each(is_other, doubtful, doubtful), strict=True) if other}
+    skipped += map(skipped_file, others)
     return [item for item in items if item.uri not in others] if others else items

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from embedstore.encoding.coordinator import Coordinator, Progress, Workers
 from embedstore.encoding.ledger import Ledger
 from embedstore.encoding.messages import Settings
 from embedstore.encoding.moves import Departures
+from embedstore.encoding.placeholders import drop_placeholders
 from embedstore.encoding.plan import Planner
 from embedstore.encoding.prune import prune_failures, prune_rows
 from embedstore.encoding.workers.devices import local_workers
@@ -24,6 +25,7 @@ from embedstore.formats.store.failures import FailureLog
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.rows import Standard
 from embedstore.formats.store.writer import Writer
+from embedstore.sources.items import UNREADABLE_SUFFIXES
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
 from embedstore.sources.source import Source, no_image_error
 
@@ -43,6 +45,8 @@ class EncodeSummary:
     pruned: int
     seconds: dict[str, float]
     """By stage, summed over threads. Stages overlap, so they add up to more than the run took."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    """What was not taken for an image: files by suffix, folders by their name and a slash, and "excluded"."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class Run:
             planner = Planner(catalog, label_by_folder=isinstance(self.labels, FolderLabels), paths=paths)
             with self._workers() as workers:
                 (run := Coordinator(planner, ledger, failures, workers)).run(self.sources, progress)
+            if ledger.counts["redirected"]:
+                run.fail(drop_placeholders(writer, catalog, ledger))
             read = [each for each in self.sources if each in run.backlog.opened or not each.is_container]
             prune_failures(
                 failures, [*(each.root for each in read if each not in run.incomplete), *moved], run, catalog
@@ -77,7 +83,7 @@ class Run:
         self._report(run, ledger)
         ledger.counts.update(failed=len(run.failed), moved=sum(moved.values()), pruned=pruned)
         counts = {each.name: ledger.counts[each.name] for each in fields(EncodeSummary) if each.type is int}
-        return EncodeSummary(**counts, seconds=dict(run.seconds))
+        return EncodeSummary(**counts, seconds=dict(run.seconds), skipped=dict(run.skipped.most_common()))
 
     @contextmanager
     def _workers(self) -> Iterator[Workers]:
@@ -98,6 +104,12 @@ class Run:
         if paths := ledger.labelled_and_changed:
             log.warning("%d images have changed since you labelled them, such as %s. %s", len(paths), a_few(paths), how)
         good, failed = sum(ledger.counts[name] for name in ("encoded", "unchanged", "reused")), len(run.failed)
+        if run.skipped:
+            log.info("Skipped: %s.", ", ".join(f"{kind} ({count:,})" for kind, count in run.skipped.most_common(20)))
+        if count := ledger.counts["pages"]:
+            log.warning("%d files have more than one page. Only the first page of each was encoded.", count)
+        if self.strict and (kinds := [kind for kind in run.skipped if kind[1:] in UNREADABLE_SUFFIXES]):
+            raise EmbedstoreError(f"Some pictures cannot be read: {a_few(kinds)}. Convert them, or use --exclude.")
         if failed:
             path, error = min((each.path, each.error) for each in run.failed.values())
             message = f"{failed:,} of {failed + good:,} images failed, such as {path or '.'} ({error})."

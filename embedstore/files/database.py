@@ -85,3 +85,7 @@ def mentioned(columns: Iterable[str], sql: str) -> list[str]:
     """Those that a condition may use, erring on the side of too many."""
     text = sql.lower().replace('""', '"')
     return [name for name in columns if name.lower() in text or "columns" in text]
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

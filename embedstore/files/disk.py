@@ -11,7 +11,7 @@ from stat import S_ISDIR
 from typing import BinaryIO
 
 from embedstore.errors import EmbedstoreError, Locked, first_line
-from embedstore.files.storage import A, B, Entry, Lock, Unlisted, is_hidden
+from embedstore.files.storage import A, B, Entry, Lock, Sieve, Unlisted, is_hidden
 
 TEMPORARY = ".embedstore-{}.tmp"  # a dot for pyarrow, which skips those; no .parquet for DuckDB, which does not
 
@@ -51,16 +51,19 @@ class Disk:
             return []
         entries = []
         for name in sorted(name for name in os.listdir(folder) if not is_hidden(name)):
-            with suppress(FileNotFoundError):  # a writer has just removed it
+            try:
                 entries.append(self.stat(f"{folder}/{name}"))
+            except FileNotFoundError:  # a writer has just removed it, unless it is a link to a disk that is not there
+                if os.path.islink(f"{folder}/{name}"):
+                    raise
         return entries
 
-    def walk(self, root: str, wanted: Callable[[str], bool]) -> Iterator[Entry | Unlisted]:
+    def walk(self, root: str, sieve: Sieve) -> Iterator[Entry | Unlisted]:
         pending, linked = [root], [Path(root)]
         while pending:
             subfolders: list[str] = []
             try:
-                yield from _scan(folder := pending.pop(), wanted, subfolders)
+                yield from _scan(folder := pending.pop(), sieve, subfolders)
             except OSError as error:
                 yield Unlisted(folder, error)
             pending += reversed([sub for sub in sorted(subfolders) if not os.path.islink(sub) or _follow(sub, linked)])
@@ -125,8 +128,9 @@ def _held(temporary: Path) -> BinaryIO:
     return file if temporary.exists() else _held(temporary)  # it was swept before it was locked
 
 
-def _scan(folder: str, wanted: Callable[[str], bool], subfolders: list[str]) -> Iterator[Entry | Unlisted]:
+def _scan(folder: str, sieve: Sieve, subfolders: list[str]) -> Iterator[Entry | Unlisted]:
     """Through a descriptor, so that the kernel does not look up the whole path again for each file."""
+    wants = sieve.wants
     prefix, descriptor = f"{folder.rstrip('/')}/", os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with os.scandir(descriptor) as entries:
@@ -134,13 +138,13 @@ def _scan(folder: str, wanted: Callable[[str], bool], subfolders: list[str]) -> 
                 name = entry.name
                 try:
                     if entry.is_file():  # and not a pipe, which would block its reader for ever
-                        if wanted(name) and name[0] != ".":
+                        if name[0] != "." and wants(name):
                             stat = entry.stat()
                             yield prefix + name, stat.st_size, str(stat.st_mtime_ns)
-                    elif not is_hidden(name) and S_ISDIR(entry.stat().st_mode):
+                    elif S_ISDIR(entry.stat().st_mode) and sieve.enters(prefix + name):
                         subfolders.append(prefix + name)
                 except OSError as error:
-                    if wanted(name):
+                    if name[0] != "." and wants(name):
                         yield Unlisted(prefix + name, error)
     finally:
         os.close(descriptor)

@@ -17,7 +17,7 @@ SCHEMES = {
     "s3": "s3:Bucket",
     "http": "web:Web",
     "https": "web:Web",
-    "hf": "remote:Remote",
+    "hf": "hub:Hub",
     "gs": "remote:Remote",
     "az": "remote:Remote",
 }

@@ -1,6 +1,7 @@
 """Any file system that fsspec knows, for reading: Hugging Face, Google Cloud Storage, Azure."""
 
 import errno
+import functools
 import io
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import Any, BinaryIO
 import fsspec
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.storage import A, B, Entry, ReadOnly, is_hidden
+from embedstore.files.storage import A, B, Entry, ReadOnly, Sieve, is_hidden
 
 REQUESTS = 32  # at once, in each process: 640 a second at 50 ms each
 READ_AHEAD = 16 << 20
@@ -55,12 +56,12 @@ class Remote(ReadOnly):
 
     def stat(self, uri: str) -> Entry:
         with as_os_errors(uri):
-            self.filesystem.invalidate_cache()
+            self._forget()
             return uri, *self._entry(self.filesystem.info(uri))[1:]
 
     def glob(self, pattern: str) -> list[str]:
         with as_os_errors(pattern):
-            self.filesystem.invalidate_cache()
+            self._forget()
             return [f"{self.scheme}://{name}" for name in sorted(self.filesystem.glob(pattern))]
 
     def open(self, uri: str) -> BinaryIO:
@@ -77,18 +78,25 @@ class Remote(ReadOnly):
         except FileNotFoundError:
             return []
 
-    def walk(self, root: str, wanted: Callable[[str], bool]) -> Iterator[Entry]:
+    def walk(self, root: str, sieve: Sieve) -> Iterator[Entry]:
+        @functools.cache
+        def is_open(folder: str) -> bool:
+            return len(folder) <= len(root) or (is_open(folder.rpartition("/")[0]) and sieve.enters(folder))
+
         for entry in self._list(root, deep=True):
-            names = entry[0][len(root) + 1 :].split("/")
-            if names[-1] and wanted(names[-1]) and not any(map(is_hidden, names)):
+            folder, _, name = entry[0].rpartition("/")
+            if name[:1] not in ("", ".") and is_open(folder) and sieve.wants(name):
                 yield entry
 
     def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
         return list(self._threads.map(request, arguments))
 
+    def _forget(self) -> None:
+        self.filesystem.invalidate_cache()
+
     def _list(self, folder: str, *, deep: bool) -> Iterator[Entry]:
         with as_os_errors(folder):
-            self.filesystem.invalidate_cache()
+            self._forget()
             found = self.filesystem.find(folder, maxdepth=None if deep else 1, detail=True)
         return (self._entry(found[name]) for name in sorted(found))
 

@@ -19,6 +19,13 @@ class Unlisted:
     error: OSError
 
 
+class Sieve(Protocol):
+    """What a walk leaves out."""
+
+    def wants(self, name: str) -> bool: ...
+    def enters(self, folder: str) -> bool: ...
+
+
 class Lock(Protocol):
     """Sole permission to write in some folders."""
 
@@ -42,8 +49,8 @@ class Storage(Protocol):
     def files_in(self, folder: str) -> list[Entry]:
         """The folder's own files by name, or none if it does not exist."""
 
-    def walk(self, root: str, wanted: Callable[[str], bool]) -> Iterator[Entry | Unlisted]:
-        """Every file below `root` whose name is `wanted`, lazily, leaving out what `is_hidden`."""
+    def walk(self, root: str, sieve: Sieve) -> Iterator[Entry | Unlisted]:
+        """The files below `root` that pass the sieve, lazily. Dot files never do."""
 
     def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
         """Make as many requests at once as this storage's latency calls for."""

@@ -44,7 +44,7 @@ class Output:
         """Without `suffixes` it is a table, and Parquet unless it is named as one of the RECORDS."""
         output = cls(file := absolute(out))
         if not file.lower().endswith(suffixes) if suffixes else file.lower().endswith(OTHER_FORMATS):
-            endings = " or ".join(suffixes or (".parquet", *RECORDS))
+            endings = " or ".join(suffixes) or ".parquet, .csv or .jsonl"
             raise EmbedstoreError(f"Cannot write {out} in that format. End its name in {endings}.")
         (above, _, name), storage = (folder := file.rpartition("/")[0]).rpartition("/"), storage_for(file)
         if name in FOLDERS and storage.exists(f"{above}/failures/failures.parquet"):

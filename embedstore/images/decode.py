@@ -6,13 +6,16 @@ A change here that alters the picture of an ordinary image needs a new `checkpoi
 import io
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pillow_heif
 import simplejpeg
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
+from embedstore.formats.store.rows import FRAMES, PAGES
 from embedstore.images import deep
+from embedstore.images.frames import ANIMATED, has_more_pages, most_telling, some_frames
 from embedstore.images.preprocess import BICUBIC, Picture, Pixels, Preprocess
 from embedstore.images.resize import Raster, fit
 
@@ -24,7 +27,8 @@ TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # A JPEG is decoded at 1/2, 1/4 or 1/8 scale while that leaves this many times the pixels needed along each side.
 # With less, a photo's vector falls below a cosine of 0.9995 to that of a full decode.
 DRAFT_MARGIN = 3
-PILLOW = "pillow-v2"  # a store tells by this name the rows that came after the rules for deep and white pictures
+JXL_MAGIC = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
+PILLOW, TIFFFILE = "pillow-v3", "tifffile-v2"  # --refresh tells by these names which rules a row was decoded under
 
 pillow_heif.register_heif_opener(thumbnails=False)
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS) if Image.MAX_IMAGE_PIXELS else None
@@ -80,16 +84,19 @@ def draft_divisor(size: tuple[int, int], preprocess: Preprocess) -> int:
 
 
 def _from_bytes(data: bytes, preprocess: Preprocess, exact: bool) -> Raster:
-    try:
-        image = open_image(data)
-    except UnidentifiedImageError:
-        if data.startswith(TIFF_MAGIC):  # of floats, or of more bands than Pillow has a mode for
-            return _from_tiff(data)
-        raise
+    if data.startswith(JXL_MAGIC):
+        frames = [_to_rgb(frame) for frame in deep.read_jxl(data, MAX_PIXELS)]
+        return Raster(most_telling(frames), 1, "imagecodecs" + FRAMES * (len(frames) > 1))
+    if data.startswith(TIFF_MAGIC):
+        raster = _from_tiff(data)
+        return replace(raster, decoder=raster.decoder + PAGES * has_more_pages(data))
+    image = open_image(data)
     if image.format in ("JPEG", "MPO"):
         return _from_jpeg(data, image, preprocess, exact)
-    if image.format == "TIFF" and _is_deep_tiff(image):
-        return _from_tiff(data)
+    if image.format in ANIMATED and getattr(image, "is_animated", False):
+        return Raster(most_telling(map(_to_rgb, some_frames(image))), orientation_of(image), PILLOW + FRAMES)
+    if image.format == "JPEG2000" and deep.is_deep_jpeg2000(data):
+        return Raster(_to_rgb(deep.read_jpeg2000(data)), 1, "imagecodecs")
     if image.format == "PNG" and data[24] == 16:  # the bit depth, in the chunk that always comes first
         image.load()  # it is Pillow that says whether the file is whole
         return Raster(_to_rgb(deep.read_png(data)), orientation_of(image), "imagecodecs")
@@ -110,14 +117,17 @@ def _from_jpeg(data: bytes, image: Image.Image, preprocess: Preprocess, exact: b
     return Raster(_to_rgb(image), orientation, PILLOW + "-draft" * (divisor > 1), divisor, size)
 
 
-def _is_deep_tiff(image: Image.Image) -> bool:
-    bits = image.getexif().get(ExifTags.Base.BitsPerSample, 1)
-    return bool(np.max(bits) > 8) and image.mode not in ("CMYK", "LAB")
-
-
 def _from_tiff(data: bytes) -> Raster:
+    with suppress(UnidentifiedImageError):  # of floats, or of more bands than Pillow has a mode for
+        tags = (image := open_image(data)).getexif()
+        bits, is_signed = (
+            np.max(tags.get(ExifTags.Base.BitsPerSample, 1)),
+            np.max(tags.get(ExifTags.Base.SampleFormat, 1)) == 2,
+        )
+        if image.mode in ("CMYK", "LAB") or (bits <= 8 and not is_signed):
+            return _from_pillow(image)
     image, orientation = deep.read_tiff(data, MAX_PIXELS)
-    return Raster(_to_rgb(image), orientation, "tifffile")
+    return Raster(_to_rgb(image), orientation, TIFFFILE)
 
 
 def _from_pillow(image: Image.Image) -> Raster:

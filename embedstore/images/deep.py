@@ -1,6 +1,8 @@
 """Pictures with more than 8 bits a channel, as microscopes, scanners and satellites make them, scaled to 8."""
 
 import io
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -36,8 +38,55 @@ def read_png(data: bytes) -> Image.Image:
     """Pillow keeps only the high byte of a 16-bit colour."""
     import imagecodecs
 
-    bands = np.atleast_3d(imagecodecs.png_decode(data))
-    return to_8_bits(bands, has_alpha=bands.shape[2] in (2, 4))
+    return from_array(imagecodecs.png_decode(data))
+
+
+def is_deep_jpeg2000(data: bytes) -> bool:
+    """Its SIZ marker has the first channel's depth less one, and in the top bit its sign."""
+    return data[data.find(b"\xff\x4f\xff\x51") + 42] > 7
+
+
+def read_jpeg2000(data: bytes) -> Image.Image:
+    import imagecodecs
+
+    return from_array(imagecodecs.jpeg2k_decode(data))
+
+
+def read_jxl(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    """Upright. Of an animation: the frames 0, 1, 2, 4 and so on."""
+    import imagecodecs
+
+    if (pixels := _jxl_pixels(data)) > max_pixels:
+        raise Image.DecompressionBombError
+    yield from_array(imagecodecs.jpegxl_decode(data, index=0, numthreads=1))
+    with suppress(IndexError, RuntimeError):
+        for index in (1 << n for n in range(8) if pixels << n < max_pixels):
+            yield from_array(imagecodecs.jpegxl_decode(data, index=index, numthreads=1))
+
+
+def _jxl_pixels(data: bytes) -> int:
+    """From the SizeHeader of ISO 18181-1, since the library can only decode an image whole."""
+    start = box.end() if (box := re.search(rb"(?s)(^|jxlc|jxlp....)\xff\x0a", data)) else 0
+    bits = int.from_bytes(data[start : start + 12], "little")
+
+    def take(count: int) -> int:
+        nonlocal bits
+        value, bits = bits & ((1 << count) - 1), bits >> count
+        return value
+
+    def side() -> int:
+        return 8 * (take(5) + 1) if is_small else take((9, 13, 18, 30)[take(2)]) + 1
+
+    is_small = take(1)
+    height, ratio = side(), (0, 1, 1.2, 4 / 3, 1.5, 16 / 9, 1.25, 2)[take(3)]
+    return height * (int(height * ratio) or side())
+
+
+def from_array(bands: NDArray[Any]) -> Image.Image:
+    """[height, width], or [height, width, bands] whose second or fourth band is alpha."""
+    if (bands := np.atleast_3d(bands)).dtype != np.uint8:
+        return to_8_bits(bands, has_alpha=bands.shape[2] in (2, 4))
+    return Image.fromarray(bands[..., 0] if bands.shape[2] == 1 else bands)
 
 
 def to_8_bits(
@@ -70,4 +119,6 @@ def _range(low: float, high: float, dtype: np.dtype[Any]) -> tuple[float, float]
     bits = max(8, int(max(high, 0)).bit_length())
     white = max(1.0, high) if dtype.kind == "f" else 2.0**bits - 1 if bits <= 14 else max(65535.0, high)
     black = min(0.0, low)
+    if dtype.kind == "i" and white > np.iinfo(dtype).max:  # it uses the whole of a signed type
+        black, white = np.iinfo(dtype).min * (low < 0), np.iinfo(dtype).max
     return (low, high) if 0 < high - low < LEAST_CONTRAST * (white - black) else (black, white)

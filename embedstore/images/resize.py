@@ -3,12 +3,17 @@
 from dataclasses import dataclass
 
 import numpy as np
-from cykooz_resizer import CropBox, FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
 from embedstore.images.preprocess import BICUBIC, BILINEAR, Box, Picture, Pixels, Preprocess
 
-FILTERS = {BILINEAR: FilterType.bilinear, BICUBIC: FilterType.catmull_rom}
+try:
+    from cykooz_resizer import CropBox, FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
+
+    FILTERS = {BILINEAR: FilterType.bilinear, BICUBIC: FilterType.catmull_rom}
+except ImportError:  # it has no wheel for Linux on ARM, so there Pillow resizes
+    FILTERS = {}
+
 LONGEST_SIDE = 1 << 16  # the first pass keeps every row, which for a long strip would take gigabytes
 UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,

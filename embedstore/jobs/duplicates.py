@@ -1,18 +1,24 @@
 """duplicates: groups of exact and near copies."""
 
+import logging
 import tempfile
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError
 from embedstore.files.database import Database
 from embedstore.files.locations import Location
 from embedstore.formats.store.hash_index import digest_keys
 from embedstore.formats.store.reader import Store
+from embedstore.formats.store.rows import FRAMES, PAGES
 from embedstore.methods.near_copies import near_groups
 from embedstore.vectors import from_column
 
+log = logging.getLogger(__name__)
+
+LONGEST = 3  # times its shorter side. Squashed further, one page of text looks like any other.
 DESCRIBED = ["source", "path", "label", "uri", "content_hash"]
 
 GROUPS = """
@@ -36,9 +42,10 @@ def duplicates(store: Location, *, threshold: float = 0.97) -> pa.Table:
     """
     if not 0 < threshold <= 1:
         raise EmbedstoreError(f"threshold is {threshold}. Expected a cosine above 0 and up to 1, such as 0.97.")
-    opened, parts = Store.open(store), []
+    opened, parts, whole = Store.open(store), [], []
     with tempfile.TemporaryFile() as spool:  # so that the vectors need not fit in memory
-        for part in opened.scan([*DESCRIBED, "embedding"]):
+        for part in opened.scan([*DESCRIBED, "embedding", "width", "height", "encoder"]):
+            whole.append(_is_seen_whole(part))
             parts.append(part.select(DESCRIBED))
             spool.write(from_column(part["embedding"]).astype(np.float16).tobytes())
         if not parts:
@@ -49,9 +56,20 @@ def duplicates(store: Location, *, threshold: float = 0.97) -> pa.Table:
         _, firsts, component = np.unique(keys, return_index=True, return_inverse=True)
         if threshold < 1:
             vectors = np.memmap(spool, np.float16, "r", shape=(len(rows), opened.space.dimension))
-            component = near_groups(vectors, np.sort(firsts), threshold)[firsts][component]
+            if partly := len(firsts) - len(compared := np.sort(firsts[np.concatenate(whole)[firsts]])):
+                log.info(
+                    "%d animations, files of several pages and very long images count only as exact copies.", partly
+                )
+            component = near_groups(vectors, compared, threshold)[firsts][component]
 
     with Database() as db:
         has_copy = np.bincount(component)[component] > 1
         db.connection.register("copies", rows.append_column("component", [component]).filter(has_copy))
         return db.query(GROUPS)
+
+
+def _is_seen_whole(rows: pa.Table) -> np.ndarray:
+    sides = np.sort([rows["width"], rows["height"]], axis=0)
+    return np.asarray(
+        (sides[1] <= LONGEST * sides[0]) & ~pc.match_substring_regex(rows["encoder"], f"{FRAMES}|{PAGES}").to_numpy()
+    )

@@ -38,18 +38,20 @@ def encode_images(
     path_column: str | None = None,
     label_column: str | None = None,
     image_column: str | None = None,
+    exclude: Sequence[str] = (),
     progress: Progress | None = None,
 ) -> EncodeSummary:
     """Encode whatever is new or changed in `sources` into the store `out`, creating it if need be.
 
-    `labels` is "folders" or a table. `progress(done, total)` is called from another thread, with a total of None
-    until the listing is over. After an error or an interrupt, what was encoded is kept, and the same call resumes.
+    `labels` is "folders" or a table. `exclude` are patterns as in a .gitignore. `progress(done, total)` is called from
+    another thread, with a total of None until the listing is over.
+    After an error or an interrupt, what was encoded is kept, and the same call resumes.
     """
     check_choice("precision", precision, PRECISIONS)
     columns = Columns(path_column, label_column, image_column)
     # The path and label columns are those of the label file if there is one, and else those of the sources.
     is_file, root = labels not in (None, "folders"), absolute(out)
-    found = find_sources(listed(sources), Columns(image=image_column) if is_file else columns)
+    found = find_sources(listed(sources), Columns(image=image_column) if is_file else columns, listed(exclude))
     folders = [each.root if each.kind == "folder" else each.root.rpartition("/")[0] for each in found[:8]]
     given = FileLabels(str(labels), columns, folders) if is_file else open_labels(labels)
     settings = Settings(_space_for(root, None if model is None else str(model), found), precision, fast, compile)

@@ -72,7 +72,7 @@ def export(
     (output.write if output else partial(deque, maxlen=0))(tables())
     if unknown := sorted(given - run.classes.keys()):
         log.warning("Some of your labels are not classes, and are delivered as typed: %s.", a_few(unknown))
-    names = folder_names({*run.classes, *given})
+    names = folder_names({key: key for key in given} | run.classes)
     wanted = {uri: [names[key] for key in ids] or [NOT_SURE] for uri, ids in answers.items()}
     unreadable, images = (
         sort_into(Path(absolute(folders)), wanted, sources, link=link) if folders else [],

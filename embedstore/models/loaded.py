@@ -14,7 +14,7 @@ from PIL import Image
 from embedstore.errors import EmbedstoreError, check_choice, first_line
 from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.images.decode import Undecodable, decode
-from embedstore.images.deep import to_8_bits
+from embedstore.images.deep import from_array
 from embedstore.images.preprocess import Pixels
 from embedstore.models import PRECISIONS
 from embedstore.models.family import Checkpoint
@@ -104,17 +104,9 @@ def _decodable(image: ImageInput) -> bytes | Image.Image:
     if isinstance(image, str | os.PathLike):
         return storage_for(uri := absolute(image)).read(uri)
     if isinstance(image, np.ndarray):
-        if (
-            not image.size
-            or image.ndim not in (2, 3)
-            or np.atleast_3d(image).shape[2] > 4
-            or image.dtype.kind not in "uif"
-        ):
+        if not image.size or image.ndim not in (2, 3) or image[0, 0].size > 4 or image.dtype.kind not in "uif":
             raise Undecodable(f"an array of {image.dtype} {image.shape}, where [height, width, 3] was expected")
-        bands = np.atleast_3d(image)
-        if image.dtype != np.uint8:
-            return to_8_bits(bands, has_alpha=bands.shape[2] in (2, 4))
-        return Image.fromarray(bands[..., 0] if bands.shape[2] == 1 else bands)
+        return from_array(image)
     if hasattr(image, "read"):
         image = image.read()
     if isinstance(image, bytes | bytearray | memoryview):

@@ -33,7 +33,8 @@ def gather_classes(
 ) -> list[Class]:
     """Those of the file, or list, and those given; with neither, the labels of the store's images."""
     if file is not None and not isinstance(file, str | os.PathLike):
-        file, given = None, [*file, *given]
+        given = [*file, *given]
+        file = None
     classes = [*islice(_read(absolute(file)) if file else [], MOST_CLASSES + 1), *map(_from_names, given)]
     if file and not classes:
         raise EmbedstoreError(f"{file} lists no class.")

@@ -16,6 +16,7 @@ from embedstore.sources.items import (
     HEAD_BYTES,
     MAX_BYTES,
     TOO_LARGE,
+    UNREADABLE_SUFFIXES,
     begins_as_image,
     may_be_image,
     named_as_image,
@@ -36,6 +37,7 @@ class Member:
     label: str | None = None
     error: str | None = None
     is_empty_row: bool = False  # it fails, but no retry can change that
+    is_skipped: bool = False  # a picture that we cannot read
 
 
 def read_tar(uri: str) -> Iterator[Member]:
@@ -153,7 +155,7 @@ def _visible_name(name: str) -> str | None:
 
 def _read_image(name: str, size: int, stream: IO[bytes]) -> Member | None:
     if not may_be_image(name):
-        return None
+        return Member(name, is_skipped=True) if suffix(name) in UNREADABLE_SUFFIXES else None
     head = b"" if named_as_image(name) else stream.read(HEAD_BYTES)
     if not named_as_image(name) and not begins_as_image(head):
         return None

@@ -9,7 +9,7 @@ from embedstore.files.tables import Column, NoHeader, read_table
 
 ADDRESSES = ("uri", "path", "file_name", "url", "image_url", "filepath", "file_path", "image_path")
 # These may hold a file's name without its folder.
-BARE_NAMES = ("filename", "image", "image_name", "image_id", "id")
+BARE_NAMES = ("filename", "image", "image_name", "image_id", "imageid", "id")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Columns:
 
     @property
     def labels(self) -> Column:
-        return (self.label or "label",)
+        return (self.label,) if self.label else ("label", "labelname", "choice")
 
     @property
     def given(self) -> list[str]:

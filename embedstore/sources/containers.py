@@ -12,6 +12,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -21,7 +22,7 @@ from embedstore.formats.store.labels import Origin
 from embedstore.sources.archives import read_tar, read_zip
 from embedstore.sources.columns import USUAL, Columns
 from embedstore.sources.datasets import read_dataset
-from embedstore.sources.items import Failure, Item, unreadable
+from embedstore.sources.items import Failure, Item, skipped_file, unreadable
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,9 @@ def list_container(root: str, kind: str, columns: Columns = USUAL) -> Iterator[I
             uri = f"{root}#{columns.uri_prefix}{member.name}"
             if member.name in names:
                 log.warning("%s holds %s more than once. The first is used.", root, member.name)
+                continue
+            if member.is_skipped:
+                yield replace(skipped_file(uri), path=member.name)
                 continue
             names.add(member.name)
             if member.error:

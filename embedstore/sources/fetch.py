@@ -2,16 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import request_each, storage_for
-from embedstore.files.tables import in_chunks
+from embedstore.files.links import public
+from embedstore.files.locations import absolute, request_each, storage_for
+from embedstore.files.tables import in_chunks, read_lines, read_rows
 from embedstore.sources import containers
 from embedstore.sources.archives import as_utf8
-from embedstore.sources.columns import USUAL, Columns
-from embedstore.sources.items import MAX_BYTES, Item
+from embedstore.sources.columns import ADDRESSES, USUAL, Columns
+from embedstore.sources.items import MAX_BYTES, Item, suffix
 from embedstore.sources.source import kind_by_name
 
 
@@ -50,3 +51,14 @@ def _members(root: str, uris: list[str]) -> Iterator[tuple[str, bytes]]:
                     yield wanted.pop(member), item.data
                 if not wanted:
                     break
+
+
+def recall_credentials(sources: Iterable[str]) -> None:
+    """A store holds none. So before signed links are fetched again, their manifests are read again."""
+    for root in (root for root in sources if kind_by_name(root) in ("manifest", "dataset") and "://" not in root):
+        with suppress(EmbedstoreError):
+            for (link,) in (
+                ([line] for line in read_lines(root)) if suffix(root) == "txt" else read_rows(root, [ADDRESSES])
+            ):
+                if public(link) != link:
+                    absolute(link)

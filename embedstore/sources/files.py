@@ -4,25 +4,25 @@ from collections.abc import Iterator
 
 from embedstore.files.locations import storage_for
 from embedstore.files.storage import is_hidden
-from embedstore.sources.items import Failure, Item, may_be_image, named_as_image, unreadable
+from embedstore.sources.items import Failure, Item, may_be_image, named_as_image, skipped_file, unreadable
+from embedstore.sources.sieve import Sieve
 
 
-def list_folder(root: str) -> Iterator[Item | Failure]:
+def list_folder(root: str, sieve: Sieve) -> Iterator[Item | Failure]:
     below = len(root.rstrip("/")) + 1
-    for entry in storage_for(root).walk(root, may_be_image):
+    for entry in storage_for(root).walk(root, sieve):
         if isinstance(entry, tuple):
             uri, size, version = entry
-            yield tuple.__new__(
-                Item, (uri, root, uri[below:], size, version, None, None, None)
-            )  # half the time of Item()
+            # This takes half the time of Item().
+            yield tuple.__new__(Item, (uri, root, uri[below:], size, version, None, None, None, None))
         else:  # a link to nowhere may well be a folder on an unmounted disk
             hides_images = not named_as_image(entry.uri)
             yield Failure(entry.uri, entry.uri[below:], unreadable(entry.error), hides_images)
 
 
 def list_file(uri: str) -> Iterator[Item | Failure]:
-    if not is_hidden(name := uri.rpartition("/")[2]) and may_be_image(name):
-        yield describe(uri, source=uri, path=name)
+    if not is_hidden(name := uri.rpartition("/")[2]):
+        yield describe(uri, source=uri, path=name) if may_be_image(name) else skipped_file(uri)
 
 
 def describe(uri: str, *, source: str, path: str) -> Item | Failure:

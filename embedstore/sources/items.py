@@ -7,7 +7,8 @@ from typing import NamedTuple
 from embedstore.errors import first_line
 
 MAX_BYTES = 1 << 30
-UNVERSIONED = "unversioned"  # a web address in a manifest, which is fetched once and never asked about again
+# A web address in a manifest is fetched once and never asked about again. After a redirect, the target follows.
+UNVERSIONED = "unversioned"
 TOO_LARGE = f"too large: over the limit of {MAX_BYTES >> 30} GiB"
 
 
@@ -22,6 +23,7 @@ class Item(NamedTuple):
     label: str | None = None
     origin: int | None = None  # of the label
     data: bytes | None = None  # a container is read once, in order, so its members bring their bytes along
+    link: str | None = None  # the uri with its credentials, if it has any
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,16 @@ class Failure:
     hides_images: bool = False  # the listing is incomplete, so nothing may be pruned on its word
 
 
+@dataclass(frozen=True)
+class Skipped(Failure):
+    """Left out on purpose. `error` says what it is: a suffix, a folder's name with a slash, or EXCLUDED."""
+
+    count: int = 1
+
+
+EXCLUDED = "excluded"
+
+
 def unreadable(error: BaseException) -> str:
     return f"cannot read: {first_line(error)}"
 
@@ -39,7 +51,7 @@ def unreadable(error: BaseException) -> str:
 IMAGE_SUFFIXES = frozenset(
     {
         *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "gif", "webp", "bmp", "tif", "tiff"),
-        *("avif", "avifs", "heic", "heif", "hif", "jp2", "j2k", "pbm", "pgm", "ppm", "pnm", "ico"),
+        *("avif", "avifs", "heic", "heif", "hif", "jp2", "j2k", "jpx", "j2c", "jxl", "pbm", "pgm", "ppm", "pnm", "ico"),
     }
 )
 # What often lies beside every single image, and so is worth not opening on each run.
@@ -47,17 +59,30 @@ SIDECAR_SUFFIXES = frozenset({"txt", "json", "jsonl", "xml", "xmp", "cls", "csv"
 
 HEAD_BYTES = 32
 IMAGE_MAGIC = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II[*+]\0|MM\0[*+]|\0\0\0\x0cjP  |\xff\x4f\xff\x51"
-    rb"|....ftyp(avif|avis|heic|heix|hevc|mif1|msf1)|P[1-6]\s+[#\d]",
+    rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)|(?P<bmp>BM....\0\0\0\0)"
+    rb"|(?P<tif>II[*+]\0|MM\0[*+])|(?P<jp2>\0\0\0\x0cjP  )|(?P<j2k>\xff\x4f\xff\x51)|(?P<avif>....ftypavi[fs])"
+    rb"|(?P<heic>....ftyp(?:heic|heix|hevc|mif1|msf1))|(?P<pnm>P[1-6]\s+[#\d])|(?P<jxl>\xff\x0a|\0\0\0\x0cJXL )",
     re.DOTALL,
 )
-# Camera raw files begin like TIFF, but all that a TIFF reader finds in them is a thumbnail, or nothing.
-RAW_SUFFIXES = frozenset({"arw", "cr2", "dng", "nef", "orf", "pef", "rw2", "srw"})
-SKIPPED = SIDECAR_SUFFIXES | RAW_SUFFIXES
+# Pictures that we cannot read. Camera raw files begin like TIFF, but a TIFF reader finds only a thumbnail in them.
+UNREADABLE_SUFFIXES = frozenset(
+    {
+        *("3fr", "arw", "cr2", "cr3", "crw", "dng", "erf", "iiq", "kdc", "mrw", "nef", "nrw", "orf", "pef", "raf"),
+        *("raw", "rw2", "rwl", "sr2", "srf", "srw", "x3f", "svg", "svgz", "ai", "eps", "emf", "wmf", "psd", "xcf"),
+        *("exr", "hdr", "tga", "dcm", "3gp", "avi", "flv", "m2ts", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "mts"),
+        *("webm", "wmv"),
+    }
+)
+SKIPPED = SIDECAR_SUFFIXES | UNREADABLE_SUFFIXES
 
 
 def suffix(name: str) -> str:
     return name.rpartition(".")[2].lower()
+
+
+def skipped_file(uri: str) -> Skipped:
+    name = uri.rpartition("/")[2]
+    return Skipped(uri, name, f".{suffix(name)}" if "." in name else "no suffix")
 
 
 def may_be_image(name: str) -> bool:
@@ -66,7 +91,7 @@ def may_be_image(name: str) -> bool:
 
 def named_as_image(name: str) -> bool:
     """Such a file is a failure if it does not decode. Any other must also begin like an image to be tried."""
-    return suffix(name) in IMAGE_SUFFIXES
+    return "." in name and suffix(name) in IMAGE_SUFFIXES
 
 
 def begins_as_image(head: bytes) -> bool:

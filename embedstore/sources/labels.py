@@ -10,7 +10,8 @@ from embedstore.files.locations import Location, absolute
 from embedstore.files.tables import in_chunks, nfc
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import Origin
-from embedstore.sources.columns import USUAL, Columns, read_users_table
+from embedstore.sources.choices import one_label, read_choices
+from embedstore.sources.columns import USUAL, Columns
 from embedstore.sources.names import Names, spelled
 
 
@@ -34,11 +35,12 @@ class FileLabels:
     origin = Origin.FILE
 
     def __init__(self, location: Location, columns: Columns = USUAL, folders: Sequence[str] = ()) -> None:
-        (column, _), rows = read_users_table(file := absolute(location), [columns.names, columns.labels])
+        (column, _), rows = read_choices(file := absolute(location), columns, columns.labels)
+        labelled = ((name, label) for name, cell in rows if (label := one_label(cell, file, name)))
         names, codes, known = [], [], dict[str, int]()
-        for chunk in in_chunks((row for row in rows if all(row)), 1 << 16):
+        for chunk in in_chunks(labelled, 1 << 16):
             names.append(pa.array([spelled(name) for name, _ in chunk]))
-            codes.append(np.array([known.setdefault(nfc(label), len(known)) for _, label in chunk], np.int32))
+            codes.append(np.array([known.setdefault(label, len(known)) for _, label in chunk], np.int32))
         if not names:
             raise EmbedstoreError(f"{file} has no row with a label.")
         self._labels, self._codes = pa.array(list(known)), np.concatenate(codes)

@@ -4,9 +4,11 @@ import os
 from collections.abc import Iterator
 
 from embedstore.errors import EmbedstoreError
+from embedstore.files.links import public
 from embedstore.files.locations import request_each, scheme_of
-from embedstore.files.tables import in_chunks, nfc, read_lines, typed_path
+from embedstore.files.tables import in_chunks, read_lines, typed_path
 from embedstore.formats.store.labels import Origin
+from embedstore.sources.choices import one_label
 from embedstore.sources.columns import Columns, read_users_table
 from embedstore.sources.files import describe
 from embedstore.sources.items import UNVERSIONED, Failure, Item, suffix
@@ -17,12 +19,12 @@ def list_manifest(root: str, columns: Columns) -> Iterator[Item | Failure]:
     if suffix(root) == "txt":
         rows: Iterator[list[str]] = ([line, ""] for line in read_lines(root))
     else:
-        rows = (row for row in read_users_table(root, [columns.addresses], [columns.labels])[1] if row[0])
+        rows = (row for row in read_users_table(root, [columns.addresses], [(columns.label or "label",)])[1] if row[0])
 
     def look_up(row: list[str]) -> Item | Failure:
         entry = _find(typed_path(row[0]), root)
         if row[1] and isinstance(entry, Item):
-            return entry._replace(label=nfc(row[1]), origin=Origin.MANIFEST)
+            return entry._replace(label=one_label(row[1], root, row[0]), origin=Origin.MANIFEST)
         return entry
 
     for chunk in in_chunks(rows, 256):
@@ -31,7 +33,7 @@ def list_manifest(root: str, columns: Columns) -> Iterator[Item | Failure]:
 
 def _find(path: str, manifest: str) -> Item | Failure:
     if scheme_of(uri := _resolve(path, manifest)) in ("http", "https"):
-        return Item(uri, manifest, path, 0, UNVERSIONED)
+        return Item(public(uri), manifest, public(path), 0, UNVERSIONED, link=uri if public(uri) != uri else None)
     try:
         for spelling in spellings_of(path):
             if isinstance(found := describe(_resolve(spelling, manifest), source=manifest, path=path), Item):

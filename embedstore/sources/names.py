@@ -2,16 +2,19 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
+from embedstore.files.links import public
 from embedstore.files.tables import nfc, typed_path
 from embedstore.formats.store.hash_index import ABSENT, HashIndex, hashes
 from embedstore.formats.store.rows import nfc_column
@@ -20,12 +23,16 @@ from embedstore.vectors import Indices
 
 log = logging.getLogger(__name__)
 
-YOLO = "label file"  # in place of a column's name: these names are stems, or whole uris but for the suffix
+# What Label Studio makes of a file that is uploaded, and of one in local storage.
+LABEL_STUDIO = re.compile(r"(?:https?://[^/]+)?/data/(?:upload/\d+/(?:[0-9a-f]{8}-)?(.+)|local-files/\?d=(.+))")
 Spelling = Callable[[str, str], str]  # an image's uri and path -> a name that a table may give it
 
 
 def spelled(cell: str) -> str:
-    return nfc(typed_path(cell))
+    name = nfc(typed_path(cell))
+    if "/" in name and (rewritten := LABEL_STUDIO.fullmatch(name)):
+        return nfc(unquote(rewritten[1] or rewritten[2]))
+    return public(name) if "://" in name else name
 
 
 def spellings_of(name: str) -> list[str]:
@@ -36,27 +43,42 @@ def spellings_of(name: str) -> list[str]:
 class Names:
     """The names stay in Arrow and are found by their hashes, which takes about 60 bytes a row."""
 
-    def __init__(self, names: pa.ChunkedArray, file: str, column: str, folders: Sequence[str] = ()) -> None:
-        """`names` are `spelled`. `column` is the heading that they stood under. They may start at any of `folders`."""
+    def __init__(
+        self, names: pa.ChunkedArray, file: str, column: str, folders: Sequence[str] = (), places: Sequence[str] = ()
+    ) -> None:
+        """`names` are `spelled`. `column` is the heading that they stood under. They may start at any of `folders`.
+
+        `places` are the files that they name, where that is known. Otherwise a bare name is looked for beside `file`.
+        """
         self.names = names.cast(pa.large_string()).combine_chunks()
         self._file = file
         keys = np.concatenate([hashes(chunk.to_pylist()) for chunk in names.chunks])
         self._index = HashIndex(keys, np.arange(len(keys)))
         self.firsts = self._index.first(keys)  # for each row, the first row with its name
-        self._exact, self._loose = _spellings([file.rpartition("/")[0], *folders], column)
+        self._exact, self._loose = _spellings([file.rpartition("/")[0], *folders], column, self.names)
+        if not places and (column not in ADDRESSES or column == "file_name"):
+            places = _beside(file, self.names)
+        self._places, self._by_place = places, HashIndex(hashes(map(nfc, places)), np.arange(len(places)))
+        around = os.path.commonpath([os.path.dirname(each) for each in places if each] or ["/"])
+        self._data_set = f"{os.path.dirname(around).rstrip('/')}/"
         self._matches = np.zeros(len(keys), np.int32)
         self._is_loose = np.zeros(len(keys), bool)
         self._loosely_matched: list[tuple[Indices, pa.Array]] = []  # rows, and the uris that they named
 
     def match(self, table: pa.Table) -> Indices:
         """For each image the first row that names it, or ABSENT. Each image is to be asked about once a `report`."""
-        rows, images = np.full(len(table), ABSENT), _images(table)
+        images = _images(table)
+        rows = self._by_place.first(hashes(uri for uri, _ in images)) if self._places else np.full(len(table), ABSENT)
+        np.add.at(self._matches, rows[rows != ABSENT], 1)
         for spelling in (*self._exact, *self._loose):
             asking = np.flatnonzero(rows == ABSENT)
             names = [spelling(*images[n]) for n in asking.tolist()]
             found = self._index.first(hashes(names))
             confirmed = pc.equal(self.names.take(found.clip(min=0)), pa.array(names, pa.large_string()))
             hits = (found != ABSENT) & confirmed.to_numpy(zero_copy_only=False)
+            for n in np.flatnonzero(hits).tolist() if self._places else ():
+                # Another split of the same data set may well reuse the name. A copy of it lies somewhere else.
+                hits[n] = not (self._places[found[n]] and images[asking[n]][0].startswith(self._data_set))
             rows[asking[hits]] = found[hits]
             np.add.at(self._matches, found[hits], 1)
             if spelling in self._loose and hits.any():
@@ -68,7 +90,7 @@ class Names:
 
     def report(self) -> None:
         """Warn of the rows that named no image, or several."""
-        if len(unmatched := np.flatnonzero(self._matches[self.firsts] == 0)):
+        if len(unmatched := np.flatnonzero(self._matches[self.firsts] + self._matches == 0)):
             message = "%d of the rows of %s match no image, such as %s. Paths are relative to the source folder."
             log.warning(message, len(unmatched), self._file, a_few(self.names.take(unmatched[:3]).to_pylist()))
         if len(shared := np.flatnonzero(self._matches > 1)):
@@ -88,7 +110,7 @@ class Names:
 def images_named(names: Iterable[str], table: pa.Table, column: str = "path") -> dict[str, list[int]]:
     """The other way round: for each name that fits any, the rows of `table` that it fits best."""
     wanted, images, found = {name: spelled(name) for name in names}, _images(table), dict[str, list[int]]()
-    for spelling in chain(*_spellings([os.getcwd()], column)):
+    for spelling in chain(*_spellings([os.getcwd()], column, pa.array(wanted.values(), pa.string()))):
         rows = defaultdict(list)
         for n, image in enumerate(images):
             rows[spelling(*image)].append(n)
@@ -96,25 +118,40 @@ def images_named(names: Iterable[str], table: pa.Table, column: str = "path") ->
     return found
 
 
+def _beside(file: str, names: pa.Array) -> list[str]:
+    """Where each name is a file beside the table, or else "". Nothing if the first names show that few are."""
+    folder = os.path.dirname(file)
+
+    def place(name: str) -> str:
+        return path if os.path.isfile(path := os.path.normpath(os.path.join(folder, name))) else ""
+
+    return list(map(place, names.to_pylist())) if any(map(place, names[:50].to_pylist())) else []
+
+
 def _images(table: pa.Table) -> list[tuple[str, str]]:
     return list(zip(*(nfc_column(table[name]).to_pylist() for name in ("uri", "path")), strict=True))
 
 
-def _spellings(folders: Sequence[str], column: str) -> tuple[list[Spelling], list[Spelling]]:
+def _spellings(folders: Sequence[str], column: str, names: pa.Array) -> tuple[list[Spelling], list[Spelling]]:
     """In order of preference: those that are meant for one image, and those that could fit two."""
 
     def starting_at(folder: str) -> Spelling:
         return lambda uri, _: uri.removeprefix(folder)
+
+    def ending(folders: int) -> list[Spelling]:
+        def last(uri: str, path: str) -> str:
+            return "/".join((path if path.count("/") >= folders else uri).split("/")[-1 - folders :])
+
+        return [last, lambda uri, path: _without_suffix(last(uri, path))]
 
     # A name may also start at the table's own folder, as Hugging Face's file_name always does.
     below: list[Spelling] = [lambda _, path: path, *(starting_at(nfc(f"{each}/")) for each in dict.fromkeys(folders))]
     below[:2] = below[1::-1] if column == "file_name" else below[:2]
     loose: list[Spelling] = [lambda _, path: _without_suffix(path)]
     if column not in ADDRESSES:
-        loose += [lambda _, path: path.rpartition("/")[2], lambda _, path: _without_suffix(path.rpartition("/")[2])]
-        loose.append(lambda _, path: "/".join(path.split("/")[-2:]))
-    if column == YOLO:
-        loose.insert(0, lambda uri, _: _without_suffix(uri))
+        loose += [spelling for n in pc.count_substring(names, "/").unique().to_pylist() for spelling in ending(n)]
+    if column == "image":  # as Label Studio names an upload
+        loose.append(lambda _, path: re.sub(r"[^-\w.]", "", path.rpartition("/")[2].strip().replace(" ", "_")))
     return [lambda uri, _: uri, *below], loose
 
 

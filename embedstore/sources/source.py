@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Literal
@@ -13,11 +13,13 @@ import pyarrow as pa
 from braceexpand import UnbalancedBracesError, braceexpand
 
 from embedstore.errors import EmbedstoreError, a_few
+from embedstore.files.links import public
 from embedstore.files.locations import Location, absolute, request_each, storage_for
 from embedstore.files.parquet import open_parquet
 from embedstore.sources import containers, datasets, files, manifests
 from embedstore.sources.columns import USUAL, Columns
-from embedstore.sources.items import Failure, Item, named_as_image, suffix
+from embedstore.sources.items import Failure, Item, Skipped, named_as_image, suffix
+from embedstore.sources.sieve import Sieve
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ class Source:
     root: str
     kind: Kind
     columns: Columns = USUAL
+    exclude: tuple[str, ...] = ()
+    link: str | None = field(default=None, repr=False)  # the root with its credentials, for a process that lacks them
 
     @property
     def is_container(self) -> bool:
@@ -45,21 +49,24 @@ class Source:
 
     def has_files(self) -> bool:
         """Whether it may hold an image, as far as names tell."""
-        return self.kind != "folder" or any(self.list())
+        return self.kind != "folder" or any(not isinstance(each, Skipped) for each in self.list())
 
     def list(self) -> Listing:
+        root, sieve = absolute(self.link) if self.link else self.root, Sieve(self.root, self.exclude)
         if self.is_container:
-            return containers.list_container(self.root, self.kind, self.columns)
+            return sieve.sift(containers.list_container(root, self.kind, self.columns), is_container=True)
         if self.kind == "manifest":
-            return manifests.list_manifest(self.root, self.columns)
-        return files.list_folder(self.root) if self.kind == "folder" else files.list_file(self.root)
+            return sieve.sift(manifests.list_manifest(root, self.columns))
+        return sieve.sift(files.list_folder(root, sieve) if self.kind == "folder" else files.list_file(root))
 
 
-def find_sources(locations: Sequence[Location], columns: Columns = USUAL) -> list[Source]:
+def find_sources(locations: Sequence[Location], columns: Columns = USUAL, exclude: Sequence[str] = ()) -> list[Source]:
     """Globs and `{000..127}` ranges expanded, each source once, and all of them known to exist."""
-    roots = list(dict.fromkeys(absolute(name) for location in locations for name in _expand(str(location))))
-    sources = request_each(partial(_source, columns=columns), roots, roots)
-    return [source for source in sources if source.kind != "manifest" or _is_manifest(source, alone=len(roots) == 1)]
+    names = [name for location in locations for name in _expand(str(location))]
+    roots = {absolute(name): name if public(name) != name else None for name in names}
+    sources = request_each(partial(_source, columns=columns), list(roots), list(roots))
+    usable = (each for each in sources if each.kind != "manifest" or _is_manifest(each, alone=len(roots) == 1))
+    return [replace(each, exclude=tuple(exclude), link=roots[each.root]) for each in usable]
 
 
 def no_image_error(sources: Sequence[Source]) -> EmbedstoreError:
@@ -68,7 +75,9 @@ def no_image_error(sources: Sequence[Source]) -> EmbedstoreError:
         for uri, _, _ in storage_for(root).files_in(root):
             if kind_by_name(uri) in containers.KINDS:
                 return EmbedstoreError(f"{message} Containers are read only when named: {root}/*.{suffix(uri)}")
-    return EmbedstoreError(message)
+    found = (each for source in sources[:3] if not source.is_container for each in islice(source.list(), 1000))
+    kinds = dict.fromkeys(each.error for each in found if isinstance(each, Skipped))
+    return EmbedstoreError(message + f" These were skipped: {a_few(kinds, 6)}." * bool(kinds))
 
 
 def kind_by_name(name: str) -> Kind:

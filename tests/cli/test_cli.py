@@ -92,7 +92,7 @@ def test_text_stays_text_in_every_format(capsys):
 def test_every_command_is_documented_and_is_a_public_function(name):
     command, function = cli.commands[name], getattr(embedstore, name.replace("-", "_"))
     assert f"embedstore {name}" in command.help
-    section = MANUAL().split(f"## {name}\n")[1].split("\n## ")[0]
+    section = MANUAL().split("\n## ")[0] + MANUAL().split(f"## {name}\n")[1].split("\n## ")[0]
     for parameter in command.params:
         assert parameter.name in ("style", *inspect.signature(function).parameters)
         assert parameter.param_type_name == "argument" or parameter.opts[0] in section

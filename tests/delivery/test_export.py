@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 
 import numpy as np
 import pyarrow as pa
@@ -7,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from support import image_bytes, make_index, make_store, put, unit, write_tar
 
+import embedstore
 from embedstore import EmbedstoreError, build_prototypes, classify, export, label, refine, report
 
 
@@ -130,10 +132,25 @@ def test_folders_may_lie_beside_a_manifest_or_a_named_file(photos, encode, sort_
 
 
 def test_labels_that_would_surprise_are_reported(run, store, tmp_path, caplog):
-    label(store, put(tmp_path / "l.csv", "path,label\n000000.jpg,=OWL"))
+    label(store, put(tmp_path / "l.csv", "path,label\n000000.jpg,=ELK"))
     classify(store, index=tmp_path / "index", out=run)
     export(run, out=tmp_path / "a.csv")
-    assert "delivered as typed: '=OWL'" in caplog.text
+    assert "delivered as typed: '=ELK'" in caplog.text
     newer = put(tmp_path / "l.csv", "path,label\n000000.jpg,007\n000002.jpg,007")
     refine(store, index=tmp_path / "index", labels=newer, out=tmp_path / "refined")
     assert "1 of these images keep another label" in caplog.text
+
+
+def test_folders_are_named_after_classes_and_files_keep_their_format_and_dates(site, encode, store, tmp_path):
+    site.files = {"photo": image_bytes(2, format="PNG")}
+    site.meddle = lambda answer: "sig=x" not in answer.path and answer.reply(403)
+    os.utime(put(tmp_path / "in/1/a.jpg", 0), (1000, 1000))
+    put(tmp_path / "in/2/A.JPG", 1)
+    encode(tmp_path / "in", put(tmp_path / "urls.txt", f"{site.url}/photo?sv=1&sig=x"))
+    classes = put(tmp_path / "classes.csv", "id,name\n/m/01,AC/DC|band")
+    embedstore.build_prototypes(store=store, classes=classes, templates="bare", out=tmp_path / "named")
+    classify(store, index=tmp_path / "named", out=tmp_path / "p.parquet")
+    export(tmp_path / "p.parquet", folders=tmp_path / "sorted", out=tmp_path / "a.csv")
+    files = {file.name.lower(): file for file in (tmp_path / "sorted/AC_DC").iterdir()}
+    assert (len(files), "photo.png" in files, files["a.jpg"].stat().st_mtime) == (3, True, 1000)
+    assert (tmp_path / "a.csv").read_text().count("AC/DC") == 3

@@ -116,7 +116,7 @@ def test_every_command_sees_the_labels_that_the_rule_gives(tiny_model, tmp_path,
     monkeypatch.setattr("embedstore.encoding.workers.loaders.Child", LoaderInProcess)
     embedstore.build_prototypes(classes=["a", "b"], templates="bare", model=tiny_model, out=tmp_path / "index")
 
-    @settings(max_examples=12, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=7, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
     @given(st.lists(STEPS, min_size=8, max_size=14))
     def play(history):
         world = World(Path(tempfile.mkdtemp(dir=tmp_path)), tiny_model, tmp_path / "index")

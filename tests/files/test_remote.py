@@ -62,3 +62,16 @@ def test_a_download_that_the_hub_breaks_off_is_finished_by_the_next_run(site, ti
     site.meddle = as_hub
     assert open_model().stdout.strip() == open_checkpoint(str(tiny_model)).space.id
     assert "has no weights" not in broken.stderr
+
+
+def test_many_shards_on_the_hub_take_few_api_calls_and_its_rate_limit_is_waited_for(site, store, tiny_model, tmp_path):
+    site.files = {
+        f"data/{n:02}.tar": write_tar(tmp_path / "a.tar", {"a.jpg": image_bytes(n)}).read_bytes() for n in range(40)
+    }
+    site.meddle = lambda answer: (
+        answer.reply(429, RateLimit='"api";r=0;t=1') if site.asked.total() == 1 else as_hub(answer)
+    )
+    source = "hf://datasets/a/b/data/{00..39}.tar"
+    result = run("encode-images", source, "--out", store, "--model", tiny_model, env=pointing_at(site, tmp_path))
+    assert (result.stdout[:10], "Waiting 2 s" in result.stderr) == ("40 encoded", True), result.stderr
+    assert sum(count for name, count in site.asked.items() if name.startswith("api/")) < 20

@@ -33,9 +33,10 @@ def world(tmp_path):
 
 
 def writers(world, file):
+    blind = make_store(world.root / "blind", world.vectors)
     common, run = {"index": world.index, "out": file}, world.root / "p.parquet"
     table = [lambda **o: classify(world.store, **common, **o)]
-    records = [lambda **o: export(run, out=file, **o), lambda **o: suggest(world.store, count=2, **common, **o)]
+    records = [lambda **o: export(run, out=file, **o), lambda **o: suggest(blind, count=2, **common, **o)]
     return {".parquet": table, ".html": [lambda **o: report(run, out=file, **o)]}.get(file.suffix, table + records)
 
 

@@ -151,7 +151,7 @@ def test_a_crop_is_within_a_level_of_pillows(size):
 def test_pillow_takes_a_jpeg_that_libjpeg_turbo_warns_about():
     whole = image_bytes(0)
     stray = whole.replace(b"\xff\xda", b"stray\xff\xda", 1)
-    assert decode(stray, SQUASH).decoder == "pillow-v2"
+    assert decode(stray, SQUASH).decoder == "pillow-v3"
     assert (decode(stray, SQUASH).pixels == decode(whole, SQUASH).pixels).all()
 
 

@@ -48,7 +48,7 @@ def test_the_file_is_filled_in_and_given_back_as_it_is(world, blind, tmp_path):
     for row in rows[:24]:
         row["label"] = f"c{world.classes[int(row['path'][:6])]}"
     put(file, "\ufeff" + "\r\n".join(";".join(row) for row in [rows[0].keys(), *map(dict.values, rows)]))
-    with pytest.raises(EmbedstoreError, match="holds labels, which would be lost"):
+    with pytest.raises(EmbedstoreError, match="has been changed since"):
         suggest(blind, index=world.index, count=30, out=file)
 
     summary = refine(blind, index=world.index, labels=file, out=tmp_path / "refined")
@@ -63,8 +63,8 @@ def test_the_file_is_filled_in_and_given_back_as_it_is(world, blind, tmp_path):
 def test_only_a_random_sample_supports_a_promise(world, blind, tmp_path):
     def calibrated(random):
         labels = world.labels(numbers(suggest(blind, index=world.index, count=150, random=random)))
-        refine(blind, index=world.index, labels=labels, out=tmp_path / "refined")
-        return calibrate(blind, index=tmp_path / "refined", out=tmp_path / "sure", precision=0.9)
+        refine(blind, index=world.index, labels=labels, out=tmp_path / "refined", overwrite=True)
+        return calibrate(blind, index=tmp_path / "refined", out=tmp_path / "sure", precision=0.9, overwrite=True)
 
     assert calibrated(random=True).rows == 150
     with pytest.raises(EmbedstoreError, match="150 more were suggested"):

@@ -127,7 +127,7 @@ def test_every_kind_of_truth_gives_the_same(write, tmp_path):
 def test_truth_that_cannot_be_meant_is_refused(tmp_path):
     file = (scenes := Scenes(tmp_path)).tag()
     cases = {
-        put(tmp_path / "a.csv", "path,tags\n000001.jpg,elk\n"): "'elk', where classes",
+        put(tmp_path / "a.csv", "path,tags\n000001.jpg,elk\n"): "'elk', and the classes",
         put(tmp_path / "a.json", "[1]"): "not COCO JSON",
         put(tmp_path / "a.yaml", "a: b"): "no list of names",
     }

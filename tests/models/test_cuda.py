@@ -65,7 +65,7 @@ def test_the_gpu_decoder_takes_plain_jpegs_and_leaves_the_rest(device, family, b
     assert encode_images(**usual, out=tmp_path / "shared", device=device, precision="float16").failed == 1
     rows = pq.read_table(tmp_path / "shared/embeddings").to_pylist()
     decoders = {(row["path"][-3:], row["encoder"].rpartition("/")[2]) for row in rows}
-    assert decoders == {("jpg", "nvjpeg"), ("jpg", "turbojpeg"), ("png", "pillow-v2")}
+    assert decoders == {("jpg", "nvjpeg"), ("jpg", "turbojpeg"), ("png", "pillow-v3")}
     assert cosines(stored(tmp_path / "shared"), stored(tmp_path / "exact")).min() > 0.999
 
 

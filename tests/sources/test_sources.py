@@ -28,7 +28,7 @@ def test_a_container_gives_a_folders_vectors_and_is_read_once(container, photos,
     assert column(store, "uri") == [f"{container}#{name}" for name in MEMBERS]
     np.testing.assert_allclose(vectors(store), vectors(tmp_path / "loose"), atol=1e-5)
 
-    monkeypatch.setattr(Backlog, "add_container", None)
+    monkeypatch.setattr(Backlog, "take", None)
     assert encode(container, labels="folders", prune=True) == {"unchanged": 3, "relabelled": 3}
 
 

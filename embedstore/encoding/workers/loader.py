@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import TYPE_CHECKING, cast
 
 from embedstore.encoding.messages import Read, Stretch
 from embedstore.encoding.workers.slots import Slot, Span
@@ -17,6 +18,9 @@ from embedstore.images.decode import Undecodable, decode
 from embedstore.images.plain_jpegs import PlainJpeg, plain_jpeg
 from embedstore.images.preprocess import Preprocess
 from embedstore.sources.items import MAX_BYTES, TOO_LARGE, UNVERSIONED, Failure, Item, unreadable
+
+if TYPE_CHECKING:
+    from embedstore.files.web import Web
 
 MAX_DOWNLOAD = 100 << 20  # from a web address, whose size is not known beforehand
 
@@ -85,9 +89,11 @@ def _read(item: Item) -> Item | Failure:
     if item.size > MAX_BYTES:
         return Failure(item.uri, item.path, TOO_LARGE)
     try:
-        data = storage_for(item.uri).read(item.uri, MAX_DOWNLOAD + 1 if item.version == UNVERSIONED else None)
+        if item.version != UNVERSIONED:
+            return item._replace(data=storage_for(item.uri).read(item.uri))
+        data, target = cast("Web", storage_for(item.uri)).download(item.link or item.uri, MAX_DOWNLOAD + 1)
     except (OSError, EmbedstoreError) as error:
         return Failure(item.uri, item.path, unreadable(error))
-    if item.version == UNVERSIONED and len(data) > MAX_DOWNLOAD:
+    if len(data) > MAX_DOWNLOAD:
         return Failure(item.uri, item.path, f"too large: over the limit of {MAX_DOWNLOAD >> 20} MiB for a download")
-    return item._replace(data=data)
+    return item._replace(data=data, version=f"{UNVERSIONED} {target}" if target else UNVERSIONED)

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.database import Database, mentioned
+from embedstore.files.database import Database, mentioned, quoted
 from embedstore.vectors import Indices
 
 
@@ -25,8 +25,8 @@ class Condition:
         rows = self._db.connection.from_arrow(table.append_column("row number", [np.arange(len(table))]))
         if self._answers:
             answers = self._db.read_parquet([self._answers])
-            own = [duckdb.ColumnExpression(f'"{name}"') for name in answers.columns if name not in rows.columns]
-            rows = rows.set_alias("store").join(answers.select("uri", *own).set_alias("answers"), "uri", "left")
+            own = ", ".join(quoted(name) for name in answers.columns if name == "uri" or name not in rows.columns)
+            rows = rows.set_alias("store").join(answers.select(own).set_alias("answers"), "uri", "left")
         try:  # `filter` parses one expression, so the condition cannot become a statement of its own
             return np.sort(rows.filter(self.where).select('"row number"').to_arrow_table()[0].to_numpy())
         except duckdb.Error as error:

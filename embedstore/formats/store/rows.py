@@ -16,6 +16,7 @@ from embedstore.vectors import Vectors, from_column, to_column
 Row = dict[str, Any]  # by column name, with `embedding` as a NumPy vector
 
 FAST = "/fast"  # how `encoder` ends for a vector made with --fast
+FRAMES, PAGES = "-frames", "-pages"  # how its decoder ends for a vector of only one of a file's pictures
 FROM_THE_BYTES = ("embedding", "width", "height", "encoder")  # the columns that a copy shares with its original
 
 FAILURES = pa.schema([("uri", pa.string()), ("path", pa.string()), ("error", pa.string())])
@@ -54,7 +55,7 @@ class Standard:
     """Which stored vectors are good enough for a run."""
 
     fast: bool = False  # those made with --fast are
-    refresh: bool = False  # those that the first release may have misread are not
+    refresh: bool = False  # those that an earlier release may have misread are not
 
     @property
     def columns(self) -> list[str]:
@@ -65,6 +66,7 @@ class Standard:
         if self.refresh:
             is_old = pc.match_substring_regex(rows["encoder"], "/pillow(-draft|-exact)?(/|$)").to_numpy()
             outdated |= is_old & ~pc.match_substring_regex(rows["path"], r"(?i)\.jpe?g$").to_numpy()
+            outdated |= pc.match_substring_regex(rows["encoder"], "/(pillow-v2|tifffile)(/|$)").to_numpy()
         return np.asarray(outdated, bool)
 
 

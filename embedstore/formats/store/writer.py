@@ -98,6 +98,8 @@ class Writer:
 
     def edit(self, part: int, edits: Edits) -> None:
         """The rows keep their order. Each keeps its label, unless the edit has one that `replaces` it."""
+        if not edits:
+            return
         table = self.read(part)
         named = pc.is_in(table["uri"], pa.array(list(edits), pa.string())).to_numpy()
         kept, order = [], np.flatnonzero(~named).tolist()
