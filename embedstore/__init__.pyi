@@ -6,6 +6,7 @@ from .errors import (
     NoPromise as NoPromise,
     SpaceMismatch as SpaceMismatch,
 )
+from .jobs.attach import AttachSummary as AttachSummary, attach as attach
 from .jobs.build_search import build_search as build_search
 from .jobs.calibrate import Calibration as Calibration, calibrate as calibrate
 from .jobs.classifier import Classifier as Classifier

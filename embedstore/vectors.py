@@ -26,6 +26,6 @@ def from_column(column: pa.Array | pa.ChunkedArray) -> Vectors:
     return matrix
 
 
-def with_columns(table: pa.Table, **columns: object) -> pa.Table:
+def with_columns(table: pa.Table, /, **columns: object) -> pa.Table:
     """Each replaces the column of its name, or is added at the end."""
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns, metadata=table.schema.metadata)

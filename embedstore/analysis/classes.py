@@ -1,5 +1,7 @@
 """Runs of classify set against the labels, and against each other, in SQL."""
 
+from collections import Counter
+
 import pyarrow as pa
 
 from embedstore.analysis.findings import findings
@@ -48,8 +50,18 @@ SELECT sum(count)::BIGINT AS count,
 FROM scored
 """
 
+LEVELS = """
+SELECT run, level, count, correct / count AS accuracy,
+       wilson(correct, count, -1.959964) AS low, wilson(correct, count, 1.959964) AS high
+FROM (SELECT n, run, level, sum(times)::BIGINT AS count, sum(times * hit::INT) AS correct FROM levels GROUP BY ALL)
+ORDER BY n, level
+"""
+
 # A row for each way that an image can have fared.
-TALLY = "SELECT status, label, COLUMNS('^(prediction|in_top5|accepted)'), count(*) AS count FROM images GROUP BY ALL"
+TALLY = """
+SELECT status, label, COLUMNS('^(prediction|in_top5|accepted|leaf|ancestor)'), count(*) AS count
+FROM images GROUP BY ALL
+"""
 
 # A run in which each image that shaped the index has the answer of an index fitted without it.
 HELD_OUT = """(
@@ -69,6 +81,10 @@ class ClassScoring(Scoring):
     """`images` has uri, path, label, status, and the nth run's prediction{n}, probability{n} and so on."""
 
     template, measure = "classes.html", "accuracy"
+    outcomes = """
+        SELECT uri, if(accepted{n}, [leaf{n}], []) AS ids, if(status = 'scored', prediction{n} = label, NULL) AS hit
+        FROM images
+    """
 
     def _create_views(self, labels: Location | None, columns: Columns) -> None:
         if given := open_labels(labels, columns):
@@ -79,7 +95,7 @@ class ClassScoring(Scoring):
             if given and not n:
                 replaced = "* EXCLUDE (given) REPLACE (coalesce(given, label) AS label)"
                 rows = f"(SELECT {replaced} FROM written0 LEFT JOIN given USING (uri))"
-            ids = Matcher(run.classes).ids(
+            ids = Matcher(run.all_names).ids(
                 self.db.query(f"SELECT DISTINCT label FROM {rows}")[0].drop_null().to_pylist()
             )
             # The first release wrote accents as the disk had them.
@@ -88,6 +104,10 @@ class ClassScoring(Scoring):
                 replaced = "coalesce(meant, label) AS label, nfc_normalize(prediction) AS prediction"
                 rows = f"(SELECT * EXCLUDE (meant) REPLACE ({replaced}) FROM {rows} LEFT JOIN meant{n} USING (label))"
             self.db.query(f"CREATE VIEW run{n} AS FROM {rows}")
+            lines = pa.array([run.tree.line(key) for key in run.classes] if run.tree else [], pa.list_(pa.string()))
+            self.db.add_rows(
+                f"lines{n}", [pa.table({"leaf": pa.array(list(run.classes)[: len(lines)], pa.string()), "line": lines})]
+            )
         self._create_images()
         self.db.query(f"CREATE VIEW tally AS {TALLY}")
 
@@ -106,7 +126,28 @@ class ClassScoring(Scoring):
         return counts, labels
 
     def findings(self, *, is_scored: bool) -> tuple[list[Record], Record]:
-        return findings(self.db, len(self.runs), list(self.runs[-1].classes), is_scored=is_scored)
+        return findings(self.db, len(self.runs), list(self.runs[-1].all_names), is_scored=is_scored)
+
+    def _levels(self) -> pa.Table | None:
+        counts = Counter[tuple[int, int | None, bool]]()  # by run, level and whether it is right
+        for n, run in enumerate(self.runs):
+            query = f"SELECT label, leaf{n}, ancestor{n}, count FROM tally WHERE status = 'scored'"
+            for label, leaf, ancestor, count in (
+                zip(*self.db.query(query).to_pydict().values(), strict=True) if run.tree else ()
+            ):
+                truth, given = run.tree.line(label), run.tree.line(leaf)
+                for level in range(1, len(truth) + 1):
+                    counts[n, level, truth[:level] == given[:level]] += count
+                if ancestor:
+                    counts[n, None, ancestor in truth or label in run.tree.line(ancestor)] += count
+        rows = [
+            {"n": n, "run": self.names[n], "level": level, "hit": hit, "times": x}
+            for (n, level, hit), x in counts.items()
+        ]
+        if not rows:
+            return None
+        self.db.connection.register("levels", pa.Table.from_pylist(rows))
+        return self.db.query(LEVELS)
 
     def _tally(self) -> dict[str, int]:
         """One pass over the files, which the view `tally` need then not repeat."""
@@ -119,11 +160,15 @@ class ClassScoring(Scoring):
         joins = "".join(f" JOIN {runs[n]} ON run{n}.uri = run0.uri" for n in numbers[1:])
         label = [f"run{n}.label" for n in numbers]
         label += [f"run{n}.held_out.label" for n in numbers if "held_out" in self.runs[n].columns]
-        answers = "".join(
-            f""", run{n}.prediction AS prediction{n}, run{n}.probability AS probability{n},
-                run{n}.accepted AS accepted{n}, list_contains([c.id FOR c IN run{n}.top_k[:5]], truth) AS in_top5{n}"""
-            for n in numbers
-        )
+        answers = ""
+        for n, run in enumerate(self.runs):
+            # A label may name an inner class. Any leaf below that is then the right answer.
+            joins += f" LEFT JOIN lines{n} ON lines{n}.leaf = run{n}.prediction" * bool(run.tree)
+            below = f"coalesce(list_contains(lines{n}.line, truth), false)" if run.tree else "false"
+            answers += f""", if({below}, truth, run{n}.prediction) AS prediction{n}, run{n}.prediction AS leaf{n},
+                {f"run{n}.ancestor" if run.tree else "NULL"} AS ancestor{n}, run{n}.probability AS probability{n},
+                run{n}.accepted AS accepted{n},
+                {below} OR list_contains([c.id FOR c IN run{n}.top_k[:5]], truth) AS in_top5{n}"""
         self.db.query(f"""
             CREATE OR REPLACE VIEW images AS
             SELECT * EXCLUDE (truth, fit), truth AS label,

@@ -8,8 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from embedstore.analysis.groups import by_group
 from embedstore.errors import EmbedstoreError
-from embedstore.files.database import Database
+from embedstore.files.database import Database, quoted
 from embedstore.files.locations import Location
 from embedstore.formats.answers import AnswersFile
 from embedstore.sources.columns import Columns
@@ -34,6 +35,12 @@ class Evaluation:
     used_for_fit: int
     unknown_labels: dict[str, int]
     """The labels that are not among the classes, with their numbers of images. Like the two above, not scored."""
+    levels: pa.Table | None = None
+    """For classes in a tree, a row for each run and level: run, level, count, accuracy, low, high. Level 1 is the top.
+    The level is null in the row for the answers as they climbed, whose count is of those that got one."""
+    groups: pa.Table | None = None
+    """With `by`, a row for each value in the last run: value, images, not_accepted, mix (each answer's id and share),
+    count (of those scored), accuracy, low, high, p_value, and whether it is worse than the rest."""
 
 
 class NothingToScore(EmbedstoreError):
@@ -47,16 +54,15 @@ class Scoring(ABC):
     """
 
     template: str  # of the report
+    outcomes: str  # a query for each image of the run {n}: uri, the ids that it was given, and whether they are right
     measure: str  # by which the report puts the worst classes first
 
     def __init__(self, db: Database, runs: Sequence[AnswersFile], labels: Location | None, columns: Columns) -> None:
         self.db, self.runs, self.names = db, runs, _short_names([run.file for run in runs])
         self.notes: list[str] = []  # what was left out, once `evaluate` has run
-        db.add_texts(
-            "classes",
-            id=(common := [key for key in runs[0].classes if all(key in r.classes for r in runs)]),
-            name=[runs[0].classes[key] for key in common],
-        )
+        shared = set(runs[0].all_names).intersection(*(run.all_names for run in runs))
+        common = {key: name for key, name in runs[0].all_names.items() if key in shared}
+        db.add_texts("classes", id=list(common), name=list(common.values()))
         for n, run in enumerate(runs):
             db.read_parquet([run.file]).create_view(f"written{n}")
         self._create_views(labels, columns)
@@ -80,10 +86,29 @@ class Scoring(ABC):
     def findings(self, *, is_scored: bool) -> tuple[list[Record], Record]:
         """For the report, of the last run: each class's strips of images, and what else its template needs."""
 
-    def evaluate(self) -> Evaluation:
-        counts, unknown = self._count()
+    def evaluate(self, by: str | None = None) -> Evaluation:
+        """With `by`, it is no error if no image can be scored."""
+        try:
+            counts, unknown = self._count()
+        except NothingToScore:
+            if not by:
+                raise
+            counts = self.db.pairs("SELECT status, count(*) FROM images GROUP BY ALL")
+            nothing = pa.table({"run": pa.nulls(0, pa.string())})
+            return Evaluation(
+                nothing, nothing, counts.get("unlabelled", 0), counts.get("fit", 0), {}, None, self._groups(by)
+            )
         overall, classes = map(pa.concat_tables, zip(*map(self._score, range(len(self.runs))), strict=True))
-        return Evaluation(overall, classes, counts.get("unlabelled", 0), counts.get("fit", 0), unknown)
+        left_out = counts.get("unlabelled", 0), counts.get("fit", 0), unknown
+        return Evaluation(overall, classes, *left_out, self._levels(), self._groups(by) if by else None)
+
+    def _levels(self) -> pa.Table | None:
+        return None
+
+    def _groups(self, by: str) -> pa.Table:
+        last = len(self.runs) - 1
+        column = quoted(name) if (name := self.runs[last].column(by)) in self.runs[last].columns else "NULL"
+        return by_group(self.db, f"(SELECT uri, {column} AS value FROM written{last})", self.outcomes.format(n=last))
 
     def _add_given(self, match: Callable[[pa.Table], pa.Array]) -> None:
         """The table `given`: uri, and what `match` says of the first run's images."""
@@ -110,7 +135,7 @@ class Scoring(ABC):
             self._note(f"Images left out: {'; '.join(found)}.")
 
     def _by_class(self, n: int, columns: str = "", join: str = "") -> pa.Table:
-        classes = self.runs[n].classes
+        classes = self.runs[n].all_names
         self.db.add_texts("names", label=list(classes), name=list(classes.values()))
         query = (
             f"SELECT ? AS run, label, name, by_class.* EXCLUDE (label) {columns} FROM by_class JOIN names USING (label)"

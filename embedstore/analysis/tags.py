@@ -78,6 +78,10 @@ class TagScoring(Scoring):
     """Each run has the column `truth`. Without a file, an image's stored label is taken as its only tag."""
 
     template, measure = "tags.html", "f1"
+    outcomes = """
+        SELECT uri, tags AS ids, if(status = 'scored', list_sort(tags) = list_sort(images.truth), NULL) AS hit
+        FROM run{n} JOIN images USING (uri)
+    """
 
     def _create_views(self, labels: Location | None, columns: Columns) -> None:
         numbers, self._unknown = range(len(self.runs)), {}

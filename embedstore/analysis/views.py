@@ -1,5 +1,6 @@
 """The views that `evaluate`, `report` and `sql` work on."""
 
+import re
 from collections.abc import Sequence
 
 import pyarrow.compute as pc
@@ -8,7 +9,7 @@ from embedstore.analysis.classes import ClassScoring
 from embedstore.analysis.scoring import Scoring
 from embedstore.analysis.tags import TagScoring
 from embedstore.errors import EmbedstoreError
-from embedstore.files.database import Database
+from embedstore.files.database import Database, mentioned, quoted
 from embedstore.files.locations import Location, listed
 from embedstore.formats.answers import AnswersFile
 from embedstore.formats.store.reader import Store, parquet_files
@@ -29,18 +30,24 @@ def open_scoring(
     return SCORINGS[runs[0].kind.name](db, runs, labels, columns)
 
 
-def add_store(db: Database, store: Store, labels: Labels | None) -> None:
+def add_store(db: Database, store: Store, labels: Labels | None, query: str) -> None:
     """`embeddings` and `failures`. DuckDB reads the parts itself, and the store's reader supplies what they lack."""
     db.read_parquet(store.parts).create_view("stored")
-    query = "SELECT * REPLACE (nfc_normalize(label) AS label) FROM stored"
-    if store.inbox or labels:
-        parts = (store.read(part, ["uri", "path", "label"]) for part in store.parts)
+    view, others = (
+        "SELECT * REPLACE (nfc_normalize(label) AS label) FROM stored",
+        store.columns[store.columns.index("added") :],
+    )
+    # Joining them takes a pass over the store, which a query that cannot see them is spared.
+    sees_all = re.search(r"(?i)(?<!count\()\*|^\W*(?!select)\w|\(\s*from|\b(summarize|describe|natural|pivot)\b", query)
+    if (others := others if sees_all else mentioned(others, query)) or store.inbox or labels:
+        parts = (store.read(part, ["uri", "path", "label", *others]) for part in store.parts)
         given = (
             with_columns(rows, label=pc.coalesce(labels.of(rows), rows["label"])) if labels else rows for rows in parts
         )
         db.add_rows("now", (rows.drop_columns("path") for rows in given))
-        query = "SELECT stored.* REPLACE (now.label AS label) FROM stored JOIN now USING (uri)"
-    db.query(f"CREATE VIEW embeddings AS {query}")
+        added = "".join(f", now.{quoted(name)}" for name in others)
+        view = f"SELECT stored.* REPLACE (now.label AS label) {added} FROM stored JOIN now USING (uri)"
+    db.query(f"CREATE VIEW embeddings AS {view}")
     if labels:
         labels.report()
     if failures := parquet_files(f"{store.root}/failures"):

@@ -7,6 +7,7 @@ import click
 import embedstore
 from embedstore.cli.evaluation import show_evaluation
 from embedstore.cli.options import (
+    by_option,
     format_option,
     truth_options,
 )
@@ -17,6 +18,7 @@ from embedstore.cli.search import describe_search
 @click.command()
 @click.argument("predictions", metavar="PREDICTIONS.parquet...", nargs=-1, required=True)
 @truth_options
+@by_option
 @format_option
 def evaluate(style: str, **options: Any) -> None:
     """Say how each class did. Several files are set side by side, with a paired test.
@@ -54,7 +56,7 @@ def info(location: str) -> None:
         if name == "search":
             value = describe_search(value) if value else "no index (see build-search)"
         if isinstance(value, dict):
-            value = [f"{key} ({count:,})" for key, count in value.items()]
+            value = [f"{key} ({count:{',' * isinstance(count, int)}})" for key, count in value.items()]
         if isinstance(value, list):
             value = f"{len(value):,}{': ' * bool(value)}{', '.join(value[:4])}{', ...' * (len(value) > 4)}"
         if value is not None:

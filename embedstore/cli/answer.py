@@ -10,6 +10,7 @@ from embedstore.cli.options import (
     device_option,
     fit_options,
     format_option,
+    group_by_option,
     index_option,
     model_option,
     overwrite_option,
@@ -36,6 +37,7 @@ threshold_option = click.option(
 @click.option("--fast", is_flag=True, help="As for encode-images and build-prototypes: quicker, and less exact.")
 @device_option
 @format_option
+@group_by_option
 @overwrite_option
 def predict(style: str, **options: Any) -> None:
     """Classify images in one step, and print the answers.
@@ -61,6 +63,7 @@ def predict(style: str, **options: Any) -> None:
 @top_k_option
 @threshold_option
 @where_option
+@group_by_option
 @overwrite_option
 def classify(**options: Any) -> None:
     """Find each stored image's nearest classes.
@@ -70,7 +73,7 @@ def classify(**options: Any) -> None:
     """
     summary = with_progress("parts", embedstore.classify, options)
     accepted = f", {summary.accepted:,} accepted" if summary.accepted < summary.images else ""
-    click.echo(f"{summary.images:,} images classified among {summary.classes:,} classes{accepted}")
+    click.echo(f"{summary.images:,} {_unit(options)} classified among {summary.classes:,} classes{accepted}")
 
 
 @click.command()
@@ -82,6 +85,7 @@ def classify(**options: Any) -> None:
 @click.option("--min-probability", default=0.5, show_default=True, metavar="P", help="The lowest that makes a tag.")
 @where_option
 @click.option("--model", metavar="M", help="Where the model is now, if it has moved and the index is an old one.")
+@group_by_option
 @overwrite_option
 def tag(**options: Any) -> None:
     """Find all the classes that each stored image shows.
@@ -91,7 +95,9 @@ def tag(**options: Any) -> None:
     """
     summary = with_progress("parts", embedstore.tag, options)
     fitted = f", fitted on {summary.used_for_fit:,}" if summary.used_for_fit else ""
-    click.echo(f"{summary.tags:,} tags on {summary.images:,} images, of which {summary.untagged:,} have none{fitted}")
+    click.echo(
+        f"{summary.tags:,} tags on {summary.images:,} {_unit(options)}, of which {summary.untagged:,} have none{fitted}"
+    )
 
 
 @click.command()
@@ -100,6 +106,7 @@ def tag(**options: Any) -> None:
 @click.option("--folders", metavar="DIR", help="Copy each image into a folder named after its class.")
 @click.option("--link", is_flag=True, help="With --folders: link to local files instead of copying them.")
 @user_labels_option
+@click.option("--column", metavar="NAME", multiple=True, help="Also write added, taken, camera, latitude or longitude.")
 @overwrite_option
 def export(**options: Any) -> None:
     """Hand over answers as a table, or as a folder for each class.
@@ -112,3 +119,7 @@ def export(**options: Any) -> None:
     notes = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
     written = " and ".join(filter(None, [options["out"], options["folders"]]))
     click.echo(one_line(f"Wrote {written}: {summary.images:,} images{notes}"))
+
+
+def _unit(options: dict[str, Any]) -> str:
+    return "groups" if options["group_by"] else "images"

@@ -62,6 +62,24 @@ def label(**options: Any) -> None:
 
 @click.command()
 @click.argument("store")
+@click.argument("file", required=False)
+@click.option("--path-column", metavar="NAME", help="The table's column of file names, if it has an unusual name.")
+@click.option("--drop", metavar="COLUMN", multiple=True, help="Remove this column from the store. Repeat it.")
+def attach(**options: Any) -> None:
+    """Join a table of your own columns to the stored images. No image is read.
+
+    \b
+      embedstore attach store catalogue.csv
+    """
+    summary = embedstore.attach(**options)
+    if summary.dropped:
+        click.echo(one_line(f"Dropped {', '.join(summary.dropped)}"))
+    if summary.columns:
+        click.echo(one_line(f"Attached {', '.join(summary.columns)} to {summary.images:,} images"))
+
+
+@click.command()
+@click.argument("store")
 @click.option("--drop", is_flag=True, help="Empty the damaged files, so that the next run encodes their images again.")
 def verify(**options: Any) -> None:
     """Check a store for damage.

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from embedstore.cli.output import interval, one_line, percent, points, show_csv, show_json, show_table
+from embedstore.cli.output import interval, one_line, percent, points, show, show_csv, show_json, show_table
 
 if TYPE_CHECKING:
     from embedstore import Evaluation
@@ -14,8 +14,13 @@ Records = list[dict[str, Any]]
 
 def show_evaluation(evaluation: "Evaluation", style: str) -> None:
     overall, classes = evaluation.overall.to_pylist(), evaluation.classes.to_pylist()
+    levels: Records = evaluation.levels.to_pylist() if evaluation.levels else []
+    groups: Records = evaluation.groups.to_pylist() if evaluation.groups else []
     if style == "json":
-        show_json(vars(evaluation) | {"overall": overall, "classes": classes})
+        tables = {"overall": overall, "classes": classes, "levels": levels, "groups": groups}
+        show_json({key: tables.get(key, value) for key, value in vars(evaluation).items() if value is not None})
+    elif groups:
+        show(evaluation.groups, style) if style == "csv" else _show_groups(groups)
     elif style == "csv":  # one table, in which a run's own row is the one without a label
         renamed = {"top1": "accuracy"}
         rows = [*classes, *({renamed.get(key, key): value for key, value in row.items()} for row in overall)]
@@ -27,6 +32,26 @@ def show_evaluation(evaluation: "Evaluation", style: str) -> None:
         (_show_classes if len(overall) == 1 else _show_side_by_side)(classes)
         click.echo()
         _show_overall(overall)
+        if levels:
+            click.echo()
+            cells = [
+                [x["run"], x["level"] or "as answered", x["count"], percent(x["accuracy"]), interval(x)] for x in levels
+            ]
+            show_table(["run", "level of the tree", "images", "accuracy", "95% interval"], cells)
+
+
+def _show_groups(groups: Records) -> None:
+    header = ["value", "images", "not accepted", "answers", "scored", "accuracy", "95% interval", "worse than the rest"]
+    rows = [
+        [
+            *("(no value)" if row["value"] is None else row["value"], row["images"], percent(row["not_accepted"])),
+            ", ".join(f"{each['id']} {each['share']:.0%}" for each in row["mix"][:4]),
+            *(row["count"], percent(row["accuracy"]), interval(row), "yes" * row["worse"]),
+        ]
+        for row in groups
+    ]
+    shown = len(header) if any(row["count"] for row in groups) else 4
+    show_table(header[:shown], [row[:shown] for row in rows])
 
 
 def _title(row: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ import click
 
 import embedstore
 from embedstore.cli.options import (
+    by_option,
     format_option,
     overwrite_option,
     truth_options,
@@ -33,6 +34,7 @@ def duplicates(style: str, **options: Any) -> None:
 @click.argument("predictions", metavar="PREDICTIONS.parquet...", nargs=-1, required=True)
 @click.option("--out", metavar="report.html", required=True)
 @truth_options
+@by_option
 @overwrite_option
 def report(**options: Any) -> None:
     """Write one self-contained page of accuracy, confusions and thumbnails.

@@ -32,6 +32,8 @@ device_option = click.option(
     "--device", metavar="D", default="auto", help="cpu, cuda or mps. Default: the best there is."
 )
 where_option = click.option("--where", metavar="SQL", help='Only the images that meet this, such as "width > 500".')
+group_by_option = click.option("--group-by", metavar="COLUMN", help="Give one row for each value of this column.")
+by_option = click.option("--by", metavar="COLUMN", help="Score each value of this column apart.")
 user_labels_option = click.option(
     "--user-labels/--no-user-labels", default=True, help="Prefer a label that you set to the model's answer (default)."
 )

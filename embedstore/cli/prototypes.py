@@ -24,6 +24,7 @@ from embedstore.cli.output import interval, percent, points, show, show_json, sh
 @click.option("--out", metavar="INDEX", required=True, help="The folder to write.")
 @model_option
 @click.option("--average", type=click.Choice(["unit", "raw"]), default="unit", help="raw: do not normalise first.")
+@click.option("--tree", is_flag=True, help="Take names such as men/shoes for classes in a tree.")
 @click.option("--fast", is_flag=True, help="Estimate each prototype from a few of the templates.")
 @device_option
 @precision_option

@@ -8,6 +8,7 @@ import embedstore
 from embedstore.cli.options import (
     device_option,
     format_option,
+    group_by_option,
     moved_model_option,
     overwrite_option,
 )
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 @moved_model_option
 @device_option
 @format_option
+@group_by_option
 @overwrite_option
 def search(style: str, **options: Any) -> None:
     """Find the images nearest to a text, to other images, or to both.

@@ -105,7 +105,8 @@ def calibrate(**options: Any) -> None:
     try:
         result = embedstore.calibrate(**options)
     except NoPromise as error:
-        _show_trade_off(error.trade_off)
+        if error.trade_off:
+            _show_trade_off(error.trade_off)
         raise
     click.echo(
         f"Fitted on {result.rows:,} images: temperature {result.temperature:.4g}, "

@@ -8,6 +8,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 def tune_process() -> None:
+    """Before any library starts a thread. That thread would get an arena, which a later one might be given too."""
     # A run makes millions of small objects and hardly a cycle. By default Python looks for one after every 700.
     gc.set_threshold(200_000)
 

@@ -20,6 +20,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.files.disk import Disk, sweep
 from embedstore.files.locations import scheme_of, storage_for
 from embedstore.files.tables import nfc
+from embedstore.formats.tree import Tree
 from embedstore.sources.fetch import container_of, fetch, recall_credentials
 from embedstore.sources.items import HEAD_BYTES, IMAGE_MAGIC, named_as_image
 
@@ -30,7 +31,7 @@ LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
 Place = tuple[str, str]  # an image's uri, and a folder below the root
 
 
-def folder_names(classes: Mapping[str, str]) -> dict[str, str]:
+def folder_names(classes: Mapping[str, str], tree: Tree) -> dict[str, str]:
     """By id. Classes that would share a folder, on a disk that ignores case too, get a digest each."""
 
     def folder(key: str, name: str) -> str:
@@ -38,7 +39,11 @@ def folder_names(classes: Mapping[str, str]) -> dict[str, str]:
         is_spoken_id = re.sub(r"[\W_]", "", name.casefold()) == re.sub(r"[\W_]", "", key.casefold())
         return "/".join(map(_safe, key.split("/"))) if is_spoken_id else _safe(name)
 
-    names = {key: folder(key, each.partition("|")[0]) for key, each in classes.items()}
+    own = {key: folder(key, each.partition("|")[0]) for key, each in classes.items()}
+    names = {
+        key: "/".join(own[x].rpartition("/")[2] for x in tree.line(key)) if key in tree.parents else own[key]
+        for key in own
+    }
     sharing = Counter(name.casefold() for name in [*names.values(), NOT_SURE])
     return {key: name if sharing[name.casefold()] == 1 else f"{name}-{_digest(key)}" for key, name in names.items()}
 

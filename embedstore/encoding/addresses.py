@@ -138,7 +138,8 @@ def _readdress(part: int, old: str, new: str, catalog: Catalog, writer: Writer) 
 
     If two labels of the same origin disagree, both rows stay.
     """
-    rows = writer.store.read(writer.parts[part], ["uri", "source", "path", "label", "origin"])
+    users = writer.store.users_columns
+    rows = writer.store.read(writer.parts[part], ["uri", "source", "path", "label", "origin", *users])
     rows = rows.filter(pc.field("source") == old).to_pylist()
     uris = [new + r["uri"][len(old) :] if r["uri"].startswith(f"{old}#") else f"{new}/{r['path']}" for r in rows]
     inherited: dict[int, dict[str, Row]] = defaultdict(dict)
@@ -150,8 +151,8 @@ def _readdress(part: int, old: str, new: str, catalog: Catalog, writer: Writer) 
         copy, label = catalog.rows[found], row["label"]
         if not label or copy["label"] in (hash(""), hash(label)) or copy["origin"] != row["origin"]:
             edits[row["uri"]] = None
-            if label:
-                inherited[int(copy["part"])][uri] = {"label": label, "origin": row["origin"]}
+            if own := {name: row[name] for name in ["label", *users] if row[name] is not None}:
+                inherited[int(copy["part"])][uri] = own | ({"origin": row["origin"]} if label else {})
     for heir, labels in inherited.items():
         writer.edit(heir, labels)
     writer.edit(part, edits)

@@ -1,6 +1,7 @@
 """The rows and edits that a run has not published yet, and how they become changes to parts."""
 
 from collections import Counter, defaultdict
+from datetime import UTC, datetime
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
@@ -16,10 +17,11 @@ from embedstore.encoding.messages import Encoded
 from embedstore.encoding.moves import Departures
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import is_users
+from embedstore.formats.store.metadata import ADDED, columns_of, own_name, stacked
 from embedstore.formats.store.rows import FROM_THE_BYTES, PAGES, Row, to_rows, to_table
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.items import UNVERSIONED, Item
-from embedstore.vectors import Indices
+from embedstore.vectors import Indices, with_columns
 
 MOST_EDITS = 65_536
 
@@ -36,6 +38,7 @@ class Ledger:
     def __init__(self, writer: Writer, catalog: Catalog, departures: Departures) -> None:
         self.counts: Counter[str] = Counter()
         self.labelled_and_changed: list[str] = []  # paths whose label the user gave to other bytes
+        self.names: dict[str, str] = {}  # from the containers' own headings to the store's
         self._writer = writer
         self._catalog = catalog
         self._departures = departures
@@ -73,9 +76,9 @@ class Ledger:
     def checkpoint(self) -> None:
         """Publish all that is ready. The order of the writes does not matter: each leaves a valid store."""
         if self._encoded or self._copies or self._unmatched:
-            encoded, self._encoded = pa.concat_tables([self._writer.schema.empty_table(), *self._encoded]), []
+            encoded, self._encoded = stacked([self._writer.schema.empty_table(), *self._encoded]), []
             copies = self._completed_copies(encoded)
-            parts = self._place(rows := pa.concat_tables([encoded, copies]))
+            parts = self._place(rows := stacked([encoded, copies]))
             self.counts["pages"] += pc.match_substring(rows["encoder"], PAGES).combine_chunks().true_count
             self.counts["redirected"] += pc.starts_with(rows["version"], f"{UNVERSIONED} ").combine_chunks().true_count
             self.contents.note_written(encoded["content_hash"].to_pylist(), parts[: len(encoded)])
@@ -93,7 +96,14 @@ class Ledger:
     def _rows(self, items: list[Item], content_hashes: list[str], from_the_bytes: pa.Table) -> pa.Table:
         columns = dict(zip(Item._fields, zip(*items, strict=True), strict=True), content_hash=content_hashes)
         columns |= {name: from_the_bytes[name] for name in FROM_THE_BYTES}
-        return pa.table({name: columns[name] for name in self._writer.schema.names}, self._writer.schema)
+        columns["added"] = pa.repeat(pa.scalar(datetime.now(UTC), ADDED.type), len(items))
+        rows = pa.table({name: columns[name] for name in self._writer.schema.names}, self._writer.schema)
+        if not any(given := [item.columns or {} for item in items]):
+            return rows
+        for heading in {heading for each in given for heading in each} - self.names.keys():
+            self.names[heading] = own_name(heading, [*self._catalog.store.users_columns, *self.names.values()])
+        records = [{self.names[key]: value for key, value in each.items()} for each in given]
+        return with_columns(rows, **columns_of(records))
 
     def _completed_copies(self, encoded: pa.Table) -> pa.Table:
         copies, self._copies = self._copies + self._unmatched, []
@@ -121,7 +131,8 @@ class Ledger:
         self.counts["moved"] += len(moved)
         if replaced := replaced | moved:
             for (n, (part, uri)), row in zip(replaced.items(), to_rows(rows.take(list(replaced))), strict=True):
-                kept = () if row["source"] else ("source", "path")
+                kept = {"added", *(() if row["source"] else ("source", "path"))}
+                kept |= {name for name in self.names.values() if row.get(name) is None}
                 parts[n], self._edits[part][uri] = part, {name: row[name] for name in row if name not in kept}
             rows = rows.filter(parts == ABSENT)
         parts[parts == ABSENT] = self._writer.append(rows)

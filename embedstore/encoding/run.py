@@ -1,5 +1,6 @@
 """A whole run of encode-images: what happens to the store before the coordinator's work, and after it."""
 
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -20,12 +21,15 @@ from embedstore.encoding.plan import Planner
 from embedstore.encoding.prune import prune_failures, prune_rows
 from embedstore.encoding.workers.devices import local_workers
 from embedstore.errors import EmbedstoreError, a_few
+from embedstore.files.locations import storage_for
 from embedstore.formats.store.changes import change_labels, writing
 from embedstore.formats.store.failures import FailureLog
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.rows import Standard
 from embedstore.formats.store.writer import Writer
-from embedstore.sources.items import UNREADABLE_SUFFIXES
+from embedstore.sources.attachments import Attachment
+from embedstore.sources.containers import stamp_of
+from embedstore.sources.items import UNREADABLE_SUFFIXES, suffix
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
 from embedstore.sources.source import Source, no_image_error
 
@@ -77,6 +81,7 @@ class Run:
             )
             if isinstance(self.labels, FileLabels):
                 ledger.counts.update(_label_listed(self.labels, catalog, writer))
+            _attach_manifests(self.sources, run, writer)
             pruned = prune_rows(self.sources, run, catalog, writer) if self.prune else 0
         for uri in run.failed.keys() & (paths or {}):
             del (paths or {})[uri]
@@ -106,6 +111,8 @@ class Run:
         good, failed = sum(ledger.counts[name] for name in ("encoded", "unchanged", "reused")), len(run.failed)
         if run.skipped:
             log.info("Skipped: %s.", ", ".join(f"{kind} ({count:,})" for kind, count in run.skipped.most_common(20)))
+        if renamed := [f"{old} is {new}" for old, new in ledger.names.items() if old.lower() != new.lower()]:
+            log.warning("Columns that are named like embedstore's own are renamed: %s.", ", ".join(renamed))
         if count := ledger.counts["pages"]:
             log.warning("%d files have more than one page. Only the first page of each was encoded.", count)
         if self.strict and (kinds := [kind for kind in run.skipped if kind[1:] in UNREADABLE_SUFFIXES]):
@@ -137,3 +144,19 @@ def _label_listed(labels: FileLabels, catalog: Catalog, writer: Writer) -> dict[
     counts = change_labels(writer, offer, labels.origin)
     labels.report()
     return {"relabelled": max(0, counts["changed"] - new), "overruled": counts["overruled"]}
+
+
+def _attach_manifests(sources: Sequence[Source], run: Coordinator, writer: Writer) -> None:
+    """Their other columns, which are typed from the whole file. A manifest that has not changed undoes no `attach`."""
+    storage, file = storage_for(writer.root), f"{writer.root}/metadata/.manifests.json"
+    for source in (each for each in sources if each.kind == "manifest" and suffix(each.root) != "txt"):
+        done = json.loads(storage.read(file)) if storage.exists(file) else {}
+        now, before = [stamp_of(source.root), run.listed[source] - len(run.failed)], done.get(source.root, [None])
+        if now != before:
+            if (
+                table := Attachment(source.root, source.columns.addresses, [(source.columns.label or "label").lower()])
+            ).columns:
+                table.join(writer, only_empty=now[0] == before[0])
+            writer.wait()
+            with storage.writing(file) as stream:
+                stream.write(json.dumps(done | {source.root: now}).encode())

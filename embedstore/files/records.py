@@ -4,14 +4,15 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TextIO
-
-import pyarrow as pa
+from typing import TYPE_CHECKING, Any, TextIO
 
 from embedstore.files.spreadsheet import as_text
 
+if TYPE_CHECKING:  # the command line imports this, and must tune the allocator before Arrow starts a thread
+    import pyarrow as pa
 
-def as_records(file: str, tables: Iterable[pa.Table]) -> Iterator[bytes]:
+
+def as_records(file: str, tables: Iterable["pa.Table"]) -> Iterator[bytes]:
     """In the format that the suffix names. In a CSV, the items of a list are joined by |."""
     for n, table in enumerate(tables):
         text, rows = io.StringIO(), table.to_pylist()

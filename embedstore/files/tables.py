@@ -38,12 +38,25 @@ def read_table(
     uri: str, required: Sequence[Column], optional: Sequence[Column] = ()
 ) -> tuple[list[str], Iterator[list[str]]]:
     """The name that each of those columns has in the file, in lower case, and then as `read_rows`."""
-    suffix = uri.lower().partition("?")[0].rpartition(".")[2] if "://" in uri else uri.lower().rpartition(".")[2]
-    reader = (
-        _parquet_rows if suffix in ("parquet", "pq") else _json_rows if suffix in ("jsonl", "ndjson") else _csv_rows
-    )
+    reader = _parquet_rows if is_parquet(uri) else _json_rows if _suffix(uri) in ("jsonl", "ndjson") else _csv_rows
     rows = reader(uri, required, optional)
     return [name.strip().lower() for name in next(rows)], (row for row in rows if any(row))
+
+
+def read_all(uri: str, required: Sequence[Column]) -> tuple[list[str], Iterator[list[str]], bool]:
+    """The headings as written, the required ones first; the rows; and whether a comma may be the decimal mark."""
+    is_json = _suffix(uri) in ("jsonl", "ndjson")
+    rows = (_json_rows if is_json else _csv_rows)(uri, required, None)
+    has_semicolons = not is_json and _find_header(uri, _raw_lines(uri), required)[2] == ";"
+    return [name.strip() for name in next(rows)], (row for row in rows if any(row)), has_semicolons
+
+
+def is_parquet(uri: str) -> bool:
+    return _suffix(uri) in ("parquet", "pq")
+
+
+def _suffix(uri: str) -> str:
+    return (uri.partition("?")[0] if "://" in uri else uri).lower().rpartition(".")[2]
 
 
 def nfc(text: str) -> str:
@@ -76,15 +89,21 @@ def _positions(header: Sequence[str], columns: Sequence[Column]) -> list[int | N
     return [next((names.index(name) for name in map(str.lower, column) if name in names), None) for column in columns]
 
 
+def _wanted(header: Sequence[str], required: Sequence[Column], optional: Sequence[Column] | None) -> list[int | None]:
+    """An `optional` of None stands for all the other columns."""
+    positions = _positions(header, [*required, *(optional or ())])
+    return positions + [n for n in range(len(header)) if optional is None and n not in positions]
+
+
 def _no_header(uri: str, found: Sequence[str], required: Sequence[Column]) -> NoHeader:
     expected = " and ".join(f"{first} (or {', '.join(others)})" if others else first for first, *others in required)
     return NoHeader(f"{uri} has {a_few(found, 6) or 'nothing'} where a header with {expected} was expected.")
 
 
-def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) -> Iterator[list[str]]:
+def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] | None) -> Iterator[list[str]]:
     lines = _raw_lines(uri)
     above, header, delimiter = _find_header(uri, lines, required)
-    positions = _positions(header, [*required, *optional])
+    positions = _wanted(header, required, optional)
     yield ["" if n is None else header[n] for n in positions]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
@@ -109,14 +128,16 @@ def _find_header(uri: str, lines: Iterator[str], required: Sequence[Column]) -> 
     raise _no_header(uri, list(filter(None, passed))[:1], required)
 
 
-def _json_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) -> Iterator[list[str]]:
+def _json_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] | None) -> Iterator[list[str]]:
     """JSON Lines. A row may leave a key out, so the header is the keys of the first few."""
     records = _json_records(uri)
     first = list(islice(records, 1000))
-    header = list(dict.fromkeys(key for record in first for key in record))
+    header = list(
+        dict.fromkeys(key for record in (_json_records(uri) if optional is None else first) for key in record)
+    )
     if None in _positions(header, required):
         raise _no_header(uri, header, required)
-    yield (names := ["" if n is None else header[n] for n in _positions(header, [*required, *optional])])
+    yield (names := ["" if n is None else header[n] for n in _wanted(header, required, optional)])
     for record in chain(first, records):
         yield [_text(record.get(name)) for name in names]
 
@@ -147,7 +168,7 @@ def _parquet_rows(uri: str, required: Sequence[Column], optional: Sequence[Colum
             header = file.schema_arrow.names
             if None in _positions(header, required):
                 raise _no_header(uri, header, required)
-            names = [None if n is None else header[n] for n in _positions(header, [*required, *optional])]
+            names = [None if n is None else header[n] for n in _wanted(header, required, optional)]
             yield [name or "" for name in names]
             for batch in file.iter_batches(columns=[name for name in names if name], use_threads=False):
                 columns = [_texts(batch[name]) if name else [""] * len(batch) for name in names]

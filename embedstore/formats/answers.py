@@ -1,12 +1,13 @@
 """The PREDICTIONS and TAGS files. All that sets the two apart, in a file and when handed over, is in their `Kind`."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location, absolute
 from embedstore.files.parquet import open_parquet, read_parquet
 from embedstore.files.tables import nfc
@@ -14,7 +15,9 @@ from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.index import Index
 from embedstore.formats.matching import Matcher
 from embedstore.formats.store.labels import NONE_OF_THESE
+from embedstore.formats.store.metadata import RECORDED
 from embedstore.formats.store.rows import nfc_column
+from embedstore.formats.tree import Tree
 
 TEXT, TEXTS, NUMBER, FLAG = pa.string(), pa.list_(pa.string()), pa.float32(), pa.bool_()
 CANDIDATE = pa.struct({"id": TEXT, "score": NUMBER, "probability": NUMBER})
@@ -33,24 +36,36 @@ class Kind:
         named = [(name, TEXT) for name in ("uri", "path", "label")]
         return pa.schema([*named, *self.answers, ("used_for_fit", FLAG), ("source", TEXT), *self.from_user])
 
-    def schema(self, index: Index, top_k: int) -> pa.Schema:
+    def schema(self, index: Index, top_k: int, found: pa.Schema, group_by: str | None) -> pa.Schema:
+        """Its own columns, and then any others that were `found`."""
+        others = [field for field in found if field.name not in self.columns.names]
         about = {"index_checksum": index.checksum, "classes": json.dumps(index.class_names), "top_k": str(top_k)}
-        return self.columns.with_metadata(write_footer(self.name, index.space, **about))
+        about |= {"others": json.dumps([field.name for field in others]), "group_by": group_by or ""}
+        return pa.schema([*self.columns, *others], write_footer(self.name, index.space, **about, **index.tree.footer()))
 
-    def delivered(self, rows: pa.Table, classes: Matcher, *, user_labels: bool = True) -> pa.Table:
-        """An answer that is not accepted has no class. The user's own answer has no probability."""
+    def delivered(
+        self, rows: pa.Table, classes: Matcher, *, user_labels: bool = True, asked: Sequence[str] = ()
+    ) -> pa.Table:
+        """An answer that is not accepted has no class, and the user's own has no probability. The columns that
+        encode-images recorded are left out unless `asked` for, since a place can be private."""
         given = self.from_user.field(0)
         has_own = user_labels and given.name in rows.column_names
         own = rows[given.name] if has_own else pa.chunked_array([pa.nulls(len(rows), given.type)])
         answers, by = self.handed_over(rows, own, classes), pc.if_else(own.is_valid(), "user", "model")
-        return pa.table({"path": rows["path"], **answers, "answered_by": by, "uri": rows["uri"]})
+        hidden = {*self.columns.names, *RECORDED.names, *answers, "uris"}
+        shown = [name for name in rows.column_names if name not in hidden]
+        shown += [*filter(None, [rows.schema.metadata.get(b"group_by", b"").decode()]), *asked]
+        others = {name: rows[name] if name in rows.column_names else pa.nulls(len(rows)) for name in shown}
+        return pa.table({"path": rows["path"], **answers, "answered_by": by, "uri": rows["uri"]} | others)
 
 
 def _one_class(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str, pa.Array]:
     ids = pc.coalesce(classes.column(own), nfc_column(pc.if_else(rows["accepted"], rows["prediction"], None)))
     ids = pc.if_else(pc.equal(ids, NONE_OF_THESE), None, ids)
     chances = pc.if_else(pc.and_(rows["accepted"], own.is_null()), _rounded(rows["probability"]), None)
-    return {"prediction": ids, "name": _names(ids, classes), "probability": chances}
+    answers = {"prediction": ids, "name": _names(ids, classes), "probability": chances}
+    has_tree = "ancestor" in rows.column_names
+    return answers | {"ancestor": pc.if_else(own.is_valid(), ids, rows["ancestor"])} if has_tree else answers
 
 
 def _several(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str, pa.Array]:
@@ -98,6 +113,19 @@ class AnswersFile:
     classes: dict[str, str]  # id -> names
     top_k: int
     columns: list[str]
+    others: list[str]  # the columns that it was written with, besides those of its kind
+    tree: Tree
+
+    @property
+    def all_names(self) -> dict[str, str]:
+        return {**self.tree.names, **self.classes}
+
+    def column(self, name: str) -> str:
+        """As the file spells it."""
+        for each in (each for each in [*self.columns, *RECORDED.names] if each.lower() == name.lower()):
+            return each
+        known = a_few([*self.others, "source"], 12)
+        raise EmbedstoreError(f"{self.file} has no column {name!r}. It has {known}. After `attach`, classify again.")
 
     @classmethod
     def open(cls, location: Location) -> "AnswersFile":
@@ -107,8 +135,18 @@ class AnswersFile:
         kind = KINDS.get((schema.metadata or {}).get(b"kind", b"").decode(), PREDICTIONS)
         space, footer = read_footer(schema, kind.name, file)
         classes = {nfc(key): name for key, name in json.loads(footer["classes"]).items()}
-        return cls(file, kind, space, classes, int(footer["top_k"]), schema.names)
+        return cls(
+            file,
+            kind,
+            space,
+            classes,
+            int(footer["top_k"]),
+            schema.names,
+            json.loads(footer.get("others", "[]")),
+            Tree.of(footer),
+        )
 
     def scan(self, columns: list[str]) -> Iterator[pa.Table]:
         with open_parquet(self.file) as opened:
-            yield from map(pa.table, opened.iter_batches(16_384, columns=columns))
+            for batch in opened.iter_batches(16_384, columns=columns):
+                yield pa.table(batch).replace_schema_metadata(opened.schema_arrow.metadata)

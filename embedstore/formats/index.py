@@ -17,6 +17,7 @@ from embedstore.files.parquet import parse_parquet, serialise
 from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import nfc_column
+from embedstore.formats.tree import Tree
 from embedstore.vectors import Vectors, from_column, to_column
 
 
@@ -48,11 +49,17 @@ class Index:
     unrefined: tuple[Vectors, Vectors] | None = None
     vocabulary: Vectors | None = None  # [words, dim] that tags are scored against. The first release kept none.
     approximate: bool = False  # the prototypes are those of build-prototypes --fast
+    tree: Tree = field(default_factory=Tree)
     checksum: str = ""  # of the file that it was read from
 
     @property
     def class_names(self) -> dict[str, str]:
         return {key: name for key, name, other in zip(self.ids, self.names, self.background, strict=True) if not other}
+
+    @property
+    def all_names(self) -> dict[str, str]:
+        """With the inner classes of a tree, which a label may name too."""
+        return {**self.tree.names, **self.class_names}
 
     @property
     def fitted_on(self) -> frozenset[str]:
@@ -95,6 +102,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         else None,
         vocabulary=words.reshape(-1, space.dimension).astype(np.float32) if len(words) else None,
         approximate=footer.get("ensemble") == "approximate",
+        tree=Tree.of(footer),
         checksum=hashlib.sha256(data).hexdigest(),
     )
 
@@ -113,6 +121,7 @@ def write_index(index: Index, location: Location) -> None:
         calibrated_on=" ".join(sorted(index.calibrated_on)),
         examples=json.dumps(index.examples),
         vocabulary="" if index.vocabulary is None else base64.b64encode(index.vocabulary.astype("<f2").data).decode(),
+        **index.tree.footer(),
     )
     columns = {
         "id": pa.array(index.ids, pa.string()),

@@ -95,7 +95,10 @@ class Output:
             if self.file.lower().endswith(PAGES):
                 return " · embedstore</title>".encode() in head and b"default-src 'none'" in head
             if not self.is_records:
-                return {*(answers := AnswersFile.open(self.file)).columns} <= {*answers.kind.columns.names}
+                return {*(answers := AnswersFile.open(self.file)).columns} <= {
+                    *answers.kind.columns.names,
+                    *answers.others,
+                }
             if storage.exists(self._receipt):
                 return self._digest().encode() in storage.read(self._receipt).split()
             header = head.partition(b"\n")[0].decode()

@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from embedstore.formats.store.rows import FRAMES, PAGES
 from embedstore.images import deep
+from embedstore.images.exif import exif_of
 from embedstore.images.frames import ANIMATED, has_more_pages, most_telling, some_frames
 from embedstore.images.preprocess import BICUBIC, Picture, Pixels, Preprocess
 from embedstore.images.resize import Raster, fit
@@ -112,9 +113,11 @@ def _from_jpeg(data: bytes, image: Image.Image, preprocess: Preprocess, exact: b
         with suppress(ValueError):
             pixels = simplejpeg.decode_jpeg(data, min_width=width, min_height=height, strict=True)
             if pixels.shape[:2] == (height, width):
-                return Raster(pixels, orientation, "turbojpeg" + "-draft" * (divisor > 1), divisor, size)
+                return Raster(
+                    pixels, orientation, "turbojpeg" + "-draft" * (divisor > 1), divisor, size, exif_of(image)
+                )
     image.draft(None, (size[0] // divisor, size[1] // divisor))
-    return Raster(_to_rgb(image), orientation, PILLOW + "-draft" * (divisor > 1), divisor, size)
+    return Raster(_to_rgb(image), orientation, PILLOW + "-draft" * (divisor > 1), divisor, size, exif_of(image))
 
 
 def _from_tiff(data: bytes) -> Raster:
@@ -132,7 +135,7 @@ def _from_tiff(data: bytes) -> Raster:
 
 def _from_pillow(image: Image.Image) -> Raster:
     image.load()  # before asking for the orientation, since TIFF applies its own while loading
-    return Raster(_to_rgb(image), orientation_of(image), PILLOW)
+    return Raster(_to_rgb(image), orientation_of(image), PILLOW, exif=exif_of(image))
 
 
 def _to_rgb(image: Image.Image) -> Pixels:

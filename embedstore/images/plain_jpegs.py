@@ -1,11 +1,12 @@
 """The JPEGs that a GPU may decode, because it gives them nearly the pixels that the CPU does."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import simplejpeg
 
 from embedstore.images.decode import draft_divisor, open_image, orientation_of
+from embedstore.images.exif import exif_of
 from embedstore.images.preprocess import Preprocess
 
 # nvJPEG repeats each colour sample where libjpeg-turbo interpolates. That shows unless the picture is then shrunk. So
@@ -16,6 +17,7 @@ LEAST_SHRINKAGE = {"Gray": 1.0, "444": 1.0, "422": 2.0, "420": 2.0}
 class PlainJpeg(NamedTuple):
     size: tuple[int, int]
     kind: str  # JPEGs of one kind are alike in how far the two decoders differ
+    exif: dict[str, Any]
 
 
 def plain_jpeg(data: bytes, preprocess: Preprocess) -> PlainJpeg | None:
@@ -32,5 +34,7 @@ def plain_jpeg(data: bytes, preprocess: Preprocess) -> PlainJpeg | None:
                 and shrinkage >= LEAST_SHRINKAGE[subsampling]
                 and draft_divisor(image.size, preprocess) == 1
             ):
-                return PlainJpeg(image.size, f"{subsampling} JPEGs of {int(shrinkage)} times the model's size")
+                return PlainJpeg(
+                    image.size, f"{subsampling} JPEGs of {int(shrinkage)} times the model's size", exif_of(image)
+                )
     return None

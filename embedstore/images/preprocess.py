@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ class Picture:
     width: int  # of the upright original
     height: int
     decoder: str
+    exif: dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A decoded image turned upright and resized, with vector instructions, to the very pixels that torchvision gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -35,6 +36,7 @@ class Raster:
     decoder: str
     divisor: int = 1  # a draft is this many times smaller than...
     full_size: tuple[int, int] | None = None  # ...this width and height
+    exif: dict[str, Any] = field(default_factory=dict)
 
 
 def fit(raster: Raster, preprocess: Preprocess, *, by_pillow: bool) -> Picture:
@@ -49,7 +51,9 @@ def fit(raster: Raster, preprocess: Preprocess, *, by_pillow: bool) -> Picture:
     x = pixels.shape[1] - width / divisor if orientation in (2, 3, 6, 7) else 0
     y = pixels.shape[0] - height / divisor if orientation in (3, 4, 7, 8) else 0
     box = (x + left / divisor, y + top / divisor, x + right / divisor, y + bottom / divisor)
-    return Picture(_resize(pixels, size, box, preprocess.resample, by_pillow), width, height, raster.decoder)
+    return Picture(
+        _resize(pixels, size, box, preprocess.resample, by_pillow), width, height, raster.decoder, raster.exif
+    )
 
 
 def _resize(pixels: Pixels, size: tuple[int, int], box: Box, resample: int, by_pillow: bool) -> Pixels:

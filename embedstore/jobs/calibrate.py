@@ -11,7 +11,8 @@ from embedstore.files.locations import Location
 from embedstore.formats.index import read_index, write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.reader import Store
-from embedstore.methods.calibration import Answers, fit_temperature
+from embedstore.methods.calibration import Answers, fit_temperature, for_ancestors
+from embedstore.methods.climbing import Climber
 from embedstore.methods.learner import examples_of, held_out_scores
 from embedstore.methods.sample import OTHER, classes_of
 from embedstore.methods.suggestions import suggested
@@ -63,6 +64,12 @@ def calibrate(
         fair = ~np.isin(contents, list(suggested(opened)))
         fair |= fair.mean() >= 0.9  # so few can hardly tilt the rest
         threshold, accepted = answers.promise(fair, precision), answers.cross_fitted(fair, precision)
+        if before.tree:
+            usable = fair & (probabilities >= 0)
+            threshold = for_ancestors(
+                Climber(before), softmax(scores[usable] / temperature, axis=1), classes[usable], threshold, precision
+            )
+            accepted &= probabilities >= threshold
     else:
         threshold, accepted = min_probability, probabilities >= min_probability
     ids, examples = before.class_ids, {key: each for key, each in before.examples.items() if key in before.refined_on}

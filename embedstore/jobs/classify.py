@@ -27,15 +27,25 @@ def classify(
     top_k: int = 5,
     min_probability: float | None = None,
     where: str | None = None,
+    group_by: str | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> ClassifySummary:
     """Write each image's `top_k` nearest classes to the Parquet file `out`.
 
     An answer below `min_probability`, by default the index's own threshold, is not `accepted`. `where` is an SQL
-    condition on the store's columns. `progress(done, total)` counts the store's parts.
+    condition on the store's columns. `progress(done, total)` counts the store's parts. With `group_by`, there is one
+    answer for each value of that column, from all of its images.
     """
     rank = Ranker(read_index(index, opened := Store.open(store)), top_k, min_probability)
     output = Output.claim(out, overwrite)
-    images, accepted = answer_store(opened, rank, output, where, progress, lambda t: [pc.sum(t["accepted"]).as_py()])
+    images, accepted = answer_store(
+        opened,
+        rank,
+        output,
+        lambda t: [pc.sum(t["accepted"]).as_py()],
+        where=where,
+        group_by=group_by,
+        progress=progress,
+    )
     return ClassifySummary(images, len(rank.index.class_ids), accepted)

@@ -18,6 +18,7 @@ from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import gather_classes
 from embedstore.prompts.ensemble import Ensemble, count_prompts
 from embedstore.prompts.templates import SETS, gather_templates
+from embedstore.prompts.trees import arrange
 from embedstore.sources.columns import Columns
 from embedstore.sources.labels import open_labels
 from embedstore.vectors import Vectors, from_column, unit
@@ -56,7 +57,7 @@ def compare_templates(
 ) -> TemplateComparison:
     """Rank the built-in template sets, each file of `templates`, and those of `template` as one more set."""
     opened, columns = Store.open(store), Columns(path_column, label_column)
-    chosen = gather_classes(classes, (), opened, open_labels(labels, columns))
+    chosen = arrange(gather_classes(classes, (), opened, open_labels(labels, columns)), listed(template))[0]
     if len(chosen) < 2:
         raise EmbedstoreError("With one class every template is always right. Give two or more.")
     sets = {name: gather_templates(name) for name in [*SETS, *listed(templates)]}

@@ -15,11 +15,13 @@ def evaluate(
     labels: Location | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
+    by: str | None = None,
 ) -> Evaluation:
     """Score one or more prediction files on the labelled images that all of them have.
 
     `labels`, "folders" or a table, takes the place of the stored label for the images that it names. For tags it is
     a table with several rows or a list for an image, COCO JSON, or YOLO's .yaml or folder of label files.
+    `by` names a column, and each of its values is then scored apart.
     """
     with Database(memory_limit="400MB") as db:
-        return open_scoring(db, predictions, labels, Columns(path_column, label_column)).evaluate()
+        return open_scoring(db, predictions, labels, Columns(path_column, label_column)).evaluate(by)

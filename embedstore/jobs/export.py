@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from embedstore.delivery.folders import NOT_SURE, folder_names, sort_into
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import Location, absolute, scheme_of
+from embedstore.files.locations import Location, absolute, listed, scheme_of
 from embedstore.formats.answers import AnswersFile
 from embedstore.formats.matching import Matcher
 from embedstore.formats.outputs import RECORDS, Output
@@ -37,12 +37,13 @@ def export(
     folders: Location | None = None,
     link: bool = False,
     user_labels: bool = True,
+    column: Sequence[str] = (),
     overwrite: bool = False,
 ) -> ExportSummary:
     """Deliver a predictions or tags file: as the table `out`, as copies of the images in `folders`/CLASS/, or both.
 
     With `link`, local files are linked and not copied. A label that the user set is preferred to the model's answer,
-    unless `user_labels` is false.
+    unless `user_labels` is false. `column` names those of added, taken, camera, latitude and longitude to include.
     """
     if not (out or folders) or (link and not folders):
         raise EmbedstoreError("Give --out FILE, or --folders DIR with or without --link, or both.")
@@ -50,37 +51,42 @@ def export(
         raise EmbedstoreError(f"--folders is {folders}. Expected a folder on a local disk.")
     run, output = AnswersFile.open(predictions), Output.claim(out, overwrite, RECORDS) if out else None
     classes, counts, answers, sources, given = (
-        Matcher(run.classes),
+        Matcher(run.all_names),
         Counter[str](),
         dict[str, list[str]](),
         set[str](),
         set[str](),
     )
 
+    asked = list(map(run.column, listed(column)))
+
     def tables() -> Iterator[pa.Table]:
         for rows in run.scan([name for name in run.columns if name != "top_k"]):
-            yield (table := run.kind.delivered(rows, classes, user_labels=user_labels))
-            ids = [each if isinstance(each, list) else [each] * bool(each) for each in table[1].to_pylist()]
+            yield (table := run.kind.delivered(rows, classes, user_labels=user_labels, asked=asked))
+            ids = [
+                each if isinstance(each, list) else [each] * bool(each)
+                for each in table["ancestor" if "ancestor" in table.column_names else 1].to_pylist()
+            ]
             counts.update(
                 images=len(ids), not_sure=ids.count([]), by_user=table["answered_by"].to_pylist().count("user")
             )
             given.update(*ids)
             if folders:
-                answers.update(zip(table["uri"].to_pylist(), ids, strict=True))
+                images = (
+                    rows["uris"].to_pylist() if "uris" in run.columns else ([uri] for uri in rows["uri"].to_pylist())
+                )
+                answers.update((uri, own) for uris, own in zip(images, ids, strict=True) for uri in uris)
                 sources.update(_sources(rows))
 
     (output.write if output else partial(deque, maxlen=0))(tables())
-    if unknown := sorted(given - run.classes.keys()):
+    if unknown := sorted(given - run.all_names.keys()):
         log.warning("Some of your labels are not classes, and are delivered as typed: %s.", a_few(unknown))
-    names = folder_names({key: key for key in given} | run.classes)
+    names = folder_names({key: key for key in given} | run.all_names, run.tree)
     wanted = {uri: [names[key] for key in ids] or [NOT_SURE] for uri, ids in answers.items()}
-    unreadable, images = (
-        sort_into(Path(absolute(folders)), wanted, sources, link=link) if folders else [],
-        counts["images"],
-    )
+    unreadable = sort_into(Path(absolute(folders)), wanted, sources, link=link) if folders else []
     if unreadable:
-        message = f"{len(unreadable):,} of {images:,} images can no longer be read: {a_few(unreadable)}."
-        if len(unreadable) == images:
+        message = f"{len(unreadable):,} of {len(wanted):,} images can no longer be read: {a_few(unreadable)}."
+        if len(unreadable) == len(wanted):
             raise EmbedstoreError(message)
         log.warning("%s", message)
     return ExportSummary(**counts, unreadable=len(unreadable))

@@ -1,7 +1,7 @@
 """info: what a store or an index holds."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, absolute, storage_for
@@ -27,6 +27,8 @@ class StoreInfo:
     encoders: dict[str, int]
     search: SearchSummary | None = None
     """None if build-search has not been run."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """The user's own, with their types."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ def _of_store(store: Store) -> StoreInfo:
         sources=dict(counts["source"].most_common()),
         labels=dict(counts["label"].most_common()),
         encoders=dict(counts["encoder"].most_common()),
+        columns={name: str(store.metadata.field(name).type) for name in store.users_columns},
         search=summarise(store) if any(storage_for(each).files_in(each) for each in index_folders(store)) else None,
     )
 

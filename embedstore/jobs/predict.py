@@ -17,7 +17,7 @@ from embedstore.formats.index import read_index
 from embedstore.formats.matching import Matcher
 from embedstore.formats.outputs import RECORDS, Output
 from embedstore.formats.store.reader import Store
-from embedstore.methods.answering import answered, named_rows
+from embedstore.methods.answering import answered, columns_for, named_rows
 from embedstore.methods.nearest import Ranker
 from embedstore.models.checkpoint import checkpoint_for, choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
@@ -44,6 +44,7 @@ def predict(
     model: Location | None = None,
     fast: bool = False,
     device: str = "auto",
+    group_by: str | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> pa.Table:
@@ -70,7 +71,9 @@ def predict(
     root, space = absolute(store or cache_path("stores", prototypes.space.id)), (existing or prototypes).space
     space = checkpoint_for(space, model, holder=root).space if model else space
     paths = _in_turn(Run(found, root, Settings(space, "auto", fast, None), device), progress)
-    answers, names = answered(named_rows(Store.open(root), paths), rank), Matcher(prototypes.class_names)
+    opened, names = Store.open(root), Matcher(prototypes.all_names)
+    group_by = group_by and opened.column(group_by)
+    answers = answered(named_rows(opened, paths, columns_for(opened, group_by)), rank, group_by)
     table = pa.concat_tables(rank.kind.delivered(each, names, user_labels=user_labels) for each in answers)
     table = table.sort_by([("path", "ascending"), ("uri", "ascending")])
     if output:

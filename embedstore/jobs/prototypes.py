@@ -39,6 +39,7 @@ def build_prototypes(
     background: Sequence[str] = (),
     model: Location | None = None,
     average: str = "unit",
+    tree: bool = False,
     fast: bool = False,
     device: str = "auto",
     precision: str = "auto",
@@ -50,13 +51,13 @@ def build_prototypes(
     The classes are those of `classes` (a file or a list) and of `class_names`, or else the labels of `store`, which
     also decides the model. `templates` is a set's name or a file, and `template` adds single ones. An image that is
     nearer to a `background` than to every class is not `accepted`. With `fast`, most classes are put into only a few
-    templates, and the mean of all is estimated.
+    templates, and the mean of all is estimated. With `tree`, `men` is the parent of `men/shoes`.
     """
     check_choice("average", average, ("unit", "raw"))
     check_choice("precision", precision, PRECISIONS)
     claim_index(out, overwrite)
     opened = Store.open(store) if store else None
-    prompts = Prompts.gather(classes, class_names, templates, template, background, store=opened)
+    prompts = Prompts.gather(classes, class_names, templates, template, background, store=opened, tree=tree)
     encoder = PromptEncoder(checkpoint := choose_checkpoint(model, opened), device=device, precision=precision)
     log.info("Prompts such as %s", a_few(prompts.examples()))
     ensemble = Ensemble(encoder, average == "raw", progress)

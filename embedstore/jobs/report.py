@@ -17,9 +17,10 @@ def report(
     labels: Location | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
+    by: str | None = None,
     overwrite: bool = False,
 ) -> None:
     """Write the page `out`. Labels are optional; with several files, the pictures are those of the last."""
     page = Output.claim(out, overwrite, PAGES)
     with Database(memory_limit="1GB") as db:
-        write_report(open_scoring(db, predictions, labels, Columns(path_column, label_column)), page)
+        write_report(open_scoring(db, predictions, labels, Columns(path_column, label_column)), page, by)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import pyarrow as pa
 
@@ -15,7 +15,7 @@ from embedstore.formats.store.reader import Store, condition_of
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.loaded import LoadedModel
 from embedstore.retrieval.filters import Filter
-from embedstore.retrieval.nearest import Nearest
+from embedstore.retrieval.nearest import Nearest, best_of_groups
 from embedstore.retrieval.queries import Like, Named, Query, Text, embed_queries
 
 
@@ -41,19 +41,25 @@ class Searcher:
         exact: bool = False,
         *,
         predictions: Location | None = None,
+        group_by: str | None = None,
     ) -> pa.Table:
         """Each query's `top_k` nearest images, best first: query (its position), score (the cosine), path, label, uri.
 
         A query is a text, an image (a path, bytes or a PIL image), a vector, or a `Like` of several. A string that
         ends like an image's name is a path. `where` is an SQL condition on the columns of the store and of
-        `predictions`, and applies before ranking.
+        `predictions`, and applies before ranking. With `group_by`, each value of that column is found once, by its best
+        image. The user's own columns follow the others.
         """
         check_count("top-k", top_k)
         if predictions and where is None:
             raise EmbedstoreError("--predictions only gives --where more columns. Add a condition, or leave it out.")
         answers = storage_for(file := absolute(predictions)).stat(file) if predictions else None
         allowed = self._filter(where, answers)
-        return self._nearest(embed_queries(queries, self._store, self._model), top_k, allowed, exact=exact)
+        find = partial(self._nearest, embed_queries(queries, self._store, self._model), where=allowed, exact=exact)
+        if not group_by:
+            return find(top_k)
+        column = self._store.now().column(group_by)
+        return best_of_groups(partial(find, also=[column]), column, top_k)
 
     def _model(self) -> LoadedModel:
         with self._loading:
@@ -78,6 +84,7 @@ def search(
     top_k: int = 10,
     where: str | None = None,
     predictions: Location | None = None,
+    group_by: str | None = None,
     exact: bool = False,
     html: Location | None = None,
     model: Location | None = None,
@@ -99,7 +106,9 @@ def search(
         asked = [Like([line], listed(unlike)) for line in titles]
     else:
         asked, titles = [Like([*map(Text, texts), *map(Named, images)], listed(unlike))], [" + ".join(texts + images)]
-    hits = Searcher(store, model=model, device=device).search(asked, top_k, where, exact, predictions=predictions)
+    hits = Searcher(store, model=model, device=device).search(
+        asked, top_k, where, exact, predictions=predictions, group_by=group_by
+    )
     if page:
         from embedstore.analysis.pages import write_hits
 

@@ -70,7 +70,7 @@ def _run(
                     log.warning("No image can be scored, because none has a label among the classes. Try --truth.")
             if store:  # the true tags of a tags file are no labels
                 are_labels = not scoring or isinstance(scoring, ClassScoring)
-                add_store(db, Store.open(store), open_labels(labels, columns) if are_labels else None)
+                add_store(db, Store.open(store), open_labels(labels, columns) if are_labels else None, query)
             return db.query(query)
     except EmbedstoreError as error:
         if (missing := re.search(r"Table with name \"?(\w+)\"? does not exist", str(error))) and missing[1] in NEEDS:

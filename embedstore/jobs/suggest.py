@@ -46,7 +46,7 @@ def suggest(
     prototypes = read_index(index, opened := Store.open(store))
     labels = labels_in(opened)
     known, fitted = (
-        {NONE_OF_THESE, *Matcher(prototypes.class_names).ids(labels)},
+        {NONE_OF_THESE, *Matcher(prototypes.all_names).ids(labels)},
         pa.array(prototypes.fitted_on, pa.string()),
     )
     if unknown := [label for label in labels if label not in known]:

@@ -37,6 +37,7 @@ def tag(
     model: Location | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
+    group_by: str | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> TagSummary:
@@ -44,12 +45,13 @@ def tag(
 
     `labels` gives the true tags of some images, as for `evaluate`. Each class's threshold is fitted on those images,
     which become `used_for_fit`. `model` is needed only for an index of the first release whose model has moved.
+    With `group_by`, each value of that column gets the tags that any of its images has.
     """
     prototypes, output = read_index(index, opened := Store.open(store)), Output.claim(out, overwrite)
     tagger = Tagger(prototypes, vocabulary_of(prototypes, model), top_k, min_probability)
     if labels:
         tagger.learn(opened, Truth(labels, prototypes.class_names, Columns(path_column, label_column)))
-    images, *counts = answer_store(opened, tagger, output, where, progress, _count)
+    images, *counts = answer_store(opened, tagger, output, _count, where=where, group_by=group_by, progress=progress)
     return TagSummary(images, len(prototypes.class_ids), *counts)
 
 

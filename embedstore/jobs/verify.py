@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from embedstore.errors import Damaged, EmbedstoreError
 from embedstore.files.locations import Location, absolute
 from embedstore.files.parquet import read_parquet
-from embedstore.formats.store.faults import check_failures, check_part, usual_space
+from embedstore.formats.store.faults import check_failures, check_part, check_tables, usual_space
 from embedstore.formats.store.hash_index import HashIndex
 from embedstore.formats.store.reader import Progress, parquet_files
 from embedstore.formats.store.rows import FAILURES
@@ -39,12 +39,14 @@ def verify(store: Location, *, drop: bool = False, progress: Progress | None = N
                 faults[part] = error.reason
             if progress:
                 progress(done, len(parts))
-        failures = check_failures(f"{root}/failures")
+        failures, beside = check_failures(f"{root}/failures"), check_tables(f"{root}/metadata")
 
         if lock:
             with Writer(root, space, lock, check=False) as writer:
                 for part in faults:
                     writer.drop(parts.index(part))
+                for file in beside:
+                    writer.drop_metadata(file)
                 for file in failures:
                     writer.write_failures(file, FAILURES.empty_table())
-    return Verification(len(parts), images, faults | failures)
+    return Verification(len(parts), images, faults | failures | beside)

@@ -10,8 +10,10 @@ from embedstore.formats.answers import Kind
 from embedstore.formats.index import Index
 from embedstore.formats.matching import Matcher
 from embedstore.formats.outputs import Output
+from embedstore.formats.store.metadata import conformed
 from embedstore.formats.store.reader import Progress, Store
-from embedstore.vectors import Vectors, with_columns
+from embedstore.methods.groups import in_groups
+from embedstore.vectors import Indices, Vectors, from_column, with_columns
 
 COLUMNS = ["uri", "source", "path", "label", "origin", "content_hash", "embedding"]
 CANDIDATES_AT_ONCE = 1 << 21  # rows x k, so that a large --top-k needs no more memory
@@ -22,30 +24,42 @@ class Method(Protocol):
     index: Index
     k: int
 
-    def answers(self, vectors: Vectors) -> pa.Table: ...
-    def rows(self, stored: pa.Table) -> pa.Table: ...
+    fitted: pa.Array  # the contents whose labels shaped it
+
+    def rows(self, stored: pa.Table, vectors: Vectors, starts: Indices | None = None) -> pa.Table:
+        """`stored`, with its kind's columns. Each row has one vector or, given `starts`, several."""
 
 
-def answered(parts: Iterable[pa.Table], method: Method) -> Iterator[pa.Table]:
-    """Rows with COLUMNS -> rows as the method's file has them."""
-    schema, step = method.kind.schema(method.index, method.k), max(1, CANDIDATES_AT_ONCE // method.k)
-    for rows in (part.slice(start, step) for part in parts for start in range(0, len(part), step)):
-        yield pa.table(method.rows(rows).select(schema.names).columns, schema=schema)
+def columns_for(store: Store, group_by: str | None) -> list[str]:
+    """Answers carry every column that lies beside the parts."""
+    return list(dict.fromkeys([*COLUMNS, *([store.column(group_by)] if group_by else []), *store.metadata.names]))
+
+
+def answered(parts: Iterable[pa.Table], method: Method, group_by: str | None = None) -> Iterator[pa.Table]:
+    """Rows with `columns_for` -> rows as the method's file has them."""
+    step = max(1, CANDIDATES_AT_ONCE // method.k)
+    slices = (part.slice(start, step) for part in parts for start in range(0, len(part), step))
+    singles = ((rows.drop_columns("embedding"), from_column(rows["embedding"]), None) for rows in slices)
+    for batch in in_groups(parts, group_by, method.fitted) if group_by else singles:
+        rows = method.rows(*batch).drop_columns(["origin", "content_hash"])
+        yield conformed(rows, method.kind.schema(method.index, method.k, rows.schema, group_by))
 
 
 def answer_store(
     store: Store,
     method: Method,
     out: Output,
-    where: str | None,
-    progress: Progress | None,
     count: Callable[[pa.Table], list[int]],
+    *,
+    where: str | None,
+    group_by: str | None,
+    progress: Progress | None,
 ) -> list[int]:
-    """Gives the number of images, and then the sum of each `count`. A table of records gets what `export` writes."""
-    counts, classes = [], Matcher(method.index.class_names)
+    """Gives the number of rows, and then the sum of each `count`. A table of records gets what `export` writes."""
+    counts, classes, group_by = [], Matcher(method.index.all_names), group_by and store.column(group_by)
 
     def tables() -> Iterator[pa.Table]:
-        for table in answered(store.scan(COLUMNS, where, progress), method):
+        for table in answered(store.scan(columns_for(store, group_by), where, progress), method, group_by):
             counts.append([len(table), *count(table)])
             yield method.kind.delivered(table, classes) if out.is_records else table
         if not counts:
@@ -55,12 +69,12 @@ def answer_store(
     return list(map(sum, zip(*counts, strict=True)))
 
 
-def named_rows(store: Store, paths: Mapping[str, str]) -> Iterator[pa.Table]:
+def named_rows(store: Store, paths: Mapping[str, str], columns: list[str]) -> Iterator[pa.Table]:
     """The rows of these uris, under these paths."""
     uris, names = pa.array(list(paths), pa.string()), pa.array(paths.values(), pa.string())
     for part in store.parts:
         if pc.any(pc.is_in(store.read(part, ["uri"])["uri"], uris)).as_py():
-            rows = store.read(part, COLUMNS)
+            rows = store.read(part, columns)
             yield with_columns(rows, path=names.take(pc.index_in(rows["uri"], uris))).filter(
                 pc.field("path").is_valid()
             )

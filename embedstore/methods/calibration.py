@@ -11,6 +11,7 @@ from scipy.special import betaincinv, logsumexp
 from scipy.stats import binomtest
 
 from embedstore.errors import NoPromise
+from embedstore.methods.climbing import NOWHERE, Climber
 from embedstore.vectors import Indices, Vectors
 
 # The chance allowed for one threshold's bound to be wrong. It is well below the promised one in ten, because the
@@ -90,3 +91,18 @@ class Answers:
                 low, high = binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
                 rows.append((threshold, len(right) / len(self.is_right), right.mean(), low, high))
         return pa.table(list(np.reshape(rows, (-1, 5)).T), ["min_probability", "coverage", "accuracy", "low", "high"])
+
+
+def for_ancestors(
+    climber: Climber, probabilities: Vectors, classes: Indices, threshold: float, precision: float
+) -> float:
+    """The lowest threshold from that one on at which the promise also holds with the answers that climb."""
+    leaves, sums = probabilities.argmax(1), climber.sums(probabilities)
+    for candidate in 1 - np.geomspace(max(1 - threshold, 1e-4), 1e-4, 100):
+        answered = (reached := climber.reached(leaves, sums, candidate)) != NOWHERE
+        right = int((answered & (classes >= 0) & (climber.lines[classes] == reached[:, None]).any(1)).sum())
+        if right and betaincinv(right, answered.sum() - right + 1, RISK) >= precision:
+            return max(threshold, float(candidate))
+    raise NoPromise(
+        f"No threshold vouches for {precision} of the answers that climb the tree. Ask for less, or label more."
+    )

@@ -133,10 +133,13 @@ def remembered(store: Store, index: Index) -> pa.Table:
 
 def held_out_scores(store: Store, index: Index, labels: Labels | None) -> tuple[pa.Table, Vectors]:
     """The labelled rows, and their scores [rows, rows of the index] from an index that was not refined on them."""
-    rows, examples = sample_labelled(store, labels, most_rows(index), index.class_names), remembered(store, index)
+    rows, examples = sample_labelled(store, labels, most_rows(index), index.all_names), remembered(store, index)
     rows = rows if labels else once_each(pa.concat_tables([rows, examples]))
     unknown = pa.array(index.refined_on - index.examples.keys(), pa.string())  # the first release kept no labels
-    rows = rows.filter(~pc.field("content_hash").isin(unknown))
+    is_inner = pc.field("label").isin(
+        pa.array(list(index.tree.names), pa.string())
+    )  # which says of no leaf that it is right
+    rows = rows.filter(~pc.field("content_hash").isin(unknown) & ~is_inner)
     if not len(examples):
         return rows, Linear(index.prototypes, index.bias)(from_column(rows["embedding"]))
     learner = Learner(index, from_column(sample_all(store, most_rows(index))["embedding"]))

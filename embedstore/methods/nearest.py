@@ -13,9 +13,11 @@ from embedstore.errors import check_count, check_share
 from embedstore.formats.answers import CANDIDATE, HELD_OUT, PREDICTIONS
 from embedstore.formats.index import Index
 from embedstore.formats.store.labels import is_users
-from embedstore.vectors import Indices, Vectors, from_column, with_columns
+from embedstore.methods.climbing import NOWHERE, Climber
+from embedstore.vectors import Indices, Vectors, with_columns
 
 BLOCK = 1 << 21  # scores in memory at once
+DOUBT = 4  # logits by which an image is behind when its weight in a group has fallen to 1 / e
 
 
 class Ranking(NamedTuple):
@@ -23,6 +25,7 @@ class Ranking(NamedTuple):
     scores: Vectors  # [rows, k]
     probabilities: Vectors  # [rows, k]
     in_background: NDArray[np.bool_]  # [rows]: some background is nearer than every class
+    sums: Vectors  # [rows, depth] as for `Climber`. Without a tree, the depth is 1.
 
 
 def top_k(scores: Vectors, k: int) -> tuple[Vectors, Indices]:
@@ -55,11 +58,12 @@ class Ranker:
     def __init__(self, index: Index, k: int, min_probability: float | None = None) -> None:
         check_count("top-k", k)
         check_share("min-probability", min_probability)
-        self.index = index
+        self.index, self.fitted = index, pa.array(index.fitted_on, pa.string())
         order = np.argsort(index.background, kind="stable")  # the classes first
         self._prototypes, self._bias = index.prototypes[order], index.bias[order]
         self._ids, self._temperature = pa.array(index.class_ids, pa.string()), np.float32(index.temperature)
         self._threshold = index.min_probability if min_probability is None else min_probability
+        self._climber = Climber(index) if index.tree else None
         self.k = min(k, len(self._ids))
 
     def answers(self, vectors: Vectors) -> pa.Table:
@@ -67,30 +71,43 @@ class Ranker:
         best = [self._ids.take(found.classes[:, 0]), found.scores[:, 0], found.probabilities[:, 0]]
         candidates = candidate_lists(self._ids, found.classes, found.scores, found.probabilities)
         accepted = (found.probabilities[:, 0] >= self._threshold) & ~found.in_background
-        return pa.table([*best, candidates, accepted], schema=PREDICTIONS.answers)
+        answers = pa.table([*best, candidates, accepted], schema=PREDICTIONS.answers)
+        if not self._climber:
+            return answers
+        reached = self._climber.reached(found.classes[:, 0], found.sums, self._threshold)
+        ancestors = pa.array(self._climber.ids).take(pa.array(reached, mask=(reached == NOWHERE) | found.in_background))
+        return with_columns(answers, ancestor=ancestors)
 
-    def rows(self, stored: pa.Table) -> pa.Table:
-        """The store's rows, with the columns of PREDICTIONS."""
-        fitted, contents, held_out, taught = self._examples
+    def rows(self, stored: pa.Table, vectors: Vectors, starts: Indices | None = None) -> pa.Table:
+        contents, held_out, taught = self._examples
         example, own = (
             pc.index_in(stored["content_hash"], contents),
             pc.if_else(is_users(stored["origin"]), stored["label"], None),
         )
-        answers = self.answers(from_column(stored["embedding"]))
+        answers = self.answers(vectors if starts is None else self.pooled(vectors, starts))
         return with_columns(
             stored,
             **dict(zip(answers.column_names, answers.columns, strict=True)),
-            used_for_fit=pc.is_in(stored["content_hash"], fitted),
+            used_for_fit=pc.is_in(stored["content_hash"], self.fitted),
             user_label=pc.coalesce(own, taught.take(example)),
             held_out=held_out.take(example),
+        )
+
+    def pooled(self, vectors: Vectors, starts: Indices) -> Vectors:
+        """Each group's mean. An image counts for less the further its best class is behind that of its group's
+        clearest image, so that a size chart among product photos has little say."""
+        best, sizes = self(vectors).scores[:, 0], np.diff(starts, append=len(vectors))
+        weights = np.exp((best - np.maximum.reduceat(best, starts).repeat(sizes)) / (DOUBT * self._temperature))
+        return np.asarray(
+            np.add.reduceat(vectors * weights[:, None], starts) / np.add.reduceat(weights, starts)[:, None]
         )
 
     @cached_property
     def _examples(self) -> list[pa.Array]:
         examples = self.index.examples
         taught = pa.array([each.label if each.by_user else None for each in examples.values()], pa.string())
-        contents = [pa.array(list(each), pa.string()) for each in (self.index.fitted_on, examples)]
-        return [*contents, pa.array([each._asdict() for each in examples.values()], HELD_OUT), taught]
+        held_out = pa.array([each._asdict() for each in examples.values()], HELD_OUT)
+        return [pa.array(list(examples), pa.string()), held_out, taught]
 
     def __call__(self, vectors: Vectors) -> Ranking:
         step = max(1, BLOCK // len(self._bias))
@@ -105,4 +122,5 @@ class Ranker:
         scores -= best[:, :1]
         totals = np.exp(np.divide(scores, self._temperature, out=scores), out=scores).sum(1, keepdims=True)
         probabilities = np.exp((best - best[:, :1]) / self._temperature) / totals
-        return Ranking(classes, best, probabilities, backgrounds.max(1, initial=-np.inf) > best[:, 0])
+        sums = self._climber.sums(scores / totals) if self._climber else probabilities[:, :1]
+        return Ranking(classes, best, probabilities, backgrounds.max(1, initial=-np.inf) > best[:, 0], sums)

@@ -41,7 +41,7 @@ class Tagger:
     def __init__(self, index: Index, vocabulary: Vectors, k: int, min_probability: float = 0.5) -> None:
         check_count("top-k", k)
         check_share("min-probability", min_probability, ends=False)
-        self.index, self._fitted = index, pa.array([], pa.string())
+        self.index, self.fitted = index, pa.array([], pa.string())
         self._truth: Truth | None = None
         # What `refine` learns holds for one class an image. Backgrounds come last, and compete like classes.
         own = unit(index.unrefined[0] if index.unrefined else index.prototypes)
@@ -60,17 +60,19 @@ class Tagger:
         self._offsets = np.full(len(self._ids), -SLOPE * THRESHOLD - rarity, np.float32)
         self.k = min(k, len(self._ids))
 
-    def answers(self, vectors: Vectors) -> pa.Table:
-        step = max(1, BLOCK // len(self._texts))
-        return pa.concat_tables(self._answer(vectors[n : n + step]) for n in range(0, max(1, len(vectors)), step))
+    def answers(self, vectors: Vectors, starts: Indices | None = None) -> pa.Table:
+        """With `starts`, there is a row for each run of vectors, in which a class scores as in its best vector."""
+        edges = np.arange(len(vectors) + 1) if starts is None else np.append(starts, len(vectors))
+        step = max(1, BLOCK * len(edges) // (len(self._texts) * (len(vectors) + 1)))
+        blocks = (edges[n : n + step + 1] for n in range(0, max(1, len(edges) - 1), step))
+        return pa.concat_tables(self._answer(vectors[each[0] : each[-1]], each[:-1] - each[0]) for each in blocks)
 
-    def rows(self, stored: pa.Table) -> pa.Table:
-        """The store's rows, with the columns of TAGS."""
-        answers = self.answers(from_column(stored["embedding"]))
+    def rows(self, stored: pa.Table, vectors: Vectors, starts: Indices | None = None) -> pa.Table:
+        answers = self.answers(vectors, starts)
         return with_columns(
             stored,
             **dict(zip(answers.column_names, answers.columns, strict=True)),
-            used_for_fit=pc.is_in(stored["content_hash"], self._fitted),
+            used_for_fit=pc.is_in(stored["content_hash"], self.fitted),
             user_tags=self._truth.of(stored) if self._truth else pa.nulls(len(stored), TEXTS),
         )
 
@@ -85,7 +87,7 @@ class Tagger:
         tags, shown = rows["truth"].combine_chunks(), np.zeros((len(rows), len(self._ids)), bool)
         shown[pc.list_parent_indices(tags), pc.index_in(tags.flatten(), self._ids)] = True
         self.fit(from_column(rows["embedding"]), shown)
-        self._truth, self._fitted = truth, rows["content_hash"]
+        self._truth, self.fitted = truth, rows["content_hash"].combine_chunks()
 
     def fit(self, vectors: Vectors, truth: NDArray[np.bool_]) -> None:
         """Logistic regression on truth [rows, classes]: one slope, one shared offset and one for each class.
@@ -107,14 +109,16 @@ class Tagger:
         self._slope = np.float32(SLOPE + change[0])
         self._offsets = (defaults + change[1] + change[2:] - self._slope * THRESHOLD).astype(np.float32)
 
-    def _answer(self, vectors: Vectors) -> pa.Table:
+    def _answer(self, vectors: Vectors, runs: Indices) -> pa.Table:
         logits = self._standardised(cosines := vectors @ self._texts.T) * self._slope
         logits += self._offsets
+        if len(runs) < len(vectors):
+            logits, cosines = (np.maximum.reduceat(each, runs) for each in (logits, cosines))
         best, classes = top_k(logits, self.k)
         candidates = candidate_lists(self._ids, classes, np.take_along_axis(cosines, classes, 1), expit(best))
         rows, tags = np.divmod(np.flatnonzero(logits >= self._bar), logits.shape[1])
         order = np.lexsort((-logits[rows, tags], rows))
-        starts = rows.searchsorted(np.arange(len(vectors) + 1)).astype(np.int32)
+        starts = rows.searchsorted(np.arange(len(logits) + 1)).astype(np.int32)
         lists = (self._ids.take(tags[order]), expit(logits[rows, tags][order]))
         return pa.table([*(pa.ListArray.from_arrays(starts, each) for each in lists), candidates], schema=TAGS.answers)
 

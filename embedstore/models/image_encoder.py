@@ -45,7 +45,7 @@ class ImageEncoder:
         self._checkpoint = checkpoint
         self.fast = fast
         self._uploads = torch.cuda.Stream(engine.device) if engine.device.type == "cuda" else None
-        self._largest_batch = max(32, 2 * self.threads) if engine.device.type == "cpu" else 1024  # for the CPU's cache
+        self._largest_batch = max(16, 2 * self.threads) if engine.device.type == "cpu" else 1024  # for the CPU's cache
         self._thread = ThreadPoolExecutor(1, "model")
         self._tower: ImageTower | None = None
         self._compiled: ImageTower | None = None

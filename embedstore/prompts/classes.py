@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -26,6 +26,7 @@ MOST_CLASSES = 100_000
 class Class:
     id: str
     names: tuple[str, ...]
+    parent: str = ""  # its id as read, and its name once `arrange` has found it
 
 
 def gather_classes(
@@ -40,13 +41,12 @@ def gather_classes(
         raise EmbedstoreError(f"{file} lists no class.")
     if not classes and store:
         found = [label for label in labels_in(store, labels) if label != NONE_OF_THESE]
-        classes = [Class(label, (_folder_words(label),)) for label in found[: MOST_CLASSES + 1]]
+        classes = [Class(label, (folder_words(label),)) for label in found[: MOST_CLASSES + 1]]
     if len(classes) > MOST_CLASSES:
         raise EmbedstoreError(f"There are over {MOST_CLASSES:,} classes, which is the limit. Give a shorter list.")
     if not classes:
         reason = f"{store.root} has no labels to take classes from" if store else "No class is given"
         raise EmbedstoreError(f"{reason}. Name them with --class NAME or --classes FILE.")
-    _check(classes)
     return classes
 
 
@@ -69,7 +69,7 @@ def words(name: str) -> str:
     return " ".join(spoken.lower().split()) if spoken != name and spoken.strip() else name
 
 
-def _folder_words(label: str) -> str:
+def folder_words(label: str) -> str:
     return " ".join(words(folder) for folder in label.split("/")).lower()
 
 
@@ -86,23 +86,23 @@ def _from_names(text: str) -> Class:
 def _read(file: str) -> Iterator[Class]:
     if file.lower().endswith(".txt"):
         lines = list(islice(read_lines(file), MOST_CLASSES + 2))
-        if not (lines and re.fullmatch(r"id\s*[,;\t]\s*name", lines[0], re.IGNORECASE)):  # a table after all
+        if not (
+            lines and re.fullmatch(r"id\s*[,;\t]\s*name(\s*[,;\t]\s*parent)?", lines[0], re.IGNORECASE)
+        ):  # a table after all
             yield from map(_from_names, lines)
             return
-    for class_id, names in read_rows(file, [("id",), ("name",)]):
+    for class_id, names, parent in read_rows(file, [("id",), ("name",)], [("parent", "parent_id")]):
         if not class_id or not _split(names):
             raise EmbedstoreError(f"{file} has a row with the id {class_id!r} and the name {names!r}. It needs both.")
-        yield Class(nfc(class_id), tuple(_split(names)))
+        yield Class(nfc(class_id), tuple(_split(names)), nfc(parent))
 
 
-def _check(classes: Sequence[Class]) -> None:
-    if repeated := [class_id for class_id, rows in Counter(each.id for each in classes).items() if rows > 1]:
-        raise EmbedstoreError(f"Listed twice: {a_few(repeated)}. Give a class one row, with its names joined by |.")
+def warn_of_poor_names(classes: Sequence[Class], *, with_parents: bool) -> None:
     owners = defaultdict(list)
     for each in classes:
         for name in {name.casefold() for name in each.names}:
-            owners[name].append(each.id)
-    for name, ids in owners.items():
+            owners[name, each.parent * with_parents].append(each.id)
+    for (name, _), ids in owners.items():
         if len(ids) > 1:
             log.warning("The classes %s share the name %r, so the model cannot tell them apart.", a_few(ids), name)
     if numbers := [each.id for each in classes if all(re.fullmatch(r"n?\d+", name) for name in each.names)]:

@@ -33,7 +33,7 @@ def count_prompts(classes: Sequence[Class], templates: Sequence[str]) -> int:
 
 
 def prompts_of(classes: Sequence[Class], templates: Sequence[str]) -> list[str]:
-    return [fill(template, name) for each in classes for name in each.names for template in templates]
+    return [fill(template, name, each.parent) for each in classes for name in each.names for template in templates]
 
 
 def can_approximate(classes: Sequence[Class], templates: Sequence[str]) -> bool:

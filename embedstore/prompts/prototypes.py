@@ -10,9 +10,11 @@ from embedstore.files.locations import Location, listed
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Index
 from embedstore.formats.store.reader import Store
+from embedstore.formats.tree import Tree
 from embedstore.prompts.classes import Class, backgrounds, gather_classes
 from embedstore.prompts.ensemble import Ensemble, can_approximate, count_prompts, prompts_of
 from embedstore.prompts.templates import gather_templates
+from embedstore.prompts.trees import arrange
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Prompts:
     classes: list[Class]
     backgrounds: list[Class]
     templates: list[str]
+    tree: Tree
 
     @classmethod
     def gather(
@@ -31,11 +34,13 @@ class Prompts:
         background: Sequence[str],
         *,
         store: Store | None = None,
+        tree: bool = False,
     ) -> "Prompts":
-        chosen = gather_classes(classes, listed(class_names), store)
-        others, texts = backgrounds(listed(background), chosen), gather_templates(templates, listed(template))
+        texts = gather_templates(templates, listed(template))
+        chosen, above = arrange(gather_classes(classes, listed(class_names), store), texts, by_slashes=tree)
+        others = backgrounds(listed(background), chosen)
         count_prompts(chosen + others, texts)
-        return cls(chosen, others, texts)
+        return cls(chosen, others, texts, above)
 
     @classmethod
     def unless(
@@ -71,4 +76,5 @@ class Prompts:
             templates=self.templates,
             temperature=ensemble.encoder.temperature,
             approximate=approximate,
+            tree=self.tree,
         )

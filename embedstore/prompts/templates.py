@@ -9,6 +9,8 @@ from embedstore.files.tables import read_lines
 from embedstore.prompts.imagenet import openai_templates
 
 PLACEHOLDER = re.compile(r"\{(?:label|c|)\}", re.IGNORECASE)
+PARENT = re.compile(r"\{parent\}", re.IGNORECASE)
+EITHER = re.compile(f"{PLACEHOLDER.pattern}|{PARENT.pattern}", re.IGNORECASE)
 
 OPENAI = {"openai-80": "OPENAI_IMAGENET_TEMPLATES", "openai-7": "SIMPLE_IMAGENET_TEMPLATES"}
 OURS = {
@@ -63,8 +65,10 @@ def gather_templates(named: Location | None, given: Sequence[str] = ()) -> list[
     return templates
 
 
-def fill(template: str, name: str) -> str:
-    prompt = PLACEHOLDER.sub(lambda _: name, template)  # a function, so that a backslash in the name stays one
+def fill(template: str, name: str, parent: str = "") -> str:
+    """A class without a parent is its own."""
+    # A function, so that a backslash in the name stays one.
+    prompt = EITHER.sub(lambda found: parent or name if PARENT.match(found[0]) else name, template)
     return " ".join(prompt.split())  # a pasted no-break space is a space
 
 

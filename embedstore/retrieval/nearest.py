@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from embedstore.cores import usable_cores
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.reader import Part, PartChanged, Store
+from embedstore.methods.groups import group_numbers
 from embedstore.methods.nearest import top_k
 from embedstore.retrieval.candidates import candidates
 from embedstore.retrieval.filters import Filter
@@ -64,8 +65,10 @@ class Nearest:
         self._kept_vectors, self._kept_names, self._has_hinted = Kept(), Kept(), False
         self._threads = ThreadPoolExecutor(usable_cores(), "search", faiss.omp_set_num_threads, (1,))
 
-    def __call__(self, queries: Vectors, k: int, where: Filter | None, *, exact: bool) -> pa.Table:
-        """query, score and NAMES, by query and best first."""
+    def __call__(
+        self, queries: Vectors, k: int, where: Filter | None, *, exact: bool, also: Sequence[str] = ()
+    ) -> pa.Table:
+        """query, score, NAMES, the user's columns and `also`, by query and best first."""
         scanned: dict[Hashable, list[Found]] = {}  # so that when a writer interferes, only its part is scanned again
         for _ in range(ATTEMPTS):
             try:
@@ -82,7 +85,7 @@ class Nearest:
                 if not exact and not self._has_hinted and (seconds := time.monotonic() - started) > SLOW_SCAN:
                     self._has_hinted, command = True, f"embedstore build-search {store.root}"
                     log.warning("Scanning took %.0f s. To search in milliseconds, run: %s", seconds, command)
-                return self._named(store, found, k)
+                return self._named(store, found, k, list(dict.fromkeys([*NAMES, *store.users_columns, *also])))
             except PartChanged:
                 continue
             except Unusable as error:
@@ -131,7 +134,7 @@ class Nearest:
                 asked = np.repeat(start + np.arange(len(best)), best.shape[1])
                 yield Found(part, asked, scores.ravel(), best.ravel() if rows is None else rows[best.ravel()])
 
-    def _named(self, store: Store, found: list[Found], k: int) -> pa.Table:
+    def _named(self, store: Store, found: list[Found], k: int, wanted: list[str]) -> pa.Table:
         """The best k of each query. Their names come from the store's reader, and never from the index."""
         nothing = Found(store.files[-1], np.empty(0, np.int64), np.empty(0, np.float32), np.empty(0, np.int64))
         parts, *columns = zip(nothing, *found, strict=True)
@@ -141,7 +144,9 @@ class Nearest:
         best, tables = order[np.arange(len(order)) - asked[order].searchsorted(asked[order]) < k], []
         for n in np.unique(held_by[best]).tolist() or [-1]:
             part, own = store.files[n], best[held_by[best] == n]
-            names = self._kept_names(part, store.version(part, NAMES), partial(store.read_version, part, NAMES))
+            names = self._kept_names(
+                part, (store.version(part, wanted), *wanted), partial(store.read_version, part, wanted)
+            )
             tables.append(
                 names.take(rows[own]).add_column(0, "score", [scores[own]]).add_column(0, "query", [asked[own]])
             )
@@ -157,3 +162,14 @@ def _mask(segment: Segment, live: dict[int, Part], allowed: Allowed) -> NDArray[
     for n, part in live.items():
         mask[segment.starts[n] : segment.starts[n + 1]][slice(None) if allowed is None else allowed[part]] = True
     return mask
+
+
+def best_of_groups(find: Callable[[int], pa.Table], column: str, k: int) -> pa.Table:
+    """Asks for ever more hits, until each query has k groups or has no more hits."""
+    wanted = 4 * k
+    while True:
+        asked = (hits := find(wanted))["query"].to_numpy()
+        firsts = np.sort(np.unique(np.stack([asked, group_numbers(hits[column])]), axis=1, return_index=True)[1])
+        if ((np.bincount(asked[firsts]) >= k) | (np.bincount(asked) < wanted)).all():
+            return hits.take(firsts[np.arange(len(firsts)) - asked[firsts].searchsorted(asked[firsts]) < k])
+        wanted *= 4

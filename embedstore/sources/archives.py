@@ -1,14 +1,15 @@
 """Tar files, WebDataset shards and zip files, read member by member."""
 
+import json
 import logging
 import posixpath
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import IO
+from typing import IO, Any
 
 from embedstore.files.locations import storage_for
 from embedstore.files.storage import is_hidden
@@ -27,6 +28,7 @@ from embedstore.sources.items import (
 log = logging.getLogger(__name__)
 
 HELD_IMAGES = 16  # waiting for a .cls. Past that it is a plain tar of frame.0001.jpg, frame.0002.jpg...
+LARGEST_NOTE = 1 << 20  # bytes of a .json or .txt member that become columns
 UTF8_FLAG = 1 << 11
 
 
@@ -37,28 +39,34 @@ class Member:
     label: str | None = None
     error: str | None = None
     is_empty_row: bool = False  # it fails, but no retry can change that
+    columns: dict[str, Any] | None = None
     is_skipped: bool = False  # a picture that we cannot read
 
 
 def read_tar(uri: str) -> Iterator[Member]:
     """Neighbours whose names agree up to the first dot are one WebDataset sample."""
-    labels, images, previous = ClsLabels(), list[Member](), ""
+    labels, notes, images, previous = ClsLabels(), dict[str, dict[str, Any]](), list[Member](), ""
+
+    def sample() -> list[Member]:
+        return [replace(image, columns=notes.get(_own(image.name, notes))) for image in labels.apply(images)]
+
     try:
         for name, size, stream in _tar_files(uri):
-            if _sample_key(name) != _sample_key(previous) or (
-                len(images) > HELD_IMAGES and _stem(name) != _stem(previous)
-            ):
-                yield from labels.apply(images)
-                images = []
+            is_plain = len(images) > HELD_IMAGES and _stem(name) != _stem(previous)
+            if is_plain or _sample_key(name) != _sample_key(previous):
+                yield from sample()
+                images, notes = [], {}
             previous = name
             if suffix(name) == "cls":
                 labels.add(name, stream.read(1024).decode("utf-8-sig", errors="replace").strip())
+            elif suffix(name) in ("json", "txt") and size <= LARGEST_NOTE:
+                notes.setdefault(_stem(name), {}).update(_note(name, stream.read()))
             elif image := _read_image(name, size, stream):
                 images.append(image)
     except Exception:
-        yield from labels.apply(images)  # all that lay before the damage
+        yield from sample()  # all that lay before the damage
         raise
-    yield from labels.apply(images)
+    yield from sample()
     if labels.unused:
         message = "%d .cls files in %s label no image, such as %s.cls. Pack each beside its image (tar --sort=name)."
         log.warning(message, len(labels.unused), uri, min(labels.unused))
@@ -79,7 +87,7 @@ class ClsLabels:
 
     def apply(self, images: list[Member]) -> list[Member]:
         """To the images of one sample."""
-        stems = [self._own(image.name) for image in images]
+        stems = [_own(image.name, self._by_stem) for image in images]
         # WebDataset's fields may have any names, as in 1.input.jpg and 1.output.cls. Numbers are not such names.
         if len(self._fresh) == 1 and not any(stems) and self._fresh[0].rpartition(".")[2].isalpha():
             stems = self._fresh * len(images)
@@ -89,10 +97,20 @@ class ClsLabels:
             replace(image, label=self._by_stem.get(stem) or None) for image, stem in zip(images, stems, strict=True)
         ]
 
-    def _own(self, name: str) -> str:
-        while name not in self._by_stem and name != _stem(name):
-            name = _stem(name)
-        return name if name in self._by_stem else ""
+
+def _own(name: str, stems: Container[str]) -> str:
+    while name not in stems and name != _stem(name):
+        name = _stem(name)
+    return name if name in stems else ""
+
+
+def _note(name: str, data: bytes) -> dict[str, Any]:
+    """A .json member's keys. Any other member is one column, named after its suffix."""
+    text = data.decode("utf-8-sig", errors="replace").strip()
+    with suppress(ValueError):
+        if suffix(name) == "json" and isinstance(found := json.loads(text), dict):
+            return found
+    return {suffix(name): text}
 
 
 def _stem(name: str) -> str:

@@ -53,7 +53,18 @@ def list_container(root: str, kind: str, columns: Columns = USUAL) -> Iterator[I
             if held:
                 yield held
             label = member.label and nfc(member.label)
-            held = Item(uri, root, member.name, len(member.data), stamp, label, Origin.CONTAINER.value, member.data)
+            held = Item(
+                uri,
+                root,
+                member.name,
+                len(member.data),
+                stamp,
+                label,
+                Origin.CONTAINER.value,
+                member.data,
+                None,
+                member.columns,
+            )
     except (*DAMAGE, pa.ArrowException) as error:
         yield Failure(root, root.rpartition("/")[2], unreadable(error), hides_images=True)
     else:

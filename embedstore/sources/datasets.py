@@ -41,7 +41,8 @@ def read_dataset(uri: str, columns: Columns) -> Iterator[Member]:
         image, (label, classes) = image_column(schema, columns, uri), _label_column(schema, columns)
         # img2dataset's rows have a key. A struct has a path of its own.
         key = columns.path or ("key" if image in IMG2DATASET and "key" in schema.names else None)
-        batches = file.iter_batches(64, columns=[name for name in (image, label, key) if name], use_threads=False)
+        others = [field.name for field in schema if field.name not in (image, label) and not holds_bytes(field.type)]
+        batches = file.iter_batches(64, columns=[*filter(None, (image, label)), *others], use_threads=False)
         taken = set()
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             for name, data in _pictures(row[image], str(row.get(key) or number)):
@@ -52,7 +53,17 @@ def read_dataset(uri: str, columns: Columns) -> Iterator[Member]:
                 if data is None:
                     yield Member(name, error="the row holds no image bytes", is_empty_row=True)
                 else:
-                    yield Member(name, data, _label(row.get(label), classes))
+                    yield Member(
+                        name, data, _label(row.get(label), classes), columns={each: row[each] for each in others}
+                    )
+
+
+def holds_bytes(kind: pa.DataType) -> bool:
+    return (
+        "binary" in str(kind)
+        if not pa.types.is_nested(kind)
+        else any(holds_bytes(kind.field(n).type) for n in range(kind.num_fields))
+    )
 
 
 def _pictures(cell: Any, name: str) -> list[tuple[str, bytes | None]]:

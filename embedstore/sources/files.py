@@ -14,7 +14,7 @@ def list_folder(root: str, sieve: Sieve) -> Iterator[Item | Failure]:
         if isinstance(entry, tuple):
             uri, size, version = entry
             # This takes half the time of Item().
-            yield tuple.__new__(Item, (uri, root, uri[below:], size, version, None, None, None, None))
+            yield tuple.__new__(Item, (uri, root, uri[below:], size, version, None, None, None, None, None))
         else:  # a link to nowhere may well be a folder on an unmounted disk
             hides_images = not named_as_image(entry.uri)
             yield Failure(entry.uri, entry.uri[below:], unreadable(entry.error), hides_images)

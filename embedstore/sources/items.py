@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from embedstore.errors import first_line
 
@@ -24,6 +24,7 @@ class Item(NamedTuple):
     origin: int | None = None  # of the label
     data: bytes | None = None  # a container is read once, in order, so its members bring their bytes along
     link: str | None = None  # the uri with its credentials, if it has any
+    columns: dict[str, Any] | None = None  # what else a container says of it
 
 
 @dataclass(frozen=True)

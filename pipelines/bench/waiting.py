@@ -37,7 +37,7 @@ class StandIn(LocalWorker):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self._loaders.read_files = self._read
-        self._loaders.decode = lambda _, spans: ([(500, 375, "none", (224, 224, 3))] * len(spans), 0.0)
+        self._loaders.decode = lambda _, spans: ([(500, 375, "none", (224, 224, 3), {})] * len(spans), 0.0)
         self._encoder = ImageEncoder(self._checkpoint, Engine(torch.device("cpu")), cores=1)
         self._encoder._forward, self._encoder._tower = self._model, self._model
         self._vectors, self._batches = torch.nn.functional.normalize(torch.randn(256, 768)), []

@@ -161,6 +161,7 @@ def test_fp8_that_was_too_slow_by_itself_is_tried_again_compiled(checkpoint, mon
     monkeypatch.setattr("embedstore.models.engine.Engine._is_int8", False)  # so that the CPU stands in for a GPU
     monkeypatch.setattr(guard, "slowness", mock.Mock(side_effect=["slower", "slower", None, None]))
     encoder = ImageEncoder(checkpoint, Engine(CPU, eight_bits=True))
+    encoder._largest_batch = 1024
     encoder.compile(PIXELS, backend="eager")
     engines = [encoder.embed(PIXELS[np.arange(size) % 7]).engines[0] for size in (7, 32)]
     assert engines == ["torch-cpu/float32", "torch-cpu/float32+int8+compiled"]
@@ -168,6 +169,7 @@ def test_fp8_that_was_too_slow_by_itself_is_tried_again_compiled(checkpoint, mon
 
 def test_only_compiled_batches_may_use_cudnn_attention(checkpoint):
     (encoder := ImageEncoder(checkpoint, Engine(CPU))).embed(PIXELS)
+    encoder._largest_batch = 1024
     encoder._tower = encoder_tower = mock.Mock(side_effect=lambda pixels, _: seen(len(pixels)))
     encoder._compiled, allowed = mock.Mock(side_effect=encoder_tower.side_effect), {}
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from embedstore.encoding.messages import Read, Stretch
 from embedstore.encoding.workers.slots import Slot, Span
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 MAX_DOWNLOAD = 100 << 20  # from a web address, whose size is not known beforehand
 
-Facts = tuple[int, int, str, tuple[int, ...]]  # width, height, decoder, and the shape of the pixels
+Facts = tuple[int, int, str, tuple[int, ...], dict[str, Any]]  # width, height, decoder, the pixels' shape, EXIF
 
 
 class Loader:
@@ -66,7 +66,7 @@ class Loader:
                 outcomes.append(str(error))
             else:
                 slot.write(picture.pixels.data, row * slot.stride)
-                outcomes.append((picture.width, picture.height, picture.decoder, picture.pixels.shape))
+                outcomes.append((picture.width, picture.height, picture.decoder, picture.pixels.shape, picture.exif))
                 row += 1
         return outcomes
 

@@ -73,6 +73,7 @@ class LocalWorker:
             vectors[list(facts)],
             [each[:2] for each in facts.values()],
             [encoder_name(engines[n], each[2], fast=self._settings.fast) for n, each in facts.items()],
+            [each[4] for each in facts.values()],
         )
         errors = {positions[n]: each for n, each in enumerate(decoded.outcomes) if isinstance(each, str)}
         return Encoded([positions[n] for n in facts], columns, errors, seconds)

@@ -82,7 +82,7 @@ class SharedDecoder:
         seconds, others = time.perf_counter() - started, [n for n in range(len(spans)) if n not in taken]
         rest = self._cpu.decode(slot, [spans[n] for n in others]) if others else Decoded([], [], 0)
         outcomes: dict[int, Facts | str] = dict(zip(others, rest.outcomes, strict=True))
-        outcomes |= {n: (*jpeg.size, "nvjpeg", tuple(pixels.shape[1:])) for n, jpeg in taken.items()}
+        outcomes |= {n: (*jpeg.size, "nvjpeg", tuple(pixels.shape[1:]), jpeg.exif) for n, jpeg in taken.items()}
         batches = [(list(taken), pixels), *(([others[n] for n in which], batch) for which, batch in rest.batches)]
         return Decoded([outcomes[n] for n in range(len(spans))], batches, seconds + rest.seconds)
 

@@ -58,13 +58,18 @@ def check_part(table: pa.Table, part: str, space: Space, seen: HashIndex) -> int
     return len(table)
 
 
-def check_failures(folder: str) -> dict[str, str]:
-    if not storage_for(folder).exists(file := f"{folder}/failures.parquet"):
-        return {file: "it is missing"}
+def check_tables(folder: str) -> dict[str, str]:
     faults = {}
     for file in parquet_files(folder):
         try:
-            read_parquet(file)
+            if "uri" not in read_parquet(file).column_names:
+                faults[file] = "it has no column uri"
         except Damaged as error:
             faults[file] = error.reason
     return faults
+
+
+def check_failures(folder: str) -> dict[str, str]:
+    if not storage_for(folder).exists(file := f"{folder}/failures.parquet"):
+        return {file: "it is missing"}
+    return check_tables(folder)

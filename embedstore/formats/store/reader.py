@@ -4,17 +4,18 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
-from embedstore.errors import EmbedstoreError
+from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location, absolute, storage_for
-from embedstore.files.parquet import read_parquet
+from embedstore.files.parquet import open_parquet, read_parquet
 from embedstore.formats.footer import Space, read_footer
 from embedstore.formats.store.inbox import Inbox, corrected
 from embedstore.formats.store.labels import with_origins
+from embedstore.formats.store.metadata import RECORDED, aligned, common_schema, conformed
 from embedstore.formats.store.rows import embeddings_schema, nfc_column
 from embedstore.vectors import with_columns
 
@@ -26,6 +27,10 @@ Progress = Callable[[int, int], None]  # done, total
 
 def parquet_files(folder: str) -> list[str]:
     return [uri for uri, _, _ in storage_for(folder).files_in(folder) if uri.endswith(".parquet")]
+
+
+def metadata_file(part: str) -> str:
+    return "/metadata/".join(part.rsplit("/embeddings/", 1))
 
 
 class Part(NamedTuple):
@@ -82,16 +87,46 @@ class Store:
     def parts(self) -> list[str]:
         return [each.uri for each in self.files]
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
-        return list(embeddings_schema(self.space).names)
+        return [*embeddings_schema(self.space).names, *dict.fromkeys([*RECORDED.names, *self.metadata.names])]
+
+    @cached_property
+    def metadata(self) -> pa.Schema:
+        """The columns that some file beside a part has."""
+        return common_schema(
+            [field for field in _schema(self.root, file) if field.name != "uri"] for file in self._beside.values()
+        )
+
+    @property
+    def users_columns(self) -> list[str]:
+        return [name for name in self.metadata.names if name not in RECORDED.names]
+
+    def column(self, name: str) -> str:
+        """As the store spells it."""
+        if not (found := [each for each in self.columns if each.lower() == name.lower() and each != "embedding"]):
+            known = a_few([*self.users_columns, *RECORDED.names], 12)
+            raise EmbedstoreError(f"{self.root} has no column {name!r}. It has {known}. `attach` adds others.")
+        return found[0]
+
+    @cached_property
+    def _beside(self) -> dict[str, Part]:
+        return {file.uri: file for file in _listed(self.root, "metadata")}
 
     def read(self, part: str, columns: Sequence[str], where: "Condition | None" = None) -> pa.Table:
-        """One part's rows, with the labels of the inbox. Besides the store's own columns there is `origin`."""
+        """One part's rows, with the labels of the inbox. Besides the store's `columns` there is `origin`."""
+        own = embeddings_schema(self.space).names
         wanted = {*columns, *(where.needs(self.columns) if where else ())}
         if has_labels := bool(wanted & {"label", "origin"}):
             wanted |= {"label", "uri"} if self.inbox else {"label"}
-        rows = _read(self.root, part, [name for name in self.columns if name in wanted])
+        if others := wanted - {*own, "origin"}:
+            wanted.add("uri")
+        for _ in range(3):  # a writer may move a row between the two reads
+            rows = _read(self.root, part, [name for name in own if name in wanted])
+            beside = self._read_beside(part, rows["uri"], others) if others else {}
+            if not beside or not beside.pop("uri").null_count or metadata_file(part) not in self._beside:
+                break
+        rows = with_columns(rows, **beside)
         space, _ = read_footer(rows.schema, "store", part)
         self.space.require(space, ours=self.root, theirs=part, fix=f"Run: embedstore verify {self.root}")
         if has_labels:
@@ -101,7 +136,12 @@ class Store:
 
     def version(self, part: Part, columns: Sequence[str]) -> Hashable:
         """It changes whenever those columns of the part may have."""
-        return part, tuple(self.inbox.files if "label" in columns else ())
+        kinds = tuple(self.metadata.field(name).type for name in columns if name in self.metadata.names)
+        return (
+            part,
+            tuple(self.inbox.files if "label" in columns else ()),
+            kinds and (kinds, self._beside.get(metadata_file(part.uri))),
+        )
 
     def read_version(self, part: Part, columns: Sequence[str]) -> pa.Table:
         """For those who go by row numbers."""
@@ -128,6 +168,16 @@ class Store:
                 if progress:
                     progress(done, len(self.parts))
 
+    def _read_beside(self, part: str, uris: pa.ChunkedArray, names: set[str]) -> dict[str, pa.ChunkedArray]:
+        schema = pa.schema(
+            [("uri", pa.string()), *(f for f in common_schema([RECORDED, self.metadata]) if f.name in names)]
+        )
+        has_file = (file := metadata_file(part)) in self._beside
+        table = conformed(
+            aligned(_read(self.root, file, schema.names) if has_file else schema.empty_table(), uris), schema
+        )
+        return dict(zip(schema.names, table.columns, strict=True))
+
     def no_image(self, where: str | None = None) -> EmbedstoreError:
         reason = "Run encode-images first." if where is None else f"None meets --where {where!r}."
         return EmbedstoreError(f"{self.root} holds no image to answer for. {reason}")
@@ -141,8 +191,15 @@ def condition_of(where: str | None, answers: str | None = None) -> "Condition | 
     return Condition(where, answers)
 
 
-def _listed(root: str) -> tuple[Part, ...]:
-    entries = storage_for(root).files_in(f"{root}/embeddings")
+@lru_cache(1 << 14)
+def _schema(root: str, file: Part) -> pa.Schema:
+    _read(root, file.uri, [])  # which says what is wrong with it
+    with open_parquet(file.uri) as opened:
+        return opened.schema_arrow
+
+
+def _listed(root: str, folder: str = "embeddings") -> tuple[Part, ...]:
+    entries = storage_for(root).files_in(f"{root}/{folder}")
     return tuple(Part(*entry) for entry in entries if entry[0].endswith(".parquet"))
 
 

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from embedstore.files.tables import nfc
 from embedstore.formats.footer import Space, write_footer
-from embedstore.vectors import Vectors, from_column, to_column
+from embedstore.formats.store.metadata import EXIF, columns_of
+from embedstore.vectors import Vectors, from_column, to_column, with_columns
 
 Row = dict[str, Any]  # by column name, with `embedding` as a NumPy vector
 
 FAST = "/fast"  # how `encoder` ends for a vector made with --fast
 FRAMES, PAGES = "-frames", "-pages"  # how its decoder ends for a vector of only one of a file's pictures
-FROM_THE_BYTES = ("embedding", "width", "height", "encoder")  # the columns that a copy shares with its original
+FROM_THE_BYTES = ("embedding", "width", "height", "encoder", *EXIF.names)  # what a copy shares with its original
 
 FAILURES = pa.schema([("uri", pa.string()), ("path", pa.string()), ("error", pa.string())])
 
@@ -41,9 +42,12 @@ def embeddings_schema(space: Space) -> pa.Schema:
     )
 
 
-def made_from_bytes(vectors: Vectors, sizes: Sequence[tuple[int, int]], encoders: Sequence[str]) -> pa.Table:
+def made_from_bytes(
+    vectors: Vectors, sizes: Sequence[tuple[int, int]], encoders: Sequence[str], exifs: Sequence[Row] = ()
+) -> pa.Table:
     widths, heights = np.array(sizes, np.int32).reshape(-1, 2).T
-    return pa.table([to_column(vectors), widths, heights, pa.array(encoders, pa.string())], FROM_THE_BYTES)
+    exif = pa.Table.from_pylist(exifs, EXIF).columns if any(exifs) else [pa.nulls(len(sizes), x) for x in EXIF.types]
+    return pa.table([to_column(vectors), widths, heights, pa.array(encoders, pa.string()), *exif], FROM_THE_BYTES)
 
 
 def encoder_name(engine: str, decoder: str, *, fast: bool) -> str:
@@ -82,9 +86,12 @@ def to_rows(table: pa.Table) -> list[Row]:
 
 
 def to_table(rows: Sequence[Row], schema: pa.Schema) -> pa.Table:
+    """Any column that the schema lacks is a user's, and comes after its own."""
     if not rows:
         return schema.empty_table()
     place = schema.get_field_index("embedding")
     others = pa.Table.from_struct_array(pa.array(rows, pa.struct(schema.remove(place))))  # one pass, in C++
     vectors = np.concatenate([row["embedding"] for row in rows]).reshape(len(rows), -1)
-    return others.add_column(place, schema.field(place), to_column(vectors)).replace_schema_metadata(schema.metadata)
+    table = others.add_column(place, schema.field(place), to_column(vectors)).replace_schema_metadata(schema.metadata)
+    known = set(schema.names)
+    return with_columns(table, **columns_of([{name: row[name] for name in row if name not in known} for row in rows]))

@@ -7,7 +7,7 @@ which on S3 also makes two coordinators collide there instead of both adding the
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Self
 
@@ -21,12 +21,14 @@ from embedstore.files.storage import Lock
 from embedstore.formats.footer import Space, write_footer
 from embedstore.formats.store.inbox import Inbox
 from embedstore.formats.store.labels import origins_footer, replaces, with_origins
+from embedstore.formats.store.metadata import RECORDED, aligned, conformed, stacked
 from embedstore.formats.store.publisher import Publisher
-from embedstore.formats.store.reader import Part, Store, parquet_files
+from embedstore.formats.store.reader import Part, Store, metadata_file, parquet_files
 from embedstore.formats.store.rows import FAILURES, Row, embeddings_schema, to_rows, to_table
+from embedstore.vectors import with_columns
 
 PART_ROWS = 16_384  # 50 MB at 768 dimensions: quick to rewrite, and 6,000 files for 100M images
-FOLDERS = ("embeddings", "failures")
+FOLDERS = ("embeddings", "failures", "metadata")
 
 Edits = Mapping[str, Row | None]  # uri -> the columns that change, or None to remove the row
 
@@ -40,7 +42,11 @@ class Writer:
         """Creates the store if there is none. Its changes are all on disk once its `with` block is left."""
         self.root = root
         self.space = space
-        self.schema = embeddings_schema(space).append(pa.field("origin", pa.int8()))  # which goes into the footer
+        self._stored = embeddings_schema(space)
+        # The origins go into a part's footer. The recorded columns, and any of the user's, go into its metadata file.
+        self.schema = pa.schema([*self._stored, ("origin", pa.int8()), *RECORDED], self._stored.metadata)
+        self._beside = set(parquet_files(f"{root}/metadata"))
+        self._latest_beside: tuple[int, pa.Table] | None = None
         self._lock = lock
         self._publisher = Publisher(lock)
         self._last: pa.Table | None = None
@@ -80,6 +86,14 @@ class Writer:
         self._publisher.wait()
         file = self.parts[part]
         table = with_origins(parse_parquet(self._lock.read(file), file, fix=f"Run: embedstore verify {self.root}"))
+        beside = aligned(self._read_beside(part), table["uri"]).drop_columns("uri")
+        table = with_columns(table, **dict(zip(beside.column_names, beside.columns, strict=True)))
+        table = conformed(
+            table,
+            pa.schema(
+                [*self.schema, *(f for f in table.schema if f.name not in self.schema.names)], self.schema.metadata
+            ),
+        )
         self._last = table if is_last else self._last
         return table
 
@@ -90,7 +104,7 @@ class Writer:
             last, room = self.read(len(self.parts) - 1), self.room
             taken, rows = rows.slice(0, room), rows.slice(room)
             if len(last) < PART_ROWS:
-                self.replace(len(self.parts) - 1, pa.concat_tables([last, taken]))
+                self.replace(len(self.parts) - 1, stacked([last, taken]))
             else:
                 self._start_part(taken)
             placed += [len(self.parts) - 1] * len(taken)
@@ -108,24 +122,70 @@ class Writer:
                 keeps_label = not edit.get("label") or not replaces(edit["origin"], row["origin"])
                 kept.append(row | edit | ({"label": row["label"], "origin": row["origin"]} if keeps_label else {}))
                 order.append(n)
-        edited = pa.concat_tables([table.filter(~named), to_table(kept, self.schema)])
+        edited = stacked([table.filter(~named), to_table(kept, self.schema)])
         self.replace(part, edited.take(np.argsort(order)))
 
     def replace(self, part: int, table: pa.Table) -> None:
         footer = self.schema.metadata | origins_footer(table := with_origins(table))
-        self._publisher.publish(self.parts[part], table.drop_columns("origin").replace_schema_metadata(footer))
+        old, new = self._read_beside(part), table.drop_columns([*self._stored.names[1:], "origin"])
+        leaving = (
+            old.filter(pc.invert(pc.is_in(old["uri"], new["uri"])))
+            if not old["uri"].equals(new["uri"][: len(old)])
+            else old[:0]
+        )
+        self._write_beside(part, stacked([new, leaving]))
+        self._publisher.publish(self.parts[part], table.select(self._stored.names).replace_schema_metadata(footer))
+        self._write_beside(part, new)
         if part == len(self.parts) - 1:
             self._last = table
 
+    def change_columns(self, part: int, change: Callable[[pa.Table], pa.Table]) -> None:
+        """`change` is given `uri` and the columns beside the part, in its order. No vector is written."""
+        uris = self.store.read(self.parts[part], ["uri"])["uri"]
+        self._write_beside(part, change(with_columns(aligned(self._read_beside(part), uris), uri=uris)))
+        self._last = None
+
     def drop(self, part: int) -> None:
         """Empty a part, which need not be readable, keeping a copy of its bytes outside the store's two folders."""
-        name = self.parts[part].rpartition("/")[2]
-        with storage_for(self.root).writing(f"{self.root}/dropped/{name}.{time.time_ns()}") as copy:
-            copy.write(self._lock.read(self.parts[part]))
+        for file in [self.parts[part], *self._beside & {metadata_file(self.parts[part])}]:
+            self._keep_copy(file)
+        self._latest_beside = part, self.schema.empty_table().select(["uri", "added"])
         self.replace(part, self.schema.empty_table())
+
+    def drop_metadata(self, file: str) -> None:
+        self._keep_copy(file)
+        self._publisher.publish(file, pa.schema({"uri": pa.string()}).empty_table())
+
+    def _keep_copy(self, file: str) -> None:
+        folder, name = file.split("/")[-2:]
+        with storage_for(file).writing(
+            f"{self.root}/dropped/{'metadata-' * (folder == 'metadata')}{name}.{time.time_ns()}"
+        ) as copy:
+            copy.write(self._lock.read(file))
 
     def write_failures(self, file: str, rows: pa.Table) -> None:
         self._publisher.publish(file, rows.replace_schema_metadata(write_footer("failures", self.space)))
+
+    def _read_beside(self, part: int) -> pa.Table:
+        if not self._latest_beside or self._latest_beside[0] != part:
+            table = pa.schema({"uri": pa.string()}).empty_table()
+            if (file := metadata_file(self.parts[part])) in self._beside:
+                self._publisher.wait()
+                table = parse_parquet(self._lock.read(file), file, fix=f"Run: embedstore verify {self.root}")
+            self._latest_beside = part, table
+        return self._latest_beside[1]
+
+    def _write_beside(self, part: int, table: pa.Table) -> None:
+        """Without the recorded columns that are empty, and not at all if nothing has changed."""
+        empty = [name for name in RECORDED.names if name in table.column_names and table[name].null_count == len(table)]
+        table, old = table.drop_columns(empty), self._read_beside(part)
+        if not table.equals(old) and max(table.num_columns, old.num_columns) > 1:
+            self._publisher.publish(
+                file := metadata_file(self.parts[part]),
+                table.replace_schema_metadata(write_footer("metadata", self.space)),
+            )
+            self._beside.add(file)
+            self._latest_beside = part, table
 
     def _start_part(self, table: pa.Table) -> None:
         numbers = [int(match[1]) for part in self.parts if (match := re.search(r"/part-(\d+)\.parquet$", part))]

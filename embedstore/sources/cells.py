@@ -1,0 +1,52 @@
+"""From a column of text to numbers or dates, wherever that cannot misread it."""
+
+import logging
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedstore.formats.store.metadata import ADDED
+
+log = logging.getLogger(__name__)
+
+WHOLE = r"-?(0|[1-9]\d{0,14})"  # with no zero in front and few enough digits for a float, so no id is changed
+DAY, TIME = r"\d{4}-\d\d-\d\d", r"[ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?"
+TYPES = {
+    r"-?(0|[1-9]\d{0,17})": pa.int64(),
+    rf"{WHOLE}|({WHOLE}|-?)\.\d+([eE][-+]?\d+)?|\d[eE][-+]\d+": pa.float64(),
+    r"(?i)true|false": pa.bool_(),
+    DAY: pa.date32(),
+    rf"{DAY}({TIME})?": pa.timestamp("us"),
+    rf"{DAY}{TIME}(Z|[-+]\d\d(:?\d\d)?)": ADDED.type,
+}
+NO_VALUE = pa.array(["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"])
+THOUSANDS = r"-?[1-9]\d{0,2}[.,]\d{3}"  # or three decimals: 1.250 can be either
+LIKE_A_NUMBER = r"[-+$€£(]? ?\d[\d.,/ :'-]*([eE]\+\d+)? ?[%$€£)]?"
+
+
+def typed(texts: pa.ChunkedArray, name: str, *, has_semicolons: bool) -> pa.ChunkedArray:
+    """Empty cells are null already. In a file with semicolons, the comma may be the decimal mark."""
+    values = pc.if_else(pc.is_in(texts, NO_VALUE), None, texts)
+    if not len(distinct := values.unique().drop_null()):
+        return texts
+    marked = distinct.filter(pc.match_substring_regex(distinct, "[.,]"))
+    if not (has_semicolons and len(marked) and _all(marked, THOUSANDS)):
+        if has_semicolons and _all(distinct, rf"{WHOLE}(,\d+)?"):
+            values, distinct = (pc.replace_substring(each, ",", ".") for each in (values, distinct))
+        for pattern, kind in TYPES.items():
+            with suppress(pa.ArrowInvalid):  # such as the 31st of February
+                if _all(distinct[:64], pattern) and _all(distinct, pattern):
+                    return values.cast(kind)
+    is_like = pc.match_substring_regex(distinct := distinct[:1000], f"^({LIKE_A_NUMBER})$")
+    if 2 * is_like.true_count > len(distinct):
+        odd = distinct.filter(pc.invert(pc.match_substring_regex(distinct, f"^({WHOLE}|{DAY})$")))
+        fix = "Numbers are written as 1234.5, and dates as 2025-04-03."
+        log.warning(
+            "The column %r stays text, because it holds values such as %r. %s", name, str((odd or distinct)[0]), fix
+        )
+    return texts
+
+
+def _all(texts: pa.Array, pattern: str) -> bool:
+    return bool(pc.match_substring_regex(texts, f"^({pattern})$").false_count == 0)
