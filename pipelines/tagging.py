@@ -1,4 +1,4 @@
-"""How well `tag` does on COCO_Tiny. Its constants were chosen on other photos, those of coco128."""
+"""How well `tag` and `search --all` do on COCO_Tiny. Its constants were chosen on other photos, those of coco128."""
 
 import argparse
 import json
@@ -13,9 +13,11 @@ from pipelines.report import print_table
 SHOWN = ("map", "micro_f1", "precision", "recall")
 
 
-def main(coco: Path, work: Path) -> None:
+def main(coco: Path, work: Path, regions: bool) -> None:
     store, index, out, truth = work / "store", work / "index", work / "tags.parquet", work / "truth.jsonl"
-    embedstore.encode_images([coco / "train2017", coco / "val2017"], out=store)
+    summary = embedstore.encode_images([coco / "train2017", coco / "val2017"], out=store, regions=regions)
+    megabytes = sum(file.stat().st_size for file in store.rglob("*.parquet")) / 1e6
+    print(f"\n{'With' if regions else 'Without'} regions: {summary.seconds}, {megabytes:.2f} MB")
     files = [json.loads(file.read_text()) for file in sorted(coco.glob("annotations/instances_*.json"))]
     names = {each["id"]: each["name"] for each in files[0]["categories"]}
     shown = {
@@ -49,17 +51,22 @@ def main(coco: Path, work: Path) -> None:
         ["", "mAP", "Micro F1", "Precision", "Recall"], ([name, *(f"{x:.1f}" for x in row)] for name, *row in rows)
     )
 
-    rows = []
+    rows, paths = [], pq.read_table(out)["path"].to_pylist()
     for size in (1, 3):
         hits = tagged = true = clear = false_alarms = 0
         for some in np.array_split(random.permutation(classes), -(-len(classes) // size)):
-            tag(some.tolist())
-            for row in pq.read_table(out).to_pylist():
-                ours, theirs = set(row["tags"]), shown[row["path"]] & set(some)
+            if size == 1:
+                matches = embedstore.search(store, str(some[0]), all=True)["path"].to_pylist()
+                found = {path: some[: path in matches] for path in paths}
+            else:
+                tag(some.tolist())
+                found = dict(zip(*pq.read_table(out, columns=["path", "tags"]).to_pydict().values(), strict=True))
+            for path, tags in found.items():
+                ours, theirs = set(tags), shown[path] & set(some)
                 hits, tagged, true = hits + len(ours & theirs), tagged + len(ours), true + len(theirs)
                 clear, false_alarms = clear + (not theirs), false_alarms + bool(ours and not theirs)
         shares = (2 * hits / (tagged + true), hits / tagged, hits / true, false_alarms / clear)
-        rows.append([size, *(f"{100 * share:.1f}" for share in shares)])
+        rows.append(["search --all" if size == 1 else size, *(f"{100 * share:.1f}" for share in shares)])
     print_table(["Classes at a time", "Micro F1", "Precision", "Recall", "Tagged, of the photos that show none"], rows)
 
 
@@ -68,4 +75,5 @@ if __name__ == "__main__":
     parser.add_argument("coco", metavar="COCO_TINY", type=Path)
     parser.add_argument("--work", type=Path, default=Path("build/tagging"))
     options = parser.parse_args()
-    main(options.coco, options.work)
+    for regions in (False, True):
+        main(options.coco, options.work / ("regions" if regions else "whole"), regions)

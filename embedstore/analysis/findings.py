@@ -18,7 +18,8 @@ CREATE VIEW shown AS
 SELECT *, status = 'scored' AND prediction <> label AS wrong,
        struct_pack(uri, path, label, prediction, probability) AS image
 FROM (SELECT uri, path, label, status, {agreed} AS agreed,
-             prediction{last} AS prediction, probability{last} AS probability, accepted{last} AS accepted FROM images)
+             prediction{last} AS prediction, probability{last} AS probability, accepted{last} AS accepted,
+             reason{last} AS reason FROM images)
 """
 
 # By class: how often it was the accepted answer, its surest and least sure images, and those that it missed.
@@ -28,7 +29,8 @@ SELECT * FROM (
            max_by(image, probability, {each}) AS surest, min_by(image, probability, {each}) AS least_sure
     FROM shown WHERE accepted GROUP BY ALL
 ) FULL JOIN (
-    SELECT label AS id, max_by(image, probability, {each}) FILTER (wrong) AS missed
+    SELECT label AS id, max_by(image, probability, {each}) FILTER (wrong) AS missed,
+           count(*) FILTER (wrong) AS misses
     FROM shown WHERE status = 'scored' GROUP BY ALL
 ) USING (id)
 ORDER BY len(missed) DESC NULLS LAST, predicted DESC
@@ -41,15 +43,18 @@ WHERE wrong AND agreed
   AND probability >= least(0.9, (SELECT avg(probability) FROM shown WHERE status = 'scored' AND NOT wrong))
 ORDER BY probability DESC, uri LIMIT {SUSPECTS}
 """
-NOT_ACCEPTED = f"SELECT count(*) AS count, min_by(image, uri, {SUSPECTS}) AS images FROM shown WHERE NOT accepted"
+NOT_ACCEPTED = f"""
+SELECT reason, count(*) AS count, min_by(image, uri, {SUSPECTS}) AS images FROM shown WHERE NOT accepted
+GROUP BY ALL ORDER BY reason
+"""
 
 
 def findings(db: Database, runs: int, ids: Sequence[str], *, is_scored: bool) -> tuple[list[Record], Record]:
     agreed = " AND ".join(f"prediction{n} = prediction{runs - 1}" for n in range(runs))
     db.query(SHOWN.format(agreed=agreed, last=runs - 1))
-    suspects, (not_accepted,) = (db.query(each).to_pylist() for each in (LIKELY_LABEL_ERRORS, NOT_ACCEPTED))
+    suspects, not_accepted = (db.query(each).to_pylist() for each in (LIKELY_LABEL_ERRORS, NOT_ACCEPTED))
     more = {"confusion": is_scored and _confusion(db, ids), "suspects": suspects, "not_accepted": not_accepted}
-    more["also_shown"] = suspects + (not_accepted["images"] or [])
+    more["also_shown"] = suspects + [image for each in not_accepted for image in each["images"]]
     return db.query(GALLERIES.format(each=pictures_each(3 * len(ids)))).to_pylist(), more
 
 

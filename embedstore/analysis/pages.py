@@ -25,9 +25,11 @@ def data_uri(data: bytes, format: str = "jpeg") -> str:
     return f"data:image/{format};base64,{base64.b64encode(data).decode()}"
 
 
-def write_page(out: Output, template: str, contents: dict[str, Any], uris: Collection[str], side: int = 96) -> None:
+def write_page(
+    out: Output, template: str, contents: dict[str, Any], uris: Collection[str], side: int = 96, *, square: bool = True
+) -> None:
     """The template finds the images' thumbnails in `pictures`."""
-    pictures = {uri: data_uri(jpeg) for uri, data in fetch(uris) if (jpeg := thumbnail(data, side, square=True))}
+    pictures = {uri: data_uri(jpeg) for uri, data in fetch(uris) if (jpeg := thumbnail(data, side, square=square))}
     if missing := len(uris) - len(pictures):
         log.warning("%d of %d images can no longer be read, and are shown by name.", missing, len(uris))
     loader = jinja2.PackageLoader("embedstore.analysis")
@@ -38,4 +40,11 @@ def write_page(out: Output, template: str, contents: dict[str, Any], uris: Colle
 def write_hits(out: Output, titles: Sequence[str], hits: pa.Table) -> None:
     """Past MOST_THUMBNAILS, hits are shown by name."""
     uris = set(hits["uri"].unique()[:MOST_THUMBNAILS].to_pylist())
-    write_page(out, "hits.html", {"titles": titles, "hits": hits.to_pylist()}, uris, side=160)
+    write_page(
+        out,
+        "hits.html",
+        {"titles": titles, "hits": hits.to_pylist()},
+        uris,
+        side=160,
+        square="box" not in hits.column_names,
+    )

@@ -115,7 +115,8 @@ def export(**options: Any) -> None:
       embedstore export predictions.parquet --out answers.csv
     """
     summary = embedstore.export(**options)
-    counts = {"not sure": summary.not_sure, "labelled by you": summary.by_user, "unreadable": summary.unreadable}
+    counts = {"not sure": summary.not_sure, "none of these": summary.none_of_these}
+    counts |= {"labelled by you": summary.by_user, "unreadable": summary.unreadable}
     notes = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
     written = " and ".join(filter(None, [options["out"], options["folders"]]))
     click.echo(one_line(f"Wrote {written}: {summary.images:,} images{notes}"))

@@ -21,6 +21,7 @@ from embedstore.cli.output import one_line, with_progress
 @click.option("--device", metavar="D", default="auto", help="cpu, cuda, mps, a list such as cuda:0,cuda:1, or all.")
 @precision_option
 @click.option("--fast", is_flag=True, help="Trade a little accuracy for speed. A run without it encodes these again.")
+@click.option("--regions", is_flag=True, help="Also store vectors of regions, so that small things are found.")
 @click.option("--compile/--no-compile", default=None, help="Use torch.compile on CUDA. Default: only for long jobs.")
 @click.option("--ray", metavar="ADDRESS", help="Encode on this Ray cluster, one worker for each GPU.")
 @click.option("--prune", is_flag=True, help="Remove the rows of images that are no longer in these sources.")

@@ -77,6 +77,7 @@ def class_options(command: Command) -> Command:
             "--template", metavar="TEXT", multiple=True, help="One template, such as 'a sketch of a {label}'."
         ),
         click.option("--background", metavar="TEXT", multiple=True, help="Something that is none of the classes."),
+        click.option("--allow-none", is_flag=True, help="Do not accept images that look like none of the classes."),
     ]
     for option in reversed(options):
         command = option(command)

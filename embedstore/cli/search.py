@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 @click.option("--unlike", metavar="TEXT|FILE", multiple=True, help="Steer away from this text or image. Repeat it.")
 @click.option("--queries", metavar="FILE", help="Run many searches: a file with one text or image on each line.")
 @click.option("--top-k", default=10, show_default=True, help="How many images to return for each query.")
+@click.option("--all", is_flag=True, help="Give every image that shows the text, and none if there is none.")
+@click.option(
+    "--min-probability", type=float, metavar="P", help="With --all: the lowest that is a match. Default: 0.5."
+)
+@click.option("--out", metavar="FILE", help="With --all: save the matches as tags, in .parquet, .csv or .jsonl.")
 @click.option("--where", metavar="SQL", help="Search only the rows that meet this condition, such as 'width > 500'.")
 @click.option("--predictions", metavar="FILE", help="Let --where use the columns of this predictions or tags file.")
 @click.option("--exact", is_flag=True, help="Compare with every row, even if the store has a search index.")
@@ -41,7 +46,11 @@ def search(style: str, **options: Any) -> None:
       embedstore search store "a red bicycle"
     """
     found = embedstore.search(**options)
-    show(found.drop_columns("path") if style == "table" else found, style)
+    dull = ["path", *["probability"] * (0 < len(found) == found["probability"].null_count)]
+    if not options["out"]:
+        show(found.drop_columns(dull) if style == "table" else found, style)
+    if options["all"]:
+        click.echo(f"{len(found):,} matches", err=not options["out"])
 
 
 @click.command("build-search")

@@ -20,11 +20,11 @@ from embedstore.errors import EmbedstoreError
 from embedstore.files.disk import Disk, sweep
 from embedstore.files.locations import scheme_of, storage_for
 from embedstore.files.tables import nfc
+from embedstore.formats.answers import NONE, NOT_SURE
 from embedstore.formats.tree import Tree
 from embedstore.sources.fetch import container_of, fetch, recall_credentials
 from embedstore.sources.items import HEAD_BYTES, IMAGE_MAGIC, named_as_image
 
-NOT_SURE = "not sure"
 JOURNAL = ".embedstore-export.jsonl"
 LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
 
@@ -44,7 +44,7 @@ def folder_names(classes: Mapping[str, str], tree: Tree) -> dict[str, str]:
         key: "/".join(own[x].rpartition("/")[2] for x in tree.line(key)) if key in tree.parents else own[key]
         for key in own
     }
-    sharing = Counter(name.casefold() for name in [*names.values(), NOT_SURE])
+    sharing = Counter(name.casefold() for name in [*names.values(), NONE, NOT_SURE])
     return {key: name if sharing[name.casefold()] == 1 else f"{name}-{_digest(key)}" for key, name in names.items()}
 
 

@@ -15,8 +15,8 @@ from embedstore.formats.store.rows import Standard
 from embedstore.sources.items import UNVERSIONED
 from embedstore.vectors import Indices
 
-FIELDS = {"check": "i8", "stamp": "i8", "label": "i8", "source": "i4", "part": "i4", "origin": "i1", "outdated": "?"}
-ROW = np.dtype(list(FIELDS.items()))
+FIELDS = {"check": "i8", "stamp": "i8", "label": "i8", "source": "i4", "part": "i4", "origin": "i1"}
+ROW = np.dtype([*FIELDS.items(), ("outdated", "?"), ("needs_vector", "?")])
 REPEATED = -2
 
 
@@ -102,7 +102,7 @@ class Catalog:
         if any(pc.any(pc.match_substring_regex(table[name], MAY_BE_SECRET)).as_py() for name in ("uri", "source")):
             self.may_hold_secrets.append(part)
         rows["origin"] = table["origin"].to_numpy()
-        rows["outdated"] = self.standard.outdated(table)
+        rows["outdated"], rows["needs_vector"] = self.standard.outdated(table), self.standard.needs_vector(table)
         labels, which = _distinct(table["label"].fill_null(""))
         rows["label"] = hashes(labels)[which]
         sources, which = _distinct(table["source"])

@@ -125,23 +125,25 @@ class Ledger:
         replaced = {
             n: (int(self._catalog.rows["part"][found[n]]), uris[n]) for n in np.flatnonzero(found != ABSENT).tolist()
         }
-        if replaced:
-            self._note_other_bytes(found[list(replaced)], rows.select(["path", "content_hash"]).take(list(replaced)))
+        only_regions = self._compare_bytes(found, rows.select(["path", "content_hash"])) if replaced else set()
         moved = self._departures.claim(rows, np.flatnonzero(found == ABSENT), self.contents)
         self.counts["moved"] += len(moved)
         if replaced := replaced | moved:
             for (n, (part, uri)), row in zip(replaced.items(), to_rows(rows.take(list(replaced))), strict=True):
                 kept = {"added", *(() if row["source"] else ("source", "path"))}
                 kept |= {name for name in self.names.values() if row.get(name) is None}
+                kept |= {"embedding", "encoder"} if n in only_regions else set()
                 parts[n], self._edits[part][uri] = part, {name: row[name] for name in row if name not in kept}
             rows = rows.filter(parts == ABSENT)
         parts[parts == ABSENT] = self._writer.append(rows)
         return parts
 
-    def _note_other_bytes(self, stored: Indices, new: pa.Table) -> None:
-        """The file may have been edited, or another may have taken its name. Only the user knows."""
-        labelled = is_users(self._catalog.rows["origin"][stored])
-        stored, new = stored[labelled], new.filter(labelled)
-        asked, twins = self.contents.stored_rows(new["content_hash"].to_pylist())
-        same = np.isin(np.arange(len(stored)), asked[twins == stored[asked]])
-        self.labelled_and_changed += new["path"].filter(~same).to_pylist()
+    def _compare_bytes(self, found: Indices, new: pa.Table) -> set[int]:
+        """The new rows whose stored vector is good as it is. Notes the labelled files that have other bytes now: such a
+        file may have been edited, or another may have taken its name, and only the user knows."""
+        stored, (asked, twins) = self._catalog.rows[found], self.contents.stored_rows(new["content_hash"].to_pylist())
+        same = np.isin(np.arange(len(found)), asked[twins == found[asked]])
+        self.labelled_and_changed += (
+            new["path"].filter((found != ABSENT) & ~same & is_users(stored["origin"])).to_pylist()
+        )
+        return set(np.flatnonzero(same & ~stored["needs_vector"]).tolist())

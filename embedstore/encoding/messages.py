@@ -19,6 +19,7 @@ class Settings:
     precision: str
     fast: bool
     compile: bool | None  # None: if the job is long enough
+    regions: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 import pyarrow as pa
@@ -25,8 +25,10 @@ from embedstore.files.locations import storage_for
 from embedstore.formats.store.changes import change_labels, writing
 from embedstore.formats.store.failures import FailureLog
 from embedstore.formats.store.hash_index import ABSENT
+from embedstore.formats.store.reader import parquet_files
 from embedstore.formats.store.rows import Standard
 from embedstore.formats.store.writer import Writer
+from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.attachments import Attachment
 from embedstore.sources.containers import stamp_of
 from embedstore.sources.items import UNREADABLE_SUFFIXES, suffix
@@ -67,11 +69,14 @@ class Run:
 
     def __call__(self, progress: Progress | None, paths: dict[str, str] | None = None) -> EncodeSummary:
         """`paths` is as for `Planner`. Afterwards it has only the images that did not fail."""
-        with writing(self.root, self.settings.space) as writer:
-            catalog, moved = update_addresses(self.sources, writer, Standard(self.settings.fast, self.refresh))
+        settings = self._checked()
+        with writing(self.root, settings.space) as writer:
+            catalog, moved = update_addresses(
+                self.sources, writer, Standard(self.settings.fast, self.refresh, settings.regions)
+            )
             ledger, failures = Ledger(writer, catalog, Departures(catalog, self.sources)), FailureLog(writer)
             planner = Planner(catalog, label_by_folder=isinstance(self.labels, FolderLabels), paths=paths)
-            with self._workers() as workers:
+            with self._workers(settings) as workers:
                 (run := Coordinator(planner, ledger, failures, workers)).run(self.sources, progress)
             if ledger.counts["redirected"]:
                 run.fail(drop_placeholders(writer, catalog, ledger))
@@ -90,14 +95,26 @@ class Run:
         counts = {each.name: ledger.counts[each.name] for each in fields(EncodeSummary) if each.type is int}
         return EncodeSummary(**counts, seconds=dict(run.seconds), skipped=dict(run.skipped.most_common()))
 
+    def _checked(self) -> Settings:
+        """A store that has regions keeps them up to date."""
+        if not (self.settings.regions or parquet_files(f"{self.root}/regions")):
+            return self.settings
+        if self.settings.fast:
+            raise EmbedstoreError("--fast merges the patches that regions are made of. Leave it out for this store.")
+        if self.settings.regions:
+            model = checkpoint_for(self.settings.space, None, holder="The store", growing=True)
+            if not model.architecture.startswith("siglip") or model.preprocess.fit == "crop":
+                raise EmbedstoreError(f"--regions needs a SigLIP model in transformers' layout, and not {model.space}.")
+        return replace(self.settings, regions=True)
+
     @contextmanager
-    def _workers(self) -> Iterator[Workers]:
+    def _workers(self, settings: Settings) -> Iterator[Workers]:
         if self.ray is None:
-            yield lambda _: local_workers(self.settings, self.device)
+            yield lambda _: local_workers(settings, self.device)
         else:
             from embedstore.encoding.workers.cluster import Cluster
 
-            with closing(Cluster(self.ray, self.settings, self.device)) as cluster:
+            with closing(Cluster(self.ray, settings, self.device)) as cluster:
                 yield cluster.workers
 
     def _report(self, run: Coordinator, ledger: Ledger) -> None:

@@ -47,6 +47,7 @@ def serialise(table: pa.Table) -> memoryview:
     """Whole, in memory: an exception inside a `ParquetWriter` on the real file would leave it valid and short."""
     # Floats neither repeat nor compress. Trying costs a third of the reading speed, and more of the writing.
     plain = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
+    plain = [name for name in plain if not pa.types.is_fixed_size_binary(table[name].type)]
     options: dict[str, Any] = {"use_dictionary": plain, "write_statistics": plain, "write_page_checksum": True}
     sink = pa.BufferOutputStream()  # Arrow's own, which is written to without the GIL
     pq.write_table(table, sink, compression=dict.fromkeys(plain, "snappy"), write_batch_size=1 << 16, **options)

@@ -20,6 +20,7 @@ from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.tree import Tree
 
 TEXT, TEXTS, NUMBER, FLAG = pa.string(), pa.list_(pa.string()), pa.float32(), pa.bool_()
+NONE, NOT_SURE = "none of these", "not sure"  # why an answer is not accepted
 CANDIDATE = pa.struct({"id": TEXT, "score": NUMBER, "probability": NUMBER})
 HELD_OUT = pa.struct({"label": TEXT, "prediction": TEXT, "accepted": FLAG})
 
@@ -64,6 +65,8 @@ def _one_class(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[s
     ids = pc.if_else(pc.equal(ids, NONE_OF_THESE), None, ids)
     chances = pc.if_else(pc.and_(rows["accepted"], own.is_null()), _rounded(rows["probability"]), None)
     answers = {"prediction": ids, "name": _names(ids, classes), "probability": chances}
+    if "reason" in rows.column_names:
+        answers["reason"] = pc.if_else(own.is_valid(), pc.if_else(ids.is_null(), NONE, None), rows["reason"])
     has_tree = "ancestor" in rows.column_names
     return answers | {"ancestor": pc.if_else(own.is_valid(), ids, rows["ancestor"])} if has_tree else answers
 
@@ -71,11 +74,12 @@ def _one_class(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[s
 def _several(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str, pa.Array]:
     tags = pc.coalesce(own, rows["tags"]).combine_chunks()
     chances = pc.if_else(own.is_valid(), None, rows["tag_probabilities"]).combine_chunks()
+    boxes = {"boxes": pc.if_else(own.is_valid(), None, rows["boxes"])} if "boxes" in rows.column_names else {}
     return {
         "tags": tags,
         "names": pa.ListArray.from_arrays(tags.offsets, _names(tags.values, classes)),
         "probabilities": pa.ListArray.from_arrays(chances.offsets, _rounded(chances.values)),
-    }
+    } | boxes
 
 
 def _names(ids: pa.Array, classes: Matcher) -> pa.Array:

@@ -18,7 +18,7 @@ from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.tree import Tree
-from embedstore.vectors import Vectors, from_column, to_column
+from embedstore.vectors import Vectors, from_column, to_column, unit
 
 
 class Example(NamedTuple):
@@ -28,6 +28,15 @@ class Example(NamedTuple):
     by_user: bool
     prediction: str
     accepted: bool
+
+
+class NoneRule(NamedTuple):
+    """An image is of no class if its `belonging` (see methods/belonging.py) is below `bar`."""
+
+    temperature: float  # the model's own, which `calibrate` leaves alone
+    weight: float
+    usual_bar: float
+    bar: float  # after any labels
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,8 @@ class Index:
     vocabulary: Vectors | None = None  # [words, dim] that tags are scored against. The first release kept none.
     approximate: bool = False  # the prototypes are those of build-prototypes --fast
     tree: Tree = field(default_factory=Tree)
+    none_rule: NoneRule | None = None
+    allow_none: bool = False  # otherwise the rule only gives a hint
     checksum: str = ""  # of the file that it was read from
 
     @property
@@ -60,6 +71,11 @@ class Index:
     def all_names(self) -> dict[str, str]:
         """With the inner classes of a tree, which a label may name too."""
         return {**self.tree.names, **self.class_names}
+
+    @property
+    def text_prototypes(self) -> Vectors:
+        """As they were before any `refine`, of unit length."""
+        return unit(self.unrefined[0] if self.unrefined else self.prototypes)
 
     @property
     def fitted_on(self) -> frozenset[str]:
@@ -103,6 +119,8 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         vocabulary=words.reshape(-1, space.dimension).astype(np.float32) if len(words) else None,
         approximate=footer.get("ensemble") == "approximate",
         tree=Tree.of(footer),
+        none_rule=NoneRule(*rule) if (rule := json.loads(footer.get("none_rule", "null"))) else None,
+        allow_none=footer.get("allow_none") == "true",
         checksum=hashlib.sha256(data).hexdigest(),
     )
 
@@ -121,6 +139,8 @@ def write_index(index: Index, location: Location) -> None:
         calibrated_on=" ".join(sorted(index.calibrated_on)),
         examples=json.dumps(index.examples),
         vocabulary="" if index.vocabulary is None else base64.b64encode(index.vocabulary.astype("<f2").data).decode(),
+        none_rule=json.dumps(index.none_rule),
+        allow_none=json.dumps(index.allow_none),
         **index.tree.footer(),
     )
     columns = {

@@ -11,6 +11,7 @@ from embedstore.files.locations import Location
 from embedstore.formats.index import read_index, write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.reader import Store
+from embedstore.methods.belonging import Belonging, tuned
 from embedstore.methods.calibration import Answers, fit_temperature, for_ancestors
 from embedstore.methods.climbing import Climber
 from embedstore.methods.learner import examples_of, held_out_scores
@@ -18,6 +19,7 @@ from embedstore.methods.sample import OTHER, classes_of
 from embedstore.methods.suggestions import suggested
 from embedstore.sources.columns import Columns
 from embedstore.sources.labels import open_labels
+from embedstore.vectors import from_column
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ def calibrate(
     scores = everything[:, ~before.background]
     temperature = fit_temperature(scores[classes != OTHER], classes[classes != OTHER])
     probabilities = np.where(scores.max(1) < everything.max(1), -1, softmax(scores / temperature, axis=1).max(1))
+    before = tuned(before, vectors := from_column(rows["embedding"]), classes == OTHER)
+    if before.allow_none:
+        probabilities[Belonging(before).is_none(vectors)] = -1
     answers = Answers(probabilities, scores.argmax(1) == classes)
 
     if min_probability is None:

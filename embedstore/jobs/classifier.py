@@ -34,11 +34,12 @@ class Classifier:
         templates: Location | None = None,
         template: Sequence[str] = (),
         background: Sequence[str] = (),
+        allow_none: bool = False,
         model: Location | None = None,
         device: str = "auto",
         precision: str = "auto",
     ) -> None:
-        if prompts := Prompts.unless(index, classes, class_names, templates, template, background):
+        if prompts := Prompts.unless(index, classes, class_names, templates, template, background, allow_none):
             self._model = LoadedModel(choose_checkpoint(model, None), device=device, precision=precision)
             self._index = prompts.index(self._model.checkpoint.space, Ensemble(self._model.prompts))
         else:

@@ -30,6 +30,7 @@ def encode_images(
     device: str = "auto",
     precision: str = "auto",
     fast: bool = False,
+    regions: bool = False,
     compile: bool | None = None,
     ray: str | None = None,
     prune: bool = False,
@@ -45,6 +46,7 @@ def encode_images(
 
     `labels` is "folders" or a table. `exclude` are patterns as in a .gitignore. `progress(done, total)` is called from
     another thread, with a total of None until the listing is over.
+    With `regions`, a few regions of each image get vectors too, from which `tag` and `search` find small things.
     After an error or an interrupt, what was encoded is kept, and the same call resumes.
     """
     check_choice("precision", precision, PRECISIONS)
@@ -54,7 +56,9 @@ def encode_images(
     found = find_sources(listed(sources), Columns(image=image_column) if is_file else columns, listed(exclude))
     folders = [each.root if each.kind == "folder" else each.root.rpartition("/")[0] for each in found[:8]]
     given = FileLabels(str(labels), columns, folders) if is_file else open_labels(labels)
-    settings = Settings(_space_for(root, None if model is None else str(model), found), precision, fast, compile)
+    settings = Settings(
+        _space_for(root, None if model is None else str(model), found), precision, fast, compile, regions
+    )
     summary = Run(found, root, settings, device, ray, given, refresh, prune, strict)(progress)
     if summary.encoded and not given:
         _hint_at_labels(found)

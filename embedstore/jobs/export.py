@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from embedstore.delivery.folders import NOT_SURE, folder_names, sort_into
+from embedstore.delivery.folders import folder_names, sort_into
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location, absolute, listed, scheme_of
-from embedstore.formats.answers import AnswersFile
+from embedstore.formats.answers import NONE, NOT_SURE, AnswersFile
 from embedstore.formats.matching import Matcher
 from embedstore.formats.outputs import RECORDS, Output
 
@@ -28,6 +28,8 @@ class ExportSummary:
     """The images whose answer is the user's own label."""
     unreadable: int
     """The images that could not be put into their folders."""
+    none_of_these: int = 0
+    """The images that an index with `allow_none` turned away. They are not among `not_sure`."""
 
 
 def export(
@@ -58,7 +60,7 @@ def export(
         set[str](),
     )
 
-    asked = list(map(run.column, listed(column)))
+    asked, turned_away = list(map(run.column, listed(column))), set[str]()
 
     def tables() -> Iterator[pa.Table]:
         for rows in run.scan([name for name in run.columns if name != "top_k"]):
@@ -67,22 +69,23 @@ def export(
                 each if isinstance(each, list) else [each] * bool(each)
                 for each in table["ancestor" if "ancestor" in table.column_names else 1].to_pylist()
             ]
-            counts.update(
-                images=len(ids), not_sure=ids.count([]), by_user=table["answered_by"].to_pylist().count("user")
-            )
+            reasons = table["reason"].to_pylist() if "reason" in table.column_names else [None] * len(ids)
+            counts.update(images=len(ids), by_user=table["answered_by"].to_pylist().count("user"))
+            counts.update(not_sure=ids.count([]) - reasons.count(NONE), none_of_these=reasons.count(NONE))
             given.update(*ids)
             if folders:
-                images = (
-                    rows["uris"].to_pylist() if "uris" in run.columns else ([uri] for uri in rows["uri"].to_pylist())
-                )
+                images = rows["uris"].to_pylist() if "uris" in run.columns else [[x] for x in rows["uri"].to_pylist()]
                 answers.update((uri, own) for uris, own in zip(images, ids, strict=True) for uri in uris)
+                turned_away.update(*(uris for uris, why in zip(images, reasons, strict=True) if why == NONE))
                 sources.update(_sources(rows))
 
     (output.write if output else partial(deque, maxlen=0))(tables())
     if unknown := sorted(given - run.all_names.keys()):
         log.warning("Some of your labels are not classes, and are delivered as typed: %s.", a_few(unknown))
     names = folder_names({key: key for key in given} | run.all_names, run.tree)
-    wanted = {uri: [names[key] for key in ids] or [NOT_SURE] for uri, ids in answers.items()}
+    wanted = {
+        uri: [names[key] for key in ids] or [NONE if uri in turned_away else NOT_SURE] for uri, ids in answers.items()
+    }
     unreadable = sort_into(Path(absolute(folders)), wanted, sources, link=link) if folders else []
     if unreadable:
         message = f"{len(unreadable):,} of {len(wanted):,} images can no longer be read: {a_few(unreadable)}."

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+import pyarrow.compute as pc
+
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.files.parquet import read_parquet
@@ -29,6 +31,8 @@ class StoreInfo:
     """None if build-search has not been run."""
     columns: dict[str, str] = field(default_factory=dict)
     """The user's own, with their types."""
+    regions: int = 0
+    """The images that have regions."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class IndexInfo:
     """The number of labelled images that shaped it."""
     approximate: bool = False
     """Whether it was built with --fast."""
+    allow_none: bool = False
 
 
 def info(location: Location) -> StoreInfo | IndexInfo:
@@ -73,6 +78,7 @@ def _of_store(store: Store) -> StoreInfo:
         labels=dict(counts["label"].most_common()),
         encoders=dict(counts["encoder"].most_common()),
         columns={name: str(store.metadata.field(name).type) for name in store.users_columns},
+        regions=sum(pc.sum(part[0]).as_py() for part in store.scan(["has_regions"])) if store.regions else 0,
         search=summarise(store) if any(storage_for(each).files_in(each) for each in index_folders(store)) else None,
     )
 
@@ -88,4 +94,5 @@ def _of_index(index: Index) -> IndexInfo:
         min_probability=index.min_probability,
         fitted_on=len(index.fitted_on),
         approximate=index.approximate,
+        allow_none=index.allow_none,
     )

@@ -37,6 +37,7 @@ def predict(
     templates: Location | None = None,
     template: Sequence[str] = (),
     background: Sequence[str] = (),
+    allow_none: bool = False,
     store: Location | None = None,
     out: Location | None = None,
     min_probability: float | None = None,
@@ -54,7 +55,7 @@ def predict(
     default one in the cache, so no image is encoded twice. `out` is a .csv or .jsonl file to save the rows in.
     `fast` is that of both `build_prototypes` and `encode_images`.
     """
-    prompts = Prompts.unless(index, classes, class_names, templates, template, background)
+    prompts = Prompts.unless(index, classes, class_names, templates, template, background, allow_none)
     output, found = Output.claim(out, overwrite, RECORDS) if out else None, find_sources(listed(sources))
     if not any(source.has_files() for source in found):
         raise no_image_error(found)
@@ -65,8 +66,8 @@ def predict(
     else:
         prototypes = read_index(str(index), existing)
     rank = Ranker(prototypes, 1, min_probability)
-    if len(prototypes.ids) == 1:
-        log.warning("There is only one class, so it is every image's answer. Repeat --class, or add --background.")
+    if len(prototypes.ids) == 1 and not prototypes.allow_none:
+        log.warning("There is only one class, so it is every image's answer. Repeat --class, or add --allow-none.")
 
     root, space = absolute(store or cache_path("stores", prototypes.space.id)), (existing or prototypes).space
     space = checkpoint_for(space, model, holder=root).space if model else space

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from embedstore.errors import a_few, check_choice
 from embedstore.files.locations import Location
@@ -14,7 +14,7 @@ from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
-from embedstore.prompts.vocabulary import embed_vocabulary
+from embedstore.prompts.vocabulary import with_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ def build_prototypes(
     background: Sequence[str] = (),
     model: Location | None = None,
     average: str = "unit",
+    allow_none: bool = False,
     tree: bool = False,
     fast: bool = False,
     device: str = "auto",
@@ -52,6 +53,7 @@ def build_prototypes(
     also decides the model. `templates` is a set's name or a file, and `template` adds single ones. An image that is
     nearer to a `background` than to every class is not `accepted`. With `fast`, most classes are put into only a few
     templates, and the mean of all is estimated. With `tree`, `men` is the parent of `men/shoes`.
+    With `allow_none`, an image that looks like none of the classes is not `accepted` either.
     """
     check_choice("average", average, ("unit", "raw"))
     check_choice("precision", precision, PRECISIONS)
@@ -63,5 +65,5 @@ def build_prototypes(
     ensemble = Ensemble(encoder, average == "raw", progress)
     index = prompts.index(checkpoint.space, ensemble, fast=fast)
     summary = PrototypeSummary(len(prompts.classes), len(prompts.templates), ensemble.used, encoder.encoded)
-    write_index(replace(index, vocabulary=embed_vocabulary(encoder)), out)  # so that `tag` needs no model
+    write_index(with_vocabulary(index, encoder, allow_none=allow_none), out)
     return summary

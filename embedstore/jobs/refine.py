@@ -10,6 +10,7 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location, absolute
 from embedstore.formats.index import Index, read_index, write_index
 from embedstore.formats.outputs import claim_index
+from embedstore.formats.store.labels import NONE_OF_THESE
 from embedstore.formats.store.reader import Store
 from embedstore.methods.learner import Learner, most_rows, remembered
 from embedstore.methods.nearest import Ranker
@@ -20,6 +21,8 @@ from embedstore.sources.labels import FileLabels
 from embedstore.vectors import Vectors, from_column
 
 log = logging.getLogger(__name__)
+
+LARGE_LOSS = 0.4  # of the images that a class had
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def refine(
     before = read_index(index, opened := Store.open(store))
     sources = [*([FileLabels(labels, Columns(path_column, label_column))] if labels else []), *[None] * store_labels]
     given = [sample_labelled(opened, each, most_rows(before), before.class_names) for each in sources]
-    if given:
+    if given and not (before.allow_none and NONE_OF_THESE in pa.concat_tables(given)["label"].to_pylist()):
         classes_of(pa.concat_tables(given), before.class_names, "are left out")
     labelled, in_place = pa.concat_tables([*given, remembered(opened, before)]), absolute(out) == absolute(index)
     claim_index(
@@ -79,7 +82,9 @@ def _compare(before: Index, after: Index, vectors: Vectors) -> float:
     """The share of answers that changed. Warns of what a user would not expect."""
     old, new = (Ranker(each, 1)(vectors).classes[:, 0] for each in (before, after))
     advice = "To gain more, give it new labels with --fit-on FILE, or the store's own with --store-labels."
-    if not after.unrefined:
+    if before.none_rule != after.none_rule:
+        log.info("The labels of (none) have moved the line between the classes and none of them.")
+    elif not after.unrefined:
         log.warning("The collection's structure shows nothing better, so the index is unchanged. %s", advice)
     elif before.unrefined and (old == new).all():
         log.warning("The index was refined on all of this already, so it is unchanged. %s", advice)
@@ -88,4 +93,9 @@ def _compare(before: Index, after: Index, vectors: Vectors) -> float:
     if gone := np.setdiff1d(old, new).tolist():
         names = a_few([before.class_ids[n] for n in gone])
         log.warning("No longer the answer for any image: %s. If the collection has these, label a few of each.", names)
+    had, has = (np.bincount(each, minlength=len(before.class_ids)) for each in (old, new))
+    kept = np.bincount(old[old == new], minlength=len(had))
+    if shrunk := np.flatnonzero((has > 0) & (had >= 8) & (kept <= had * (1 - LARGE_LOSS))).tolist():
+        names = a_few([f"{before.class_ids[n]} ({had[n] - kept[n]:,} of {had[n]:,})" for n in shrunk], 6)
+        log.warning("Lost many of their images to other classes: %s. Look at them, and label some that differ.", names)
     return float((old != new).mean())

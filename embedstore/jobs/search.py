@@ -1,8 +1,8 @@
 """search: the stored images nearest to texts, images or vectors."""
 
 import threading
-from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, lru_cache, partial
 
 import pyarrow as pa
 
@@ -10,13 +10,17 @@ from embedstore.errors import EmbedstoreError, check_count
 from embedstore.files.locations import Location, absolute, listed, storage_for
 from embedstore.files.tables import read_lines
 from embedstore.formats.answers import AnswersFile
+from embedstore.formats.matching import Matcher
 from embedstore.formats.outputs import PAGES, Output
 from embedstore.formats.store.reader import Store, condition_of
+from embedstore.methods.tagging import Tagger
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.loaded import LoadedModel
+from embedstore.models.text_encoder import PromptEncoder
 from embedstore.retrieval.filters import Filter
+from embedstore.retrieval.matches import Matching, all_matches, as_hits, described
 from embedstore.retrieval.nearest import Nearest, best_of_groups
-from embedstore.retrieval.queries import Like, Named, Query, Text, embed_queries
+from embedstore.retrieval.queries import Like, Named, Query, Text, embed_queries, likes_of, text_of
 
 
 class Searcher:
@@ -43,7 +47,8 @@ class Searcher:
         predictions: Location | None = None,
         group_by: str | None = None,
     ) -> pa.Table:
-        """Each query's `top_k` nearest images, best first: query (its position), score (the cosine), path, label, uri.
+        """Each query's `top_k` nearest images, best first: query (its position), score (the cosine), path, label, uri,
+        probability (that it shows what a text names) and, if the store has regions, box.
 
         A query is a text, an image (a path, bytes or a PIL image), a vector, or a `Like` of several. A string that
         ends like an image's name is a path. `where` is an SQL condition on the columns of the store and of
@@ -55,11 +60,17 @@ class Searcher:
             raise EmbedstoreError("--predictions only gives --where more columns. Add a condition, or leave it out.")
         answers = storage_for(file := absolute(predictions)).stat(file) if predictions else None
         allowed = self._filter(where, answers)
-        find = partial(self._nearest, embed_queries(queries, self._store, self._model), where=allowed, exact=exact)
-        if not group_by:
-            return find(top_k)
-        column = self._store.now().column(group_by)
-        return best_of_groups(partial(find, also=[column]), column, top_k)
+        likes, store = likes_of(queries), self._store.now()
+        vectors, texts = embed_queries(likes, store, self._model), list(map(text_of, likes))
+        column = [store.column(group_by)] if group_by else []
+        also = [*column, *["embedding"] * any(texts), *["regions"] * bool(store.regions)]
+        find = partial(self._nearest, vectors, where=allowed, exact=exact, also=also)
+        hits = best_of_groups(find, column[0], top_k) if column else find(top_k)
+        return described(hits, vectors, ((n, self._tagger(text)) for n, text in enumerate(texts) if text))
+
+    @cached_property
+    def _tagger(self) -> Callable[[str], Tagger]:
+        return lru_cache(16)(Matching(self._model().prompts, self._store.space).tagger)
 
     def _model(self) -> LoadedModel:
         with self._loading:
@@ -82,6 +93,9 @@ def search(
     unlike: Sequence[str] = (),
     queries: Location | None = None,
     top_k: int = 10,
+    all: bool = False,
+    min_probability: float | None = None,
+    out: Location | None = None,
     where: str | None = None,
     predictions: Location | None = None,
     group_by: str | None = None,
@@ -91,14 +105,17 @@ def search(
     device: str = "auto",
     overwrite: bool = False,
 ) -> pa.Table:
-    """The `top_k` nearest images, best first: score (the cosine), path, label, uri.
+    """The `top_k` nearest images, best first: score (the cosine), path, label, uri, probability.
 
+    With `all`, it is every image that shows `text` with at least `min_probability` (0.5), which `out` saves as tags.
     `text` and every `image` make one query together, which is steered away from each text or image in `unlike`.
     `queries` is instead a file with one query a line, and adds the columns query (its position) and text.
     """
     images, texts = listed(image or ()), [text] if text and text.strip() else []
     if bool(images or texts) == bool(queries):
         raise EmbedstoreError("Search for a text, one or more --image, or both. Or give --queries instead.")
+    if (images or unlike or queries) if all else (out or min_probability is not None):
+        raise EmbedstoreError("--all takes one text and no other query. --min-probability and --out need --all.")
     page = Output.claim(html, overwrite, PAGES) if html else None
     if queries and not (titles := list(read_lines(absolute(queries)))):
         raise EmbedstoreError(f"{queries} is empty. Expected one query a line.")
@@ -106,9 +123,20 @@ def search(
         asked = [Like([line], listed(unlike)) for line in titles]
     else:
         asked, titles = [Like([*map(Text, texts), *map(Named, images)], listed(unlike))], [" + ".join(texts + images)]
-    hits = Searcher(store, model=model, device=device).search(
-        asked, top_k, where, exact, predictions=predictions, group_by=group_by
-    )
+    if all:
+        output, opened = Output.claim(out, overwrite) if out else None, Store.open(store)
+        condition = condition_of(where, AnswersFile.open(predictions).file if predictions else None)
+        encoder = PromptEncoder(checkpoint_for(opened.space, model, holder=opened.root), device=device)
+        tagger = Matching(encoder, opened.space).tagger(texts[0], 0.5 if min_probability is None else min_probability)
+        matches = all_matches(opened, tagger, condition, group_by and opened.column(group_by))
+        if output:
+            classes = Matcher(tagger.index.class_names)
+            output.write([tagger.kind.delivered(matches, classes) if output.is_records else matches])
+        hits = as_hits(matches, opened.users_columns)
+        hits = hits.add_column(0, "query", pa.repeat(0, len(hits)))
+    else:
+        searcher = Searcher(store, model=model, device=device)
+        hits = searcher.search(asked, top_k, where, exact, predictions=predictions, group_by=group_by)
     if page:
         from embedstore.analysis.pages import write_hits
 

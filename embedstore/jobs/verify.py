@@ -40,13 +40,16 @@ def verify(store: Location, *, drop: bool = False, progress: Progress | None = N
             if progress:
                 progress(done, len(parts))
         failures, beside = check_failures(f"{root}/failures"), check_tables(f"{root}/metadata")
+        regions = check_tables(f"{root}/regions", "regions")
 
         if lock:
             with Writer(root, space, lock, check=False) as writer:
+                for file in regions:
+                    writer.drop_regions(file)
                 for part in faults:
                     writer.drop(parts.index(part))
                 for file in beside:
                     writer.drop_metadata(file)
                 for file in failures:
                     writer.write_failures(file, FAILURES.empty_table())
-    return Verification(len(parts), images, faults | failures | beside)
+    return Verification(len(parts), images, faults | failures | beside | regions)

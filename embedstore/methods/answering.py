@@ -6,7 +6,7 @@ from typing import Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.formats.answers import Kind
+from embedstore.formats.answers import TAGS, Kind
 from embedstore.formats.index import Index
 from embedstore.formats.matching import Matcher
 from embedstore.formats.outputs import Output
@@ -38,7 +38,7 @@ def columns_for(store: Store, group_by: str | None) -> list[str]:
 def answered(parts: Iterable[pa.Table], method: Method, group_by: str | None = None) -> Iterator[pa.Table]:
     """Rows with `columns_for` -> rows as the method's file has them."""
     step = max(1, CANDIDATES_AT_ONCE // method.k)
-    slices = (part.slice(start, step) for part in parts for start in range(0, len(part), step))
+    slices = (part.slice(start, step) for part in parts for start in range(0, max(1, len(part)), step))
     singles = ((rows.drop_columns("embedding"), from_column(rows["embedding"]), None) for rows in slices)
     for batch in in_groups(parts, group_by, method.fitted) if group_by else singles:
         rows = method.rows(*batch).drop_columns(["origin", "content_hash"])
@@ -59,7 +59,8 @@ def answer_store(
     counts, classes, group_by = [], Matcher(method.index.all_names), group_by and store.column(group_by)
 
     def tables() -> Iterator[pa.Table]:
-        for table in answered(store.scan(columns_for(store, group_by), where, progress), method, group_by):
+        regions = ["regions"] * bool(method.kind is TAGS and store.regions and not group_by)
+        for table in answered(store.scan(columns_for(store, group_by) + regions, where, progress), method, group_by):
             counts.append([len(table), *count(table)])
             yield method.kind.delivered(table, classes) if out.is_records else table
         if not counts:

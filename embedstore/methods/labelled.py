@@ -4,6 +4,9 @@ One ridge regression learns where the prototypes go wrong: each label minus the 
 An image that was answered rightly and surely teaches it nothing, so a class without labels keeps its prototype. A
 second one learns the labels themselves, and takes over where they are many and the prototypes poor. Ridge regression
 has its leave-one-out answers in closed form. They set the blend of the three, and accuracy is estimated from them.
+
+A few labels, or labels of images that are much alike, vouch for each other and look better than they are. So the
+prototypes keep a share that no label can take away, and that fades as labels of different images come in.
 """
 
 from functools import reduce
@@ -15,13 +18,14 @@ from scipy.special import softmax
 
 from embedstore.methods.linear import Linear, whitening
 from embedstore.methods.neighbours import nearest_neighbours
-from embedstore.vectors import Indices, Vectors
+from embedstore.vectors import Indices, Vectors, unit
 
 SHRINKAGE, CLUSTER_POWER = 0.3, 0.2
 RIDGE = 0.1
 INTERCEPT = 0.1
 USUAL_WEIGHTS = np.array([1.0, 8.0, 3.0])  # of the prototypes, and of the two regressions
 LABELS_PER_FACTOR = 12  # each weight may move by a factor of e for every so many labels
+KEPT_OF_TEXT, KEPT_OF_START, FEW, ALIKE = 0.5, 0.25, 3, 0.8  # up to FEW a class. ALIKE is a cosine of the features.
 HOPELESS = 0.001  # no label counts as less likely, or one confident mistake among five would discredit the prototypes
 MOST_LOGITS = 1_000_000  # that the weights are chosen on
 
@@ -44,7 +48,9 @@ def features_of(vectors: Vectors) -> Linear:
     return Linear(weights, np.append(-centre @ project, np.float32(INTERCEPT)))
 
 
-def refine_labelled(start: Linear, features: Linear, vectors: Vectors, classes: Indices) -> tuple[Linear, Vectors]:
+def refine_labelled(
+    text: Linear, start: Linear, features: Linear, vectors: Vectors, classes: Indices
+) -> tuple[Linear, Vectors]:
     """The corrected model, and each labelled row's logits [rows, classes] from a fit without that row."""
     logits, inputs = start(vectors), features(vectors)
     labels = np.zeros_like(logits)
@@ -58,7 +64,14 @@ def refine_labelled(start: Linear, features: Linear, vectors: Vectors, classes: 
         held_out.append((inputs @ coefficients.T - leverage * targets) / (1 - leverage))
 
     weights = _weights(terms := np.stack(held_out, -1), classes)
-    return reduce(add, map(mul, models, weights)), terms @ weights
+    kept = (text * KEPT_OF_TEXT + start * KEPT_OF_START) * min(1, FEW / _distinct(inputs, classes)) ** 2
+    return reduce(add, map(mul, models, weights), kept), terms @ weights + kept(vectors)
+
+
+def _distinct(inputs: Vectors, classes: Indices) -> float:
+    """The mean number of labels of a labelled class, where those that are alike count as one."""
+    groups = (unit(inputs[classes == each][:256]) for each in np.unique(classes))
+    return float(np.mean([(1 / (own @ own.T >= ALIKE).sum(1)).sum() for own in groups]))
 
 
 def _weights(terms: Vectors, classes: Indices) -> Vectors:

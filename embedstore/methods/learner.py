@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from embedstore.formats.index import Example, Index
 from embedstore.formats.matching import Matcher
-from embedstore.formats.store.labels import Origin, is_users
+from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_users
 from embedstore.formats.store.reader import Store
+from embedstore.methods.belonging import tuned
 from embedstore.methods.labelled import features_of, refine_labelled
 from embedstore.methods.linear import Linear
 from embedstore.methods.sample import COLUMNS, once_each, sample, sample_all, sample_labelled
@@ -59,12 +60,17 @@ class Learner:
 
     def refined(self, labelled: pa.Table) -> Refined:
         """`labelled` is a sample. Of two rows with one content the first counts, and only if its label is a class."""
-        index, text = self._index, self._text
-        rows = once_each(labelled).filter(pc.field("label").isin(index.class_ids))
+        rows = once_each(labelled).filter(pc.field("label").isin([*self._index.class_ids, NONE_OF_THESE]))
+        is_none = np.asarray(pc.equal(rows["label"], NONE_OF_THESE), bool)
+        index, text, rows = (
+            tuned(self._index, from_column(rows["embedding"]), is_none),
+            self._text,
+            rows.filter(~is_none),
+        )
         classes = pc.index_in(rows["label"], pa.array(index.ids)).to_numpy().astype(np.int64)
         vectors = from_column(rows["embedding"])
         if len(rows):
-            model, held_out = refine_labelled(self._without_labels, self._features, vectors, classes)
+            model, held_out = refine_labelled(text, self._without_labels, self._features, vectors, classes)
         else:
             model, held_out = self._without_labels, text(vectors)
 

@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embedstore.errors import check_count, check_share
-from embedstore.formats.answers import CANDIDATE, HELD_OUT, PREDICTIONS
+from embedstore.formats.answers import CANDIDATE, HELD_OUT, NONE, NOT_SURE, PREDICTIONS
 from embedstore.formats.index import Index
 from embedstore.formats.store.labels import is_users
+from embedstore.methods.belonging import Belonging, hint_at_none
 from embedstore.methods.climbing import NOWHERE, Climber
 from embedstore.vectors import Indices, Vectors, with_columns
 
@@ -24,7 +25,7 @@ class Ranking(NamedTuple):
     classes: Indices  # [rows, k] positions in `Index.class_ids`, best first
     scores: Vectors  # [rows, k]
     probabilities: Vectors  # [rows, k]
-    in_background: NDArray[np.bool_]  # [rows]: some background is nearer than every class
+    is_none: NDArray[np.bool_]  # [rows]: some background is nearer than every class, or --allow-none turns it away
     sums: Vectors  # [rows, depth] as for `Climber`. Without a tree, the depth is 1.
 
 
@@ -64,21 +65,28 @@ class Ranker:
         self._ids, self._temperature = pa.array(index.class_ids, pa.string()), np.float32(index.temperature)
         self._threshold = index.min_probability if min_probability is None else min_probability
         self._climber = Climber(index) if index.tree else None
+        self._belonging, self._has_hinted = Belonging(index) if index.allow_none else None, False
         self.k = min(k, len(self._ids))
 
     def answers(self, vectors: Vectors) -> pa.Table:
         found = self(vectors)
         best = [self._ids.take(found.classes[:, 0]), found.scores[:, 0], found.probabilities[:, 0]]
         candidates = candidate_lists(self._ids, found.classes, found.scores, found.probabilities)
-        accepted = (found.probabilities[:, 0] >= self._threshold) & ~found.in_background
+        accepted = (found.probabilities[:, 0] >= self._threshold) & ~found.is_none
         answers = pa.table([*best, candidates, accepted], schema=PREDICTIONS.answers)
+        if self._belonging:
+            reasons = pa.array([NOT_SURE, NONE]).take(pa.array(found.is_none.astype(np.int8), mask=accepted))
+            answers = with_columns(answers, reason=reasons)
         if not self._climber:
             return answers
         reached = self._climber.reached(found.classes[:, 0], found.sums, self._threshold)
-        ancestors = pa.array(self._climber.ids).take(pa.array(reached, mask=(reached == NOWHERE) | found.in_background))
+        ancestors = pa.array(self._climber.ids).take(pa.array(reached, mask=(reached == NOWHERE) | found.is_none))
         return with_columns(answers, ancestor=ancestors)
 
     def rows(self, stored: pa.Table, vectors: Vectors, starts: Indices | None = None) -> pa.Table:
+        if not self._has_hinted:
+            self._has_hinted = True
+            hint_at_none(self.index, vectors)
         contents, held_out, taught = self._examples
         example, own = (
             pc.index_in(stored["content_hash"], contents),
@@ -110,7 +118,7 @@ class Ranker:
         return [pa.array(list(examples), pa.string()), held_out, taught]
 
     def __call__(self, vectors: Vectors) -> Ranking:
-        step = max(1, BLOCK // len(self._bias))
+        step = max(1, BLOCK // (len(self._bias) + 512 * self.index.allow_none))
         blocks = [self._rank(vectors[start : start + step]) for start in range(0, max(1, len(vectors)), step)]
         return Ranking(*map(np.concatenate, zip(*blocks, strict=True)))
 
@@ -123,4 +131,7 @@ class Ranker:
         totals = np.exp(np.divide(scores, self._temperature, out=scores), out=scores).sum(1, keepdims=True)
         probabilities = np.exp((best - best[:, :1]) / self._temperature) / totals
         sums = self._climber.sums(scores / totals) if self._climber else probabilities[:, :1]
-        return Ranking(classes, best, probabilities, backgrounds.max(1, initial=-np.inf) > best[:, 0], sums)
+        is_none = backgrounds.max(1, initial=-np.inf) > best[:, 0]
+        if self._belonging:
+            is_none |= self._belonging.is_none(vectors)
+        return Ranking(classes, best, probabilities, is_none, sums)

@@ -25,7 +25,9 @@ COLUMNS = ["uri", "path", "label", "content_hash", "origin"]
 Choice = Callable[[pa.Table], pa.Table]  # a part's rows -> those that may be sampled, with any further columns
 
 
-def sample(store: Store, limit: int, choose: Choice | None = None, where: str | None = None) -> pa.Table:
+def sample(
+    store: Store, limit: int, choose: Choice | None = None, where: str | None = None, *, regions: bool = False
+) -> pa.Table:
     """COLUMNS and `embedding`, with each content once.
 
     A row's lot comes from its content, and the lowest lots are taken, in order. So every start of the table is an even
@@ -43,9 +45,10 @@ def sample(store: Store, limit: int, choose: Choice | None = None, where: str | 
 
     def with_vectors(part: int) -> pa.Table:
         rows = chosen.filter(pc.field("part") == part)
-        stored = store.read(store.parts[part], ["content_hash", "embedding"])
+        stored = store.read(store.parts[part], ["content_hash", "embedding", *["regions"] * regions])
         places = pc.index_in(rows["content_hash"], stored["content_hash"])  # a writer may have changed it meanwhile
-        return rows.append_column("embedding", stored["embedding"].take(places)).filter(places.is_valid())
+        vectors = {name: stored[name].take(places) for name in stored.column_names[1:]}
+        return with_columns(rows, **vectors).filter(places.is_valid())
 
     with ThreadPoolExecutor(2, "sample") as readers:
         found = pa.concat_tables(readers.map(with_vectors, chosen["part"].unique().to_pylist() or [0]))

@@ -34,11 +34,13 @@ class Checkpoint(Description):
     folder: Path
     weights: list[Path]
     space: Space
+    regions: bool = False  # its image tower is to give them too
 
 
 class TextTower(Protocol):
     length: int
     temperature: float
+    offset: float | None  # what a model that was trained with a sigmoid adds to each logit
 
     def too_long(self, prompts: Sequence[str]) -> list[bool]: ...
     def __call__(self, prompts: Sequence[str]) -> "Tensor": ...
@@ -59,7 +61,7 @@ class Family(Protocol):
 
 class ImageTower(Protocol):
     def __call__(self, pixels: "Tensor", fast: bool = False) -> "Tensor":
-        """uint8 pixels [batch, height, width, 3] -> [batch, dim], of any length."""
+        """uint8 pixels [batch, height, width, 3] -> [batch, dim], of any length. Any regions follow in each row."""
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -28,6 +28,7 @@ CHECKED_IMAGES = 4
 @dataclass(frozen=True)
 class Embedded:
     vectors: Vectors  # [images, dim]
+    regions: Vectors  # [images, COUNT * (dim + 4)], or [images, 0] if the checkpoint asks for none
     engines: list[str]  # what really made each one
     seconds: float  # for which the device worked on them
 
@@ -70,8 +71,9 @@ class ImageEncoder:
             if self.engine.dtype == torch.float32 and not self.engine.eight_bits:
                 raise EmbedstoreError(f"{self._checkpoint.space} gives vectors that are not finite. Check its weights.")
             again = self._thread.submit(self._float32_encoder).result().embed(pixels[overflowed])
-            vectors[overflowed], engines[overflowed] = again.vectors, again.engines
-        return Embedded(vectors, engines.tolist(), seconds)
+            vectors[overflowed], engines[overflowed] = np.hstack([again.vectors, again.regions]), again.engines
+        whole, regions = np.hsplit(vectors, [self._checkpoint.dimension])
+        return Embedded(whole, regions, engines.tolist(), seconds)
 
     def compile(self, pixels: Pixels | Tensor, **options: object) -> None:
         """Compile the tower, at most once, and use it from now on if it gives these pixels the same vectors sooner."""
@@ -81,7 +83,7 @@ class ImageEncoder:
     def _build(self, sample: Tensor) -> None:
         def run(tower: ImageTower, engine: Engine, times: int) -> Tensor:
             with _without_planning():
-                return tower(sample.to(engine.device).repeat(times, 1, 1, 1))
+                return self._whole(tower, sample.to(engine.device).repeat(times, 1, 1, 1), fast=False)
 
         if self._tower is None:
             build = partial(self._checkpoint.family.image_tower, self._checkpoint)
@@ -96,7 +98,7 @@ class ImageEncoder:
         log.info("Compiling the model, which takes a minute or two.")
         batch = pixels[torch.arange(compiled.LARGE) % len(pixels)].to(self.engine.device)
         with _without_planning():
-            expected, best = eager(batch, self.fast), guard.seconds_of(partial(eager, batch, self.fast))
+            expected, best = self._whole(eager, batch, self.fast), guard.seconds_of(partial(eager, batch, self.fast))
         floor = guard.FAST_FLOOR if self.fast else guard.FLOORS["compilation"]
         # Compiling fuses FP8's scaling into the layers around it, so FP8 gets a second chance.
         for engine in dict.fromkeys([self.engine, replace(self.engine, eight_bits=self._wanted.eight_bits)]):
@@ -105,7 +107,9 @@ class ImageEncoder:
                     eager if engine == self.engine else self._checkpoint.family.image_tower(self._checkpoint, engine)
                 )
                 tower = compiled.Compiled(uncompiled, **options)
-                small, large = (partial(tower, batch[:size], self.fast) for size in (compiled.SMALL, compiled.LARGE))
+                small, large = (
+                    partial(self._whole, tower, batch[:size], self.fast) for size in (compiled.SMALL, compiled.LARGE)
+                )
                 reason = (
                     guard.disagreement(small, expected[: compiled.SMALL], floor)
                     or guard.disagreement(large, expected, floor)
@@ -117,6 +121,10 @@ class ImageEncoder:
                 guard.turn_off("compilation" if engine == self.engine else "compiled FP8", reason)
             else:
                 self._compiled, self._compiled_engine, best = tower, engine, guard.seconds_of(large)
+
+    def _whole(self, tower: ImageTower, pixels: Tensor, fast: bool) -> Tensor:
+        """What the guard compares. Rounding may move a patch to another region, which is no fault."""
+        return tower(pixels, fast)[:, : self._checkpoint.dimension]
 
     def _float32_encoder(self) -> "ImageEncoder":
         self._in_float32 = self._in_float32 or ImageEncoder(
@@ -162,7 +170,9 @@ class ImageEncoder:
             try:
                 with nullcontext() if tower is self._compiled else _without_planning():
                     output = torch.cat([tower(chunk, self.fast) for chunk in pixels.split(self._largest_batch)]).float()
-                return output.div(output.norm(dim=-1, keepdim=True)), tower is self._compiled
+                whole = output[:, : self._checkpoint.dimension]
+                whole /= whole.norm(dim=-1, keepdim=True)
+                return output, tower is self._compiled
             except RuntimeError as error:
                 if not is_out_of_memory(error) or min(self._largest_batch, len(pixels)) == 1:
                     raise

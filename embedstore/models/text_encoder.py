@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -38,10 +39,17 @@ class PromptEncoder:
 
     @cached_property
     def temperature(self) -> float:
-        cache, key = Cache("temperatures"), self._checkpoint.space.id
+        return float(self._constant("temperature"))
+
+    @cached_property
+    def offset(self) -> float | None:
+        return None if (known := self._constant("offset")) is None else float(known)
+
+    def _constant(self, name: str) -> Any:
+        cache, key = Cache(f"{name}s"), self._checkpoint.space.id
         if not (known := cache.get([key])):
-            cache.put(known := {key: json.dumps(self._tower.temperature).encode()})
-        return float(known[key])
+            cache.put(known := {key: json.dumps(getattr(self._tower, name)).encode()})
+        return json.loads(known[key])
 
     def embed(self, prompts: Sequence[str], progress: Callable[[int], None] | None = None) -> Vectors:
         """[prompts, dim], at the length that the model gave them. `progress` is told how many are left."""

@@ -8,13 +8,14 @@ import numpy as np
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, listed
 from embedstore.formats.footer import Space
-from embedstore.formats.index import Index
+from embedstore.formats.index import Index, read_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.tree import Tree
 from embedstore.prompts.classes import Class, backgrounds, gather_classes
 from embedstore.prompts.ensemble import Ensemble, can_approximate, count_prompts, prompts_of
 from embedstore.prompts.templates import gather_templates
 from embedstore.prompts.trees import arrange
+from embedstore.prompts.vocabulary import with_vocabulary
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Prompts:
     backgrounds: list[Class]
     templates: list[str]
     tree: Tree
+    allow_none: bool = False
 
     @classmethod
     def gather(
@@ -35,12 +37,13 @@ class Prompts:
         *,
         store: Store | None = None,
         tree: bool = False,
+        allow_none: bool = False,
     ) -> "Prompts":
         texts = gather_templates(templates, listed(template))
         chosen, above = arrange(gather_classes(classes, listed(class_names), store), texts, by_slashes=tree)
         others = backgrounds(listed(background), chosen)
         count_prompts(chosen + others, texts)
-        return cls(chosen, others, texts, above)
+        return cls(chosen, others, texts, above, allow_none)
 
     @classmethod
     def unless(
@@ -51,13 +54,18 @@ class Prompts:
         templates: Location | None,
         template: Sequence[str],
         background: Sequence[str],
+        allow_none: bool,
     ) -> "Prompts | None":
         """For those who take either an index or what to build one from."""
         if isinstance(index, list | tuple):
             raise EmbedstoreError("index is a path. Give a list of names as classes.")
         if bool(index) == bool(classes or class_names) or (index and (templates or template or background)):
             raise EmbedstoreError("Give either --index, or classes: --class NAME for each, or --classes FILE.")
-        return None if index else cls.gather(classes, class_names, templates, template, background)
+        if index and allow_none and not read_index(index).allow_none:
+            raise EmbedstoreError(f"{index} was built without --allow-none. Give that to build-prototypes.")
+        return (
+            None if index else cls.gather(classes, class_names, templates, template, background, allow_none=allow_none)
+        )
 
     def examples(self) -> list[str]:
         texts = self.templates
@@ -66,7 +74,7 @@ class Prompts:
     def index(self, space: Space, ensemble: Ensemble, *, fast: bool = False) -> Index:
         rows = self.classes + self.backgrounds
         approximate = fast and can_approximate(rows, self.templates)
-        return Index(
+        index = Index(
             space,
             ids=[each.id for each in rows],
             names=["|".join(each.names) for each in rows],
@@ -78,3 +86,4 @@ class Prompts:
             approximate=approximate,
             tree=self.tree,
         )
+        return with_vocabulary(index, ensemble.encoder, allow_none=True) if self.allow_none else index

@@ -1,25 +1,30 @@
 """Everyday things. How well an image matches these says what an ordinary score is for that image."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 
 from embedstore.files.locations import Location
 from embedstore.formats.index import Index
+from embedstore.methods.belonging import none_rule
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.vectors import Vectors, unit
 
-WORDS = """
-man baby athlete shoe dress ring horse pig owl frog butterfly lion tree bush mushroom snow smoke sun beach river field
-park waterfall bridge castle factory harbor restaurant bathroom hospital museum door floor fence lamp carpet sofa car
-ship scooter crane cheese soup fruit coffee noodles pan basket can pipe ladder towel camera robot battery drum doll
-tent coin trophy drawing map newspaper pattern microscope glass fabric concrete wedding meeting dance rain
-"""
+WORDS = Path(__file__).with_suffix(".txt").read_text().splitlines()
 
 
-def embed_vocabulary(encoder: PromptEncoder) -> Vectors:
+def embed_vocabulary(encoder: PromptEncoder, words: list[str] = WORDS) -> Vectors:
     """Rounded to float16, which is how an index keeps it."""
-    vectors = unit(encoder.embed([f"a photo of a {word}" for word in WORDS.split()]))
+    vectors = unit(encoder.embed([f"a photo of a {word}" for word in words]))
     return vectors.astype(np.float16).astype(np.float32)
+
+
+def with_vocabulary(index: Index, encoder: PromptEncoder, *, allow_none: bool) -> Index:
+    """So that neither `tag` nor `classify` needs the model."""
+    rule = none_rule(encoder.temperature, encoder.offset)
+    return replace(index, vocabulary=embed_vocabulary(encoder), none_rule=rule, allow_none=allow_none)
 
 
 def vocabulary_of(index: Index, model: Location | None) -> Vectors:

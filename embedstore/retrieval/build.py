@@ -14,7 +14,7 @@ from embedstore.files.locations import storage_for
 from embedstore.formats.store.reader import Part, PartChanged, Store
 from embedstore.retrieval.candidates import candidates
 from embedstore.retrieval.segment import Effort, Segment, digest_of, vectors_of
-from embedstore.vectors import Indices, Vectors, from_column
+from embedstore.vectors import Indices, Vectors
 
 FEWEST_ROWS = 256  # to learn codes from
 MOST_CODES = 384  # of 4 bits, for each row
@@ -60,7 +60,7 @@ def build_segment(store: Store, sizes: dict[str, int], texts: Vectors, progress:
 
 def _sample(store: Store, sizes: dict[str, int], count: int) -> Vectors:
     def some(seed: int, uri: str) -> Vectors:
-        vectors = from_column(store.read(uri, ["embedding"])["embedding"])
+        vectors = _read(store, uri)[1]
         return vectors[np.random.default_rng(seed).random(len(vectors)) < count / sum(sizes.values())]
 
     with ThreadPoolExecutor(2, "sample") as readers:

@@ -5,8 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import faiss
 import numpy as np
@@ -16,19 +15,19 @@ from numpy.typing import NDArray
 from embedstore.cores import usable_cores
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.reader import Part, PartChanged, Store
+from embedstore.formats.store.regions import COUNT
 from embedstore.methods.groups import group_numbers
 from embedstore.methods.nearest import top_k
 from embedstore.retrieval.candidates import candidates
 from embedstore.retrieval.filters import Filter
-from embedstore.retrieval.pages import read_vectors
-from embedstore.retrieval.segment import Assignment, Segment, Segments, Unusable, dots, vectors_of
-from embedstore.vectors import Indices, Vectors
+from embedstore.retrieval.rows import Rows
+from embedstore.retrieval.segment import Assignment, Segment, Segments, Unusable, dots
+from embedstore.vectors import Indices, Vectors, to_column
 
 log = logging.getLogger(__name__)
 
 NAMES = ["path", "label", "uri"]
 ATTEMPTS = 50
-KEPT_BYTES = 1 << 30  # of the vectors of scanned parts, and again of names, which stay in memory for the next search
 SLOW_SCAN = 2.0  # seconds
 QUERIES_AT_ONCE = 1024
 
@@ -44,48 +43,39 @@ class Found(NamedTuple):
     rows: Indices
 
 
-class Kept:
-    """What has been read of the parts, as far as there is room."""
-
-    def __init__(self) -> None:
-        self._values: dict[str, tuple[Hashable, Any]] = {}
-
-    def __call__(self, part: Part, version: Hashable, read: Callable[[], Any]) -> Any:
-        if (known := self._values.get(part.uri)) and known[0] == version:
-            return known[1]
-        value = read()
-        if known or sum(each.nbytes for _, each in [*self._values.values()]) + value.nbytes <= KEPT_BYTES:
-            self._values[part.uri] = version, value
-        return value
-
-
 class Nearest:
     def __init__(self, store: Store) -> None:
         self._store, self._segments, self._lock = store, Segments(store), threading.Lock()
-        self._kept_vectors, self._kept_names, self._has_hinted = Kept(), Kept(), False
+        self.rows, self._has_hinted = Rows(), False
         self._threads = ThreadPoolExecutor(usable_cores(), "search", faiss.omp_set_num_threads, (1,))
 
     def __call__(
         self, queries: Vectors, k: int, where: Filter | None, *, exact: bool, also: Sequence[str] = ()
     ) -> pa.Table:
-        """query, score, NAMES, the user's columns and `also`, by query and best first."""
+        """query, score, NAMES, the user's columns and `also`, by query and best first. `also` may name `embedding` and
+        `regions`. An image's score is the best of its own and its regions'."""
         scanned: dict[Hashable, list[Found]] = {}  # so that when a writer interferes, only its part is scanned again
         for _ in range(ATTEMPTS):
             try:
                 store = self._store.now()
-                allowed = where(store) if where else None
+                allowed = self._allowed(store, where)
                 with self._lock:
                     segments = {} if exact else self._segments.assign(store)
-                found, started = self._from_index(segments, queries, k, allowed), time.monotonic()
+                found, started = self._from_index(store, segments, queries, k, allowed), time.monotonic()
                 indexed = {part for live in segments.values() for part in live.values()}
-                for part in (part for part in store.files if part not in indexed):
-                    if (version := store.version(part, store.columns)) not in scanned:
-                        scanned[version] = list(self._scan(part, queries, k, allowed[part] if allowed else None))
+                for part in (part for part in store.searched if part not in indexed):
+                    if (version := (part, store.version(store.regions.get(part, part), store.columns))) not in scanned:
+                        scanned[version] = list(self._scan(store, part, queries, k, allowed[part] if allowed else None))
                     found += scanned[version]
                 if not exact and not self._has_hinted and (seconds := time.monotonic() - started) > SLOW_SCAN:
                     self._has_hinted, command = True, f"embedstore build-search {store.root}"
                     log.warning("Scanning took %.0f s. To search in milliseconds, run: %s", seconds, command)
-                return self._named(store, found, k, list(dict.fromkeys([*NAMES, *store.users_columns, *also])))
+                return self._named(
+                    store,
+                    [self._of_images(store, each) for each in found],
+                    k,
+                    list(dict.fromkeys([*NAMES, *store.users_columns, *also])),
+                )
             except PartChanged:
                 continue
             except Unusable as error:
@@ -93,7 +83,22 @@ class Nearest:
                     self._segments.give_up(error)
         raise EmbedstoreError(f"{self._store.root} changes faster than it can be searched. Try again when it is quiet.")
 
-    def _from_index(self, segments: Assignment, queries: Vectors, k: int, allowed: Allowed) -> list[Found]:
+    def _allowed(self, store: Store, where: Filter | None) -> Allowed:
+        if allowed := where(store) if where else None:
+            for file, part in store.regions.items():
+                allowed[file] = np.flatnonzero(np.isin(self.rows.owners(store, file), allowed[part]).repeat(COUNT))
+        return allowed
+
+    def _of_images(self, store: Store, found: Found) -> Found:
+        if found.part not in store.regions:
+            return found
+        has = (rows := self.rows.owners(store, found.part)[found.rows // COUNT]) >= 0
+        return Found(store.regions[found.part], found.queries[has], found.scores[has], rows[has])
+
+    def _from_index(
+        self, store: Store, segments: Assignment, queries: Vectors, k: int, allowed: Allowed
+    ) -> list[Found]:
+        k *= 3 if store.regions else 1  # several candidates may be of one image
         masks = {segment: _mask(segment, live, allowed) for segment, live in segments.items()}
         if not (masks := {segment: mask for segment, mask in masks.items() if mask is None or mask.any()}):
             return []
@@ -113,22 +118,18 @@ class Nearest:
                 positions = segment.starts.searchsorted(rows := rows[scores >= bar], "right") - 1
                 for position in np.unique(positions).tolist():
                     part, own = segments[segment][position], rows[positions == position] - segment.starts[position]
-                    found.append(Found(part, np.full(len(own), n), dots(self._vectors(part, own), query), own))
+                    found.append(
+                        Found(part, np.full(len(own), n), dots(self.rows.vectors(store, part, own), query), own)
+                    )
             return found
 
         answers = (self._threads.map if len(queries) > 1 else map)(answer, range(len(queries)))
         return [each for found in answers for each in found]
 
-    def _vectors(self, part: Part, rows: Indices | None = None) -> Vectors:
-        with part.unchanged():
-            if rows is not None and (few := read_vectors(part, rows, self._store.space.dimension)) is not None:
-                return few
-        whole: Vectors = self._kept_vectors(part, part, lambda: vectors_of(self._store, part))
-        return whole if rows is None else whole[rows]
-
-    def _scan(self, part: Part, queries: Vectors, k: int, rows: Indices | None) -> Iterator[Found]:
+    def _scan(self, store: Store, part: Part, queries: Vectors, k: int, rows: Indices | None) -> Iterator[Found]:
         if rows is None or len(rows):
-            vectors = self._vectors(part)[slice(None) if rows is None else rows]
+            vectors = self.rows.vectors(store, part)[slice(None) if rows is None else rows]
+            k *= COUNT if part in store.regions else 1
             for start in range(0, len(queries) if len(vectors) else 0, QUERIES_AT_ONCE):
                 scores, best = top_k(queries[start : start + QUERIES_AT_ONCE] @ vectors.T, min(k, len(vectors)))
                 asked = np.repeat(start + np.arange(len(best)), best.shape[1])
@@ -141,15 +142,17 @@ class Nearest:
         (asked, scores, rows), numbers = map(np.concatenate, columns), {part: n for n, part in enumerate(store.files)}
         held_by = np.repeat([numbers[part] for part in parts], list(map(len, columns[0])))
         order = np.lexsort((-scores, asked))
+        if store.regions:  # each image once
+            order = order[np.sort(np.unique(np.stack([asked, held_by, rows])[:, order], axis=1, return_index=True)[1])]
         best, tables = order[np.arange(len(order)) - asked[order].searchsorted(asked[order]) < k], []
         for n in np.unique(held_by[best]).tolist() or [-1]:
             part, own = store.files[n], best[held_by[best] == n]
-            names = self._kept_names(
-                part, (store.version(part, wanted), *wanted), partial(store.read_version, part, wanted)
-            )
-            tables.append(
-                names.take(rows[own]).add_column(0, "score", [scores[own]]).add_column(0, "query", [asked[own]])
-            )
+            names = self.rows.names(store, part, rows[own], [x for x in wanted if x not in ("embedding", "regions")])
+            if "embedding" in wanted:
+                names = names.append_column("embedding", to_column(self.rows.vectors(store, part, rows[own])))
+            if "regions" in wanted:
+                names = names.append_column("regions", self.rows.regions(store, part, rows[own]))
+            tables.append(names.add_column(0, "score", [scores[own]]).add_column(0, "query", [asked[own]]))
         hits = pa.concat_tables(tables).replace_schema_metadata()
         return hits.sort_by([("query", "ascending"), ("score", "descending"), ("uri", "ascending")])
 

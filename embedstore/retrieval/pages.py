@@ -11,18 +11,22 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from embedstore.files.cache import cache_path
 from embedstore.files.locations import scheme_of, storage_for
 from embedstore.formats.store.reader import Part
-from embedstore.vectors import Indices, Vectors
+from embedstore.vectors import Indices
 
 
-def read_vectors(part: Part, rows: Indices, dimension: int) -> Vectors | None:
-    """None if another tool has compressed the part. The caller checks that the part has not changed."""
-    if (pages := _pages(part)) is None:
+def read_rows(part: Part, column: str, rows: Indices, size: int) -> NDArray[np.uint8] | None:
+    """The column's bytes, as if cut into rows of `size`. None if another tool has compressed the file.
+
+    The caller checks that the file has not changed.
+    """
+    if (pages := _pages(part, column)) is None:
         return None
-    (starts, places), out = pages, np.empty((len(rows), 4 * dimension), np.uint8)
+    (starts, places), out = pages, np.empty((len(rows), size), np.uint8)
     at = rows * out.shape[1]
     page = starts.searchsorted(at, "right") - 1
     with open(local_copy(part), "rb", buffering=0) as file:
@@ -33,16 +37,17 @@ def read_vectors(part: Part, rows: Indices, dimension: int) -> Vectors | None:
             while room < len(vector):  # it goes on in the next page
                 os.preadv(file.fileno(), [vector[room:].data], places[n := n + 1])
                 room += starts[n + 1] - starts[n]
-    return out.view(np.float32)
+    return out
 
 
 @functools.lru_cache(1 << 14)
-def _pages(part: Part) -> tuple[Indices, Indices] | None:
-    """For each page, the bytes of floats before it (and then their total), and where its own lie in the file."""
+def _pages(part: Part, name: str) -> tuple[Indices, Indices] | None:
+    """For each page, the bytes of values before it (and then their total), and where its own lie in the file."""
     sizes, places = [0], []
     with open(local_copy(part), "rb") as file:
         about = pq.read_metadata(file)
-        number = next(n for n in range(about.num_columns) if about.schema.column(n).path.startswith("embedding"))
+        number = next(n for n in range(about.num_columns) if about.schema.column(n).path.startswith(name))
+        width = about.schema.column(number).length or 4
         for column in (about.row_group(n).column(number) for n in range(about.num_row_groups)):
             if (
                 column.compression != "UNCOMPRESSED"
@@ -53,7 +58,7 @@ def _pages(part: Part) -> tuple[Indices, Indices] | None:
             end = file.seek(column.data_page_offset) + column.total_compressed_size
             while file.tell() < end:
                 header = _thrift(file)  # 3 is the page's size. 5 or 8 is its own header, whose 1 counts the values.
-                sizes.append(4 * (header.get(5) or header[8])[1])
+                sizes.append(width * (header.get(5) or header[8])[1])
                 places.append(file.seek(header[3], os.SEEK_CUR) - sizes[-1])
     return np.cumsum(sizes), np.array(places)
 

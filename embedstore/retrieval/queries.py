@@ -45,13 +45,23 @@ class Named(str):
     """An image's name, even if it has no suffix."""
 
 
-def embed_queries(queries: Query | Iterable[Query], store: Store, model: Callable[[], LoadedModel]) -> Vectors:
+def likes_of(queries: Query | Iterable[Query]) -> list[Like]:
+    likes = (each if isinstance(each, Like) else Like([each]) for each in _several(queries))
+    return [Like(_several(each.examples), _several(each.unlike)) for each in likes]
+
+
+def text_of(like: Like) -> str | None:
+    """If it is one text and nothing else."""
+    first = like.examples[0] if len(like.examples) == 1 and not like.unlike else None
+    return first if isinstance(first, str) and not _is_name(first) else None
+
+
+def embed_queries(likes: list[Like], store: Store, model: Callable[[], LoadedModel]) -> Vectors:
     """[queries, dim]. The model is asked for only if a text or a new image needs it."""
-    likes = [each if isinstance(each, Like) else Like([each]) for each in _several(queries)]
-    groups = [_several(group) for like in likes for group in (like.examples, like.unlike)]
-    vectors, is_text = _embed([example for group in groups for example in group], store, model)
+    groups = [group for like in likes for group in (like.examples, like.unlike)]
+    vectors, are_texts = _embed([example for group in groups for example in group], store, model)
     weighted = np.split(
-        vectors * np.where(is_text, TEXT_WEIGHT, 1)[:, None], np.cumsum([len(group) for group in groups])
+        vectors * np.where(are_texts, TEXT_WEIGHT, 1)[:, None], np.cumsum([len(group) for group in groups])
     )
     found = np.zeros((len(likes), store.space.dimension), np.float32)
     for n, (like, unlike) in enumerate(zip(weighted[:-1:2], weighted[1::2], strict=True)):

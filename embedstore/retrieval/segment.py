@@ -20,8 +20,10 @@ import pyarrow as pa
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.files.cache import Cache, cache_path
 from embedstore.files.locations import storage_for
+from embedstore.files.parquet import read_parquet
 from embedstore.formats.footer import read_footer, write_footer
 from embedstore.formats.store.reader import Part, Store
+from embedstore.formats.store.regions import is_regions, records_of, vectors_in
 from embedstore.retrieval.pages import local_copy
 from embedstore.vectors import Indices, Vectors, from_column
 
@@ -73,7 +75,9 @@ class Segment:
             with storage.writing(f"{name}.faiss") as file:
                 faiss.write_index(self.codes, faiss.PyCallbackIOWriter(file.write))
         about = {
-            "parts": [(part.uri.rpartition("/")[2], *part[1:]) for part in self.parts],
+            "parts": [
+                (part.uri.removeprefix(f"{store.root}/").removeprefix("embeddings/"), *part[1:]) for part in self.parts
+            ],
             "digests": self.digests,
             "codes_bytes": 0 if self.codes is None else storage.stat(f"{name}.faiss")[1],
             "starts": self.starts.tolist(),
@@ -92,7 +96,9 @@ class Segment:
                 raise FileNotFoundError("its codes are missing, or cut short")
         except (OSError, ValueError, EmbedstoreError) as error:
             raise Unusable(file.uri, error) from error
-        parts = [Part(f"{store.root}/embeddings/{name}", *rest) for name, *rest in about["parts"]]
+        parts = [
+            Part(f"{store.root}/{'embeddings/' * ('/' not in name)}{name}", *rest) for name, *rest in about["parts"]
+        ]
         digests, starts = about.get("digests", [""] * len(parts)), np.array(about["starts"])
         efforts = {kind: Effort(**effort) for kind, effort in about["efforts"].items()}
         return cls(parts, digests, starts, efforts, file.uri.removesuffix(".arrow"), codes_file)
@@ -103,6 +109,11 @@ def digest_of(vectors: Vectors) -> str:
 
 
 def vectors_of(store: Store, part: Part) -> Vectors:
+    """Of a part, or of a file of regions."""
+    if is_regions(part.uri):
+        with part.unchanged():
+            column = read_parquet(part.uri, ["regions"], fix=f"Run: embedstore verify {store.root}")[0]
+        return vectors_in(records_of(column, store.space.dimension)).reshape(-1, store.space.dimension)
     return from_column(store.read_version(part, ["embedding"])["embedding"])
 
 
@@ -137,7 +148,7 @@ class Segments:
 
     def assign(self, store: Store) -> Assignment:
         """Each part goes to the newest segment that holds for it."""
-        left, assigned = {part.uri: part for part in store.files}, Assignment()
+        left, assigned = {part.uri: part for part in store.searched}, Assignment()
         for segment in self._current():
             for n, (old, digest) in enumerate(zip(segment.parts, segment.digests, strict=True)):
                 if (part := left.get(old.uri)) and (part == old or (digest and digest == self._digest(part))):

@@ -11,7 +11,9 @@ import numpy as np
 
 from embedstore.errors import EmbedstoreError, Locked
 from embedstore.files.locations import storage_for
+from embedstore.files.parquet import read_parquet
 from embedstore.formats.store.reader import PartChanged, Progress, Store
+from embedstore.formats.store.regions import COUNT, is_regions
 from embedstore.retrieval.build import FEWEST_ROWS, build_segment
 from embedstore.retrieval.segment import Assignment, Segment, Segments, index_folders
 from embedstore.vectors import Vectors
@@ -42,8 +44,10 @@ def summarise(store: Store, indexed_now: int = 0) -> SearchSummary:
         recalls = [each.efforts[kind].recall for each in measured]
         return float(np.average(recalls, weights=list(measured.values()))) if measured else None
 
-    stale = len(store.now().files) - sum(map(len, segments.values()))
-    return SearchSummary(sum(rows.values()), stale, recall("text"), recall("image"), indexed_now)
+    stale = len(store.now().searched) - sum(map(len, segments.values()))
+    return SearchSummary(
+        sum(_live_rows(_of_images(segments)).values()), stale, recall("text"), recall("image"), indexed_now
+    )
 
 
 def update_index(store: Store, test_texts: Callable[[], Vectors], progress: Progress | None) -> SearchSummary:
@@ -51,6 +55,9 @@ def update_index(store: Store, test_texts: Callable[[], Vectors], progress: Prog
         segments = _assigned(store)
         covered = {part.uri for segment in _worth_keeping(segments) for part in segments[segment].values()}
         sizes = {uri: len(store.read(uri, ["size"])) for uri in store.parts if uri not in covered}
+        images = sum(sizes.values())
+        for file in (file for file in store.regions if file.uri not in covered):
+            sizes[file.uri] = COUNT * len(read_parquet(file.uri, ["content_hash"]))
         none, done = np.empty((0, store.space.dimension), np.float32), count(1)
         texts = test_texts() if sum(sizes.values()) >= FEWEST_ROWS else none
         for group in _groups(sizes):
@@ -60,13 +67,17 @@ def update_index(store: Store, test_texts: Callable[[], Vectors], progress: Prog
         for uri, _, _ in storage_for(folder).files_in(folder):
             if uri.endswith((".arrow", ".faiss")) and uri.rpartition(".")[0] not in in_use:
                 storage_for(folder).remove(uri)
-    return summarise(store, sum(sizes.values()))
+    return summarise(store, images)
 
 
 def _assigned(store: Store) -> Assignment:
     while True:
         with suppress(PartChanged):
             return Segments(store).assign(store.now())
+
+
+def _of_images(segments: Assignment) -> Assignment:
+    return {each: {n: part for n, part in live.items() if not is_regions(part.uri)} for each, live in segments.items()}
 
 
 def _live_rows(segments: Assignment) -> dict[Segment, int]:

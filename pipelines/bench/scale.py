@@ -46,7 +46,7 @@ def command(*arguments: object) -> Measured:
 
 def write_classes(folder: Path, space: Space, prototypes: np.ndarray) -> None:
     ids, zeros = [str(n) for n in range(len(prototypes))], np.zeros(len(prototypes), np.float32)
-    words = unit(np.random.default_rng(2).standard_normal((len(WORDS.split()), space.dimension), np.float32))
+    words = unit(np.random.default_rng(2).standard_normal((len(WORDS), space.dimension), np.float32))
     write_index(Index(space, ids, ids, prototypes, zeros, zeros.astype(bool), [], 0.01, vocabulary=words), folder)
 
 

@@ -73,7 +73,7 @@ def test_a_few_labels_help_are_left_out_and_spare_the_other_classes(tmp_path):
 def test_one_confident_mistake_among_a_few_labels_does_not_discredit_the_prototypes():
     random, text = np.random.default_rng(0), Linear(40 * np.eye(10, 32, dtype=np.float32), np.zeros(10, np.float32))
     vectors = unit(np.eye(10, 32)[classes := np.arange(500) % 10] + random.normal(0, 0.1, (500, 32)))
-    model, _ = labelled.refine_labelled(text, labelled.features_of(vectors), vectors[:4], np.array([0, 1, 2, 9]))
+    model, _ = labelled.refine_labelled(text, text, labelled.features_of(vectors), vectors[:4], np.array([0, 1, 2, 9]))
     others = (classes != 3) & (classes != 9)
     assert (model(vectors).argmax(1) == classes)[others].all()
     assert np.linalg.norm(model.weights[5]) > 30
@@ -183,12 +183,13 @@ def test_one_set_of_labels_serves_refine_calibrate_and_evaluate(tmp_path):
 
 def test_held_out_answers_are_those_of_a_fit_without_the_row(tmp_path, monkeypatch):
     monkeypatch.setattr(labelled, "_weights", lambda *_: [0.5, 4, 2])
+    monkeypatch.setattr(labelled, "_distinct", lambda *_: 4)
     world = World(tmp_path, [30] * 3)
     start, features = Linear(10 * prototypes(world.index), np.zeros(3, np.float32)), labelled.features_of(world.vectors)
     vectors, classes = world.vectors[::9], world.classes[::9]
-    _, held_out = labelled.refine_labelled(start, features, vectors, classes)
+    _, held_out = labelled.refine_labelled(start, start, features, vectors, classes)
     for n in range(len(classes)):
-        without, _ = labelled.refine_labelled(start, features, np.delete(vectors, n, 0), np.delete(classes, n))
+        without, _ = labelled.refine_labelled(start, start, features, np.delete(vectors, n, 0), np.delete(classes, n))
         assert held_out[n] == pytest.approx(without(vectors[n]), abs=1e-2)
 
 

@@ -15,9 +15,8 @@ import embedstore
 from embedstore import Embedder, EmbedstoreError, Like, Searcher, build_search, search
 from embedstore.files.disk import Disk
 from embedstore.formats.store.reader import Store
-from embedstore.retrieval import nearest
 from embedstore.retrieval.build import _rotation
-from embedstore.retrieval.pages import read_vectors
+from embedstore.retrieval.pages import read_rows
 from embedstore.retrieval.segment import Effort
 
 ROWS = 9000
@@ -69,9 +68,9 @@ def test_the_index_finds_what_a_scan_finds_with_any_filter(indexed, monkeypatch)
 
 def test_the_index_reads_few_rows_and_its_recall_is_not_that_of_a_scan(indexed, monkeypatch):
     """With too little effort the same check fails, so the effort that was chosen is what makes it pass."""
-    read, original = [], nearest.read_vectors
+    read, original = [], read_rows
     monkeypatch.setattr(
-        nearest, "read_vectors", lambda part, rows, d: read.append(len(rows)) or original(part, rows, d)
+        "embedstore.retrieval.rows.read_rows", lambda *asked: read.append(len(asked[2])) or original(*asked)
     )
     assert recall(Searcher(indexed).search(QUERIES)) >= 0.99
     assert 0 < sum(read) < len(QUERIES) * ROWS / 10
@@ -89,7 +88,8 @@ def test_every_vector_is_read_rightly_out_of_its_pages(store):
         if options:
             file = store / "embeddings/part-000000.parquet"
             pq.write_table(pq.read_table(file), file, compression="none", use_dictionary=False, **options)
-        assert (read_vectors(Store.open(store).files[0], np.arange(3000)[::-1], 300) == matrix[::-1]).all()
+        found = read_rows(Store.open(store).files[0], "embedding", np.arange(3000)[::-1], 1200)
+        assert (found.view(np.float32) == matrix[::-1]).all()
 
 
 def test_a_copy_of_the_store_keeps_its_index_and_other_vectors_lose_it(indexed, tmp_path):
@@ -194,7 +194,7 @@ def test_a_text_is_found_exactly_across_parts(small_parts, photos, encode, store
     embedstore.build_prototypes(store=store, class_names=["a red bicycle"], templates="bare", out=tmp_path / "index")
     scores = vectors(store) @ prototypes(tmp_path / "index")[0]
     found = search(store, "a red bicycle", top_k=6)
-    assert found.column_names == ["score", "path", "label", "uri"]
+    assert found.column_names == ["score", "path", "label", "uri", "probability"]
     assert found["path"].to_pylist() == [column(store, "path")[n] for n in np.argsort(-scores)[:6]]
     np.testing.assert_allclose(found["score"], np.sort(scores)[::-1][:6], atol=1e-5)
     np.testing.assert_allclose(Embedder(store=store).texts("a red bicycle"), prototypes(tmp_path / "index"), atol=1e-6)

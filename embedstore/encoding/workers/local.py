@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,7 @@ from embedstore.encoding.workers.decoders import CpuDecoder, Decoder
 from embedstore.encoding.workers.loaders import Loaders
 from embedstore.encoding.workers.slots import Span
 from embedstore.errors import EmbedstoreError
+from embedstore.formats.store.regions import COUNT, packed
 from embedstore.formats.store.rows import encoder_name, made_from_bytes
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.items import Item
@@ -33,7 +35,8 @@ class LocalWorker:
         self.cores = cores
         self._settings = settings
         self._device = device
-        self._checkpoint = checkpoint_for(settings.space, None, holder="The store", growing=True)
+        checkpoint = checkpoint_for(settings.space, None, holder="The store", growing=True)
+        self._checkpoint = replace(checkpoint, regions=settings.regions)
         if settings.fast and not self._checkpoint.family.OWN_LAYERS:
             raise EmbedstoreError("--fast is for CLIP and SigLIP in transformers' layout. Run this model without it.")
         self._loaders = Loaders(self._checkpoint.preprocess, exact=settings.precision == "float32", cores=cores)
@@ -58,6 +61,7 @@ class LocalWorker:
         decoded = self._decoder.decode(memory, spans)
         seconds = {"decode": decoded.seconds, "model": 0.0}
         vectors, engines = np.zeros((len(spans), self._checkpoint.dimension), np.float32), dict[int, str]()
+        regions: dict[int, bytes] = {}
         for files, pixels in decoded.batches:
             encoder = self._encoder or self._load(images_left, seconds)
             long_enough = self._settings.compile is None and images_left * min(self._model_seconds) > COMPILE_FROM
@@ -65,6 +69,8 @@ class LocalWorker:
                 encoder.compile(pixels)
             embedded = encoder.embed(pixels)
             vectors[files], engines = embedded.vectors, engines | dict(zip(files, embedded.engines, strict=True))
+            if self._settings.regions:
+                regions.update(zip(files, packed(embedded.regions.reshape(len(files), COUNT, -1)), strict=True))
             seconds["model"] += embedded.seconds
         if self._encoder and engines:
             self._tune(self._encoder, seconds, len(engines))
@@ -74,6 +80,7 @@ class LocalWorker:
             [each[:2] for each in facts.values()],
             [encoder_name(engines[n], each[2], fast=self._settings.fast) for n, each in facts.items()],
             [each[4] for each in facts.values()],
+            [regions[n] for n in facts if regions],
         )
         errors = {positions[n]: each for n, each in enumerate(decoded.outcomes) if isinstance(each, str)}
         return Encoded([positions[n] for n in facts], columns, errors, seconds)

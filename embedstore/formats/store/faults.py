@@ -58,12 +58,12 @@ def check_part(table: pa.Table, part: str, space: Space, seen: HashIndex) -> int
     return len(table)
 
 
-def check_tables(folder: str) -> dict[str, str]:
+def check_tables(folder: str, key: str = "uri") -> dict[str, str]:
     faults = {}
     for file in parquet_files(folder):
         try:
-            if "uri" not in read_parquet(file).column_names:
-                faults[file] = "it has no column uri"
+            if key not in read_parquet(file).column_names:
+                faults[file] = f"it has no column {key}"
         except Damaged as error:
             faults[file] = error.reason
     return faults

@@ -24,7 +24,20 @@ OURS = frozenset(RECORDED.names) | {
     *("uri", "source", "path", "label", "origin", "embedding", "size", "version", "content_hash", "width", "height"),
     *("encoder", "prediction", "score", "probability", "top_k", "accepted", "used_for_fit", "user_label", "held_out"),
     *("tags", "tag_probabilities", "user_tags", "ancestor", "images", "uris", "name", "names", "probabilities"),
-    *("answered_by", "query", "text", "reason", "box", "boxes", "regions", "truth", "given", "meant", "row number"),
+    *(
+        "answered_by",
+        "query",
+        "text",
+        "reason",
+        "box",
+        "boxes",
+        "regions",
+        "has_regions",
+        "truth",
+        "given",
+        "meant",
+        "row number",
+    ),
 }
 
 
@@ -66,9 +79,9 @@ def stacked(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(conformed(table, schema) for table in tables)
 
 
-def aligned(beside: pa.Table, uris: pa.ChunkedArray) -> pa.Table:
-    """A row for each uri, which is all null if the file lacks it."""
-    return beside if beside["uri"].equals(uris) else beside.take(pc.index_in(uris, beside["uri"]))
+def aligned(beside: pa.Table, keys: pa.ChunkedArray, key: str = "uri") -> pa.Table:
+    """A row for each key, which is all null if the file lacks it."""
+    return beside if beside[key].equals(keys) else beside.take(pc.index_in(keys, beside[key]))
 
 
 def columns_of(records: Sequence[Mapping[str, Any]]) -> dict[str, pa.Array]:

@@ -16,6 +16,7 @@ from embedstore.formats.footer import Space, read_footer
 from embedstore.formats.store.inbox import Inbox, corrected
 from embedstore.formats.store.labels import with_origins
 from embedstore.formats.store.metadata import RECORDED, aligned, common_schema, conformed
+from embedstore.formats.store.regions import regions_file
 from embedstore.formats.store.rows import embeddings_schema, nfc_column
 from embedstore.vectors import with_columns
 
@@ -113,20 +114,34 @@ class Store:
     def _beside(self) -> dict[str, Part]:
         return {file.uri: file for file in _listed(self.root, "metadata")}
 
+    @cached_property
+    def regions(self) -> dict[Part, Part]:
+        """Each file of regions, with its part."""
+        parts = {regions_file(part.uri): part for part in self.files}
+        return {file: parts[file.uri] for file in _listed(self.root, "regions") if file.uri in parts}
+
+    @property
+    def searched(self) -> list[Part]:
+        """Every file that holds vectors."""
+        return [*self.files, *self.regions]
+
     def read(self, part: str, columns: Sequence[str], where: "Condition | None" = None) -> pa.Table:
-        """One part's rows, with the labels of the inbox. Besides the store's `columns` there is `origin`."""
+        """One part's rows, with the labels of the inbox. Besides the store's `columns` there are `origin`,
+        `regions` and `has_regions`."""
         own = embeddings_schema(self.space).names
         wanted = {*columns, *(where.needs(self.columns) if where else ())}
         if has_labels := bool(wanted & {"label", "origin"}):
             wanted |= {"label", "uri"} if self.inbox else {"label"}
-        if others := wanted - {*own, "origin"}:
+        if of_regions := wanted & {"regions", "has_regions"}:
+            wanted.add("content_hash")
+        if others := wanted - {*own, "origin", *of_regions}:
             wanted.add("uri")
         for _ in range(3):  # a writer may move a row between the two reads
             rows = _read(self.root, part, [name for name in own if name in wanted])
             beside = self._read_beside(part, rows["uri"], others) if others else {}
             if not beside or not beside.pop("uri").null_count or metadata_file(part) not in self._beside:
                 break
-        rows = with_columns(rows, **beside)
+        rows = with_columns(rows, **beside, **(self._read_regions(part, rows, of_regions) if of_regions else {}))
         space, _ = read_footer(rows.schema, "store", part)
         self.space.require(space, ours=self.root, theirs=part, fix=f"Run: embedstore verify {self.root}")
         if has_labels:
@@ -149,10 +164,10 @@ class Store:
             return self.read(part.uri, columns)
 
     def scan(
-        self, columns: Sequence[str], where: str | None = None, progress: Progress | None = None
+        self, columns: Sequence[str], where: "str | Condition | None" = None, progress: Progress | None = None
     ) -> Iterator[pa.Table]:
         """The rows of each part that has any, while the next is being read."""
-        condition = condition_of(where)
+        condition = condition_of(where) if isinstance(where, str) else where
 
         def read(part: str) -> pa.Table:
             is_void = condition and not len(self.read(part, ["size"], condition))  # which spares reading its vectors
@@ -177,6 +192,13 @@ class Store:
             aligned(_read(self.root, file, schema.names) if has_file else schema.empty_table(), uris), schema
         )
         return dict(zip(schema.names, table.columns, strict=True))
+
+    def _read_regions(self, part: str, rows: pa.Table, names: set[str]) -> dict[str, pa.ChunkedArray]:
+        schema = pa.schema([("content_hash", pa.string()), *[("regions", pa.binary())] * ("regions" in names)])
+        has_file = any(each.uri == part for each in self.regions.values())
+        table = _read(self.root, regions_file(part), schema.names) if has_file else schema.empty_table()
+        table = conformed(aligned(table, rows["content_hash"], "content_hash"), schema)
+        return {x: table[x] if x == "regions" else table["content_hash"].is_valid() for x in names}
 
     def no_image(self, where: str | None = None) -> EmbedstoreError:
         reason = "Run encode-images first." if where is None else f"None meets --where {where!r}."

@@ -18,7 +18,14 @@ Row = dict[str, Any]  # by column name, with `embedding` as a NumPy vector
 
 FAST = "/fast"  # how `encoder` ends for a vector made with --fast
 FRAMES, PAGES = "-frames", "-pages"  # how its decoder ends for a vector of only one of a file's pictures
-FROM_THE_BYTES = ("embedding", "width", "height", "encoder", *EXIF.names)  # what a copy shares with its original
+FROM_THE_BYTES = (
+    "embedding",
+    "width",
+    "height",
+    "encoder",
+    "regions",
+    *EXIF.names,
+)  # what a copy shares with its original
 
 FAILURES = pa.schema([("uri", pa.string()), ("path", pa.string()), ("error", pa.string())])
 
@@ -43,11 +50,18 @@ def embeddings_schema(space: Space) -> pa.Schema:
 
 
 def made_from_bytes(
-    vectors: Vectors, sizes: Sequence[tuple[int, int]], encoders: Sequence[str], exifs: Sequence[Row] = ()
+    vectors: Vectors,
+    sizes: Sequence[tuple[int, int]],
+    encoders: Sequence[str],
+    exifs: Sequence[Row] = (),
+    regions: Sequence[bytes] = (),
 ) -> pa.Table:
     widths, heights = np.array(sizes, np.int32).reshape(-1, 2).T
     exif = pa.Table.from_pylist(exifs, EXIF).columns if any(exifs) else [pa.nulls(len(sizes), x) for x in EXIF.types]
-    return pa.table([to_column(vectors), widths, heights, pa.array(encoders, pa.string()), *exif], FROM_THE_BYTES)
+    packed = pa.array(regions, pa.binary()) if regions else pa.nulls(len(sizes), pa.binary())
+    return pa.table(
+        [to_column(vectors), widths, heights, pa.array(encoders, pa.string()), packed, *exif], FROM_THE_BYTES
+    )
 
 
 def encoder_name(engine: str, decoder: str, *, fast: bool) -> str:
@@ -60,12 +74,19 @@ class Standard:
 
     fast: bool = False  # those made with --fast are
     refresh: bool = False  # those that an earlier release may have misread are not
+    regions: bool = False  # those without regions are not
 
     @property
     def columns(self) -> list[str]:
-        return ["encoder", "path"] if self.refresh else ["encoder"]
+        return ["encoder", *["path"] * self.refresh, *["has_regions"] * self.regions]
 
     def outdated(self, rows: pa.Table) -> NDArray[np.bool_]:
+        if not self.regions:
+            return self.needs_vector(rows)
+        has = rows["has_regions"] if "has_regions" in rows.column_names else rows["regions"].is_valid()
+        return np.asarray(self.needs_vector(rows) | ~np.asarray(has, bool))
+
+    def needs_vector(self, rows: pa.Table) -> NDArray[np.bool_]:
         outdated = pc.ends_with(rows["encoder"], FAST).to_numpy() & (not self.fast)
         if self.refresh:
             is_old = pc.match_substring_regex(rows["encoder"], "/pillow(-draft|-exact)?(/|$)").to_numpy()

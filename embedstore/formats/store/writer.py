@@ -24,11 +24,12 @@ from embedstore.formats.store.labels import origins_footer, replaces, with_origi
 from embedstore.formats.store.metadata import RECORDED, aligned, conformed, stacked
 from embedstore.formats.store.publisher import Publisher
 from embedstore.formats.store.reader import Part, Store, metadata_file, parquet_files
+from embedstore.formats.store.regions import COUNT, regions_file
 from embedstore.formats.store.rows import FAILURES, Row, embeddings_schema, to_rows, to_table
 from embedstore.vectors import with_columns
 
 PART_ROWS = 16_384  # 50 MB at 768 dimensions: quick to rewrite, and 6,000 files for 100M images
-FOLDERS = ("embeddings", "failures", "metadata")
+FOLDERS = ("embeddings", "failures", "metadata", "regions")
 
 Edits = Mapping[str, Row | None]  # uri -> the columns that change, or None to remove the row
 
@@ -44,8 +45,12 @@ class Writer:
         self.space = space
         self._stored = embeddings_schema(space)
         # The origins go into a part's footer. The recorded columns, and any of the user's, go into its metadata file.
-        self.schema = pa.schema([*self._stored, ("origin", pa.int8()), *RECORDED], self._stored.metadata)
+        self.schema = pa.schema(
+            [*self._stored, ("origin", pa.int8()), ("regions", pa.binary()), *RECORDED], self._stored.metadata
+        )
         self._beside = set(parquet_files(f"{root}/metadata"))
+        self._with_regions = set(parquet_files(f"{root}/regions"))
+        self._latest_regions: tuple[int, pa.Table] | None = None
         self._latest_beside: tuple[int, pa.Table] | None = None
         self._lock = lock
         self._publisher = Publisher(lock)
@@ -88,6 +93,8 @@ class Writer:
         table = with_origins(parse_parquet(self._lock.read(file), file, fix=f"Run: embedstore verify {self.root}"))
         beside = aligned(self._read_beside(part), table["uri"]).drop_columns("uri")
         table = with_columns(table, **dict(zip(beside.column_names, beside.columns, strict=True)))
+        if (regions := self._read_regions(part)) is not None:
+            table = with_columns(table, regions=aligned(regions, table["content_hash"], "content_hash")["regions"])
         table = conformed(
             table,
             pa.schema(
@@ -127,7 +134,8 @@ class Writer:
 
     def replace(self, part: int, table: pa.Table) -> None:
         footer = self.schema.metadata | origins_footer(table := with_origins(table))
-        old, new = self._read_beside(part), table.drop_columns([*self._stored.names[1:], "origin"])
+        self._write_regions(part, table)  # first, so that no new row is ever without them
+        old, new = self._read_beside(part), table.drop_columns([*self._stored.names[1:], "origin", "regions"])
         leaving = (
             old.filter(pc.invert(pc.is_in(old["uri"], new["uri"])))
             if not old["uri"].equals(new["uri"][: len(old)])
@@ -147,6 +155,7 @@ class Writer:
 
     def drop(self, part: int) -> None:
         """Empty a part, which need not be readable, keeping a copy of its bytes outside the store's two folders."""
+        self._latest_regions = part, pa.table({})
         for file in [self.parts[part], *self._beside & {metadata_file(self.parts[part])}]:
             self._keep_copy(file)
         self._latest_beside = part, self.schema.empty_table().select(["uri", "added"])
@@ -155,6 +164,9 @@ class Writer:
     def drop_metadata(self, file: str) -> None:
         self._keep_copy(file)
         self._publisher.publish(file, pa.schema({"uri": pa.string()}).empty_table())
+
+    def drop_regions(self, file: str) -> None:
+        self._publisher.publish(file, self._regions_of(self.schema.empty_table()))
 
     def _keep_copy(self, file: str) -> None:
         folder, name = file.split("/")[-2:]
@@ -186,6 +198,27 @@ class Writer:
             )
             self._beside.add(file)
             self._latest_beside = part, table
+
+    def _read_regions(self, part: int) -> pa.Table | None:
+        if (file := regions_file(self.parts[part])) not in self._with_regions:
+            return None
+        if not self._latest_regions or self._latest_regions[0] != part:
+            self._publisher.wait()
+            data = self._lock.read(file)
+            self._latest_regions = part, parse_parquet(data, file, fix=f"Run: embedstore verify {self.root}")
+        return self._latest_regions[1]
+
+    def _regions_of(self, table: pa.Table) -> pa.Table:
+        kinds = {"content_hash": pa.string(), "regions": pa.binary(COUNT * (self.space.dimension + 4))}
+        rows = table.select(list(kinds)).drop_null()
+        return rows.cast(pa.schema(kinds, write_footer("regions", self.space)))
+
+    def _write_regions(self, part: int, table: pa.Table) -> None:
+        old, new = self._read_regions(part), self._regions_of(table)
+        if len(new) if old is None else not new.equals(old):
+            self._publisher.publish(file := regions_file(self.parts[part]), new)
+            self._with_regions.add(file)
+            self._latest_regions = part, new
 
     def _start_part(self, table: pa.Table) -> None:
         numbers = [int(match[1]) for part in self.parts if (match := re.search(r"/part-(\d+)\.parquet$", part))]

@@ -55,6 +55,8 @@ class OpenClipText:
             self._tokenizer = open_clip.get_tokenizer(f"local-dir:{checkpoint.folder}")
         self.length = self._tokenizer.context_length
         self.temperature = float(self._model.logit_scale.detach().neg().exp())
+        bias = getattr(self._model, "logit_bias", None)
+        self.offset = None if bias is None else float(bias.detach())
 
     def too_long(self, prompts: Sequence[str]) -> list[bool]:
         """A prompt that was cut reads differently once it is given room for one more token."""

@@ -73,6 +73,7 @@ class Text:
         self._project = engine.exact.linear(*head)
         self.length = len(self._positions)
         self.temperature = float(root["logit_scale"].float().neg().exp())
+        self.offset = float(root["logit_bias"]) if "logit_bias" in root else None
 
     def too_long(self, prompts: Sequence[str]) -> list[bool]:
         return [len(ids) > self.length for ids in self._tokenize(prompts, max_length=self.length + 1)["input_ids"]]

@@ -100,6 +100,7 @@ class TrainedText:
         self._side = _filled(side, weights / "text", engine)
         self._engine = engine
         self.temperature = float(weights["logit_scale"].neg().exp())
+        self.offset: float | None = None
 
     def too_long(self, prompts: Sequence[str]) -> list[bool]:
         tokens = self._side.tokenizer(list(prompts), truncation=True, max_length=self.length + 1)

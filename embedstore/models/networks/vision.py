@@ -13,9 +13,11 @@ from torch import Tensor
 from embedstore.images.preprocess import Preprocess
 from embedstore.models.engine import Engine
 from embedstore.models.family import Checkpoint
+from embedstore.models.networks.regions import boxes, clusters
 from embedstore.models.networks.transformer import Transformer, feed_forward
 from embedstore.models.networks.weights import Weights
 
+FLATTER = 0.5  # a region's attention, so that more of its patches count
 IN_CACHE = 4  # images whose pixels, as floats, a CPU's cache has room for
 
 
@@ -81,11 +83,18 @@ class SiglipVision:
         self._transformer = Transformer(weights / "encoder", settings, engine)
         self._norm = engine.norm(*weights.pair("post_layernorm"), settings["epsilon"])
         self._pool = AttentionPool(weights / "head", settings, engine.exact)
+        values = weights["head.attention.in_proj_weight"].chunk(3)[2]
+        self._values = engine.linear(values, None) if checkpoint.regions else None
 
     def __call__(self, pixels: Tensor, fast: bool = False) -> Tensor:
         x = self._patches(pixels).add_(self._positions_for(*pixels.shape[1:3]))
         x, sizes = self._transformer(x, merge=fast)
-        return self._pool(self._norm(x).float(), sizes)
+        whole = self._pool(x := self._norm(x).float(), sizes)
+        if not self._values:
+            return whole
+        members = clusters(self._values(x).float())
+        places = boxes(members, (pixels.shape[1] // self._patches.side, pixels.shape[2] // self._patches.side))
+        return torch.cat([whole, torch.cat([self._pool.within(x, members), places], -1).flatten(1)], 1)
 
     def _positions_for(self, height: int, width: int) -> Tensor:
         """NaFlex models stretch their square of positions over each picture's own grid."""
@@ -116,6 +125,15 @@ class AttentionPool:
         scores = x @ self._scorer  # [batch, tokens, heads]
         if sizes is not None:
             scores += sizes.log()[..., None]
-        pooled = scores.softmax(1).transpose(1, 2) @ x  # [batch, heads, width]
+        return self._head(scores.softmax(1).mT @ x)
+
+    def within(self, x: Tensor, members: Tensor) -> Tensor:
+        """[batch, regions, dim], with the attention limited to each region's `members` [batch, regions, tokens]."""
+        scores = FLATTER * (x @ self._scorer).mT[:, None] + members.log()[:, :, None]
+        pooled = (scores.softmax(-1).flatten(1, 2) @ x).reshape(-1, *self._scorer.T.shape)
+        return self._head(pooled).reshape(*members.shape[:2], -1)
+
+    def _head(self, pooled: Tensor) -> Tensor:
+        """From [batch, heads, width]."""
         values = torch.einsum("bhw,hdw->bhd", pooled, self._v) + self._v_bias
         return self._feed_forward(self._project(values.flatten(1)))
