@@ -12,6 +12,7 @@ from .jobs.calibrate import Calibration as Calibration, calibrate as calibrate
 from .jobs.classifier import Classifier as Classifier
 from .jobs.classify import ClassifySummary as ClassifySummary, classify as classify
 from .jobs.compare_templates import TemplateComparison as TemplateComparison, compare_templates as compare_templates
+from .jobs.discover import discover as discover
 from .jobs.duplicates import duplicates as duplicates
 from .jobs.embedder import Embedder as Embedder
 from .jobs.encode import encode_images as encode_images
@@ -23,7 +24,6 @@ from .jobs.predict import predict as predict
 from .jobs.prototypes import PrototypeSummary as PrototypeSummary, build_prototypes as build_prototypes
 from .jobs.refine import RefineSummary as RefineSummary, refine as refine
 from .jobs.report import report as report
-from .jobs.review import ReviewSummary as ReviewSummary, review as review
 from .jobs.search import Searcher as Searcher, search as search
 from .jobs.sql import sql as sql
 from .jobs.suggest import suggest as suggest
@@ -33,3 +33,4 @@ from .jobs.verify import Verification as Verification, verify as verify
 from .retrieval.queries import Like as Like
 from .retrieval.upkeep import SearchSummary as SearchSummary
 from .training.run import TrainingSummary as TrainingSummary
+from .web.commands import ReviewSummary as ReviewSummary, review as review, serve as serve

@@ -57,6 +57,10 @@ class Collection:
         right = Linear(index.prototypes, index.bias)(self.vectors).argmax(1) == self.classes
         return 100 * float(np.delete(right, [] if but is None else but).mean())
 
+    def by_class(self, index: Index) -> np.ndarray:
+        right = Linear(index.prototypes, index.bias)(self.vectors).argmax(1) == self.classes
+        return 100 * np.bincount(self.classes, right) / np.bincount(self.classes)
+
     def with_sizes(self, sizes: np.ndarray, random: np.random.Generator) -> "Collection":
         return self.only(
             np.concatenate(
@@ -96,6 +100,10 @@ def load(data: Path, work: Path, name: str, *, degraded: bool = False) -> Collec
     )
 
 
+def sets_in(data: Path) -> list[str]:
+    return [name for name in SETS if (data / name).exists()]
+
+
 def cut_out_objects(coco: Path, out: Path) -> None:
     """A skewed set of many classes: each annotated object of a COCO set that is 48 pixels or more on both sides."""
     for file in coco.glob("annotations/instances_*.json"):
@@ -122,6 +130,6 @@ if __name__ == "__main__":
     if not (options.data / "coco-objects").exists():
         cut_out_objects(options.data / "COCO_Tiny", options.data / "coco-objects")
     for degraded in (False, True):
-        for name in SETS:
+        for name in sets_in(options.data):
             collection = load(options.data, options.work, name, degraded=degraded)
             print(name, "32 px" * degraded, f"{collection.accuracy(collection.index):.1f}", flush=True)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -17,9 +18,8 @@ from embedstore.formats.store.reader import Store
 from embedstore.methods.learner import MOST_ROWS, Learner
 from embedstore.methods.sample import sample_labelled
 from embedstore.methods.suggestions import suggest_rows
-from embedstore.methods.suspects import suspects
 from embedstore.vectors import from_column
-from pipelines.public_sets import CHOSEN_ON, SETS, Collection, load, parser
+from pipelines.public_sets import CHOSEN_ON, Collection, load, parser, sets_in
 from pipelines.report import print_table
 
 NO_ROWS = np.empty(0, int)
@@ -32,7 +32,7 @@ def collections(options: argparse.Namespace) -> dict[str, Collection]:
         name + ", 32 px" * degraded + " †" * (name in CHOSEN_ON): load(
             options.data, options.work, name, degraded=degraded
         )
-        for name in SETS
+        for name in sets_in(options.data)
         for degraded in (False, True)
     }
 
@@ -62,7 +62,7 @@ def curves(draw: Collection, unseen: Collection, random: np.random.Generator) ->
         return draw.accuracy(index, but=picks), unseen.accuracy(index)
 
     counts = [int(each * len(draw.index.ids)) for each in LABELS_A_CLASS]
-    picks = suggest_rows(draw.index, draw.vectors, draw.vectors[:0], counts[-1])
+    picks = suggest_rows(draw.index, draw.labelled(np.arange(rows)), draw.labelled(NO_ROWS), counts[-1])
     order, found = random.permutation(rows), np.full((3, len(counts), 2), np.nan)
     for n, count in enumerate(counts):
         if 2 * count <= 0.9 * rows:
@@ -115,7 +115,7 @@ def draw_curves(results: dict[str, np.ndarray], file: Path) -> None:
 
 def flipped_labels(options: argparse.Namespace) -> None:
     random, rows = np.random.default_rng(0), []
-    for name in SETS:
+    for name in sets_in(options.data):
         with tempfile.TemporaryDirectory() as work:
             store, index = (
                 shutil.copytree(options.work / name / "store", f"{work}/store"),
@@ -128,9 +128,9 @@ def flipped_labels(options: argparse.Namespace) -> None:
             }
             Path(file := f"{work}/flips.csv").write_text("\n".join(map(",".join, [("path", "label"), *flips.items()])))
             embedstore.label(store, file)
-            labelled = sample_labelled(opened := Store.open(store), None, MOST_ROWS)
-            refined = Learner(index, from_column(labelled["embedding"])).refined(labelled)
-            first = suspects(opened, refined, 50)["path"].to_pylist()
+            labelled = sample_labelled(opened := Store.open(store), None, MOST_ROWS, index.class_names)
+            refined = (learner := Learner(index, from_column(labelled["embedding"]))).refined(labelled)
+            first = learner.suspects(opened, refined, 50)["path"].to_pylist()
             rows.append([name, len(flips), len(first), sum(path in flips for path in first)])
     print_table(["Set", "Labels flipped", "Listed, of at most 50", "Real flips among them"], rows)
 
@@ -154,7 +154,29 @@ def promises(options: argparse.Namespace, count: int = 250, splits: int = 20) ->
     print_table([f"{count} labels, {splits} draws", "Precision", "Promised", "Kept", "Mean coverage"], rows)
 
 
-PARTS = {"unlabelled": without_labels, "labelled": with_labels, "flips": flipped_labels, "promises": promises}
+def first_labels(options: argparse.Namespace) -> None:
+    """Three labels for each class of 20 images: the first three by name, or three that are much alike."""
+    random, rows = np.random.default_rng(1), []
+    for name in ("eurosat", "trashnet", "caltech101", "imagenette"):
+        whole = load(options.data, options.work, name)
+        members = [np.flatnonzero(whole.classes == n) for n in range(len(whole.index.ids))]
+        shuffled = ([random.permutation(each)[:20] for each in members] for _ in range(DRAWS))
+        alike = [[x[np.argsort(-whole.vectors[x] @ whole.vectors[x[0]])] for x in draw] for draw in shuffled]
+        for kind, draws in (("first", [[each[:20] for each in members]]), ("alike", alike)):
+            found = []
+            for draw in (whole.only(np.concatenate(each)) for each in draws):
+                learner, is_given = Learner(draw.index, draw.vectors), np.arange(len(draw.classes)) % 20 < 3
+                rest, labels = draw.only(~is_given), draw.labelled(np.flatnonzero(is_given))
+                with mock.patch.multiple("embedstore.methods.labelled", KEPT_OF_TEXT=0, KEPT_OF_START=0):
+                    without = learner.refined(labels).index
+                gains = [rest.by_class(x) - rest.by_class(draw.index) for x in (without, learner.refined(labels).index)]
+                found.append([figure for each in gains for figure in (each.mean(), max(0, -each.min()))])
+            rows.append([name, kind, *(f"{each:.1f}" for each in np.mean(found, 0))])
+    print_table(["Set", "Labels", "Gain, with nothing kept", "Worst class's loss", "Gain", "Worst class's loss"], rows)
+
+
+PARTS = {"unlabelled": without_labels, "labelled": with_labels, "first": first_labels}
+PARTS |= {"flips": flipped_labels, "promises": promises}
 
 if __name__ == "__main__":
     arguments = parser(__doc__)

@@ -19,6 +19,7 @@ from PIL import Image
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 ROOT = Path(__file__).parents[1]
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data sets are not beside the checkout")
+HOSTILE = '<img src=x onerror="document.title=1">'
 COMMAND = [sys.executable, "-m", "embedstore"]
 QUIET_CHROMIUM = [
     *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"),
@@ -101,6 +102,18 @@ def column(store, name, folder="embeddings"):
 
 def labels_of(store):
     return dict(zip(column(store, "path"), column(store, "label"), strict=True))
+
+
+def given_labels(store):
+    """With those of the inbox."""
+    from embedstore import sql
+
+    return dict(
+        zip(
+            *sql("SELECT path, label FROM embeddings WHERE label IS NOT NULL", store=store).to_pydict().values(),
+            strict=True,
+        )
+    )
 
 
 def vectors(store):

@@ -37,6 +37,11 @@ def write_page(
     out.write_page(environment.get_template(template).render(contents, pictures=pictures).lstrip())
 
 
+def write_groups(out: Output, titles: Sequence[str], groups: Sequence[pa.Table]) -> None:
+    numbered = (rows.append_column("query", pa.repeat(n, len(rows))) for n, rows in enumerate(groups))
+    write_hits(out, titles, pa.concat_tables(numbered))
+
+
 def write_hits(out: Output, titles: Sequence[str], hits: pa.Table) -> None:
     """Past MOST_THUMBNAILS, hits are shown by name."""
     uris = set(hits["uri"].unique()[:MOST_THUMBNAILS].to_pylist())

@@ -1,5 +1,6 @@
 """The commands for looking at a collection."""
 
+import os
 from typing import Any
 
 import click
@@ -7,11 +8,59 @@ import click
 import embedstore
 from embedstore.cli.options import (
     by_option,
+    device_option,
     format_option,
+    moved_model_option,
     overwrite_option,
     truth_options,
+    where_option,
 )
 from embedstore.cli.output import one_line, show
+
+
+@click.command()
+@click.argument("store")
+@click.option("--out", metavar="INDEX", required=True, help="The folder to write.")
+@click.option("--count", type=int, metavar="N", help="How many groups. Default: as many as stand apart best.")
+@click.option("--vocabulary", metavar="FILE", help="The names to choose from, one on each line.")
+@where_option
+@click.option("--index", metavar="INDEX", help="Start from the groups of an earlier run.")
+@click.option("--rename", metavar="OLD=NEW", multiple=True, help="Rename a group. Those with one name are merged.")
+@click.option("--html", metavar="FILE", help="Also write the groups as a page of pictures.")
+@moved_model_option
+@device_option
+@format_option
+@overwrite_option
+def discover(style: str, **options: Any) -> None:
+    """Find the groups in a store, name them, and write them as an index.
+
+    \b
+      embedstore discover store --out groups --html groups.html
+    """
+    show(embedstore.discover(**options), style)
+
+
+@click.command()
+@click.argument("store")
+@click.option("--index", metavar="INDEX", help="The classes, for answers and for /api/classify and /api/tag.")
+@click.option("--host", metavar="H", default="127.0.0.1", show_default=True, help="0.0.0.0 lets other machines in.")
+@click.option("--port", default=8000, show_default=True, help="0 is any free one.")
+@click.option("--read-only", is_flag=True, help="Forbid labelling.")
+@moved_model_option
+@device_option
+def serve(**options: Any) -> None:
+    """Serve a page to browse the store, and an HTTP API.
+
+    \b
+      embedstore serve store --index index
+    """
+
+    def ready(address: str, token: str) -> None:
+        click.echo(f"Open {address} and press Ctrl-C here to stop.")
+        if not os.environ.get("EMBEDSTORE_TOKEN"):
+            click.echo(f"Programs send the header Authorization: Bearer {token}")
+
+    embedstore.serve(**options, ready=ready)
 
 
 @click.command()

@@ -1,10 +1,8 @@
 """Results as tables, CSV or JSON on stdout; progress and warnings on stderr."""
 
-import decimal
 import itertools
 import json
 import logging
-import math
 import re
 import sys
 import time
@@ -16,7 +14,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from embedstore.files.links import redacted
-from embedstore.files.records import write_csv
+from embedstore.files.records import jsonable, write_csv
 
 LOG_EVERY = 30  # seconds
 
@@ -79,7 +77,7 @@ def show_csv(header: Sequence[str], rows: Rows) -> None:
 
 
 def show_json(value: object) -> None:
-    click.echo(json.dumps(_plain(value), indent=2, ensure_ascii=False))
+    click.echo(json.dumps(jsonable(value), indent=2, ensure_ascii=False))
 
 
 def percent(share: float | None) -> str:
@@ -97,23 +95,10 @@ def interval(row: Mapping[str, Any], prefix: str = "") -> str:
 
 def _cell(value: object) -> str:
     if isinstance(value, list | dict):
-        text = json.dumps(_plain(value[:50] if isinstance(value, list) else value), ensure_ascii=False)
+        text = json.dumps(jsonable(value[:50] if isinstance(value, list) else value), ensure_ascii=False)
         return one_line(text if len(text) <= 100 else f"{text[:97]}...")
     return "" if value is None else f"{value:.6g}" if isinstance(value, float) else one_line(str(value))
 
 
 def _csv_cell(value: object) -> object:
-    return json.dumps(_plain(value), ensure_ascii=False) if isinstance(value, list | dict) else value
-
-
-def _plain(value: object) -> object:
-    """What JSON can hold."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, decimal.Decimal):
-        return int(value) if value == int(value) else float(value)
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)
+    return json.dumps(jsonable(value), ensure_ascii=False) if isinstance(value, list | dict) else value

@@ -1,8 +1,10 @@
 """Tables written for people and other programs: CSV and JSON Lines."""
 
 import csv
+import decimal
 import io
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -28,6 +30,19 @@ def write_csv(stream: TextIO, rows: Iterable[Sequence[Any]]) -> None:
     for row in rows:
         cells = [as_text(value) if isinstance(value, str) else value for value in row]
         (quoted if any("\r" in str(cell) for cell in cells) else usual).writerow(cells)  # csv would leave it bare
+
+
+def jsonable(value: object) -> object:
+    """What JSON can hold."""
+    if isinstance(value, dict):
+        return {key: jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, decimal.Decimal):
+        return int(value) if value == int(value) else float(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
 
 
 def _joined(value: object) -> object:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,8 @@ from embedstore.files.locations import Location
 from embedstore.formats.index import read_index
 from embedstore.methods.nearest import Ranker
 from embedstore.methods.tagging import Tagger
-from embedstore.models.checkpoint import checkpoint_for, choose_checkpoint
-from embedstore.models.loaded import ImageInput, LoadedModel, as_images
+from embedstore.models.checkpoint import choose_checkpoint
+from embedstore.models.loaded import ImageInput, LoadedModel, as_images, loaded_for
 from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.prompts.vocabulary import vocabulary_of
@@ -35,19 +36,23 @@ class Classifier:
         template: Sequence[str] = (),
         background: Sequence[str] = (),
         allow_none: bool = False,
-        model: Location | None = None,
+        model: Location | LoadedModel | None = None,
         device: str = "auto",
         precision: str = "auto",
     ) -> None:
         if prompts := Prompts.unless(index, classes, class_names, templates, template, background, allow_none):
-            self._model = LoadedModel(choose_checkpoint(model, None), device=device, precision=precision)
+            options: dict[str, Any] = {"device": device, "precision": precision}
+            self._model = (
+                model if isinstance(model, LoadedModel) else LoadedModel(choose_checkpoint(model, None), **options)
+            )
             self._index = prompts.index(self._model.checkpoint.space, Ensemble(self._model.prompts))
         else:
             self._index = read_index(str(index))
-            checkpoint = checkpoint_for(self._index.space, model, holder=str(index))
-            self._model = LoadedModel(checkpoint, device=device, precision=precision)
+            self._model = loaded_for(self._index.space, model, str(index), device=device, precision=precision)
         self._ranker = lru_cache(4)(lambda *options: Ranker(self._index, *options))
-        self._tagger = lru_cache(4)(lambda *options: Tagger(self._index, vocabulary_of(self._index, model), *options))
+        self._tagger = lru_cache(4)(
+            lambda *options: Tagger(self._index, vocabulary_of(self._index, lambda: self._model.prompts), *options)
+        )
 
     def predict(
         self, images: ImageInput | Iterable[ImageInput], *, top_k: int = 5, min_probability: float | None = None

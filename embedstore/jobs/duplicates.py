@@ -19,24 +19,28 @@ from embedstore.vectors import from_column
 log = logging.getLogger(__name__)
 
 LONGEST = 3  # times its shorter side. Squashed further, one page of text looks like any other.
-DESCRIBED = ["source", "path", "label", "uri", "content_hash"]
+DESCRIBED = ["source", "path", "label", "uri", "content_hash", "origin", "width", "height", "size"]
 
 GROUPS = """
 WITH described AS (
-    SELECT *, count(*) OVER mates AS size, min(uri) OVER mates AS first,
+    SELECT *, count(*) OVER mates AS members, min(uri) OVER mates AS first,
            min(source) OVER mates <> max(source) OVER mates AS crosses_sources,
            if(min(content_hash) OVER mates = max(content_hash) OVER mates, 'exact', 'near') AS kind
     FROM copies WINDOW mates AS (PARTITION BY component)
 )
-SELECT dense_rank() OVER (ORDER BY crosses_sources DESC, size DESC, first) AS "group",
-       kind, crosses_sources, source, path, label, uri, content_hash
+SELECT dense_rank() OVER (ORDER BY crosses_sources DESC, members DESC, first) AS "group",
+       kind, crosses_sources, source, path, label, uri, content_hash,
+       1 = row_number() OVER (
+           PARTITION BY component ORDER BY label IS NULL, origin DESC, width::BIGINT * height DESC, size DESC, uri
+       ) AS keep
 FROM described ORDER BY "group", uri
 """
 
 
 def duplicates(store: Location, *, threshold: float = 0.97) -> pa.Table:
-    """A row for each image that has a copy: group, kind, crosses_sources, source, path, label, uri, content_hash.
+    """A row for each image that has a copy: group, kind, crosses_sources, source, path, label, uri, content_hash, keep.
 
+    One image of each group is to `keep`: a labelled one, else the largest.
     A group is joined by equal bytes or by cosines of at least `threshold`, and is "exact" if all its bytes are equal.
     Groups that cross sources come first. A threshold of 1 finds exact copies alone.
     """
@@ -44,7 +48,7 @@ def duplicates(store: Location, *, threshold: float = 0.97) -> pa.Table:
         raise EmbedstoreError(f"threshold is {threshold}. Expected a cosine above 0 and up to 1, such as 0.97.")
     opened, parts, whole = Store.open(store), [], []
     with tempfile.TemporaryFile() as spool:  # so that the vectors need not fit in memory
-        for part in opened.scan([*DESCRIBED, "embedding", "width", "height", "encoder"]):
+        for part in opened.scan([*DESCRIBED, "embedding", "encoder"]):
             whole.append(_is_seen_whole(part))
             parts.append(part.select(DESCRIBED))
             spool.write(from_column(part["embedding"]).astype(np.float16).tobytes())

@@ -15,9 +15,9 @@ from embedstore.formats.outputs import PAGES, Output
 from embedstore.formats.store.reader import Store, condition_of
 from embedstore.methods.tagging import Tagger
 from embedstore.models.checkpoint import checkpoint_for
-from embedstore.models.loaded import LoadedModel
+from embedstore.models.loaded import LoadedModel, loaded_for
 from embedstore.models.text_encoder import PromptEncoder
-from embedstore.retrieval.filters import Filter
+from embedstore.retrieval.filters import Filter, Selection
 from embedstore.retrieval.matches import Matching, all_matches, as_hits, described
 from embedstore.retrieval.nearest import Nearest, best_of_groups
 from embedstore.retrieval.queries import Like, Named, Query, Text, embed_queries, likes_of, text_of
@@ -29,7 +29,7 @@ class Searcher:
     Every search sees the store as it is at that moment. `model` says where the store's model is, if it has moved.
     """
 
-    def __init__(self, store: Location, *, model: Location | None = None, device: str = "auto") -> None:
+    def __init__(self, store: Location, *, model: Location | LoadedModel | None = None, device: str = "auto") -> None:
         self._store = Store.open(store)
         self._nearest = Nearest(self._store)
         self._model_name, self._device = model, device
@@ -41,7 +41,7 @@ class Searcher:
         self,
         queries: Query | Iterable[Query],
         top_k: int = 10,
-        where: str | None = None,
+        where: str | Selection | None = None,
         exact: bool = False,
         *,
         predictions: Location | None = None,
@@ -59,7 +59,7 @@ class Searcher:
         if predictions and where is None:
             raise EmbedstoreError("--predictions only gives --where more columns. Add a condition, or leave it out.")
         answers = storage_for(file := absolute(predictions)).stat(file) if predictions else None
-        allowed = self._filter(where, answers)
+        allowed = where if callable(where) else self._filter(where, answers)
         likes, store = likes_of(queries), self._store.now()
         vectors, texts = embed_queries(likes, store, self._model), list(map(text_of, likes))
         column = [store.column(group_by)] if group_by else []
@@ -75,8 +75,8 @@ class Searcher:
     def _model(self) -> LoadedModel:
         with self._loading:
             if self._loaded is None:
-                checkpoint = checkpoint_for(self._store.space, self._model_name, holder=self._store.root)
-                self._loaded = LoadedModel(checkpoint, device=self._device, expected_images=0)
+                space, root = self._store.space, self._store.root
+                self._loaded = loaded_for(space, self._model_name, root, device=self._device, expected_images=0)
             return self._loaded
 
 

@@ -11,6 +11,8 @@ from embedstore.formats.outputs import Output
 from embedstore.formats.store.reader import Progress, Store
 from embedstore.methods.answering import answer_store
 from embedstore.methods.tagging import Tagger
+from embedstore.models.checkpoint import checkpoint_for
+from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.vocabulary import vocabulary_of
 from embedstore.sources.columns import Columns
 from embedstore.sources.truth import Truth
@@ -48,7 +50,8 @@ def tag(
     With `group_by`, each value of that column gets the tags that any of its images has.
     """
     prototypes, output = read_index(index, opened := Store.open(store)), Output.claim(out, overwrite)
-    tagger = Tagger(prototypes, vocabulary_of(prototypes, model), top_k, min_probability)
+    words = vocabulary_of(prototypes, lambda: PromptEncoder(checkpoint_for(prototypes.space, model, holder=str(index))))
+    tagger = Tagger(prototypes, words, top_k, min_probability)
     if labels:
         tagger.learn(opened, Truth(labels, prototypes.class_names, Columns(path_column, label_column)))
     images, *counts = answer_store(opened, tagger, output, _count, where=where, group_by=group_by, progress=progress)

@@ -3,7 +3,7 @@
 Its classes are set against a general vocabulary, which they may trail by a few logits: the right word may be in both.
 A model that was trained with a sigmoid also says by itself how well a text fits, and that is added.
 The two bars were chosen on halves of Caltech-101, on TrashNet, EuroSAT and Caltech-101 against each other, and on
-ImageNet's birds and dogs. `pipelines.none_of_these` measures them on other pairs.
+ImageNet's birds and dogs. `pipelines.piles` measures them on other pairs.
 """
 
 import logging

@@ -18,14 +18,14 @@ from scipy.special import softmax
 
 from embedstore.methods.linear import Linear, whitening
 from embedstore.methods.neighbours import nearest_neighbours
-from embedstore.vectors import Indices, Vectors, unit
+from embedstore.vectors import Indices, Vectors
 
 SHRINKAGE, CLUSTER_POWER = 0.3, 0.2
 RIDGE = 0.1
 INTERCEPT = 0.1
 USUAL_WEIGHTS = np.array([1.0, 8.0, 3.0])  # of the prototypes, and of the two regressions
 LABELS_PER_FACTOR = 12  # each weight may move by a factor of e for every so many labels
-KEPT_OF_TEXT, KEPT_OF_START, FEW, ALIKE = 0.5, 0.25, 3, 0.8  # up to FEW a class. ALIKE is a cosine of the features.
+KEPT_OF_TEXT, KEPT_OF_START, FEW, ALIKE = 0.5, 0.25, 3, 0.95  # in full up to FEW labels a class. ALIKE is a cosine.
 HOPELESS = 0.001  # no label counts as less likely, or one confident mistake among five would discredit the prototypes
 MOST_LOGITS = 1_000_000  # that the weights are chosen on
 
@@ -64,13 +64,13 @@ def refine_labelled(
         held_out.append((inputs @ coefficients.T - leverage * targets) / (1 - leverage))
 
     weights = _weights(terms := np.stack(held_out, -1), classes)
-    kept = (text * KEPT_OF_TEXT + start * KEPT_OF_START) * min(1, FEW / _distinct(inputs, classes)) ** 2
+    kept = (text * KEPT_OF_TEXT + start * KEPT_OF_START) * min(1, FEW / _distinct(vectors, classes)) ** 2
     return reduce(add, map(mul, models, weights), kept), terms @ weights + kept(vectors)
 
 
-def _distinct(inputs: Vectors, classes: Indices) -> float:
+def _distinct(vectors: Vectors, classes: Indices) -> float:
     """The mean number of labels of a labelled class, where those that are alike count as one."""
-    groups = (unit(inputs[classes == each][:256]) for each in np.unique(classes))
+    groups = (vectors[classes == each][:256] for each in np.unique(classes))
     return float(np.mean([(1 / (own @ own.T >= ALIKE).sum(1)).sum() for own in groups]))
 
 

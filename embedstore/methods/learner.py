@@ -88,9 +88,10 @@ class Learner:
 
     def suspects(self, store: Store, refined: Refined, count: int, but: Sequence[str] = ()) -> pa.Table:
         """Labels that are probably wrong, as a sample with `prediction`: a fit that never saw them much prefers another
-        class. `but` are contents to leave out."""
+        class. `but` are contents to leave out. A label that a user has set or kept in review is settled."""
         index, ids, found = refined.index, pa.array(self._index.ids), []
         wanted = pc.field("label").isin(index.class_ids) & ~pc.field("content_hash").isin(pa.array(but, pa.string()))
+        wanted &= pc.field("origin") != Origin.CORRECTION.value
         for part in store.scan([*COLUMNS, "embedding"]):
             rows = with_columns(part, label=Matcher(index.class_names).column(part["label"])).filter(wanted)
             scores = np.where(index.background, -np.inf, refined.scores(rows, index))

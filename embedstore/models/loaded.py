@@ -3,8 +3,9 @@
 import math
 import os
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -13,10 +14,12 @@ from PIL import Image
 
 from embedstore.errors import EmbedstoreError, check_choice, first_line
 from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.formats.footer import Space
 from embedstore.images.decode import Undecodable, decode
 from embedstore.images.deep import from_array
 from embedstore.images.preprocess import Pixels
 from embedstore.models import PRECISIONS
+from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.family import Checkpoint
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.vectors import Vectors, unit
@@ -45,7 +48,8 @@ class LoadedModel:
         self.prompts = PromptEncoder(checkpoint, device=device, precision=precision)
         self._device, self._precision, self._expected_images = device, precision, expected_images
         self._encoder: ImageEncoder | None = None
-        self._loading = threading.Lock()
+        self._loading, self._running = threading.Lock(), threading.Lock()
+        self._waiting: deque[tuple[list[Pixels], Future[Vectors]]] = deque()
 
     def texts(self, texts: Sequence[str]) -> Vectors:
         return unit(self.prompts.embed(texts)) if texts else np.empty((0, self.checkpoint.dimension), np.float32)
@@ -66,7 +70,7 @@ class LoadedModel:
                 except (OSError, EmbedstoreError) as error:
                     errors[n] = f"cannot read: {first_line(error)}"
             for group in by_shape.values():
-                vectors[list(group)] = self._image_encoder().embed(np.stack(list(group.values()))).vectors
+                vectors[list(group)] = self._embed(list(group.values()))
         return vectors, errors
 
     def sound_images(self, images: Sequence[ImageInput]) -> Vectors:
@@ -75,6 +79,29 @@ class LoadedModel:
             name = image if isinstance(image := images[n], str | os.PathLike) else f"the image at position {n}"
             raise EmbedstoreError(f"Cannot use {name}: {error}.")
         return vectors
+
+    def _embed(self, pixels: list[Pixels]) -> Vectors:
+        """Whoever gets the model next also runs what the other threads are waiting with, in the same batch."""
+        self._waiting.append((pixels, answer := Future[Vectors]()))
+        while not answer.done():
+            with self._running:
+                if not answer.done():
+                    self._run_waiting()
+        return answer.result()
+
+    def _run_waiting(self) -> None:
+        batch, answers = list[Pixels](), dict[Future[Vectors], slice]()
+        while self._waiting and len(batch) < AT_ONCE and (not batch or self._waiting[0][0][0].shape == batch[0].shape):
+            pixels, answer = self._waiting.popleft()
+            answers[answer] = slice(len(batch), len(batch := batch + pixels))
+        try:
+            vectors = self._image_encoder().embed(np.stack(batch)).vectors
+        except BaseException as error:
+            for answer in answers:
+                answer.set_exception(error)
+        else:
+            for answer, rows in answers.items():
+                answer.set_result(vectors[rows])
 
     def _image_encoder(self) -> "ImageEncoder":
         with self._loading:
@@ -87,6 +114,13 @@ class LoadedModel:
                 )
                 self._encoder = ImageEncoder(self.checkpoint, engine)
             return self._encoder
+
+
+def loaded_for(space: Space, model: Location | LoadedModel | None, holder: str, **options: Any) -> LoadedModel:
+    """`model` is where that space's model is now, or the model itself."""
+    return (
+        model if isinstance(model, LoadedModel) else LoadedModel(checkpoint_for(space, model, holder=holder), **options)
+    )
 
 
 def as_images(given: ImageInput | Iterable[ImageInput]) -> list[ImageInput]:

@@ -51,12 +51,15 @@ class PromptEncoder:
             cache.put(known := {key: json.dumps(getattr(self._tower, name)).encode()})
         return json.loads(known[key])
 
+    def load(self) -> None:
+        with self._one_at_a_time:
+            _ = self._tower
+
     def embed(self, prompts: Sequence[str], progress: Callable[[int], None] | None = None) -> Vectors:
         """[prompts, dim], at the length that the model gave them. `progress` is told how many are left."""
         known, assumed = self._cached(prompts), self._arithmetic
         if len(known) < len(set(prompts)):
-            with self._one_at_a_time:
-                _ = self._tower
+            self.load()
             known = known if self._arithmetic == assumed else self._cached(prompts)
         missing = sorted(set(prompts) - known.keys(), key=lambda prompt: (len(prompt), prompt))  # less padding
         for start in range(0, len(missing), ROUND):

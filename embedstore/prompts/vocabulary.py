@@ -1,14 +1,14 @@
 """Everyday things. How well an image matches these says what an ordinary score is for that image."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from embedstore.files.locations import Location
+from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index
 from embedstore.methods.belonging import none_rule
-from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.vectors import Vectors, unit
 
@@ -27,8 +27,10 @@ def with_vocabulary(index: Index, encoder: PromptEncoder, *, allow_none: bool) -
     return replace(index, vocabulary=embed_vocabulary(encoder), none_rule=rule, allow_none=allow_none)
 
 
-def vocabulary_of(index: Index, model: Location | None) -> Vectors:
+def vocabulary_of(index: Index, encoder: Callable[[], PromptEncoder]) -> Vectors:
     """An index of the first release holds none, and needs its model."""
     if index.vocabulary is not None:
         return index.vocabulary
-    return embed_vocabulary(PromptEncoder(checkpoint_for(index.space, model, holder="The index")))
+    if not index.templates:
+        raise EmbedstoreError("The groups of `discover` cannot be tags. Give their names to build-prototypes.")
+    return embed_vocabulary(encoder())

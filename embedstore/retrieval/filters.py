@@ -1,6 +1,7 @@
 """The rows of each part that a search may find."""
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from embedstore.formats.store.conditions import Condition
 
 PARTS_AT_ONCE = 64
+
+Selection = Callable[[Store], dict[Part, Indices]]
 
 
 class Filter:

@@ -19,7 +19,7 @@ from embedstore.formats.store.regions import COUNT
 from embedstore.methods.groups import group_numbers
 from embedstore.methods.nearest import top_k
 from embedstore.retrieval.candidates import candidates
-from embedstore.retrieval.filters import Filter
+from embedstore.retrieval.filters import Selection
 from embedstore.retrieval.rows import Rows
 from embedstore.retrieval.segment import Assignment, Segment, Segments, Unusable, dots
 from embedstore.vectors import Indices, Vectors, to_column
@@ -46,11 +46,11 @@ class Found(NamedTuple):
 class Nearest:
     def __init__(self, store: Store) -> None:
         self._store, self._segments, self._lock = store, Segments(store), threading.Lock()
-        self.rows, self._has_hinted = Rows(), False
+        self._rows, self._has_hinted = Rows(), False
         self._threads = ThreadPoolExecutor(usable_cores(), "search", faiss.omp_set_num_threads, (1,))
 
     def __call__(
-        self, queries: Vectors, k: int, where: Filter | None, *, exact: bool, also: Sequence[str] = ()
+        self, queries: Vectors, k: int, where: Selection | None, *, exact: bool, also: Sequence[str] = ()
     ) -> pa.Table:
         """query, score, NAMES, the user's columns and `also`, by query and best first. `also` may name `embedding` and
         `regions`. An image's score is the best of its own and its regions'."""
@@ -83,16 +83,16 @@ class Nearest:
                     self._segments.give_up(error)
         raise EmbedstoreError(f"{self._store.root} changes faster than it can be searched. Try again when it is quiet.")
 
-    def _allowed(self, store: Store, where: Filter | None) -> Allowed:
+    def _allowed(self, store: Store, where: Selection | None) -> Allowed:
         if allowed := where(store) if where else None:
             for file, part in store.regions.items():
-                allowed[file] = np.flatnonzero(np.isin(self.rows.owners(store, file), allowed[part]).repeat(COUNT))
+                allowed[file] = np.flatnonzero(np.isin(self._rows.owners(store, file), allowed[part]).repeat(COUNT))
         return allowed
 
     def _of_images(self, store: Store, found: Found) -> Found:
         if found.part not in store.regions:
             return found
-        has = (rows := self.rows.owners(store, found.part)[found.rows // COUNT]) >= 0
+        has = (rows := self._rows.owners(store, found.part)[found.rows // COUNT]) >= 0
         return Found(store.regions[found.part], found.queries[has], found.scores[has], rows[has])
 
     def _from_index(
@@ -119,7 +119,7 @@ class Nearest:
                 for position in np.unique(positions).tolist():
                     part, own = segments[segment][position], rows[positions == position] - segment.starts[position]
                     found.append(
-                        Found(part, np.full(len(own), n), dots(self.rows.vectors(store, part, own), query), own)
+                        Found(part, np.full(len(own), n), dots(self._rows.vectors(store, part, own), query), own)
                     )
             return found
 
@@ -128,7 +128,7 @@ class Nearest:
 
     def _scan(self, store: Store, part: Part, queries: Vectors, k: int, rows: Indices | None) -> Iterator[Found]:
         if rows is None or len(rows):
-            vectors = self.rows.vectors(store, part)[slice(None) if rows is None else rows]
+            vectors = self._rows.vectors(store, part)[slice(None) if rows is None else rows]
             k *= COUNT if part in store.regions else 1
             for start in range(0, len(queries) if len(vectors) else 0, QUERIES_AT_ONCE):
                 scores, best = top_k(queries[start : start + QUERIES_AT_ONCE] @ vectors.T, min(k, len(vectors)))
@@ -147,11 +147,11 @@ class Nearest:
         best, tables = order[np.arange(len(order)) - asked[order].searchsorted(asked[order]) < k], []
         for n in np.unique(held_by[best]).tolist() or [-1]:
             part, own = store.files[n], best[held_by[best] == n]
-            names = self.rows.names(store, part, rows[own], [x for x in wanted if x not in ("embedding", "regions")])
+            names = self._rows.names(store, part, rows[own], [x for x in wanted if x not in ("embedding", "regions")])
             if "embedding" in wanted:
-                names = names.append_column("embedding", to_column(self.rows.vectors(store, part, rows[own])))
+                names = names.append_column("embedding", to_column(self._rows.vectors(store, part, rows[own])))
             if "regions" in wanted:
-                names = names.append_column("regions", self.rows.regions(store, part, rows[own]))
+                names = names.append_column("regions", self._rows.regions(store, part, rows[own]))
             tables.append(names.add_column(0, "score", [scores[own]]).add_column(0, "query", [asked[own]]))
         hits = pa.concat_tables(tables).replace_schema_metadata()
         return hits.sort_by([("query", "ascending"), ("score", "descending"), ("uri", "ascending")])

@@ -37,9 +37,10 @@ class Rows:
     def __init__(self) -> None:
         self._vectors, self._names = Kept(), Kept()
 
-    def names(self, store: Store, part: Part, rows: Indices, columns: Sequence[str]) -> pa.Table:
+    def names(self, store: Store, part: Part, rows: Indices | None, columns: Sequence[str]) -> pa.Table:
         version = (store.version(part, columns), *columns)
-        return self._names(part, version, partial(store.read_version, part, columns)).take(rows)
+        table = self._names(part, version, partial(store.read_version, part, columns))
+        return table if rows is None else table.take(rows)
 
     def vectors(self, store: Store, file: Part, rows: Indices | None = None) -> Vectors:
         """A file of regions has COUNT rows for each image."""

@@ -33,7 +33,10 @@ class Attachment:
         lower = [heading.lower() for heading in headings]
         if twice := {heading for heading in lower if heading and lower.count(heading) > 1}:
             raise EmbedstoreError(f"{file} has two columns called {a_few(twice)}. Rename one.")
-        if {"uri", "content_hash"} <= {*lower}:  # a table of ours, whose other columns the store has already
+        self._of_copies = {"uri", "crosses_sources", "keep"} <= {*lower}  # from `duplicates`, which lists only copies
+        if self._of_copies:
+            without = [heading for heading in lower if heading != "keep"]
+        elif {"uri", "content_hash"} <= {*lower}:  # a table of ours, whose other columns the store has already
             without = [*without, "uri", "source", "path", "label", "content_hash"]
         named = columns[0].is_valid()
         if nameless := columns[0].null_count:
@@ -69,6 +72,11 @@ class Attachment:
             columns[name] = (
                 column if is_typed else typed(column, name, has_semicolons=self._has_semicolons)
             ).combine_chunks()
+        if self._of_copies:  # any other image is kept, by one more row
+            columns = {
+                name: pa.concat_arrays([each.cast(pa.bool_()), pa.array([True])]) for name, each in columns.items()
+            }
+            found, count = [np.where(rows == ABSENT, len(self.names.names), rows) for rows in found], total
         for part, rows in enumerate(found):
             if (rows != ABSENT).any():
                 writer.change_columns(part, partial(_updated, columns, rows, only_empty))

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from embedstore.formats.footer import Space
-from embedstore.formats.index import Index, read_index, write_index
+from embedstore.formats.index import Index, write_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import to_table
 from embedstore.formats.store.writer import Writer, lock_store
-from embedstore.labelling.session import Session
 from embedstore.prompts.vocabulary import WORDS
 from embedstore.vectors import unit
+from embedstore.web.labels import Change
+from embedstore.web.site import Site
 from pipelines.bench.processes import Measured, measure
 from pipelines.report import machine, print_table, spread
 
@@ -47,7 +48,9 @@ def command(*arguments: object) -> Measured:
 def write_classes(folder: Path, space: Space, prototypes: np.ndarray) -> None:
     ids, zeros = [str(n) for n in range(len(prototypes))], np.zeros(len(prototypes), np.float32)
     words = unit(np.random.default_rng(2).standard_normal((len(WORDS), space.dimension), np.float32))
-    write_index(Index(space, ids, ids, prototypes, zeros, zeros.astype(bool), [], 0.01, vocabulary=words), folder)
+    write_index(
+        Index(space, ids, ids, prototypes, zeros, zeros.astype(bool), ["{label}"], 0.01, vocabulary=words), folder
+    )
 
 
 def fill(work: Path, name: str, dimension: int, rows: int) -> Measured:
@@ -131,12 +134,13 @@ def learning(work: Path, _: int) -> None:
     }
     print_table(["768 dimensions, 1,000 classes", "1,000,000 rows"], ([name, cells(run)] for name, run in runs.items()))
     print(f"\nduplicates found {len(runs['duplicates, with 80 pairs to find'].output.splitlines()) // 2} pairs.")
-    session, seconds = Session(Store.open(root), read_index(work / "index"), work / "reviewed"), []
+    site, seconds = Site(Store.open(root), work / "index"), []
+    session = site.session()
     for _ in range(6):
         started, cards = time.perf_counter(), session.suggested()
-        session.set_labels({card.id: str(int(card.path) % 1000) for card in cards})
+        site.labels.set([Change(card.uri, str(int(card.path) % 1000), None) for card in cards])
         seconds.append(time.perf_counter() - started)
-    session.close()
+    site.close()
     print(f"review took {seconds[0]:.1f} s for its first screen, and {spread(seconds[1:])} for each of the next.")
 
 

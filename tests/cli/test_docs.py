@@ -1,3 +1,4 @@
+import importlib
 import re
 import shlex
 from pathlib import Path
@@ -65,3 +66,8 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", page.read_text()):
         assert (target := page.parent / file if file else page).exists()
         assert not anchor or re.search(rf"^#+ {anchor.replace('-', '[- ]')}$", target.read_text(), re.I | re.M)
+
+
+def test_every_pipeline_can_be_imported():
+    for file in ROOT.glob("pipelines/**/*.py"):
+        assert importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts))

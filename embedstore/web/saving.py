@@ -18,13 +18,16 @@ class Saver:
     def __init__(self, store: Store) -> None:
         self._store, self._closing, self._posted = store, threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="saver", daemon=True)
-        self._thread.start()
 
     def save(self, corrections: Sequence[Correction]) -> None:
         post(self._store.root, corrections)
         self._posted.set()
+        if not self._thread.ident:
+            self._thread.start()
 
     def close(self) -> None:
+        if not self._thread.ident:  # nothing was saved, and perhaps nothing may be
+            return
         self._closing.set()
         self._thread.join()
         if not self._merge():

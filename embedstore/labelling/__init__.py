@@ -1,1 +1,0 @@
-"""The page on which a user confirms and corrects answers."""

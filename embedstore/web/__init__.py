@@ -1,0 +1,1 @@
+"""The web application: a page to browse, a page to review, and an API."""

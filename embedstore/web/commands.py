@@ -1,0 +1,66 @@
+"""serve and review, which run one application."""
+
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from embedstore.errors import EmbedstoreError
+from embedstore.files.locations import Location, absolute
+from embedstore.formats.store.reader import Store
+from embedstore.web.app import application
+from embedstore.web.server import Access, listening
+from embedstore.web.site import Site
+
+
+@dataclass(frozen=True)
+class ReviewSummary:
+    labelled: int
+    index: str
+    """Where the refined index is, if any image was labelled."""
+
+
+def serve(
+    store: Location,
+    *,
+    index: Location | None = None,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    read_only: bool = False,
+    model: Location | None = None,
+    device: str = "auto",
+    ready: Callable[[str, str], None],
+) -> None:
+    """Serve the pages and the API until Ctrl-C. `ready` is given the page's address and the token.
+
+    The token is that of EMBEDSTORE_TOKEN, or else made up. Port 0 is any free one.
+    """
+    access = Access(token := os.environ.get("EMBEDSTORE_TOKEN") or secrets.token_urlsafe(24))
+    site = Site(Store.open(store), index, read_only=read_only, model=model, device=device)
+    with closing(site), listening(access.guard(application(site, "browse")), host, port) as (address, run):
+        site.warm_up()
+        run(lambda: ready(f"{address}/{access.key}/", token))
+
+
+def review(
+    store: Location,
+    *,
+    index: Location,
+    out: Location | None = None,
+    port: int = 0,
+    overwrite: bool = False,
+    ready: Callable[[str], None],
+) -> ReviewSummary:
+    """Serve the review page on loopback until Ctrl-C. `ready` is given its address, which holds a secret.
+
+    Labels go into `store`. The refined index goes to `out`, by default INDEX-reviewed. Port 0 is any free one.
+    """
+    if out and absolute(out) == absolute(index):
+        raise EmbedstoreError(f"--out is {index} itself. Give the refined index a new name.")
+    site, access = Site(Store.open(store), index, out=out, overwrite=overwrite), Access(secrets.token_urlsafe(24))
+    (app := application(site, "review")).config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]
+    with closing(site), listening(access.guard(app), "127.0.0.1", port) as (address, run):
+        site.session()
+        run(lambda: ready(f"{address}/{access.key}/"))
+    return ReviewSummary(len(site.labels.given), site.out)

@@ -1,0 +1,78 @@
+"""Labels from the pages. Each says which label it replaces, so that nobody undoes a colleague's work unawares."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from embedstore.errors import EmbedstoreError
+from embedstore.formats.store.inbox import Correction
+from embedstore.formats.store.labels import NONE_OF_THESE
+from embedstore.web.collection import Collection
+from embedstore.web.saving import Saver
+
+MOST_CHANGES, LONGEST = 200, 200
+
+
+class Change(NamedTuple):
+    uri: str
+    label: str | None  # None puts back what the image had before this server first labelled it
+    replaces: str | None
+
+
+class Conflict(Exception):
+    def __init__(self, labels: dict[str, str | None]) -> None:
+        super().__init__(f"Nothing was saved: {len(labels)} of these were labelled elsewhere in the meantime.")
+        self.labels = labels
+
+
+class Labels:
+    def __init__(self, collection: Collection) -> None:
+        self.collection = collection
+        self.given: dict[str, tuple[str, pa.Table]] = {}  # by content: its label and a row. Replaced, never changed.
+        self._before: dict[str, Correction] = {}  # by uri
+        self._saver, self._lock = Saver(collection.store), threading.Lock()
+
+    def set(self, changes: Sequence[Change]) -> dict[str, str | None]:
+        """All or none of them, each for every exact copy. Gives the labels that those images have now."""
+        with self._lock:
+            named = self.collection.find("uri", [each.uri for each in changes])
+            rows = {uri: named.take([n]) for n, uri in enumerate(named["uri"].to_pylist())}
+            if any(each.uri not in rows for each in changes):
+                raise EmbedstoreError("That image is not in the store.")
+            now = {uri: row["label"][0].as_py() for uri, row in rows.items()}
+            for each in changes:
+                self._check(each.label, now[each.uri])
+            if stale := {each.uri: now[each.uri] for each in changes if each.replaces != now[each.uri]}:
+                raise Conflict(stale)
+            wanted = {rows[each.uri]["content_hash"][0].as_py(): (each.label, rows[each.uri]) for each in changes}
+            copies = self.collection.find("content_hash", list(wanted)).select(Correction._fields).to_pylist()
+            corrections = []
+            for copy in (Correction(**each) for each in copies):
+                before = self._before.setdefault(copy.uri, copy)
+                label = wanted[copy.content_hash][0]
+                corrections.append(before if label is None else copy._replace(label=label, origin=None))
+            if corrections:
+                self._saver.save(corrections)
+            self.given = {key: (label, row) for key, (label, row) in {**self.given, **wanted}.items() if label}
+            return {each.uri: each.label for each in corrections}
+
+    def close(self) -> None:
+        self._saver.close()
+
+    def _check(self, label: str | None, present: str | None) -> None:
+        classes = self.collection.classes.classes
+        is_known = label in (present, NONE_OF_THESE, *classes)
+        if label is not None and not is_known and (classes or not 0 < len(label.strip()) <= LONGEST):
+            raise EmbedstoreError(f"{label[:LONGEST]!r} is not a class.")
+
+
+def changes_of(given: Any) -> list[Change]:
+    if isinstance(given, list) and len(given) <= MOST_CHANGES:
+        with suppress(TypeError):
+            changes = [Change(**each) for each in given]
+            if all(isinstance(value, str | None) for each in changes for value in each):
+                return changes
+    raise EmbedstoreError(f"Expected a JSON list of up to {MOST_CHANGES} objects with uri, label and replaces.")

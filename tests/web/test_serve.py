@@ -1,0 +1,152 @@
+import csv
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import urllib3
+from playwright.sync_api import expect
+from support import COMMAND, HOSTILE, column, given_labels, image_bytes, put, wait_for
+
+from embedstore import Classifier, Embedder, Searcher
+from embedstore.models.image_encoder import ImageEncoder
+
+
+def call(address, route, method="GET", **options):
+    return urllib3.request(method, address + route, retries=False, **options)
+
+
+def uploads(*images):
+    return [("image", ("a.jpg", each)) for each in images]
+
+
+def test_the_api_gives_what_the_python_classes_give(start, store, index, tmp_path):
+    address, images = start(), [image_bytes(1), b"not an image"]
+    for route, method in (("classify", Classifier(index).predict), ("tag", Classifier(index).tag)):
+        assert call(address, f"api/{route}", "POST", fields=uploads(*images)).json() == method(images).to_pylist()
+    assert call(address, "api/search?q=an+owl&top_k=3").json() == Searcher(store).search("an owl", 3).to_pylist()
+    cheap = json.dumps([{"column": "price", "op": "<", "value": 2.5}])
+    hits = call(address, "api/search", "POST", fields=[*uploads(images[0]), ("filters", cheap)]).json()
+    assert hits[0]["price"] == 1 and sorted(hit["price"] for hit in hits) == [0, 1, 2]
+    as_text = call(address, "api/search", fields={"q": str(tmp_path / f"photos/{HOSTILE}1.jpg")}).json()
+    assert as_text[0]["score"] < 0.9
+    assert {"/health", "/api/search", "/api/classify", "/api/tag"} == call(address, "openapi.json").json()[
+        "paths"
+    ].keys()
+
+
+def test_what_is_not_allowed_is_refused(start, store, tmp_path, monkeypatch):
+    address, uri = start(), column(store, "uri")[0]
+    root = address.rsplit("/", 2)[0]
+    assert {call(root, path).status for path in ("/", "/api/search?q=a", "/wrong/", "/static/style.css")} == {401}
+    assert (
+        call(root, "/health").status == call(root, "/about", headers={"Authorization": "Bearer secret"}).status == 200
+    )
+    assert call(address, "pictures/240", fields={"uri": uri}).status == 200
+    assert call(address, "pictures/240", fields={"uri": str(put(tmp_path / "private.jpg", 1))}).status == 404
+    wrong = [("price; --", "=", 1), ("price", "OR", 1), ("price", "<", "1 OR true"), ("price", "=", [1]), ([], [], 1)]
+    bodies = [{"q": "a", "filters": [dict(zip(("column", "op", "value"), x, strict=True))]} for x in wrong]
+    bodies += [{}, [], {"q": 1}, {"q": "a" * 1001}, {"q": "\ud800"}, {"q": "a", "filters": "price < 1"}]
+    bodies += [{"q": "a", "top_k": each} for each in (0, 1001, "many", 1.5)]
+    assert [
+        call(address, "api/search", "POST", body=json.dumps(body), headers={"Content-Type": "application/json"}).status
+        for body in bodies
+    ] == [400] * len(bodies)
+    assert call(address, "labels", "POST", json=[{"uri": uri, "label": "no class", "replaces": None}]).status == 400
+    assert call(address, "api/tag", "POST", fields=uploads(*[b"x"] * 65)).status == 413
+    assert call(address, "api/tag", "POST", headers={"Content-Length": str(1 << 30)}).status == 413
+    monkeypatch.setattr("embedstore.web.asked.MOST_PIXELS", 100)
+    assert call(address, "api/tag", "POST", fields=uploads(image_bytes(1))).status == 413
+    monkeypatch.setattr("embedstore.web.asked._turns", threading.Semaphore(0))
+    assert call(address, "api/search?q=a").status == 503
+    assert {call(start(read_only=True), route, "POST", json=[]).status for route in ("labels", "suggested")} == {403}
+    assert "--index" in call(start(index=None), "api/classify", "POST").json()["error"]
+
+
+def test_new_rows_are_seen_and_every_copy_gets_the_label(start, store, encode, tmp_path):
+    address = start()
+    assert len(call(address, "api/search?q=a&top_k=99").json()) == 70
+    copy = put(tmp_path / "photos/copy.jpg", 3)
+    encode(tmp_path / "photos")
+    assert call(address, "labels", "POST", json=[{"uri": str(copy), "label": "c1", "replaces": None}]).status == 200
+    hits = call(
+        address, "api/search", "POST", json={"q": "a", "filters": [{"column": "label", "op": "=", "value": "c1"}]}
+    )
+    assert {hit["path"] for hit in hits.json()} == {"copy.jpg", f"{HOSTILE}3.jpg"}
+
+
+def test_threads_that_wait_for_the_model_share_a_batch(tiny_model, monkeypatch):
+    embedder, images, sizes, embed = Embedder(tiny_model), [image_bytes(n) for n in range(6)], [], ImageEncoder.embed
+    expected = embedder.images(images)
+
+    def slowly(self, pixels):
+        sizes.append(len(pixels))
+        wait_for(lambda: sum(sizes) + len(embedder._model._waiting) == 6)
+        return embed(self, pixels)
+
+    monkeypatch.setattr(ImageEncoder, "embed", slowly)
+    with ThreadPoolExecutor(6) as threads:
+        np.testing.assert_allclose(np.concatenate(list(threads.map(embedder.images, images))), expected, atol=1e-2)
+    assert len(sizes) <= 2
+
+
+def test_sigterm_finishes_the_requests_in_flight(store, index):
+    command, environment = [*COMMAND, "serve", store, "--index", index, "--port", "0"], {"EMBEDSTORE_TOKEN": "a/b"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as process:
+        port = int(re.search(r":(\d+)/", process.stdout.readline())[1])
+        body, kind = urllib3.encode_multipart_formdata(uploads(image_bytes(1)))
+        head = f"POST /api/classify HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer a/b\r\nContent-Type: {kind}\r\n"
+        with socket.create_connection(("127.0.0.1", port), 60) as client:
+            client.sendall(f"{head}Expect: 100-continue\r\nContent-Length: {len(body)}\r\n\r\n".encode())
+            assert b"100" in client.recv(100)
+            process.send_signal(signal.SIGTERM)
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(1.5)
+            client.sendall(body)
+            assert b'"prediction"' in client.makefile("rb").read()
+        assert process.wait(60) == 0
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_page_searches_filters_corrects_and_downloads(width, start, visit, store, tmp_path):
+    page = visit(start(), width)
+    cards = page.locator(".card")
+    expect(cards).to_have_count(60)
+    cards.last.scroll_into_view_if_needed()
+    expect(cards).to_have_count(70)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.get_by_text("Filter", exact=True).click()
+    page.select_option("#column", "price")
+    page.select_option("#op", "<")
+    page.fill("#value", "5")
+    page.keyboard.press("Enter")
+    expect(cards).to_have_count(5)
+    page.set_input_files("#file", put(tmp_path / "query.jpg", 3))
+    expect(cards.first).to_have_attribute("title", f"{HOSTILE}3.jpg")
+    cards.first.press("Enter")
+    page.select_option("#label", "(none)")
+    page.get_by_text("Save", exact=True).click()
+    expect(page.locator("#saved")).to_have_text("Saved.")
+    assert given_labels(store) == {f"{HOSTILE}3.jpg": "(none)"}
+    page.get_by_text("More like this").click()
+    expect(page.locator("#message")).to_have_text("5 images, best first.")
+    expect(visit(page.url).locator(".card").first).to_contain_text("none of these")
+    with page.expect_download() as download:
+        page.get_by_text("Download CSV").click()
+    rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
+    assert (len(rows), rows[0]["price"], rows[0]["answered_by"]) == (5, "3", "user") and "added" not in rows[0]
+    page.select_option("#class", "(no class)")
+    expect(page.locator("#message")).to_contain_text("No image matches")
+    page.go_back()
+    expect(cards).to_have_count(5)
+    page.route("**/rows", lambda route: route.abort())
+    page.fill("#q", "an owl")
+    page.keyboard.press("Enter")
+    expect(page.locator("#message")).to_contain_text("Check that it is still running")
+    assert page.title() == "Browse · embedstore"
