@@ -75,7 +75,7 @@ def application(site: Site, home: str) -> Flask:
 
     @app.get("/pictures/<any('240', '900'):side>")
     def picture(side: str) -> Response:
-        if (uri := request.args.get("uri", "")) not in site.pictures.known:
+        if not site.pictures.knows(uri := request.args.get("uri", "")):
             site.pictures.expect(collection.find("uri", [uri]) or abort(404, "That image is not in the store."))
         jpeg = site.pictures.jpeg(uri, int(side)) or abort(404, "That image can no longer be read.")
         return Response(jpeg, mimetype="image/jpeg", headers={"Cache-Control": "private, max-age=60"})

@@ -51,8 +51,9 @@ class Labels:
             copies = self.collection.find("content_hash", list(wanted)).select(Correction._fields).to_pylist()
             corrections = []
             for copy in (Correction(**each) for each in copies):
-                before = self._before.setdefault(copy.uri, copy)
-                label = wanted[copy.content_hash][0]
+                if copy.content_hash not in self.given:
+                    self._before[copy.uri] = copy
+                before, label = self._before.setdefault(copy.uri, copy), wanted[copy.content_hash][0]
                 corrections.append(before if label is None else copy._replace(label=label, origin=None))
             if corrections:
                 self._saver.save(corrections)

@@ -7,6 +7,7 @@ from functools import cache
 import pyarrow as pa
 
 from embedstore.cores import usable_cores
+from embedstore.formats.store.reader import Store
 from embedstore.images.decode import thumbnail
 from embedstore.sources.fetch import container_of, fetch, recall_credentials
 
@@ -14,8 +15,8 @@ MOST_KNOWN = 100_000
 
 
 class Pictures:
-    def __init__(self) -> None:
-        self.known: set[str] = set()  # uris that were rows of the store a moment ago
+    def __init__(self, store: Store) -> None:
+        self._store, self._files, self._known = store, store.files, set[str]()
         self._reader, self._decoding = ThreadPoolExecutor(1, "pictures"), threading.Semaphore(usable_cores())
         self._expected: dict[str, Future[dict[str, bytes]]] = {}
         self._recall = cache(lambda source: recall_credentials([source]))
@@ -23,12 +24,17 @@ class Pictures:
     def expect(self, rows: pa.Table) -> None:
         """A screenful is read together, so that an archive is gone through once and not once for each image."""
         uris = rows["uri"].to_pylist()
-        self.known = {*uris, *(self.known if len(self.known) < MOST_KNOWN else ())}
+        is_good = self._files == (files := self._store.now().files) and len(self._known) < MOST_KNOWN
+        self._known, self._files = {*uris, *(self._known if is_good else ())}, files
         for uri, source in zip(uris, rows["source"].to_pylist(), strict=True):
             if uri.startswith("http"):
                 self._recall(source)
         if len(members := list(filter(container_of, uris))) > 1:
             self._expected = dict.fromkeys(members, self._reader.submit(dict, fetch(members)))
+
+    def knows(self, uri: str) -> bool:
+        """Whether it was a row when it was expected, and no part has changed since."""
+        return uri in self._known and self._files == self._store.now().files
 
     def jpeg(self, uri: str, side: int) -> bytes | None:
         """The whole image, in about side x side pixels. None if it can no longer be read."""

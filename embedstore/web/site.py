@@ -35,7 +35,7 @@ class Site:
     ) -> None:
         self.store, self.read_only, self.index = store, read_only, read_index(index, store) if index else None
         self.out = absolute(out or f"{absolute(index)}-reviewed") if index else ""
-        self.collection, self.pictures = Collection(store, self.index), Pictures()
+        self.collection, self.pictures = Collection(store, self.index), Pictures(store)
         self.labels = Labels(self.collection)
         self._index_name, self._overwrite, self._model_name, self._device = index, overwrite, model, device
         self._session: Session | None = None
