@@ -1,8 +1,9 @@
 import os
+import shutil
 import signal
 
 import pytest
-from support import put
+from support import QUIET_CHROMIUM, put
 from web_server import Site
 
 os.environ |= {
@@ -99,3 +100,25 @@ def in_every_process(tmp_path, monkeypatch):
         monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
     return install
+
+
+@pytest.fixture
+def visit():
+    from playwright.sync_api import sync_playwright  # here, so that the CUDA tests can run without it
+
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_CHROMIUM)
+        requests, errors = [], []
+
+        def visit(address, width=1280):
+            page = browser.new_page(viewport={"width": width, "height": 900})
+            page.on("request", lambda request: requests.append(request.url))
+            page.on("pageerror", lambda error: errors.append(error))
+            page.goto(address)
+            return page
+
+        yield visit
+        own = ("http://127.0.0.1:", "file:", "data:")
+        assert not errors and all(url.removeprefix("blob:").startswith(own) for url in requests)

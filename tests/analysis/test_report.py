@@ -1,22 +1,14 @@
 """The page as Chromium shows it."""
 
-import html
-import json
-import re
-import shutil
-import subprocess
-
 import numpy as np
 import pytest
-from support import QUIET_CHROMIUM, image_bytes, make_index, make_store, put, unit, write_tar
+from support import image_bytes, make_index, make_store, put, unit, write_tar
 
 from embedstore import build_prototypes, classify, report
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
 HOSTILE = '<img src=x onerror="document.title=1">{{7*7}}'
 
-PROBE = """<script>
-addEventListener("load", async () => {
+PROBE = """async () => {
   const all = selector => [...document.querySelectorAll(selector)], names = () => all("#classes tbody tr:not([hidden]) a").map(a => a.textContent);
   const seen = {title: document.title, text: document.body.innerText, names: names(), sections: all("section").length,
                 suspects: all("#suspects figure").map(figure => figure.title), tags: all("img").length};
@@ -27,21 +19,12 @@ addEventListener("load", async () => {
   const filter = document.querySelector("input");
   filter.value = "FOX"; filter.dispatchEvent(new Event("input"));
   seen.filtered = names();
-  document.body.textContent = "SEEN" + JSON.stringify(seen) + "SEEN";
-});
-</script>"""
-
-
-def in_chromium(page, tmp_path):
-    probed = put(tmp_path / "probed.html", page.read_text().replace("</html>", PROBE))
-    command = ["chromium", "--headless", "--disable-gpu", *QUIET_CHROMIUM, f"--user-data-dir={tmp_path / 'profile'}"]
-    command += ["--virtual-time-budget=20000", "--dump-dom", probed.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=90, check=True).stdout
-    return json.loads(html.unescape(re.search("<body>SEEN(.*)SEEN", dom, re.DOTALL)[1]))
+  return seen;
+}"""
 
 
 @pytest.mark.parametrize("labels", ["folders", None])
-def test_pictures_load_names_stay_text_and_the_table_sorts_and_filters(labels, photos, encode, store, tmp_path):
+def test_pictures_load_names_stay_text_and_the_table_sorts_and_filters(labels, photos, encode, store, visit, tmp_path):
     put(photos / HOSTILE / f"{HOSTILE}.jpg", 10)
     encode(photos, write_tar(tmp_path / "a#1.tar", {"foxes/in#side.jpg": image_bytes(11)}))
     (photos / "birds/owl.jpg").unlink()
@@ -52,7 +35,7 @@ def test_pictures_load_names_stay_text_and_the_table_sorts_and_filters(labels, p
         classify(store, index=tmp_path / "index", out=tmp_path / f"{templates}.parquet")
     report([tmp_path / "bare.parquet", tmp_path / "single.parquet"], out=tmp_path / "report.html", labels=labels)
 
-    seen = in_chromium(tmp_path / "report.html", tmp_path)
+    seen = visit((tmp_path / "report.html").as_uri()).evaluate(PROBE)
     assert seen["title"] == "bare and single · embedstore"
     assert set(seen["pictures"]) == {96}
     assert seen["tags"] == len(seen["pictures"]) >= 4
@@ -63,11 +46,25 @@ def test_pictures_load_names_stay_text_and_the_table_sorts_and_filters(labels, p
         assert (sorted(seen["names"]), seen["filtered"]) == ([HOSTILE, "birds", "foxes"], ["foxes"])
 
 
-def test_a_thousand_classes_and_the_label_that_is_wrong(store, tmp_path):
+def test_a_thousand_classes_and_the_label_that_is_wrong(store, visit, tmp_path):
     matrix = unit(np.random.default_rng(0).normal(size=(1000, 64)))
     make_store(store, np.repeat(matrix, 3, 0), ["c7", *(f"c{n // 3}" for n in range(1, 3000))])
     classify(store, index=make_index(tmp_path / "index", matrix), out=tmp_path / "p.parquet")
     report(tmp_path / "p.parquet", out=tmp_path / "report.html")
-    seen = in_chromium(tmp_path / "report.html", tmp_path)
+    seen = visit((tmp_path / "report.html").as_uri()).evaluate(PROBE)
     assert (seen["sections"], seen["names"][0], seen["suspects"]) == (1000, "c7", ["/images/000000.jpg"])
     assert (tmp_path / "report.html").stat().st_size < 2e6
+
+
+def test_a_phone_shows_the_accuracy_the_number_of_misses_and_what_each_was_taken_for(store, visit, tmp_path):
+    matrix, names = np.eye(64, dtype=np.float32)[:2], ["a cardboard box", "a bottle made of clear green plastic"]
+    make_store(store, matrix[[0] * 9 + [1] * 31], names[:1] * 40)
+    classify(store, index=make_index(tmp_path / "index", matrix, names), out=tmp_path / "p.parquet")
+    report(tmp_path / "p.parquet", out=tmp_path / "report.html")
+    page = visit((tmp_path / "report.html").as_uri(), width=390)
+    box = (accuracy := page.locator("#classes .value").first).bounding_box()
+    assert accuracy.inner_text() == "22.5%" and box["x"] + box["width"] <= 390
+    (missed := page.locator(".strip", has_text="Missed")).scroll_into_view_if_needed()
+    assert missed.locator("h4").inner_text() == "Missed: 8 of 31"
+    assert names[1] in (caption := missed.locator("figcaption").first).inner_text()
+    assert caption.evaluate("x => x.scrollWidth <= x.clientWidth && x.scrollHeight <= x.clientHeight")

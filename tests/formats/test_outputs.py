@@ -8,6 +8,7 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from embedstore.jobs.review import review
 from support import World, make_store, put
 
 from embedstore import (
@@ -22,7 +23,6 @@ from embedstore import (
     suggest,
 )
 from embedstore.files.disk import Disk
-from embedstore.jobs.review import review
 
 
 @pytest.fixture

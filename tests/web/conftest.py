@@ -1,13 +1,11 @@
 """The real application on a real socket, with Chromium in front of it."""
 
 import json
-import shutil
 import threading
 from contextlib import ExitStack, closing
 
 import pytest
-from playwright.sync_api import sync_playwright
-from support import HOSTILE, QUIET_CHROMIUM, put
+from support import HOSTILE, put
 
 from embedstore import attach, build_prototypes
 from embedstore.formats.store.reader import Store
@@ -46,22 +44,3 @@ def start(store, index):
             return f"{address}/{access.key}/"
 
         yield start
-
-
-@pytest.fixture
-def visit():
-    if not shutil.which("chromium"):
-        pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_CHROMIUM)
-        requests, errors = [], []
-
-        def visit(address, width=1280):
-            page = browser.new_page(viewport={"width": width, "height": 900})
-            page.on("request", lambda request: requests.append(request.url))
-            page.on("pageerror", lambda error: errors.append(error))
-            page.goto(address)
-            return page
-
-        yield visit
-        assert not errors and all(url.removeprefix("blob:").startswith("http://127.0.0.1:") for url in requests)
