@@ -168,7 +168,7 @@ class ClassScoring(Scoring):
             answers += f""", if({below}, truth, run{n}.prediction) AS prediction{n}, run{n}.prediction AS leaf{n},
                 {f"run{n}.ancestor" if run.tree else "NULL"} AS ancestor{n}, run{n}.probability AS probability{n},
                 run{n}.accepted AS accepted{n}, {f"run{n}.reason" if "reason" in run.others else "NULL"} AS reason{n},
-                {below} OR list_contains([c.id FOR c IN run{n}.top_k[:5]], truth) AS in_top5{n}"""
+                {below} OR list_contains([given.id FOR given IN run{n}.top_k[:5]], truth) AS in_top5{n}"""
         self.db.query(f"""
             CREATE OR REPLACE VIEW images AS
             SELECT * EXCLUDE (truth, fit), truth AS label,

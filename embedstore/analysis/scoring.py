@@ -13,6 +13,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.files.database import Database, quoted
 from embedstore.files.locations import Location
 from embedstore.formats.answers import AnswersFile
+from embedstore.methods.groups import given_to
 from embedstore.sources.columns import Columns
 
 log = logging.getLogger(__name__)
@@ -112,7 +113,8 @@ class Scoring(ABC):
 
     def _add_given(self, match: Callable[[pa.Table], pa.Array]) -> None:
         """The table `given`: uri, and what `match` says of the first run's images."""
-        found = (pa.table({"uri": rows["uri"], "given": match(rows)}) for rows in self.runs[0].scan(["uri", "path"]))
+        parts = self.runs[0].scan([name for name in self.runs[0].columns if name in ("uri", "path", "uris", "paths")])
+        found = (pa.table({"uri": rows["uri"], "given": given_to(rows, match)}) for rows in parts)
         self.db.add_rows("given", (table.drop_null() for table in found))
 
     def _note(self, text: str) -> None:

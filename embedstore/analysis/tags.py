@@ -21,8 +21,9 @@ WITH shown AS (
 ), ties AS (
     SELECT label, probability, count(*) AS images, count(*) FILTER (list_contains(truth, label)) AS hits
     FROM (SELECT truth,
-                 unnest(if(len(tags) > len(top_k), tags, [c.id FOR c IN top_k])) AS label,
-                 unnest(if(len(tags) > len(top_k), tag_probabilities, [c.probability FOR c IN top_k])) AS probability
+                 unnest(if(len(tags) > len(top_k), tags, [given.id FOR given IN top_k])) AS label,
+                 unnest(if(len(tags) > len(top_k), tag_probabilities,
+                           [given.probability FOR given IN top_k])) AS probability
           FROM scored)
     GROUP BY label, probability
 ), ranked AS (
@@ -79,7 +80,7 @@ class TagScoring(Scoring):
 
     template, measure = "tags.html", "f1"
     outcomes = """
-        SELECT uri, tags AS ids, if(status = 'scored', list_sort(tags) = list_sort(images.truth), NULL) AS hit
+        SELECT uri, tags AS ids, if(images.status = 'scored', list_sort(tags) = list_sort(images.truth), NULL) AS hit
         FROM run{n} JOIN images USING (uri)
     """
 
@@ -118,7 +119,7 @@ class TagScoring(Scoring):
         self.db.query(f"""
             CREATE OR REPLACE VIEW scored AS
             SELECT tags, tag_probabilities, top_k, images.truth
-            FROM run{n} JOIN images USING (uri) WHERE status = 'scored';
+            FROM run{n} JOIN images USING (uri) WHERE images.status = 'scored';
             CREATE OR REPLACE VIEW class_accuracy AS {CLASS_ACCURACY}
         """)
 

@@ -16,10 +16,12 @@ from embedstore.encoding.contents import Contents
 from embedstore.encoding.messages import Encoded
 from embedstore.encoding.moves import Departures
 from embedstore.formats.store.hash_index import ABSENT
+from embedstore.formats.store.history import History
 from embedstore.formats.store.labels import is_users
 from embedstore.formats.store.metadata import ADDED, columns_of, own_name, stacked
-from embedstore.formats.store.rows import FROM_THE_BYTES, PAGES, Row, to_rows, to_table
+from embedstore.formats.store.rows import FROM_THE_BYTES, PAGES, Row, public_column, to_rows, to_table
 from embedstore.formats.store.writer import Writer
+from embedstore.sources.cells import with_dates
 from embedstore.sources.items import UNVERSIONED, Item
 from embedstore.vectors import Indices, with_columns
 
@@ -41,6 +43,7 @@ class Ledger:
         self.names: dict[str, str] = {}  # from the containers' own headings to the store's
         self._writer = writer
         self._catalog = catalog
+        self._history = History.of(writer.root)
         self._departures = departures
         self._encoded: list[pa.Table] = []
         self._copies: list[Copy] = []
@@ -102,8 +105,9 @@ class Ledger:
             return rows
         for heading in {heading for each in given for heading in each} - self.names.keys():
             self.names[heading] = own_name(heading, [*self._catalog.store.users_columns, *self.names.values()])
-        records = [{self.names[key]: value for key, value in each.items()} for each in given]
-        return with_columns(rows, **columns_of(records))
+        names = {heading: name for heading, name in self.names.items() if not self._history.was("dropped", name)}
+        theirs = columns_of([{names[key]: value for key, value in each.items() if key in names} for each in given])
+        return with_columns(rows, **{name: public_column(with_dates(each)) for name, each in theirs.items()})
 
     def _completed_copies(self, encoded: pa.Table) -> pa.Table:
         copies, self._copies = self._copies + self._unmatched, []
@@ -131,7 +135,7 @@ class Ledger:
         if replaced := replaced | moved:
             for (n, (part, uri)), row in zip(replaced.items(), to_rows(rows.take(list(replaced))), strict=True):
                 kept = {"added", *(() if row["source"] else ("source", "path"))}
-                kept |= {name for name in self.names.values() if row.get(name) is None}
+                kept |= {x for x in self.names.values() if row.get(x) is None or self._history.was("attached", x)}
                 kept |= {"embedding", "encoder"} if n in only_regions else set()
                 parts[n], self._edits[part][uri] = part, {name: row[name] for name in row if name not in kept}
             rows = rows.filter(parts == ABSENT)

@@ -133,7 +133,7 @@ class Planner:
         if source.root not in self._catalog.parts_of:
             return None
         columns = ["uri", "source", "path", "size", "version"]
-        rows = self._catalog.rows_of(source.root, [*columns, "encoder"])
+        rows = self._catalog.rows_of(source.root, [*dict.fromkeys([*columns, *self._catalog.standard.columns])])
         rows = rows.filter(~self._catalog.standard.outdated(rows))
         if not (stamp := containers.finished_version(source.root, rows["version"].to_pylist(), source.columns)):
             return None

@@ -1,6 +1,5 @@
 """A whole run of encode-images: what happens to the store before the coordinator's work, and after it."""
 
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -21,10 +20,10 @@ from embedstore.encoding.plan import Planner
 from embedstore.encoding.prune import prune_failures, prune_rows
 from embedstore.encoding.workers.devices import local_workers
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import storage_for
 from embedstore.formats.store.changes import change_labels, writing
 from embedstore.formats.store.failures import FailureLog
 from embedstore.formats.store.hash_index import ABSENT
+from embedstore.formats.store.history import History
 from embedstore.formats.store.reader import parquet_files
 from embedstore.formats.store.rows import Standard
 from embedstore.formats.store.writer import Writer
@@ -79,7 +78,7 @@ class Run:
             with self._workers(settings) as workers:
                 (run := Coordinator(planner, ledger, failures, workers)).run(self.sources, progress)
             if ledger.counts["redirected"]:
-                run.fail(drop_placeholders(writer, catalog, ledger))
+                run.fail(drop_placeholders(writer, catalog, ledger, failures.errors))
             read = [each for each in self.sources if each in run.backlog.opened or not each.is_container]
             prune_failures(
                 failures, [*(each.root for each in read if each not in run.incomplete), *moved], run, catalog
@@ -164,16 +163,18 @@ def _label_listed(labels: FileLabels, catalog: Catalog, writer: Writer) -> dict[
 
 
 def _attach_manifests(sources: Sequence[Source], run: Coordinator, writer: Writer) -> None:
-    """Their other columns, which are typed from the whole file. A manifest that has not changed undoes no `attach`."""
-    storage, file = storage_for(writer.root), f"{writer.root}/metadata/.manifests.json"
+    """Their other columns, which are typed from the whole file."""
+    history = History.of(writer.root)
     for source in (each for each in sources if each.kind == "manifest" and suffix(each.root) != "txt"):
-        done = json.loads(storage.read(file)) if storage.exists(file) else {}
-        now, before = [stamp_of(source.root), run.listed[source] - len(run.failed)], done.get(source.root, [None])
-        if now != before:
-            if (
-                table := Attachment(source.root, source.columns.addresses, [(source.columns.label or "label").lower()])
-            ).columns:
-                table.join(writer, only_empty=now[0] == before[0])
-            writer.wait()
-            with storage.writing(file) as stream:
-                stream.write(json.dumps(done | {source.root: now}).encode())
+        now: list[str | int] = [stamp_of(source.root), run.listed[source] - len(run.failed)]
+        if now == history.manifests.get(source.root):
+            continue
+        try:
+            table = Attachment(source.root, source.columns.addresses, [(source.columns.label or "label").lower()])
+        except EmbedstoreError as error:
+            log.warning("No column is attached. %s", error)
+            continue
+        table.join_as_manifest(writer, history)
+        writer.wait()
+        history.manifests[source.root] = now
+        history.save(writer.root)

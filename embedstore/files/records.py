@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
+from embedstore.files.links import public
 from embedstore.files.spreadsheet import as_text
 
 if TYPE_CHECKING:  # the command line imports this, and must tune the allocator before Arrow starts a thread
@@ -18,6 +19,8 @@ def as_records(file: str, tables: Iterable["pa.Table"]) -> Iterator[bytes]:
     """In the format that the suffix names. In a CSV, the items of a list are joined by |."""
     for n, table in enumerate(tables):
         text, rows = io.StringIO(), table.to_pylist()
+        for row in rows:  # a store of an earlier release may hold signed links
+            row |= {name: public(row[name]) for name in ("path", "uri") if row.get(name)}
         if file.lower().endswith(".csv"):
             write_csv(text, [table.column_names] * (n == 0) + [list(map(_joined, row.values())) for row in rows])
         else:

@@ -64,6 +64,11 @@ def nfc(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def valid_text(text: str) -> str:
+    """JSON can hold half of an emoji, and UTF-8 cannot."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def typed_path(cell: str) -> str:
     """A path from a table, as the store would spell it."""
     return cell.removeprefix("file://").replace("\\", "/").removeprefix("./")
@@ -158,8 +163,8 @@ def _texts(column: pa.Array) -> list[str]:
 def _text(value: object) -> str:
     """A list becomes JSON, which is how a CSV holds one."""
     if value is None or isinstance(value, str):
-        return (value or "").strip()
-    return json.dumps(value, ensure_ascii=False, default=str)
+        return valid_text(value or "").strip()
+    return valid_text(json.dumps(value, ensure_ascii=False, default=str))
 
 
 def _parquet_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) -> Iterator[list[str]]:

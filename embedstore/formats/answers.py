@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -53,11 +54,12 @@ class Kind:
         has_own = user_labels and given.name in rows.column_names
         own = rows[given.name] if has_own else pa.chunked_array([pa.nulls(len(rows), given.type)])
         answers, by = self.handed_over(rows, own, classes), pc.if_else(own.is_valid(), "user", "model")
-        hidden = {*self.columns.names, *RECORDED.names, *answers, "uris"}
+        hidden = {*self.columns.names, *RECORDED.names, *answers, "uris", "paths"}
         shown = [name for name in rows.column_names if name not in hidden]
         shown += [*filter(None, [rows.schema.metadata.get(b"group_by", b"").decode()]), *asked]
         others = {name: rows[name] if name in rows.column_names else pa.nulls(len(rows)) for name in shown}
-        return pa.table({"path": rows["path"], **answers, "answered_by": by, "uri": rows["uri"]} | others)
+        first = dict(islice(answers.items(), 3))
+        return pa.table({"path": rows["path"], **first, "answered_by": by, "uri": rows["uri"]} | answers | others)
 
 
 def _one_class(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str, pa.Array]:
@@ -152,5 +154,6 @@ class AnswersFile:
 
     def scan(self, columns: list[str]) -> Iterator[pa.Table]:
         with open_parquet(self.file) as opened:
-            for batch in opened.iter_batches(16_384, columns=columns):
+            nothing = opened.schema_arrow.empty_table().select(columns)
+            for batch in opened.iter_batches(16_384, columns=columns) if opened.metadata.num_rows else [nothing]:
                 yield pa.table(batch).replace_schema_metadata(opened.schema_arrow.metadata)

@@ -6,6 +6,8 @@ work starts, so that a refusal costs nothing.
 
 import hashlib
 import json
+import logging
+import shutil
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,15 +17,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from embedstore.errors import EmbedstoreError
+from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.disk import sweep
 from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.files.records import as_records
 from embedstore.files.tables import read_rows
 from embedstore.formats.answers import AnswersFile
-from embedstore.formats.index import read_index
+from embedstore.formats.index import Index, read_index
+from embedstore.formats.matching import Matcher
+from embedstore.formats.store.labels import is_users
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import FOLDERS
+from embedstore.vectors import with_columns
+
+log = logging.getLogger(__name__)
 
 RECORDS, PAGES = (".csv", ".jsonl"), (".html", ".htm")
 OTHER_FORMATS = (".tsv", ".txt", ".json", ".ndjson", ".xls", ".xlsx", ".arrow", ".feather", ".gz", ".npy", *PAGES)
@@ -33,6 +40,12 @@ HEADERS = (
     "path,tags,names,probabilities,answered_by,uri",
     "path,label,prediction,probability,uri",
 )
+
+
+class Occupied(EmbedstoreError):
+    def __init__(self, out: Location, reason: str) -> None:
+        self.cause = f"{out} is not replaced, because {reason}."
+        super().__init__(f"{self.cause} Choose another name, or add --overwrite.")
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,7 @@ class Output:
         if name in FOLDERS and storage.exists(f"{above}/failures/failures.parquet"):
             raise EmbedstoreError(f"{out} belongs to the store {above}. Write it elsewhere.")
         if not overwrite and storage.exists(file) and not output._is_ours():
-            raise _refusal(out, "embedstore did not write it, or it has been changed since")
+            raise Occupied(out, "embedstore did not write it, or it has been changed since")
         sweep(folder)
         return output
 
@@ -72,6 +85,8 @@ class Output:
                 digest.update(chunk)
                 stream.write(chunk)
             old = [self._digest()] if storage.exists(self.file) and self._is_ours() else []  # in case of a crash here
+            if old and old != [digest.hexdigest()] and not storage.exists(self._receipt):
+                self._keep_copy(old[0])
             with storage.writing(self._receipt) as receipt:
                 receipt.write(" ".join([digest.hexdigest(), *old]).encode())
 
@@ -86,6 +101,13 @@ class Output:
     def _digest(self) -> str:
         with storage_for(self.file).open(self.file) as stream:
             return str(hashlib.file_digest(stream, "sha256").hexdigest())  # type: ignore[call-overload]
+
+    def _keep_copy(self, digest: str) -> None:
+        """Without a receipt, an earlier release's table cannot be told from one that the user has corrected."""
+        (stem, _, ending), storage = self.file.rpartition("."), storage_for(self.file)
+        with storage.open(self.file) as old, storage.writing(name := f"{stem}.{digest[:8]}.{ending}") as copy:
+            shutil.copyfileobj(old, copy)
+        log.warning("%s may have held changes of yours, so its old contents are kept as %s.", self.file, name)
 
     def _is_ours(self) -> bool:
         storage = storage_for(self.file)
@@ -114,10 +136,12 @@ def claim_index(
     keeping: Collection[str] = (),
     store: Store | None = None,
     calibration: bool = False,
+    names: Iterable[str] = (),
 ) -> str:
     """An index holds the user's labels. Each must be among the contents that the new one is `keeping`, or in `store`.
 
-    With `calibration`, the new index has a threshold of its own, or is made from the old one.
+    With `calibration`, the new index has a threshold of its own, or is made from the old one. The names that
+    the user gave to the groups of `discover` must be among its `names`.
     """
     storage = storage_for(root := absolute(out))
     if not overwrite and any(storage.exists(f"{root}/{name}") for name in ("classes.parquet", "index.faiss")):
@@ -125,19 +149,28 @@ def claim_index(
             old = read_index(root)
         except EmbedstoreError:
             if storage.exists(f"{root}/classes.parquet") or not any(sweep(root)):  # unless a first write was killed
-                raise _refusal(
+                raise Occupied(
                     out, "it holds a classes.parquet or an index.faiss that embedstore cannot read"
                 ) from None
             return root
-        lost = old.fitted_on.difference(keeping)
-        for rows in store.scan(["content_hash", "label"]) if lost and store else ():
-            labelled = rows.filter(pc.field("label").is_valid() & pc.field("content_hash").isin(list(lost)))
-            lost = lost.difference(labelled["content_hash"].to_pylist())
-        if lost or (old.calibrated_on and not calibration):
-            raise _refusal(out, f"it holds {len(lost):,} labels that would be lost" if lost else "it is calibrated")
+        if lost := _unsaved(old, old.fitted_on.difference(keeping), store):
+            raise Occupied(out, f"it holds {len(lost):,} labels that would be lost")
+        if old.calibrated_on and not calibration:
+            raise Occupied(out, "it is calibrated")
+        renamed = {key for key, name in old.class_names.items() if "|" in name and not old.templates}
+        if renamed := renamed.difference(*(name.split("|") for name in names)):
+            raise Occupied(out, f"it holds your names for the groups {a_few(renamed)}")
     sweep(root)
     return root
 
 
-def _refusal(out: Location, reason: str) -> EmbedstoreError:
-    return EmbedstoreError(f"{out} is not replaced, because {reason}. Choose another name, or add --overwrite.")
+def _unsaved(index: Index, contents: frozenset[str], store: Store | None) -> frozenset[str]:
+    """Without those for which the store has the same label, or one that the user has set."""
+    classes, saved = Matcher(index.all_names), set()
+    for part in store.scan(["content_hash", "label", "origin"]) if contents and store else ():
+        rows = with_columns(part, label=classes.column(part["label"]))
+        rows = rows.filter(pc.field("label").is_valid() & pc.field("content_hash").isin(list(contents)))
+        for key, label, origin in zip(*rows.to_pydict().values(), strict=True):
+            if is_users(origin) or key not in index.examples or index.examples[key].label == label:
+                saved.add(key)
+    return contents - saved

@@ -56,16 +56,17 @@ def read_jxl(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
     """Upright. Of an animation: the frames 0, 1, 2, 4 and so on."""
     import imagecodecs
 
-    if (pixels := _jxl_pixels(data)) > max_pixels:
+    pixels, may_move = _jxl_header(data)
+    if pixels > max_pixels:
         raise Image.DecompressionBombError
     yield from_array(imagecodecs.jpegxl_decode(data, index=0, numthreads=1))
     with suppress(IndexError, RuntimeError):
-        for index in (1 << n for n in range(8) if pixels << n < max_pixels):
+        for index in (1 << n for n in range(8) if may_move and pixels << n < max_pixels):
             yield from_array(imagecodecs.jpegxl_decode(data, index=index, numthreads=1))
 
 
-def _jxl_pixels(data: bytes) -> int:
-    """From the SizeHeader of ISO 18181-1, since the library can only decode an image whole."""
+def _jxl_header(data: bytes) -> tuple[int, bool]:
+    """Its pixels, and whether it may be an animation. As in ISO 18181-1, since the library can only decode it whole."""
     start = box.end() if (box := re.search(rb"(?s)(^|jxlc|jxlp....)\xff\x0a", data)) else 0
     bits = int.from_bytes(data[start : start + 12], "little")
 
@@ -79,7 +80,9 @@ def _jxl_pixels(data: bytes) -> int:
 
     is_small = take(1)
     height, ratio = side(), (0, 1, 1.2, 4 / 3, 1.5, 16 / 9, 1.25, 2)[take(3)]
-    return height * (int(height * ratio) or side())
+    width, has_extras = int(height * ratio) or side(), not take(1) and take(1)
+    # After the orientation come the flags for an intrinsic size, a preview and an animation.
+    return height * width, bool(has_extras and take(6) >> 3)
 
 
 def from_array(bands: NDArray[Any]) -> Image.Image:

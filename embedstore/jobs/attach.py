@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, absolute, listed
 from embedstore.formats.store.changes import writing
+from embedstore.formats.store.hash_index import ABSENT
+from embedstore.formats.store.history import History
 from embedstore.formats.store.reader import Store
 from embedstore.sources.attachments import Attachment
 from embedstore.sources.columns import Columns
@@ -31,11 +33,17 @@ def attach(
     if table:
         table.refuse_conflicts()
     with writing(opened.root, opened.space) as writer:
+        found, history = table.match(writer.store) if table else [], History.of(opened.root)
+        images = sum(int((rows != ABSENT).sum()) for rows in found)
+        if table:
+            table.names.report()
+        if table and not images:
+            raise EmbedstoreError(f"{file} names no image of {store}. Check --path-column.")
+        fates = dict.fromkeys(dropped, "dropped")
+        fates |= dict.fromkeys(table.names_in(writer.store).values() if table else (), "attached")
+        history.columns |= {name.lower(): fate for name, fate in fates.items()}
+        history.save(opened.root)
         for part in range(len(writer.parts) if dropped else 0):
             writer.change_columns(part, lambda old: old.drop_columns([x for x in dropped if x in old.column_names]))
-        images, columns = table.join(writer) if table else (0, [])
-    if table:
-        table.names.report()
-    if table and not images:
-        raise EmbedstoreError(f"{file} names no image of {store}. Check --path-column.")
+        columns = table.join(writer, found) if table else []
     return AttachSummary(images, columns, dropped)

@@ -11,11 +11,11 @@ from embedstore.files.locations import Location
 from embedstore.formats.index import read_index, write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.reader import Store
-from embedstore.methods.belonging import Belonging, tuned
+from embedstore.methods.belonging import HINT_ROWS, Belonging, tuned
 from embedstore.methods.calibration import Answers, fit_temperature, for_ancestors
 from embedstore.methods.climbing import Climber
 from embedstore.methods.learner import examples_of, held_out_scores
-from embedstore.methods.sample import OTHER, classes_of
+from embedstore.methods.sample import OTHER, classes_of, sample_all
 from embedstore.methods.suggestions import suggested
 from embedstore.sources.columns import Columns
 from embedstore.sources.labels import open_labels
@@ -56,11 +56,15 @@ def calibrate(
     before = read_index(index, opened := Store.open(store))
     rows, everything = held_out_scores(opened, before, open_labels(labels, Columns(path_column, label_column)))
     contents, classes = rows["content_hash"].to_pylist(), classes_of(rows, before.class_names, "count as none of them")
-    claim_index(out, overwrite, keeping=[*contents, *before.refined_on], store=opened, calibration=True)
+    claim_index(
+        out, overwrite, keeping=[*contents, *before.refined_on], store=opened, calibration=True, names=before.names
+    )
     scores = everything[:, ~before.background]
     temperature = fit_temperature(scores[classes != OTHER], classes[classes != OTHER])
     probabilities = np.where(scores.max(1) < everything.max(1), -1, softmax(scores / temperature, axis=1).max(1))
-    before = tuned(before, vectors := from_column(rows["embedding"]), classes == OTHER)
+    vectors = from_column(rows["embedding"])
+    if before.allow_none and OTHER in classes:
+        before = tuned(before, vectors, classes == OTHER, from_column(sample_all(opened, HINT_ROWS)["embedding"]))
     if before.allow_none:
         probabilities[Belonging(before).is_none(vectors)] = -1
     answers = Answers(probabilities, scores.argmax(1) == classes)

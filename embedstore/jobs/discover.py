@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError
 from embedstore.files.locations import Location, listed
@@ -49,25 +50,32 @@ def discover(
     if index and (count is not None or vocabulary):
         raise EmbedstoreError("--index takes the groups as they are. Leave out --count and --vocabulary.")
     opened, page = Store.open(store), Output.claim(html, overwrite, PAGES) if html else None
-    claim_index(out, overwrite)
-    words = list(dict.fromkeys(each.names[0] for each in gather_classes(vocabulary, [], None))) if vocabulary else WORDS
+    earlier, changes = read_index(index, opened) if index else None, listed(rename)
+    claim_index(
+        out, overwrite, names=[*(earlier.names if earlier else ()), *(x.partition("=")[2].strip() for x in changes)]
+    )
+    given = [each.names[0] for each in gather_classes(vocabulary, [], None)] if vocabulary else WORDS
+    words = list({word.casefold(): word for word in given}.values())
     vectors = from_column((rows := sample_all(opened, MOST_ROWS, where))["embedding"])
     if len(rows) < 2 or not (count is None or 1 <= count <= min(len(rows), MOST_GROUPS)):
         found = f"{len(rows):,} distinct images cannot be put into {'groups' if count is None else f'{count} groups'}."
         raise EmbedstoreError(f"{found} It takes two images, and --count is from 1 to {min(len(rows), MOST_GROUPS):,}.")
-    if index:
-        groups = read_index(index, opened)
+    if earlier:
+        groups = earlier
     else:
         encoder = PromptEncoder(checkpoint_for(opened.space, model, holder=opened.root), device=device)
         names = names_for(centres := centres_of(vectors, count), words, embed_vocabulary(encoder, words))
         zeros = np.zeros(len(names), np.float32)
         groups = Index(opened.space, names, names, centres, zeros, zeros.astype(bool), [], TEMPERATURE)
-    write_index(groups := renamed(groups, listed(rename), vectors), out)
+    write_index(groups := renamed(groups, changes, vectors), out)
 
-    answers, total = Ranker(groups, 1)(vectors).classes[:, 0], sum(map(len, opened.scan(["size"], where)))
+    answers, copies, total = Ranker(groups, 1)(vectors).classes[:, 0], np.zeros(len(rows)), 0
+    for part in opened.scan(["content_hash"], where):
+        sampled = pc.index_in(part["content_hash"], rows["content_hash"]).drop_null().to_numpy()
+        copies, total = copies + np.bincount(sampled, minlength=len(rows)), total + len(part)
     order = np.argsort(-(fit := fit_of(vectors, answers)), kind="stable")
     members, odd = [order[answers[order] == n] for n in range(len(groups.ids))], order[fit[order] < ODD][::-1]
-    shares = np.array([len(each) / len(rows) for each in members])
+    shares = np.bincount(answers, copies, len(members)) / copies.sum()
     table = pa.table({"name": groups.ids, "images": (shares * total).round().astype(int), "share": shares.round(4)})
     if len(odd):
         log.info("%.1f%% of the images fit no group well. They count toward the nearest.", 100 * len(odd) / len(rows))

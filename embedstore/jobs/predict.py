@@ -76,6 +76,10 @@ def predict(
     group_by = group_by and opened.column(group_by)
     answers = answered(named_rows(opened, paths, columns_for(opened, group_by)), rank, group_by)
     table = pa.concat_tables(rank.kind.delivered(each, names, user_labels=user_labels) for each in answers)
+    if not store:  # the cache's store also has the columns of other runs' sources
+        table = table.drop_columns(
+            [x for x in opened.users_columns if x != group_by and table[x].null_count == len(table)]
+        )
     table = table.sort_by([("path", "ascending"), ("uri", "ascending")])
     if output:
         output.write([table])

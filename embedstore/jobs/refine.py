@@ -69,6 +69,7 @@ def refine(
         keeping=labelled["content_hash"].to_pylist(),
         store=opened,
         calibration=in_place or bool(before.calibrated_on),
+        names=before.names,
     )
     vectors = from_column(sample_all(opened, most_rows(before))["embedding"])
     refined = Learner(before, vectors).refined(labelled)
@@ -80,10 +81,12 @@ def refine(
 
 def _compare(before: Index, after: Index, vectors: Vectors) -> float:
     """The share of answers that changed. Warns of what a user would not expect."""
-    old, new = (Ranker(each, 1)(vectors).classes[:, 0] for each in (before, after))
+    was, now = (Ranker(each, 1)(vectors) for each in (before, after))
+    old, new = was.classes[:, 0], now.classes[:, 0]
     advice = "To gain more, give it new labels with --fit-on FILE, or the store's own with --store-labels."
     if before.none_rule != after.none_rule:
-        log.info("The labels of (none) have moved the line between the classes and none of them.")
+        message = "With the labels of (none), %.0f%% of the images count as none of the classes. It was %.0f%%."
+        log.warning(message, 100 * now.is_none.mean(), 100 * was.is_none.mean())
     elif not after.unrefined:
         log.warning("The collection's structure shows nothing better, so the index is unchanged. %s", advice)
     elif before.unrefined and (old == new).all():
@@ -98,4 +101,4 @@ def _compare(before: Index, after: Index, vectors: Vectors) -> float:
     if shrunk := np.flatnonzero((has > 0) & (had >= 8) & (kept <= had * (1 - LARGE_LOSS))).tolist():
         names = a_few([f"{before.class_ids[n]} ({had[n] - kept[n]:,} of {had[n]:,})" for n in shrunk], 6)
         log.warning("Lost many of their images to other classes: %s. Look at them, and label some that differ.", names)
-    return float((old != new).mean())
+    return float(((old != new) | (before.allow_none & (was.is_none != now.is_none))).mean())

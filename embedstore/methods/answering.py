@@ -41,7 +41,7 @@ def answered(parts: Iterable[pa.Table], method: Method, group_by: str | None = N
     slices = (part.slice(start, step) for part in parts for start in range(0, max(1, len(part)), step))
     singles = ((rows.drop_columns("embedding"), from_column(rows["embedding"]), None) for rows in slices)
     for batch in in_groups(parts, group_by, method.fitted) if group_by else singles:
-        rows = method.rows(*batch).drop_columns(["origin", "content_hash"])
+        rows = method.rows(*batch).drop_columns(["origin", "content_hash", *["content_hashes"] * bool(group_by)])
         yield conformed(rows, method.kind.schema(method.index, method.k, rows.schema, group_by))
 
 
@@ -59,7 +59,7 @@ def answer_store(
     counts, classes, group_by = [], Matcher(method.index.all_names), group_by and store.column(group_by)
 
     def tables() -> Iterator[pa.Table]:
-        regions = ["regions"] * bool(method.kind is TAGS and store.regions and not group_by)
+        regions = ["regions"] * bool(method.kind is TAGS and store.regions)
         for table in answered(store.scan(columns_for(store, group_by) + regions, where, progress), method, group_by):
             counts.append([len(table), *count(table)])
             yield method.kind.delivered(table, classes) if out.is_records else table

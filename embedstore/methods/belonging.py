@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 BAR, BAR_WITH_SIGMOID = -6.0, -14.4  # logits
 SOFTNESS, DRIFT = 1.5, 5.0  # logits: how sharp the line between the two kinds is, and how far labels may move it
+STAND_INS = 10  # labels of classes
 HINT_ROWS, HINT_FROM = 512, 0.25
 
 
@@ -41,14 +42,18 @@ class Belonging:
         return self(vectors) < self.rule.bar
 
 
-def tuned(index: Index, vectors: Vectors, is_none: NDArray[np.bool_]) -> Index:
-    """With the bar at which the labels are likeliest, drawn toward the usual one."""
-    if not (index.allow_none and is_none.any()):
-        return index
+def tuned(index: Index, vectors: Vectors, is_none: NDArray[np.bool_], collection: Vectors) -> Index:
+    """With the bar at which the labels are likeliest, drawn toward the usual one.
+
+    Labels of (none) alone would only ever raise it. So while there are few others, the images of the `collection` that
+    it accepts stand in for them.
+    """
     belonging = Belonging(index)
     bars = belonging.rule.usual_bar + np.linspace(-3, 3, 241) * DRIFT
     wrong_side = (belonging(vectors) - bars[:, None]) * np.where(is_none, 1, -1) / SOFTNESS
     loss = np.logaddexp(0, wrong_side).sum(1) + ((bars - belonging.rule.usual_bar) / DRIFT) ** 2 / 2
+    if len(accepted := (scores := belonging(collection))[scores >= belonging.rule.usual_bar]):
+        loss += max(0, STAND_INS - (~is_none).sum()) * np.logaddexp(0, (bars[:, None] - accepted) / SOFTNESS).mean(1)
     return replace(index, none_rule=belonging.rule._replace(bar=float(bars[loss.argmin()])))
 
 

@@ -1,18 +1,38 @@
 """--group-by: the images that share a value of some column, as one row."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.formats.store.labels import Origin, is_users
+from embedstore.formats.store.regions import records_of
 from embedstore.vectors import Indices, Vectors, from_column, with_columns
 
 ROWS_AT_ONCE = 16_384
 OF_THE_TYPICAL = ("uri", "path", "source", "content_hash")
+OF_EACH = {"uris": "uri", "paths": "path", "content_hashes": "content_hash"}
+
+
+def given_to(rows: pa.Table, match: Callable[[pa.Table], pa.Array]) -> pa.Array:
+    """What `match` says of each row. A group gets the label that its images agree on, or all of their tags."""
+    if "uris" not in rows.column_names:
+        return match(rows)
+    images = pa.table({one: pc.list_flatten(rows[x]) for x, one in OF_EACH.items() if x in rows.column_names})
+    given, found = match(images), defaultdict[int, list[Any]](list)
+    for group, each in zip(pc.list_parent_indices(rows["uris"]).to_pylist(), given.to_pylist(), strict=True):
+        if each is not None:
+            found[group].append(each)
+    if pa.types.is_list(given.type):
+        merged = {group: [*dict.fromkeys(chain(*tags))] for group, tags in found.items()}
+    else:
+        merged = {group: labels[0] for group, labels in found.items() if len({*labels}) == 1}
+    return pa.array(map(merged.get, range(len(rows))), given.type)
 
 
 def group_numbers(values: pa.ChunkedArray) -> Indices:
@@ -21,26 +41,47 @@ def group_numbers(values: pa.ChunkedArray) -> Indices:
     return np.asarray(np.where(numbers < 0, len(known) + np.cumsum(numbers < 0) - 1, numbers))
 
 
+def members(rows: pa.Table, starts: Indices) -> dict[str, pa.Array]:
+    """The columns that say which images each run of rows has."""
+    edges, lists = np.append(starts, len(rows)), OF_EACH | {"regions": "regions"}
+    return {"images": np.diff(edges)} | {
+        name: pa.ListArray.from_arrays(edges, rows[one].combine_chunks())
+        for name, one in lists.items()
+        if one in rows.column_names
+    }
+
+
 def in_groups(parts: Iterable[pa.Table], column: str, fitted: pa.Array) -> Iterator[tuple[pa.Table, Vectors, Indices]]:
     """A row for each group, the vectors of its images, and where each group's start. `fitted` are content hashes.
 
-    A group may be spread over the whole store, so the vectors wait in a temporary file.
+    A group may be spread over the whole store, so the vectors and the regions wait in temporary files.
     """
-    with tempfile.TemporaryFile() as spool:
+    with tempfile.TemporaryFile() as spool, tempfile.TemporaryFile() as regions:
         tables = []
         for part in parts:
-            spool.write(from_column(part["embedding"]).data)
+            spool.write((vectors := from_column(part["embedding"])).data)
+            if "regions" in part.column_names:
+                regions.write(records_of(part["regions"], vectors.shape[1]).tobytes())
+                part = with_columns(part, regions=part["regions"].is_valid())
             tables.append(part.drop_columns("embedding"))
         if not tables:
             return
         spool.flush()
+        regions.flush()
         rows = pa.concat_tables(tables).combine_chunks()
         vectors, numbers = np.memmap(spool, np.float32, "r").reshape(len(rows), -1), group_numbers(rows[column])
+        has = np.asarray(rows["regions"]) if "regions" in rows.column_names else np.zeros(len(rows), bool)
+        records = np.memmap(regions, np.uint8, "r").reshape(has.sum(), -1) if has.any() else np.empty((0, 0), np.uint8)
         order, edges = np.argsort(numbers, kind="stable"), np.append(0, np.bincount(numbers).cumsum())
         cuts = np.unique(np.append(edges.searchsorted(np.arange(0, len(rows), ROWS_AT_ONCE)), len(edges) - 1))
+        places = has.cumsum() - 1
         for first, last in pairwise(cuts):
             chosen, starts = order[edges[first] : edges[last]], edges[first:last] - edges[first]
-            yield _merged(rows.take(chosen), own := np.asarray(vectors[chosen]), starts, fitted), own, starts
+            images, own = rows.take(chosen), np.asarray(vectors[chosen])
+            if "regions" in rows.column_names:
+                theirs = [records[places[n]].tobytes() if has[n] else None for n in chosen]
+                images = with_columns(images, regions=pa.array(theirs, pa.binary()))
+            yield _merged(images, own, starts, fitted), own, starts
 
 
 def _merged(rows: pa.Table, vectors: Vectors, starts: Indices, fitted: pa.Array) -> pa.Table:
@@ -49,18 +90,20 @@ def _merged(rows: pa.Table, vectors: Vectors, starts: Indices, fitted: pa.Array)
     group = np.arange(len(starts)).repeat(sizes)
     nearness = np.einsum("rd,rd->r", vectors, np.add.reduceat(vectors, starts)[group])
     typical, is_fitted = np.lexsort((-nearness, group))[starts], pc.is_in(rows["content_hash"], fitted).to_numpy()
-    others = [name for name in rows.column_names if name not in (*OF_THE_TYPICAL, "origin")]
+    others = [name for name in rows.column_names if name not in (*OF_THE_TYPICAL, "origin", "regions")]
     found = with_columns(rows.select(others), **{"row number": group}).group_by("row number", use_threads=False)
     found = found.aggregate([(name, how) for name in others for how in ("min", "max")]).sort_by("row number")
-    agreed = {x: pc.if_else(pc.equal(found[f"{x}_min"], found[f"{x}_max"]), found[f"{x}_min"], None) for x in others}
+    lows = {name: found[f"{name}_min"] for name in others}
+    agreed = {
+        name: low if low.type == pa.null() else pc.if_else(pc.equal(low, found[f"{name}_max"]), low, None)
+        for name, low in lows.items()
+    }
+    a_fitted_one = np.lexsort((-nearness, ~is_fitted, group))[starts]  # or else the typical one
     origins = np.where(is_users(np.maximum.reduceat(rows["origin"].to_numpy(), starts)), Origin.FILE, Origin.NOBODY)
     return with_columns(
         rows.select(OF_THE_TYPICAL).take(typical),
         **agreed,
         origin=origins.astype(np.int8),
-        content_hash=rows["content_hash"].take(
-            np.lexsort((-nearness, ~is_fitted, group))[starts]
-        ),  # a fitted one, if any
-        images=sizes,
-        uris=pa.ListArray.from_arrays(np.append(starts, len(rows)), rows["uri"].combine_chunks()),
+        content_hash=rows["content_hash"].take(a_fitted_one),
+        **members(rows, starts),
     )

@@ -14,7 +14,7 @@ from embedstore.formats.index import Example, Index
 from embedstore.formats.matching import Matcher
 from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_users
 from embedstore.formats.store.reader import Store
-from embedstore.methods.belonging import tuned
+from embedstore.methods.belonging import Belonging, tuned
 from embedstore.methods.labelled import features_of, refine_labelled
 from embedstore.methods.linear import Linear
 from embedstore.methods.sample import COLUMNS, once_each, sample, sample_all, sample_labelled
@@ -62,11 +62,9 @@ class Learner:
         """`labelled` is a sample. Of two rows with one content the first counts, and only if its label is a class."""
         rows = once_each(labelled).filter(pc.field("label").isin([*self._index.class_ids, NONE_OF_THESE]))
         is_none = np.asarray(pc.equal(rows["label"], NONE_OF_THESE), bool)
-        index, text, rows = (
-            tuned(self._index, from_column(rows["embedding"]), is_none),
-            self._text,
-            rows.filter(~is_none),
-        )
+        index, text, rows, nones = self._index, self._text, (both := rows).filter(~is_none), rows.filter(is_none)
+        if index.allow_none and len(nones):
+            index = tuned(index, from_column(both["embedding"]), is_none, self._vectors)
         classes = pc.index_in(rows["label"], pa.array(index.ids)).to_numpy().astype(np.int64)
         vectors = from_column(rows["embedding"])
         if len(rows):
@@ -76,6 +74,11 @@ class Learner:
 
         answers, first_answers = (np.where(index.background, -np.inf, x).argmax(1) for x in (held_out, text(vectors)))
         examples = examples_of(rows, [index.ids[n] for n in answers], held_out.argmax(1) == answers)
+        if index.allow_none and len(nones):
+            theirs = model(others := from_column(nones["embedding"]))
+            nearest = np.where(index.background, -np.inf, theirs).argmax(1)
+            examples |= examples_of(nones, [index.ids[n] for n in nearest], ~Belonging(index).is_none(others))
+            held_out = np.concatenate([held_out, theirs])
         earlier = index.refined_on - index.examples.keys()
         index = replace(index, examples=examples, refined_on=earlier | examples.keys())
         scale = 1 / float(np.linalg.norm(text.weights, axis=1).mean())  # which keeps the scores near cosines

@@ -15,6 +15,7 @@ from embedstore.formats.index import Index
 from embedstore.formats.store.labels import is_users
 from embedstore.methods.belonging import Belonging, hint_at_none
 from embedstore.methods.climbing import NOWHERE, Climber
+from embedstore.methods.groups import given_to
 from embedstore.vectors import Indices, Vectors, with_columns
 
 BLOCK = 1 << 21  # scores in memory at once
@@ -74,7 +75,7 @@ class Ranker:
         candidates = candidate_lists(self._ids, found.classes, found.scores, found.probabilities)
         accepted = (found.probabilities[:, 0] >= self._threshold) & ~found.is_none
         answers = pa.table([*best, candidates, accepted], schema=PREDICTIONS.answers)
-        if self._belonging:
+        if self._belonging or self.index.background.any():
             reasons = pa.array([NOT_SURE, NONE]).take(pa.array(found.is_none.astype(np.int8), mask=accepted))
             answers = with_columns(answers, reason=reasons)
         if not self._climber:
@@ -88,16 +89,15 @@ class Ranker:
             self._has_hinted = True
             hint_at_none(self.index, vectors)
         contents, held_out, taught = self._examples
-        example, own = (
-            pc.index_in(stored["content_hash"], contents),
-            pc.if_else(is_users(stored["origin"]), stored["label"], None),
-        )
+        example = pc.index_in(stored["content_hash"], contents)
+        own = pc.if_else(is_users(stored["origin"]), stored["label"], None)
+        fitted_on = given_to(stored, lambda images: taught.take(pc.index_in(images["content_hash"], contents)))
         answers = self.answers(vectors if starts is None else self.pooled(vectors, starts))
         return with_columns(
             stored,
             **dict(zip(answers.column_names, answers.columns, strict=True)),
             used_for_fit=pc.is_in(stored["content_hash"], self.fitted),
-            user_label=pc.coalesce(own, taught.take(example)),
+            user_label=pc.coalesce(own, fitted_on),
             held_out=held_out.take(example),
         )
 

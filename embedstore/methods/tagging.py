@@ -23,6 +23,7 @@ from embedstore.formats.answers import TAGS, TEXTS
 from embedstore.formats.index import Index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.regions import COUNT, boxes_in, records_of, vectors_in
+from embedstore.methods.groups import given_to
 from embedstore.methods.nearest import candidate_lists, top_k
 from embedstore.methods.sample import sample
 from embedstore.sources.truth import Truth
@@ -69,15 +70,15 @@ class Tagger:
         self, vectors: Vectors, starts: Indices | None = None, regions: pa.ChunkedArray | None = None
     ) -> pa.Table:
         """With `starts`, there is a row for each run of vectors, in which a class scores as in its best vector.
-        With `regions`, there is also the column `boxes`."""
+        Without them, `regions` add the column `boxes`."""
         edges = np.arange(len(vectors) + 1) if starts is None else np.append(starts, len(vectors))
         step = max(1, BLOCK * len(edges) // (len(self._texts) * (len(vectors) + 1)))
         blocks = (edges[n : n + step + 1] for n in range(0, max(1, len(edges) - 1), step))
         return pa.concat_tables(
             self._answer(
                 vectors[each[0] : each[-1]],
-                each[:-1] - each[0],
-                regions if regions is None else regions[each[0] : each[-1]],
+                None if starts is None else each[:-1] - each[0],
+                None if regions is None else regions[each[0] : each[-1]],
             )
             for each in blocks
         )
@@ -104,7 +105,7 @@ class Tagger:
             stored if regions is None else stored.drop_columns("regions"),
             **dict(zip(answers.column_names, answers.columns, strict=True)),
             used_for_fit=pc.is_in(stored["content_hash"], self.fitted),
-            user_tags=self._truth.of(stored) if self._truth else pa.nulls(len(stored), TEXTS),
+            user_tags=given_to(stored, self._truth.of) if self._truth else pa.nulls(len(stored), TEXTS),
         )
 
     def learn(self, store: Store, truth: Truth) -> None:
@@ -152,10 +153,10 @@ class Tagger:
             best = each.argmax(1)
         return scores, cosines, best
 
-    def _answer(self, vectors: Vectors, runs: Indices, regions: pa.ChunkedArray | None) -> pa.Table:
+    def _answer(self, vectors: Vectors, runs: Indices | None, regions: pa.ChunkedArray | None) -> pa.Table:
         scores, cosines, best_regions = self._scores(vectors, regions)
         logits = scores * self._slope + self._offsets
-        if len(runs) < len(vectors):
+        if runs is not None:
             logits, cosines = (np.maximum.reduceat(each, runs) for each in (logits, cosines))
         best, classes = top_k(logits, self.k)
         candidates = candidate_lists(self._ids, classes, np.take_along_axis(cosines, classes, 1), expit(best))
@@ -164,7 +165,7 @@ class Tagger:
         starts = rows.searchsorted(np.arange(len(logits) + 1)).astype(np.int32)
         lists = (self._ids.take(tags[order]), expit(logits[rows, tags][order]))
         table = pa.table([*(pa.ListArray.from_arrays(starts, each) for each in lists), candidates], schema=TAGS.answers)
-        if regions is None:
+        if regions is None or runs is not None:
             return table
         has = np.asarray(regions.is_valid())
         owners, theirs = (has.cumsum() - 1)[rows[has[rows]]], tags[order][has[rows]]
@@ -193,7 +194,10 @@ class Tagger:
 
 
 def _regions(rows: pa.Table) -> pa.ChunkedArray | None:
-    return rows["regions"] if "regions" in rows.column_names else None
+    """One value for each image, whether the rows are images or groups."""
+    if "regions" not in rows.column_names:
+        return None
+    return pc.list_flatten(rows["regions"]) if "uris" in rows.column_names else rows["regions"]
 
 
 class _Centred:

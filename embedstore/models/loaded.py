@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from embedstore.cores import usable_cores
 from embedstore.errors import EmbedstoreError, check_choice, first_line
 from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.formats.footer import Space
@@ -49,6 +50,7 @@ class LoadedModel:
         self._device, self._precision, self._expected_images = device, precision, expected_images
         self._encoder: ImageEncoder | None = None
         self._loading, self._running = threading.Lock(), threading.Lock()
+        self._decoding = threading.Semaphore(usable_cores())  # a small file can take a gigabyte to decode
         self._waiting: deque[tuple[list[Pixels], Future[Vectors]]] = deque()
 
     def texts(self, texts: Sequence[str]) -> Vectors:
@@ -61,9 +63,9 @@ class LoadedModel:
             by_shape: dict[tuple[int, ...], dict[int, Pixels]] = defaultdict(dict)
             for n, image in enumerate(images[start : start + AT_ONCE], start):
                 try:
-                    pixels = decode(
-                        _decodable(image), self.checkpoint.preprocess, exact=self._precision == "float32"
-                    ).pixels
+                    data, is_exact = _decodable(image), self._precision == "float32"
+                    with self._decoding:
+                        pixels = decode(data, self.checkpoint.preprocess, exact=is_exact).pixels
                     by_shape[pixels.shape][n] = pixels
                 except Undecodable as error:
                     errors[n] = str(error)

@@ -9,10 +9,11 @@ import pyarrow.compute as pc
 
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Index
+from embedstore.formats.store.metadata import conformed
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.regions import boxes_in, records_of, vectors_in
 from embedstore.methods.answering import answered, columns_for
-from embedstore.methods.groups import group_numbers
+from embedstore.methods.groups import group_numbers, members
 from embedstore.methods.tagging import Tagger
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import Class
@@ -54,7 +55,13 @@ def all_matches(store: Store, tagger: Tagger, where: "Condition | None", group_b
     tables = [rows.filter(pc.list_value_length(rows["tags"]).cast(pa.bool_())) for rows in answered(likely(), tagger)]
     found = pa.concat_tables(tables or answered([nothing], tagger))
     found = found.take(np.argsort(-pc.list_flatten(found["tag_probabilities"]).to_numpy(), kind="stable"))
-    return found.take(np.sort(np.unique(group_numbers(found[group_by]), return_index=True)[1])) if group_by else found
+    if not group_by:
+        return found
+    order = np.argsort(numbers := group_numbers(found[group_by]), kind="stable")
+    starts = np.unique(numbers[order], return_index=True)[1]
+    groups = with_columns(found.take(order[starts]), **members(found.take(order), starts))
+    schema = tagger.kind.schema(tagger.index, tagger.k, groups.schema, group_by)
+    return conformed(groups.take(np.argsort(order[starts])), schema)
 
 
 def as_hits(matches: pa.Table, columns: list[str]) -> pa.Table:

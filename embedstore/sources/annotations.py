@@ -1,5 +1,6 @@
 """Which classes each image shows, from the files of object detection: COCO's JSON and YOLO's text files."""
 
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ import yaml
 from embedstore.errors import EmbedstoreError
 from embedstore.files.tables import read_lines, typed_path
 from embedstore.sources.items import named_as_image
+from embedstore.sources.names import SPLIT
+
+log = logging.getLogger(__name__)
 
 NAME_LISTS = ("classes.txt", "obj.names", "*.yaml", "*.yml")
 YAML, SPLITS = (".yaml", ".yml"), ("train", "val", "valid", "test")
@@ -36,7 +40,9 @@ def coco(data: Any, file: str) -> Annotations:
         raise EmbedstoreError(f"{file} is not {expected} ({type(error).__name__}: {error}).") from None
     # Beside the file, or as in COCO itself: annotations/instances_val2017.json speaks of val2017/.
     here, split = Path(file).parent, Path(file).stem.removeprefix("instances_")
-    folders = [here, *(top / name for name in (split, f"images/{split}", "images") for top in (here, here.parent))]
+    splits = [split, *(found[0] for found in SPLIT.finditer(split))]
+    below = [*splits, *(f"images/{each}" for each in splits), "images", "data"]
+    folders = [here, *(top / name for name in below for top in (here, here.parent))]
     home = next((each for each in folders if any((each / name).is_file() for name in [*names.values()][:50])), here)
     images = [(name, home / name, shown[key]) for key, name in names.items()]
     return Annotations({numbers[key]: name for key, name in categories.items()}, images)
@@ -80,11 +86,15 @@ def _of_splits(listing: Path, about: dict[str, Any]) -> Iterator[Path]:
     named = Path(about.get("path", ".")).expanduser()
     roots = [listing.parent / named, named.absolute(), listing.parent]
     for entry in (x for key in SPLITS if (some := about.get(key)) for x in ([some] if isinstance(some, str) else some)):
+        if not isinstance(entry, str):
+            raise EmbedstoreError(f"{listing} has {entry} where a split's folder or list of images was expected.")
         # Roboflow writes ../train/images for what lies beside the file.
         tries = (Path(os.path.normpath(root / each)) for root in roots for each in (entry, entry.removeprefix("../")))
         if place := next((each for each in tries if each.exists()), None):
-            files = place.resolve().rglob("*") if place.is_dir() else _listed(place.resolve())
+            files = place.rglob("*") if place.is_dir() else _listed(place)
             yield from (file for file in files if named_as_image(file.name) and file.name[0] != ".")
+        else:
+            log.warning("%s names %s, which does not exist.", listing, entry)
 
 
 def _listed(file: Path) -> Iterator[Path]:
@@ -101,6 +111,11 @@ def _of_label_files(folder: Path) -> list[Path]:
     images = [_counterpart(file, "labels", "images") for file in texts]
     others = [file for home in {each.parent for each in [*images, *texts]} for file in home.glob("[!.]*")]
     others += [file for each in lists for file in _listed(each)]
+    if not any(named_as_image(file.name) for file in others):  # their folder is not called images
+        stems, tops = {file.stem for file in texts}, {file.parent.parent for file in texts}
+        beside = [file for top in tops for file in top.glob("*/*") if named_as_image(file.name)]
+        homes = {file.parent for file in beside if file.stem in stems}
+        others += [file for file in beside if file.parent in homes and file.stem not in stems]
     known = [*images, *(file for file in others if named_as_image(file.name))]
     return sorted({_counterpart(file, "images", "labels").with_suffix(""): file for file in known}.values())
 

@@ -1,7 +1,7 @@
 """A user's table of other columns, joined to a store's images."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,10 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.parquet import read_parquet
 from embedstore.files.tables import Column, NoHeader, in_chunks, is_parquet, read_all, read_table
 from embedstore.formats.store.hash_index import ABSENT
-from embedstore.formats.store.metadata import common_type, own_name, plain
+from embedstore.formats.store.history import History
+from embedstore.formats.store.metadata import common_type, in_microseconds, own_name, plain
+from embedstore.formats.store.reader import Store
+from embedstore.formats.store.rows import public_column
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.cells import typed
 from embedstore.sources.datasets import holds_bytes
@@ -56,31 +59,61 @@ class Attachment:
             for row in [row for row, a, b in zip(again, later, first, strict=True) if a != b][:1]:
                 raise EmbedstoreError(f"{self.file} gives {self.names.names[row]} two values of {heading!r}. Keep one.")
 
-    def join(self, writer: Writer, *, only_empty: bool = False) -> tuple[int, list[str]]:
-        """The number of images that it names, and the names of its columns. All is matched before any is written."""
+    def match(self, store: Store, *, is_manifest: bool = False) -> list[Indices]:
+        """For each image of each part, the row that names it, or ABSENT."""
+
+        def named(part: str) -> Indices:
+            rows = store.read(part, ["uri", "path", "source"])
+            if is_manifest:  # whose paths say nothing of another source's images
+                rows = with_columns(
+                    rows, path=pc.if_else(pc.equal(rows["source"], self.file), rows["path"], rows["uri"])
+                )
+            return self.names.match(rows) if len(self.names.names) else np.full(len(rows), ABSENT)
+
+        found = list(map(named, store.parts))
+        return [np.where(rows == ABSENT, len(self.names.names), rows) for rows in found] if self._of_copies else found
+
+    def join(self, writer: Writer, found: list[Indices], only_empty: Collection[str] = ()) -> list[str]:
+        """Gives the names of its columns in the store. Of those in `only_empty`, no value is replaced."""
         store, columns = writer.store, {}
-        found = [self.names.match(store.read(file, ["uri", "path"])) for file in store.parts]
-        count, total = sum(int((rows != ABSENT).sum()) for rows in found), sum(map(len, found))
-        for heading in list(self.columns):
-            name, column = own_name(heading, store.users_columns), self.columns.pop(heading)
+        for heading, name in self.names_in(store).items():
             if name.lower() != heading.lower():
                 log.warning("embedstore has a column %r of its own, so yours is called %r.", heading, name)
-            stays_text = (
-                count < total and name in store.metadata.names and store.metadata.field(name).type == pa.string()
+            old = store.metadata.field(name).type if name in store.metadata.names else None
+            others_stay = old and any(
+                (np.asarray(store.read(part, [name])[0].is_valid()) & ((rows == ABSENT) | (name in only_empty))).any()
+                for part, rows in zip(store.parts, found, strict=True)
             )
-            is_typed = not self._is_text or stays_text
-            columns[name] = (
-                column if is_typed else typed(column, name, has_semicolons=self._has_semicolons)
-            ).combine_chunks()
-        if self._of_copies:  # any other image is kept, by one more row
-            columns = {
-                name: pa.concat_arrays([each.cast(pa.bool_()), pa.array([True])]) for name, each in columns.items()
-            }
-            found, count = [np.where(rows == ABSENT, len(self.names.names), rows) for rows in found], total
+            column = self.columns.pop(heading)
+            if self._of_copies:  # any other image is kept, by one more row
+                column = pa.chunked_array([*column.cast(pa.bool_()).chunks, [True]])
+            elif self._is_text and not (others_stay and old == pa.string()):
+                column = typed(column, name, has_semicolons=self._has_semicolons)
+            if others_stay and old != common_type([old, column.type]) == pa.string():
+                log.warning("The column %r becomes text, because the values in %s are not %s.", name, self.file, old)
+            columns[name] = public_column(column.combine_chunks())
         for part, rows in enumerate(found):
             if (rows != ABSENT).any():
                 writer.change_columns(part, partial(_updated, columns, rows, only_empty))
-        return count, list(columns)
+        return list(columns)
+
+    def join_as_manifest(self, writer: Writer, history: History) -> None:
+        """It brings back no column that was dropped, and only fills the gaps of one that was attached."""
+        names = self.names_in(store := writer.store)
+        self.columns = {key: each for key, each in self.columns.items() if not history.was("dropped", names[key])}
+        if attached := [name for name in names.values() if history.was("attached", name)]:
+            message = "You have attached %s, so %s only fills the gaps. To replace the values, `attach` it."
+            log.warning(message, a_few(attached), self.file)
+        if self.columns:
+            self.join(writer, self.match(store, is_manifest=True), attached)
+
+    def names_in(self, store: Store) -> dict[str, str]:
+        names = {heading: own_name(heading, store.users_columns) for heading in self.columns}
+        lower = {heading.lower() for heading in names}
+        return {
+            heading: own_name(f"{name}_2", store.users_columns) if heading.lower() != name.lower() in lower else name
+            for heading, name in names.items()
+        }
 
     def _read_text(self, key: Column) -> tuple[list[str], list[pa.ChunkedArray]]:
         headings, rows, self._has_semicolons = read_all(self.file, [key])
@@ -94,16 +127,17 @@ class Attachment:
         if binary := [name for name in names if holds_bytes(table[name].type)]:
             log.warning("The binary columns of %s are left out: %s.", self.file, a_few(binary))
         kept, usual = [name for name in names[1:] if name not in binary], (pa.string(), pa.int64(), pa.float64())
-        others = [table[x] if table[x].type in usual else pa.chunked_array([plain(table[x].to_pylist())]) for x in kept]
+        others = [table[name].cast(in_microseconds(table[name].type), safe=False) for name in kept]
+        others = [each if each.type in usual else pa.chunked_array([plain(each.to_pylist())]) for each in others]
         return [names[0].strip(), *kept], [table[names[0]].cast(pa.string()), *others]
 
 
-def _updated(columns: dict[str, pa.Array], rows: Indices, only_empty: bool, old: pa.Table) -> pa.Table:
+def _updated(columns: dict[str, pa.Array], rows: Indices, only_empty: Collection[str], old: pa.Table) -> pa.Table:
     for name, column in columns.items():
         new = column.take(pa.array(rows, mask=rows == ABSENT))
         if (
             name in old.column_names
-            and (kept := pc.and_(old[name].is_valid(), (rows == ABSENT) | only_empty)).to_numpy().any()
+            and (kept := pc.and_(old[name].is_valid(), (rows == ABSENT) | (name in only_empty))).to_numpy().any()
         ):
             kind = common_type([old[name].type, new.type])
             new = pc.if_else(kept, old[name].cast(kind, safe=False), new.cast(kind, safe=False))

@@ -48,5 +48,15 @@ def typed(texts: pa.ChunkedArray, name: str, *, has_semicolons: bool) -> pa.Chun
     return texts
 
 
+def with_dates(values: pa.Array) -> pa.Array:
+    """For JSON, in which all else has its type already."""
+    if values.type == pa.string() and len(known := values.drop_null()) and _all(known[:1], f"{DAY}.*"):
+        for pattern, kind in TYPES.items():
+            with suppress(pa.ArrowInvalid):
+                if _all(known, pattern):
+                    return values.cast(kind)
+    return values
+
+
 def _all(texts: pa.Array, pattern: str) -> bool:
     return bool(pc.match_substring_regex(texts, f"^({pattern})$").false_count == 0)

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.parquet import open_parquet
+from embedstore.formats.store.metadata import in_microseconds
 from embedstore.sources.archives import Member
 from embedstore.sources.columns import Columns
 
@@ -44,7 +45,7 @@ def read_dataset(uri: str, columns: Columns) -> Iterator[Member]:
         others = [field.name for field in schema if field.name not in (image, label) and not holds_bytes(field.type)]
         batches = file.iter_batches(64, columns=[*filter(None, (image, label)), *others], use_threads=False)
         taken = set()
-        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+        for number, row in enumerate(row for batch in batches for row in _records(batch)):
             for name, data in _pictures(row[image], str(row.get(key) or number)):
                 # Paths are optional, and repeat where class folders were flattened. The row number is always there.
                 while name in taken:
@@ -64,6 +65,11 @@ def holds_bytes(kind: pa.DataType) -> bool:
         if not pa.types.is_nested(kind)
         else any(holds_bytes(kind.field(n).type) for n in range(kind.num_fields))
     )
+
+
+def _records(batch: pa.RecordBatch) -> list[Any]:
+    schema = pa.schema(field.with_type(in_microseconds(field.type)) for field in batch.schema)
+    return list(batch.cast(schema, safe=False).to_pylist())
 
 
 def _pictures(cell: Any, name: str) -> list[tuple[str, bytes | None]]:

@@ -4,11 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 
 from embedstore.errors import EmbedstoreError
 from embedstore.files.links import public
 from embedstore.files.locations import absolute, request_each, storage_for
-from embedstore.files.tables import in_chunks, read_lines, read_rows
+from embedstore.files.tables import NoHeader, in_chunks, read_all, read_lines, read_rows
 from embedstore.sources import containers
 from embedstore.sources.archives import as_utf8
 from embedstore.sources.columns import ADDRESSES, USUAL, Columns
@@ -57,8 +58,14 @@ def recall_credentials(sources: Iterable[str]) -> None:
     """A store holds none. So before signed links are fetched again, their manifests are read again."""
     for root in (root for root in sources if kind_by_name(root) in ("manifest", "dataset") and "://" not in root):
         with suppress(EmbedstoreError):
-            for (link,) in (
-                ([line] for line in read_lines(root)) if suffix(root) == "txt" else read_rows(root, [ADDRESSES])
-            ):
+            for link in read_lines(root) if suffix(root) == "txt" else chain.from_iterable(_rows(root)):
                 if public(link) != link:
                     absolute(link)
+
+
+def _rows(manifest: str) -> Iterator[list[str]]:
+    """The links may be in a column that only --path-column knew."""
+    try:
+        return read_rows(manifest, [ADDRESSES])
+    except NoHeader:
+        return read_all(manifest, [])[1]

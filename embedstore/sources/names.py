@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from itertools import chain
 from urllib.parse import unquote
 
@@ -17,14 +18,15 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.links import public
 from embedstore.files.tables import nfc, typed_path
 from embedstore.formats.store.hash_index import ABSENT, HashIndex, hashes
-from embedstore.formats.store.rows import nfc_column
+from embedstore.formats.store.rows import nfc_column, public_column
 from embedstore.sources.columns import ADDRESSES
 from embedstore.vectors import Indices
 
 log = logging.getLogger(__name__)
 
 # What Label Studio makes of a file that is uploaded, and of one in local storage.
-LABEL_STUDIO = re.compile(r"(?:https?://[^/]+)?/data/(?:upload/\d+/(?:[0-9a-f]{8}-)?(.+)|local-files/\?d=(.+))")
+LABEL_STUDIO = re.compile(r"(?:https?://[^/]+)?/data/(?:upload/(?:\d+/)?(?:[0-9a-f]{8}-)?(.+)|local-files/\?d=(.+))")
+SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|valid|validation|test|dev|eval)(ing)?(?![a-z])")
 Spelling = Callable[[str, str], str]  # an image's uri and path -> a name that a table may give it
 
 
@@ -56,9 +58,11 @@ class Names:
         self._index = HashIndex(keys, np.arange(len(keys)))
         self.firsts = self._index.first(keys)  # for each row, the first row with its name
         self._exact, self._loose = _spellings([file.rpartition("/")[0], *folders], column, self.names)
-        if not places and (column not in ADDRESSES or column == "file_name"):
+        if not places and column not in ("uri", "url"):
             places = _beside(file, self.names)
-        self._places, self._by_place = places, HashIndex(hashes(map(nfc, places)), np.arange(len(places)))
+        real = cache(os.path.realpath)  # a source may have been named through a link, which its uris resolve
+        both = chain(places, (each and f"{real(os.path.dirname(each))}/{os.path.basename(each)}" for each in places))
+        self._places, self._by_place = places, HashIndex(hashes(map(nfc, both)), np.tile(np.arange(len(places)), 2))
         around = os.path.commonpath([os.path.dirname(each) for each in places if each] or ["/"])
         self._data_set = f"{os.path.dirname(around).rstrip('/')}/"
         self._matches = np.zeros(len(keys), np.int32)
@@ -77,8 +81,7 @@ class Names:
             confirmed = pc.equal(self.names.take(found.clip(min=0)), pa.array(names, pa.large_string()))
             hits = (found != ABSENT) & confirmed.to_numpy(zero_copy_only=False)
             for n in np.flatnonzero(hits).tolist() if self._places else ():
-                # Another split of the same data set may well reuse the name. A copy of it lies somewhere else.
-                hits[n] = not (self._places[found[n]] and images[asking[n]][0].startswith(self._data_set))
+                hits[n] = not self._is_a_namesake(found[n], *images[asking[n]])
             rows[asking[hits]] = found[hits]
             np.add.at(self._matches, found[hits], 1)
             if spelling in self._loose and hits.any():
@@ -97,6 +100,13 @@ class Names:
             message = "%d of the paths in %s are in several sources and label each, such as %s. A uri names just one."
             log.warning(message, len(shared), self._file, a_few(self.names.take(shared[:3]).to_pylist()))
         self._matches[:], self._is_loose[:], self._loosely_matched = 0, False, []
+
+    def _is_a_namesake(self, row: int, uri: str, path: str) -> bool:
+        """Whether the image merely shares its name with the file that the row means, and is not a copy of it."""
+        if not (place := self._places[row]) or not uri.startswith(self._data_set):
+            return False
+        ours, theirs = ({*SPLIT.findall(os.path.dirname(x.removeprefix(self._data_set)))} for x in (uri, place))
+        return bool(self._matches[row] or place.startswith(uri.removesuffix(path)) or ours - theirs)
 
     def _ambiguous(self, row: int) -> EmbedstoreError:
         named = [uri for rows, uris in self._loosely_matched for uri in uris.filter(rows == row).to_pylist()]
@@ -129,7 +139,7 @@ def _beside(file: str, names: pa.Array) -> list[str]:
 
 
 def _images(table: pa.Table) -> list[tuple[str, str]]:
-    return list(zip(*(nfc_column(table[name]).to_pylist() for name in ("uri", "path")), strict=True))
+    return list(zip(*(public_column(nfc_column(table[name])).to_pylist() for name in ("uri", "path")), strict=True))
 
 
 def _spellings(folders: Sequence[str], column: str, names: pa.Array) -> tuple[list[Spelling], list[Spelling]]:

@@ -5,11 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from cheroot.errors import MaxSizeExceeded
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.files.records import as_records, jsonable
+from embedstore.formats.outputs import Occupied
 from embedstore.web import asked
 from embedstore.web.api import api
 from embedstore.web.filters import OPERATORS
@@ -64,7 +66,7 @@ def application(site: Site, home: str) -> Flask:
         site.pictures.expect(found)
         cards = collection.delivered(found, everything=True).to_pylist()
         for card, hit in zip(cards, hits.to_pylist() if hits else [], strict=False):
-            card |= {"score": round(hit["score"], 3), "box": hit.get("box"), "match": hit["probability"]}
+            card |= {"score": round(hit["score"], 3), "box": hit.get("box"), "query": hit["probability"]}
         return {"rows": jsonable(cards), "more": len(cards) == PAGE}
 
     @app.post("/selection.csv")
@@ -106,8 +108,17 @@ def application(site: Site, home: str) -> Flask:
 
     @app.errorhandler(EmbedstoreError)
     @app.errorhandler(UnicodeError)
+    @app.errorhandler(RecursionError)  # from JSON that is nested too deep
     def mistaken(error: Exception) -> Any:
         return {"error": first_line(error)}, 400
+
+    @app.errorhandler(Occupied)
+    def occupied(error: Occupied) -> Any:
+        return {"error": f"{error.cause} Move it away, and reload this page."}, 409
+
+    @app.errorhandler(MaxSizeExceeded)  # a body in chunks, whose length was not known before
+    def too_large(_: Exception) -> Any:
+        return {"error": f"A body can have at most {MOST_BYTES >> 20} MB."}, 413
 
     @app.errorhandler(Conflict)
     def conflicting(error: Conflict) -> Any:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from embedstore.formats.index import Index
 from embedstore.formats.matching import Matcher
-from embedstore.formats.store.labels import is_users
+from embedstore.formats.store.labels import NONE_OF_THESE, is_users
 from embedstore.formats.store.metadata import RECORDED, stacked
 from embedstore.formats.store.reader import Part, PartChanged, Store
 from embedstore.methods.nearest import Ranker
@@ -107,4 +107,5 @@ class Collection:
             return pc.if_else(answers["accepted"], answers["prediction"], None)
 
         own = self.classes.column(pc.if_else(is_users(origins), labels, None))
-        return pc.coalesce(own, self._answers(part, part, partial(accepted, self._ranker)))
+        ids = pc.coalesce(own, self._answers(part, part, partial(accepted, self._ranker)))
+        return pc.if_else(pc.equal(ids, NONE_OF_THESE), None, ids)

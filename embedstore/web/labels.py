@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError
+from embedstore.files.tables import valid_text
 from embedstore.formats.store.inbox import Correction
-from embedstore.formats.store.labels import NONE_OF_THESE
+from embedstore.formats.store.labels import NONE_OF_THESE, is_users
 from embedstore.web.collection import Collection
 from embedstore.web.saving import Saver
 
@@ -49,8 +50,10 @@ class Labels:
                 raise Conflict(stale)
             wanted = {rows[each.uri]["content_hash"][0].as_py(): (each.label, rows[each.uri]) for each in changes}
             copies = self.collection.find("content_hash", list(wanted)).select(Correction._fields).to_pylist()
-            corrections = []
+            corrections, seen = [], {row["content_hash"][0].as_py(): now[uri] for uri, row in rows.items()}
             for copy in (Correction(**each) for each in copies):
+                if copy.uri not in now and is_users(copy.origin) and copy.label != seen[copy.content_hash]:
+                    continue  # someone gave it a label of its own
                 if copy.content_hash not in self.given:
                     self._before[copy.uri] = copy
                 before, label = self._before.setdefault(copy.uri, copy), wanted[copy.content_hash][0]
@@ -66,7 +69,8 @@ class Labels:
     def _check(self, label: str | None, present: str | None) -> None:
         classes = self.collection.classes.classes
         is_known = label in (present, NONE_OF_THESE, *classes)
-        if label is not None and not is_known and (classes or not 0 < len(label.strip()) <= LONGEST):
+        is_new = label and not classes and 0 < len(label.strip()) <= LONGEST and valid_text(label) == label
+        if label is not None and not (is_known or is_new):
             raise EmbedstoreError(f"{label[:LONGEST]!r} is not a class.")
 
 

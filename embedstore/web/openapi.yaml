@@ -55,7 +55,7 @@ paths:
               properties:
                 image: *images
                 top_k: {type: integer, minimum: 1, maximum: 1000, default: 5}
-                min_probability: {type: number, minimum: 0, maximum: 1}
+                min_probability: {type: number, minimum: 0, maximum: 1, description: "To tag, it must be above 0 and below 1."}
       responses:
         "200":
           description: A row for each image, in order.

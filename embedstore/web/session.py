@@ -13,7 +13,7 @@ from embedstore.formats.index import Index, write_index
 from embedstore.formats.store.labels import Origin
 from embedstore.methods.learner import Learner, Refined, remembered
 from embedstore.methods.nearest import Ranker
-from embedstore.methods.sample import COLUMNS, sample_all, sample_labelled
+from embedstore.methods.sample import COLUMNS, sample, sample_all, sample_labelled
 from embedstore.methods.suggestions import POOL, note_suggested, suggest_rows, suggested
 from embedstore.vectors import from_column, with_columns
 from embedstore.web.labels import Labels
@@ -47,7 +47,9 @@ class Session:
         with self._lock:
             refined, labelled = self.refined(), self._labelled()
             done = pa.array([*self._passed, *labelled["content_hash"].to_pylist()], pa.string())
-            rows = self._pool.filter(pc.field("label").is_null() & ~pc.field("content_hash").isin(done))
+            is_open = pc.field("label").is_null() & ~pc.field("content_hash").isin(done)
+            if len(rows := self._pool.filter(is_open)) < POOL // 2:  # the store may have more, or new ones
+                rows = self._pool = sample(self._store.now(), POOL, lambda part: part.filter(is_open))
             picked = rows.take(suggest_rows(refined.index, rows, labelled, SCREENFUL))
             note_suggested(self._store, picked["content_hash"].to_pylist())
             cards = self._cards(picked, refined.index)

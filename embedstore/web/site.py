@@ -60,7 +60,8 @@ class Site:
             if not self.index:
                 raise EmbedstoreError(NO_INDEX)
             if not self._session:
-                claim_index(self.out, self._overwrite, keeping=self.index.refined_on, store=self.store)
+                kept, names = self.index.refined_on, self.index.names
+                claim_index(self.out, self._overwrite, keeping=kept, store=self.store, names=names)
                 self._session = Session(self.labels, self.index, self.out)
             return self._session
 

@@ -138,7 +138,8 @@ def test_links_that_all_end_at_one_picture_are_failures(site, encode, store, tmp
     urls = table(site, tmp_path, [*(f"dead?{n}" for n in range(6)), "moved?1", "moved?2"])
     assert encode(urls) == {"encoded": 1, "reused": 1, "failed": 6}
     assert encode(urls) == {"unchanged": 2, "failed": 6}
-    assert {*column(store, "error", "failures")} == {f"it redirects to {site.url}/gone.png, as do 5 other links"}
+    assert {*column(store, "error", "failures")} == {f"it redirects to {site.url}/gone.png, as many other links do"}
+    assert encode(table(site, tmp_path, ["dead?new", "moved?1"])) == {"unchanged": 1, "failed": 1}
 
 
 def test_a_gzip_encoded_answer_is_read_whole(site):

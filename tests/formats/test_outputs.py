@@ -8,7 +8,6 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from embedstore.jobs.review import review
 from support import World, make_store, put
 
 from embedstore import (
@@ -20,6 +19,7 @@ from embedstore import (
     export,
     refine,
     report,
+    review,
     suggest,
 )
 from embedstore.files.disk import Disk
@@ -76,6 +76,14 @@ def test_our_own_file_is_the_users_once_they_have_changed_it(name, world, tmp_pa
         write()
 
 
+def test_a_corrected_copy_of_our_table_is_not_lost(world, tmp_path):
+    export(tmp_path / "p.parquet", out=tmp_path / "a.csv")
+    put(tmp_path / "fixed.csv", corrected := (tmp_path / "a.csv").read_text().replace("c0", "c1", 1))
+    for _ in range(2):
+        export(tmp_path / "p.parquet", out=tmp_path / "fixed.csv")
+    assert [file.read_text() for file in tmp_path.glob("fixed.*.csv")] == [corrected]
+
+
 def test_nothing_is_written_among_a_stores_own_files(world):
     with pytest.raises(EmbedstoreError, match="belongs to the store"):
         classify(world.store, index=world.index, out=world.store / "embeddings/new.parquet", overwrite=True)
@@ -97,6 +105,9 @@ def test_an_index_is_replaced_only_if_none_of_its_labels_is_lost(photos, encode,
         with pytest.raises(EmbedstoreError, match="2 labels that would be lost"):
             write()
     assert (options["out"] / "classes.parquet").read_bytes() == before
+    encode(photos, labels="folders")  # which are other labels
+    with pytest.raises(EmbedstoreError, match="2 labels that would be lost"):
+        refine(store, **options)
     encode(photos, labels=tmp_path / "l.csv")
     assert refine(store, **options).labelled == 0
 

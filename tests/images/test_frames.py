@@ -11,6 +11,7 @@ from support import column, picture, put
 
 from embedstore import duplicates
 from embedstore.images.decode import Undecodable, decode
+from embedstore.images.deep import read_jxl
 from embedstore.images.preprocess import BILINEAR, Preprocess
 
 AS_IT_IS, RGB = Preprocess(61, 47, "squash", 0, BILINEAR, (), ()), np.asarray(picture(0))
@@ -55,6 +56,11 @@ def test_an_animation_gives_its_first_frame_unless_that_shows_little(format):
 )
 def test_other_depths_and_signs_give_the_same_picture(encoded):
     assert error(bytes(encoded())) < 2
+
+
+def test_only_a_jpeg_xl_that_moves_has_several_frames():
+    still, moving = (bytes(imagecodecs.jpegxl_encode(each)) for each in (RGB, np.stack([0 * RGB, RGB])))
+    assert len(list(read_jxl(still, 10**6))) == 1 and error(moving) < 2
 
 
 def test_a_large_jpeg_xl_is_refused_from_its_header(monkeypatch):

@@ -65,6 +65,24 @@ def test_it_survives_learning_and_labels_of_none_tune_it(job, pile):
     assert [each == "none of these" for each in reasons(pile, "tuned")] == [False] * 200 + [True] * 100
 
 
+def test_one_label_of_none_turns_few_images_away_and_is_remembered(pile, caplog):
+    refine(
+        pile / "store",
+        index=pile / "index",
+        labels=put(pile / "l.csv", "path,label\n000001.jpg,(none)"),
+        out=pile / "a",
+    )
+    assert reasons(pile, "a").count(None) > 190 and "It was 33%" in caplog.text
+    assert refine(pile / "store", index=pile / "a", labels=labels(pile, [250]), out=pile / "b").labelled == 2
+    reasons(pile, "b")
+    assert np.flatnonzero(pq.read_table(pile / "p.parquet")["used_for_fit"]).tolist() == [1, 250]
+
+
+def test_a_background_is_none_of_these_too(pile):
+    make_index(pile / "index", np.eye(32, dtype=np.float32)[:3], backgrounds=1)
+    assert reasons(pile) == [None] * 200 + ["none of these"] * 100
+
+
 def test_every_way_of_naming_classes_takes_it(photos, tiny_model, encode, store, tmp_path, monkeypatch):
     monkeypatch.setattr("embedstore.methods.belonging.BAR_WITH_SIGMOID", 1e4)
     options = {"class_names": ["hen"], "templates": "bare", "model": tiny_model, "allow_none": True}

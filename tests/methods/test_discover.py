@@ -5,6 +5,8 @@ from support import make_store, picture, put, unit
 
 from embedstore import Embedder, EmbedstoreError, attach, classify, discover, duplicates, info, refine, sql, tag
 from embedstore.cli import run
+from embedstore.formats.index import read_index
+from embedstore.formats.matching import Matcher
 from embedstore.methods.clusters import centres_of
 from embedstore.models.checkpoint import open_checkpoint
 
@@ -43,8 +45,20 @@ def test_groups_are_named_used_renamed_and_merged(tiny_model, tmp_path):
         tag(store, index=out, out=tmp_path / "t.parquet")
     with pytest.raises(EmbedstoreError, match="OLD is one of 'bird'"):
         discover(store, index=out, rename=["cat=dog"], out=out)
-    assert sum(discover(store, out=out, count=6, vocabulary=words, where="path < '000060'")["images"].to_pylist()) == 60
-    assert len(set(info(out).classes)) == 6
+    assert Matcher(read_index(out).class_names)("hen") == "bird"
+    with pytest.raises(EmbedstoreError, match="your names for the groups 'bird'"):
+        discover(store, out=out, rename=["fox=dog"])
+    put(words, "cat\nCat\ncat 2")
+    found = discover(store, out=out, count=6, vocabulary=words, where="path < '000060'", overwrite=True)
+    assert sum(found["images"].to_pylist()) == 60 and len({name.lower() for name in info(out).classes}) == 6
+
+
+def test_copies_count_toward_a_groups_size(encode, photos, store, tmp_path):
+    for n in range(9):
+        put(photos / f"{n}.jpg", 0)
+    encode(photos)
+    found = discover(store, out=tmp_path / "groups", count=3, vocabulary=put(tmp_path / "words.txt", "a\nb\nc"))
+    assert sorted(found["images"].to_pylist()) == [1, 1, 10]
 
 
 def test_the_copies_can_be_left_out_of_any_command(encode, photos, store, tmp_path, capsys):
@@ -60,3 +74,5 @@ def test_the_copies_can_be_left_out_of_any_command(encode, photos, store, tmp_pa
     assert attach(store, put(tmp_path / "copies.csv", capsys.readouterr().out)).columns == ["keep"]
     kept = sql("SELECT path FROM embeddings WHERE keep ORDER BY 1", store=store)[0].to_pylist()
     assert kept == ["a copy.jpg", "copy.jpg", "foxes/fox.jpg", "other.png"]
+    attach(store, put(tmp_path / "none.csv", (tmp_path / "copies.csv").read_text().splitlines()[0]))
+    assert sql("SELECT bool_and(keep) FROM embeddings", store=store)[0].to_pylist() == [True]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from scipy.special import softmax
@@ -43,6 +44,25 @@ def test_a_group_gets_one_answer_from_all_of_its_images(small_parts, store, tmp_
     assert hits["sku"].to_pylist() == ["b", "a"]
     with pytest.raises(EmbedstoreError, match=r"has no column 'skew'\. It has 'sku'"):
         classify(store, index=tmp_path / "index", out=out, group_by="skew")
+
+
+def test_a_label_of_any_of_its_images_is_the_groups(store, tmp_path):
+    make_store(store, AXES[[0, 0, 0, 1, 1, 1]])
+    pq.write_table(
+        pa.table({"path": [f"{n:06}.jpg" for n in range(6)], "sku": [*"aaabbb"], "no": pa.nulls(6)}),
+        tmp_path / "c.parquet",
+    )
+    attach(store, tmp_path / "c.parquet")
+    index, out = make_index(tmp_path / "index", AXES[:3]), tmp_path / "p.parquet"
+    labels = put(tmp_path / "l.csv", "path,label\n000002.jpg,c0\n000004.jpg,c1\n000005.jpg,c2")
+    classify(store, index=index, out=out, group_by="sku")
+    assert evaluate(out, labels=labels).overall.select(["count", "top1"]).to_pylist() == [{"count": 1, "top1": 1}]
+    embedstore.refine(store, index=index, labels=labels, out=tmp_path / "refined")
+    classify(store, index=tmp_path / "refined", out=out, group_by="sku")
+    assert pq.read_table(out)["user_label"].to_pylist() == ["c0", None]
+    write_index(replace(read_index(index), vocabulary=AXES[3:]), index)
+    embedstore.tag(store, index=index, out=out, group_by="sku", labels=labels)
+    assert pq.read_table(out)["user_tags"].to_pylist() == [["c0"], ["c1", "c2"]]
 
 
 def test_a_value_is_marked_only_if_it_is_worse_than_chance_allows(store, tmp_path):

@@ -1,10 +1,11 @@
 import shutil
+from functools import partial
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import column, put, unit, vectors
+from support import column, image_bytes, put, unit, vectors, write_tar
 
 from embedstore import (
     EmbedstoreError,
@@ -74,6 +75,27 @@ def test_regions_are_added_kept_up_to_date_and_pruned(encode, many, store, small
     assert encode(many)["unchanged"] == 36 and info(store).regions == 40
 
 
+def test_an_archive_gains_regions_and_resumes(encode, store, tmp_path):
+    encode(shard := write_tar(tmp_path / "a.tar", {f"{n}.jpg": image_bytes(n) for n in range(3)}))
+    assert (encode(shard, regions=True), encode(shard)) == ({"encoded": 3}, {"unchanged": 3})
+    assert info(store).regions == 3
+
+
+def test_a_group_has_the_best_of_its_images_regions(encode, many, photos, store, small_parts, tmp_path):
+    encode(photos)  # which stay without regions
+    encode(many, regions=True)
+    build_prototypes(store=store, class_names=["an owl"], templates="openai-7", out=tmp_path / "index")
+    options, best = {"min_probability": 1e-9, "out": tmp_path / "tags.parquet"}, {}
+    tag(store, index=tmp_path / "index", **options)
+    for row in pq.read_table(options["out"]).to_pylist():
+        best[row["source"]] = max(best.get(row["source"], 0), *row["tag_probabilities"])
+    for job in (partial(tag, store, index=tmp_path / "index"), partial(search, store, "an owl", all=True)):
+        job(group_by="source", **options)
+        rows = pq.read_table(options["out"]).to_pylist()
+        assert {row["source"]: row["tag_probabilities"][0] for row in rows} == pytest.approx(best, rel=1e-3)
+        assert sorted(row["images"] for row in rows) == [3, 40]
+
+
 def test_what_cannot_give_regions_is_refused(encode, photos, store, build_model):
     with pytest.raises(EmbedstoreError, match="needs a SigLIP"):
         encode(photos, regions=True, model=build_model("clip"))
@@ -118,6 +140,7 @@ def test_all_the_matches_are_the_tags_of_one_class(has_regions, encode, many, st
     assert not has_regions or all([hit["box"]] == tags[hit["path"]]["boxes"] for hit in hits)
     assert export(tmp_path / "all.parquet", folders=tmp_path / "owls", out=tmp_path / "owls.csv").images == len(hits)
     for nothing in ({"min_probability": 1 - 1e-7}, {"where": "width < 0"}):
-        assert not search(store, "an owl", all=True, **nothing)
+        assert not search(store, "an owl", all=True, out=tmp_path / "all.parquet", **nothing)
+        assert export(tmp_path / "all.parquet", folders=tmp_path / "none", out=tmp_path / "owls.csv").images == 0
     with pytest.raises(EmbedstoreError, match="need --all"):
         search(store, "an owl", min_probability=0.5)

@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import re
+from decimal import Decimal
 
 import duckdb
 import pyarrow as pa
@@ -119,8 +120,62 @@ def test_sources_bring_their_columns_and_undo_no_attach(small_parts, photos, enc
     attach(store, put(tmp_path / "c.csv", "path,price\nbirds/hen.jpg,7"))
     encode(manifest)
     assert values(store, "price")[:2] == [7, 2]
-    encode(put(manifest, "path,price\nbirds/owl.jpg,20\n"))
-    assert values(store, "price")[:2] == [7, 20]
+    attach(store, put(tmp_path / "c.csv", "path,price\nc.jpg,9"), drop="txt")
+    os.utime(shard, (1, 1))
+    encode(put(manifest, "path,price,txt,sku\nbirds/hen.jpg,,a,x\nbirds/owl.jpg,20,b,y\n"), shard)
+    assert values(store, "price")[:3] == [7, 2, 9] and "txt" not in embedstore.info(store).columns
+    encode(put(manifest, "path,sku\nbirds/owl.jpg,new\n"))
+    assert values(store, "sku")[:2] == ["x", "new"]
+
+
+def test_a_manifests_columns_are_for_its_own_images(encode, store, tmp_path, caplog):
+    for n, split in enumerate(["train", "valid", "twice"]):
+        put(tmp_path / split / "1.jpg", n)
+        encode(put(tmp_path / split / "l.csv", f"path,sku{',sku' * (n == 2)}\n1.jpg,{split}"))
+    assert sql("SELECT sku FROM embeddings ORDER BY uri", store=store)[0].to_pylist() == ["train", None, "valid"]
+    assert "two columns called 'sku'" in caplog.text
+
+
+def test_odd_values_are_kept_and_no_credential_is(encode, store, tmp_path):
+    link, day = "https://example.org/a.jpg", datetime.date(2025, 4, 3)
+    odd = {"at": pa.array([1001], pa.timestamp("ns")), "id": [Decimal("1" * 20)], "url": [f"{link}?X-Amz-Signature=S"]}
+    pq.write_table(pa.table({"jpg": [image_bytes(7)], "key": ["a"], **odd}), tmp_path / "a.parquet")
+    note = json.dumps({"caption": "cut \ud83d", "day": str(day)}).encode()
+    encode(tmp_path / "a.parquet", write_tar(tmp_path / "a.tar", {"b.json": note, "b.jpg": image_bytes(5)}))
+    expected = [datetime.datetime(1970, 1, 1, microsecond=1), "1" * 20, link]
+    assert [values(store, name)[0] for name in odd] == expected
+    assert [values(store, name)[1] for name in ("caption", "day")] == ["cut ?", day]
+    pq.write_table(pa.table({"path": ["b.jpg"], **odd}), tmp_path / "b.parquet")
+    attach(store, tmp_path / "b.parquet")
+    attach(store, put(tmp_path / "b.jsonl", json.dumps({"path": "a", "caption": "\ud83d", "name": 1, "name_user": 2})))
+    assert [values(store, name)[1] for name in odd] == expected
+    assert [values(store, name)[0] for name in ("caption", "name_user_2", "name_user")] == ["?", 1, 2]
+
+
+def test_a_column_gets_its_type_once_its_values_are_mended(photos, encode, store, tmp_path, caplog):
+    encode(photos)
+    for price in ('"12,50"', "12.50"):
+        attach(store, put(tmp_path / "c.csv", f"path,price\nbirds/hen.jpg,{price}"))
+    assert values(store, "price") == [12.5, None, None]
+    attach(store, put(tmp_path / "c.csv", "path,price\nbirds/owl.jpg,tbd"))
+    assert values(store, "price") == ["12.5", "tbd", None] and "'price' becomes text" in caplog.text
+    for rows in ("", "ghost.jpg,1"):
+        with pytest.raises(EmbedstoreError, match="names no image"):
+            attach(store, put(tmp_path / "c.csv", f"path,x\n{rows}"), drop="price")
+    assert embedstore.info(store).columns == {"price": "string"}
+
+
+@pytest.mark.parametrize("job", [embedstore.classify, embedstore.tag])
+def test_no_name_of_a_column_gets_in_the_way_of_our_sql(job, photos, encode, store, tmp_path):
+    encode(photos, labels="folders")
+    code = "".join(file.read_text() for file in (ROOT / "embedstore/analysis").glob("*.py"))
+    words = sorted({*re.findall(r"\b[a-z][a-z_0-9]*", code), "run0", "leaf0", "prediction0"} - {"path", "uri"})
+    attach(store, put(tmp_path / "c.csv", f"path,{','.join(words)}\nbirds/hen.jpg{',x' * len(words)}"))
+    embedstore.build_prototypes(store=store, templates="bare", out=tmp_path / "index")
+    job(store, index=tmp_path / "index", out=(out := tmp_path / "p.parquet"))
+    assert embedstore.evaluate([out, out], by="status").overall["count"].to_pylist() == [3, 3]
+    embedstore.report(out, out=tmp_path / "r.html", labels=put(tmp_path / "l.csv", "path,label\nbirds/hen.jpg,birds"))
+    assert sum(sql("FROM class_accuracy", predictions=out)["count"].to_pylist()) == 3
 
 
 def test_exif_is_recorded_and_exported_only_when_asked_for(photos, encode, store, tmp_path):

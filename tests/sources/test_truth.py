@@ -47,7 +47,9 @@ def test_names_join_a_whole_file_or_numbers_do(tmp_path, caplog):
     assert "numbers join them: 'Fallschirm = parachute'" in caplog.text
 
 
-@pytest.mark.parametrize("layout", ["{}/_annotations.json", "annotations/instances_{}.json", "{}/_classes.csv"])
+@pytest.mark.parametrize(
+    "layout", ["{}/_annotations.json", "annotations/instances_{}.json", "annotations/{}_boxes.json", "{}/_classes.csv"]
+)
 def test_a_file_speaks_only_of_its_own_split(layout, tmp_path):
     root, names = tmp_path / "set", {"train": "garbage truck", "valid": "parachute"}
     for split, name in names.items():
@@ -63,6 +65,28 @@ def test_a_file_speaks_only_of_its_own_split(layout, tmp_path):
             == shown(root, shutil.copytree(root, tmp_path.with_name(f"{tmp_path.name}-copy") / "x"))
             == expected
         )
+
+
+@pytest.mark.parametrize("heading", ["path", "filename"])
+def test_a_table_also_labels_a_copy_of_its_folder_but_not_a_namesake(heading, tmp_path):
+    for name in ("monday", "tuesday"):
+        put(tmp_path / name / "1.jpg", 0)
+    file = put(tmp_path / "monday/l.csv", f"{heading},label\n1.jpg,parachute")
+    assert shown(file, tmp_path / "tuesday") == {"1.jpg": ["parachute"]}
+    both = pa.table({"uri": [f"{tmp_path}/{name}/1.jpg" for name in ("tuesday", "monday")], "path": ["1.jpg"] * 2})
+    assert Truth(file, CLASSES).of(both).to_pylist() == [None, ["1"]]
+
+
+@pytest.mark.parametrize("truth", ["data.yaml", "coco.json", "labels"])
+@pytest.mark.parametrize("is_linked", [True, False])
+def test_the_images_may_lie_in_another_folder(truth, is_linked, tmp_path):
+    photos = folder(tmp_path, "ab")
+    put(tmp_path / "labels/a.txt", "1 .5 .5 .1 .1")
+    put(tmp_path / "data.yaml", "val: images\nnames: [sky, parachute]")
+    coco(tmp_path / "coco.json", {1: "parachute"}, {"a.jpg": [1], "b.jpg": []})
+    if is_linked:
+        (tmp_path / "images").symlink_to(photos)
+    assert shown(tmp_path / truth, photos) == {"a.jpg": ["parachute"], "b.jpg": []}
 
 
 @pytest.mark.parametrize(

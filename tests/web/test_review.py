@@ -69,11 +69,22 @@ def test_an_enter_that_means_something_else_confirms_nothing(store, start, visit
     assert sorted(given_labels(settled(page) and store).values()) == ["(none)", "c1"]
 
 
+def test_neither_a_clicked_button_nor_a_held_key_labels_again(store, start, visit):
+    page = settled(visit(start("review")))
+    page.locator("#choices button").first.click()
+    press(page, "ArrowRight", "Space")
+    page.locator("#confirm").click()
+    expect(page.locator("#large")).to_be_hidden()
+    for _ in range(5):
+        page.keyboard.down("0")
+    assert len(given_labels(settled(page) and store)) == 2
+
+
 def test_every_name_can_be_chosen(store, start, visit):
     page = settled(visit(start("review")))
     for name in ("4x4", "ñan", "crane (c5"):
-        press(page, "/")
-        page.keyboard.insert_text(name)
+        press(page, "4" if name == "4x4" else "/")
+        page.keyboard.insert_text(name.removeprefix("4"))
         press(page, "Enter")
     expect(page.locator("figure.saved")).to_have_count(3)
     assert sorted(given_labels(store).values()) == ["c2", "c3", "c5"]
@@ -86,7 +97,7 @@ def test_a_second_tab_is_told_of_corrections_and_keeps_them(store, start, visit)
     press(other, "Enter")
     expect(other.locator("#message")).to_contain_text("2 of these were labelled elsewhere")
     assert len(given_labels(store)) == 2
-    press(settled(other), "Enter")
+    press(settled(other), "Delete", "Enter")
     assert wait_for(lambda: len(given_labels(store)) == 24) and [*given_labels(store).values()].count("(none)") == 2
 
 

@@ -14,8 +14,10 @@ import urllib3
 from playwright.sync_api import expect
 from support import COMMAND, HOSTILE, column, given_labels, image_bytes, put, wait_for
 
-from embedstore import Classifier, Embedder, Searcher
+from embedstore import Classifier, Embedder, Searcher, label
 from embedstore.models.image_encoder import ImageEncoder
+
+JSON = {"Content-Type": "application/json"}
 
 
 def call(address, route, method="GET", **options):
@@ -54,10 +56,8 @@ def test_what_is_not_allowed_is_refused(start, store, tmp_path, monkeypatch):
     bodies = [{"q": "a", "filters": [dict(zip(("column", "op", "value"), x, strict=True))]} for x in wrong]
     bodies += [{}, [], {"q": 1}, {"q": "a" * 1001}, {"q": "\ud800"}, {"q": "a", "filters": "price < 1"}]
     bodies += [{"q": "a", "top_k": each} for each in (0, 1001, "many", 1.5)]
-    assert [
-        call(address, "api/search", "POST", body=json.dumps(body), headers={"Content-Type": "application/json"}).status
-        for body in bodies
-    ] == [400] * len(bodies)
+    for body in [*map(json.dumps, bodies), "[" * 100_000]:
+        assert call(address, "api/search", "POST", body=body, headers=JSON).status == 400
     assert call(address, "labels", "POST", json=[{"uri": uri, "label": "no class", "replaces": None}]).status == 400
     assert call(address, "api/tag", "POST", fields=uploads(*[b"x"] * 65)).status == 413
     assert call(address, "api/tag", "POST", headers={"Content-Length": str(1 << 30)}).status == 413
@@ -79,6 +79,19 @@ def test_new_rows_are_seen_and_every_copy_gets_the_label(start, store, encode, t
         address, "api/search", "POST", json={"q": "a", "filters": [{"column": "label", "op": "=", "value": "c1"}]}
     )
     assert {hit["path"] for hit in hits.json()} == {"copy.jpg", f"{HOSTILE}3.jpg"}
+
+
+def test_a_copy_keeps_a_label_of_its_own_and_review_finds_new_rows(start, store, encode, tmp_path):
+    address, uris = start(), column(store, "uri")
+    assert len(call(address, "suggested", "POST", json={}).json()["cards"]) == 24
+    new, copy = (str(put(tmp_path / f"photos/{name}.jpg", 99)) for name in ("new", "copy"))
+    encode(tmp_path / "photos")
+    assert len(call(address, "suggested", "POST", json={"skipped": uris}).json()["cards"]) == 1
+    label(store, put(tmp_path / "l.csv", "path,label\ncopy.jpg,c2"))
+    assert call(address, "labels", "POST", json=[{"uri": new, "label": "c1", "replaces": None}]).json() == {new: "c1"}
+    half = json.dumps([{"uri": copy, "label": "\ud83d", "replaces": "c2"}])
+    assert call(start(index=None), "labels", "POST", body=half, headers=JSON).status == 400
+    assert given_labels(store) == {"copy.jpg": "c2", "new.jpg": "c1"}
 
 
 def test_threads_that_wait_for_the_model_share_a_batch(tiny_model, monkeypatch):
@@ -142,7 +155,11 @@ def test_the_page_searches_filters_corrects_and_downloads(width, start, visit, s
     rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
     assert (len(rows), rows[0]["price"], rows[0]["answered_by"]) == (5, "3", "user") and "added" not in rows[0]
     page.select_option("#class", "(no class)")
-    expect(page.locator("#message")).to_contain_text("No image matches")
+    expect(cards).to_have_count(1)
+    cards.click()
+    expect(page.locator("#label")).to_have_value("(none)")
+    page.keyboard.press("Escape")
+    expect(page).not_to_have_url(re.compile("open="))
     page.go_back()
     expect(cards).to_have_count(5)
     page.route("**/rows", lambda route: route.abort())

@@ -29,6 +29,10 @@ class FailureLog:
     def uris(self) -> Set[str]:
         return self._file_of.keys()
 
+    @property
+    def errors(self) -> set[str]:
+        return {error for rows in self._files.values() for _, error in rows.values()}
+
     def add(self, uri: str, path: str, error: str) -> None:
         file = self._file_of[uri] = self._file_of.get(uri) or self._file_with_room()
         if self._files[file].get(uri) != (path, error):

@@ -14,6 +14,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedstore.files.tables import valid_text
+
 ADDED = pa.field("added", pa.timestamp("us", "UTC"))
 EXIF = pa.schema(
     {"taken": pa.timestamp("us"), "camera": pa.string(), "latitude": pa.float64(), "longitude": pa.float64()}
@@ -23,26 +25,15 @@ RECORDED = pa.schema([ADDED, *EXIF])
 OURS = frozenset(RECORDED.names) | {
     *("uri", "source", "path", "label", "origin", "embedding", "size", "version", "content_hash", "width", "height"),
     *("encoder", "prediction", "score", "probability", "top_k", "accepted", "used_for_fit", "user_label", "held_out"),
-    *("tags", "tag_probabilities", "user_tags", "ancestor", "images", "uris", "name", "names", "probabilities"),
-    *(
-        "answered_by",
-        "query",
-        "text",
-        "reason",
-        "box",
-        "boxes",
-        "regions",
-        "has_regions",
-        "truth",
-        "given",
-        "meant",
-        "row number",
-    ),
+    *("tags", "tag_probabilities", "user_tags", "ancestor", "images", "uris", "paths", "content_hashes", "name"),
+    *("names", "probabilities", "answered_by", "query", "text", "reason", "box", "boxes", "regions", "has_regions"),
+    *("truth", "given", "meant", "row number"),
 }
 
 
 def own_name(heading: str, taken: Iterable[str] = ()) -> str:
     """What a user's column is called in the store. SQL ignores letter case, so one of `taken` may be the same."""
+    heading = valid_text(heading)
     name = f"{heading}_user" if heading.lower() in OURS else heading
     return next((each for each in taken if each.lower() == name.lower()), name)
 
@@ -92,13 +83,24 @@ def columns_of(records: Sequence[Mapping[str, Any]]) -> dict[str, pa.Array]:
 
 def plain(values: list[Any]) -> pa.Array:
     """As one of the few types that a user's column can have. Lists and objects become JSON."""
-    values = [float(each) if isinstance(each, Decimal) else each for each in values]
+    if any(isinstance(each, Decimal) for each in values):  # a float keeps 15 digits, and an id may have more
+        exact = all(each is None or len(Decimal(each).as_tuple().digits) <= 15 for each in values)
+        values = [each if each is None else float(each) if exact else str(each) for each in values]
     if len(kinds := {type(each) for each in values if each is not None}) < 2 or kinds == {int, float}:
-        with suppress(pa.ArrowException, OverflowError):
+        with suppress(pa.ArrowException, OverflowError, UnicodeError):
             if kinds <= {bool, int, float, str, datetime.date, datetime.datetime}:
                 array = pa.array(values)
                 return array.cast(ADDED.type) if getattr(array.type, "tz", None) else array
     texts = (
         each if isinstance(each, str | None) else json.dumps(each, ensure_ascii=False, default=str) for each in values
     )
-    return pa.array(texts, pa.string())
+    return pa.array([text and valid_text(text) for text in texts], pa.string())
+
+
+def in_microseconds(kind: pa.DataType) -> pa.DataType:
+    """Python's times are no finer."""
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    return (
+        pa.timestamp("us", kind.tz) if pa.types.is_timestamp(kind) else pa.type_for_alias(str(kind).replace("ns", "us"))
+    )

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from embedstore.files.links import MAY_BE_SECRET, public
 from embedstore.files.tables import nfc
 from embedstore.formats.footer import Space, write_footer
 from embedstore.formats.store.metadata import EXIF, columns_of
@@ -99,6 +100,13 @@ def nfc_column(texts: pa.ChunkedArray) -> pa.ChunkedArray:
     if pc.all(pc.string_is_ascii(texts), min_count=0).as_py():
         return texts
     return pa.chunked_array([[text and nfc(text) for text in texts.to_pylist()]], pa.string())
+
+
+def public_column(values: pa.Array) -> pa.Array:
+    """Any link among them is left without its credentials."""
+    if values.type != pa.string() or not pc.any(pc.match_substring_regex(values, MAY_BE_SECRET)).as_py():
+        return values
+    return pa.array([each and public(each) for each in values.to_pylist()], pa.string())
 
 
 def to_rows(table: pa.Table) -> list[Row]:

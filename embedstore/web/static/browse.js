@@ -1,8 +1,9 @@
 // The address holds the state. Only a dropped picture cannot be in it, and stays in the history's entry.
 import {$, NONE, about, ask, element, nameOf, names, pictureOf, say, send} from "./common.js";
 
-const NO_CLASS = "(no class)", HIDDEN = ["uri", "box", "name", "match"];
-let rows = [], shown = null, loads = 0, loading = false;
+const NO_CLASS = "(no class)", HIDDEN = ["uri", "box", "name", "query"], captions = new WeakMap();
+let rows = [], shown = null, loads = 0, loading = false;  // A row's `query` is the probability that it shows the text.
+let isOpenedHere = false;  // the enlarged image added an entry to the history, which closing it takes back
 
 const state = () => new URLSearchParams(location.search);
 const filters = () => JSON.parse(state().get("filters") ?? "[]");
@@ -51,15 +52,16 @@ function caption(row) {
 
 function card(row) {
   const picture = element("img", {loading: "lazy", alt: row.path, src: pictureOf(row.uri, 240)});
-  const onclick = () => { history.pushState(history.state, "", addressWith({open: row.uri})); enlarge(row); };
-  row.caption = element("span", {textContent: caption(row)});
-  return element("button", {className: "card", title: row.path, onclick}, picture, row.caption);
+  const onclick = () => { history.pushState(history.state, "", addressWith({open: row.uri})); isOpenedHere = true; enlarge(row); };
+  captions.set(row, element("span", {textContent: caption(row)}));
+  return element("button", {className: "card", title: row.path, onclick}, picture, captions.get(row));
 }
 
 function summary() {
+  if (state().has("picture") && !history.state) return "This address was for a dropped picture, which it cannot hold. Drop the picture again.";
   if (!rows.length) return shown === "" ? "This store has no images yet." : "No image matches. Remove a filter, or choose another class.";
   const count = `${rows.length.toLocaleString()} ${rows.length === 1 ? "image" : "images"}${$("#more").hidden ? "" : " so far"}`;
-  if (rows.every(row => typeof row.match === "number" && row.match < 0.5)) return `${count}. None seems to show that, so these are only the nearest.`;
+  if (rows.every(row => typeof row.query === "number" && row.query < 0.5)) return `${count}. None seems to show that, so these are only the nearest.`;
   return "score" in rows[0] ? `${count}, best first.` : `${count}.`;
 }
 
@@ -84,6 +86,7 @@ async function load() {
 
 async function show() {
   const view = state();
+  isOpenedHere = false;
   view.delete("open");
   try { drawControls(); } catch { return go({filters: ""}); }  // an address that was cut short
   if (shown !== `${view}`) {
@@ -104,12 +107,13 @@ function enlarge(row) {
   $("#detail img").src = pictureOf(row.uri, 900);
   box.hidden = !row.box;
   if (row.box) box.style.inset = [top, 1 - right, 1 - bottom, left].map(share => `${100 * share}%`).join(" ");
-  const facts = Object.entries(row).filter(([key, value]) => value !== null && key !== "caption" && !HIDDEN.includes(key));
+  const facts = Object.entries(row).filter(([key, value]) => value !== null && !HIDDEN.includes(key));
   $("#detail dl").replaceChildren(...facts.flatMap(([key, value]) => [
     element("dt", {textContent: key.replaceAll("_", " ")}), element("dd", {textContent: key === "prediction" ? nameOf(value) : value}),
   ]));
   const field = $(names.size ? "#label" : "#typed");
-  field.value = (names.size ? row.prediction : row.label) ?? "";
+  const stored = [...field.options ?? []].find(each => [each.value, each.text].some(x => x.toLowerCase() === row.label?.toLowerCase()));
+  field.value = (names.size ? stored?.value ?? row.prediction : row.label) ?? "";
   $("#saved").textContent = "";
   $("#like").onclick = () => go({like: row.uri, q: "", picture: ""}, null);
   $("#correct").onsubmit = event => { event.preventDefault(); correct(row, field.value.trim()); };
@@ -121,7 +125,7 @@ async function correct(row, label) {
     const saved = await ask("labels", [{uri: row.uri, label, replaces: row.label}]);
     for (const each of new Set([row, ...rows.filter(other => other.uri in saved)])) {
       Object.assign(each, {label}, names.size ? {prediction: label, probability: null, answered_by: "user"} : {});
-      each.caption?.replaceChildren(caption(each));
+      captions.get(each)?.replaceChildren(caption(each));
     }
     enlarge(row);
     $("#saved").textContent = "Saved.";
@@ -165,7 +169,7 @@ $("#choose").onclick = () => $("#file").click();
 $("#file").onchange = ({target}) => { searchBy(target.files[0]); target.value = ""; };
 $("#download").onclick = download;
 $("#more").onclick = () => loading || load();
-$("#detail").onclose = () => $("#detail").open || history.replaceState(history.state, "", addressWith({open: ""}));
+$("#detail").onclose = () => $("#detail").open || (isOpenedHere ? history.back() : history.replaceState(history.state, "", addressWith({open: ""})));
 $("#grid").onkeydown = event => {
   const cards = [...$("#grid").children], across = getComputedStyle($("#grid")).gridTemplateColumns.split(" ").length;
   const step = {ArrowLeft: -1, ArrowRight: 1, ArrowUp: -across, ArrowDown: across}[event.key];

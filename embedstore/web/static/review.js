@@ -9,6 +9,7 @@ const earlier = [], seen = new WeakSet();  // for undo: the screen before each c
 const watcher = new IntersectionObserver(all => all.forEach(each => each.intersectionRatio > 0.7 && seen.add(each.target)), {threshold: 0.75});
 
 const current = () => screen.cards[screen.at];
+const startsAName = key => [...names.values()].some(name => name.startsWith(key));  // so that digit is typed, and labels nothing
 const arm = () => { if (armedFrom === Infinity) armedFrom = 0; };
 
 // Steps run in the order of their keys. The page shows a label as saved only once the server has said so.
@@ -28,7 +29,7 @@ async function load(view) {
   $("#status").textContent = status;
   $("#large").hidden = true;
   $("#grid").scrollTo(0, 0);
-  if (!cards.length) say(view === "suspects" ? "No label looks wrong." : "Every image here has a label.");
+  if (!cards.length) say(view === "suspects" ? "No label looks wrong." : "Nothing is left to label, apart from any skipped images and near copies of labelled ones.");
 }
 
 async function write(changes) {
@@ -36,13 +37,13 @@ async function write(changes) {
     return changes.length ? await ask("labels", changes) : {};
   } catch (error) {
     for (const card of screen.cards.filter(each => each.uri in (error.labels ?? {})))
-      Object.assign(card, {label: error.labels[card.uri], given: error.labels[card.uri] ?? undefined, unsaved: undefined});
+      Object.assign(card, {label: error.labels[card.uri], given: error.labels[card.uri] ?? undefined, unsaved: undefined, theirs: !!error.labels[card.uri]});
     if (error.labels) error.message += " Their labels are shown now.";
     throw error;
   }
 }
 
-// Each pair is a card and its label. Skipping a card takes back what was given.
+// Each pair is a card and its label. Skipping a card takes back what was given, unless a colleague gave it.
 async function save(pairs) {
   const before = structuredClone(screen), sent = pairs.filter(([card, label]) => label !== SKIP || card.given);
   const now = await write(sent.map(([card, label]) => ({uri: card.uri, label: label || null, replaces: card.label})));
@@ -58,6 +59,7 @@ function give(labelOf) {
   inTurn(async () => {
     const card = current(), label = card && labelOf(choices(query), card);
     if (label === undefined || label === null) return;
+    if (label === SKIP && card.theirs) return move(1);
     card.unsaved = label;
     await save([[card, label]]);
     move(1);
@@ -66,6 +68,7 @@ function give(labelOf) {
 
 function confirmScreen() {
   if (busy) return;
+  if (!$("#large").hidden) return enlarge();
   changing(async () => {
     const open = screen.cards.map((card, n) => [card, $("#grid").children[n]]).filter(([card]) => card.given === undefined || card.unsaved !== undefined);
     const hidden = open.find(([card, figure]) => card.unsaved === undefined && !(seen.has(figure) && figure.firstChild.complete));
@@ -124,7 +127,7 @@ function figureFor(card, n) {
 }
 
 function buttonFor(id, n) {
-  const key = element("kbd", {textContent: $("#find").value ? (n ? "" : "Enter") : n + 1});
+  const key = element("kbd", {textContent: $("#find").value ? (n ? "" : "Enter") : startsAName(`${n + 1}`) ? "" : n + 1});
   return element("button", {onclick: () => { armedFrom = Infinity; give(() => id); }}, key, nameOf(id));
 }
 
@@ -170,7 +173,9 @@ function actionFor(event) {
   if (key === "Escape") return () => { $("#find").value = ""; $("#grid").focus(); $("#large").hidden = true; draw(); };
   if (target === $("#find")) return;
   const step = {ArrowLeft: -1, ArrowRight: 1, ArrowUp: -across, ArrowDown: across}[key];
-  if (step) return () => { arm(); inTurn(() => move(step)); };
+  if (step) return () => { arm(); $("#grid").focus({preventScroll: true}); inTurn(() => move(step)); };
+  if (event.repeat && /^(\d|=|Delete)$/.test(key)) return () => {};
+  if (/^\d$/.test(key) && startsAName(key)) return;
   if (/^[1-9]$/.test(key)) return () => { arm(); give(found => found[key - 1]); };
   return {0: BUTTONS.none, "=": BUTTONS.keep, Delete: BUTTONS.skip, " ": enlarge, "/": () => $("#find").focus()}[key];
 }
@@ -183,6 +188,8 @@ addEventListener("keydown", event => {
   } else if (event.key === "Enter" && event.repeat) event.preventDefault();
   else if (isText && !event.ctrlKey && !event.metaKey) $("#find").focus();
 });
+// After a click, Space and Enter must not press that button again.
+addEventListener("click", event => event.detail && event.target.closest("button") && $("#grid").focus({preventScroll: true}));
 for (const [id, action] of Object.entries(BUTTONS)) $(`#${id}`).onclick = action;
 // A second click or Enter on the button, straight after the first, is not about the new screen.
 $("#confirm").onclick = () => (armedFrom === Infinity || performance.now() >= armedFrom) && confirmScreen();
