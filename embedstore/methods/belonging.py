@@ -7,6 +7,7 @@ ImageNet's birds and dogs. `pipelines.piles` measures them on other pairs.
 """
 
 import logging
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -17,14 +18,15 @@ from embedstore.vectors import Vectors
 
 log = logging.getLogger(__name__)
 
-BAR, BAR_WITH_SIGMOID = -6.0, -14.4  # logits
+BAR, BAR_WITH_SIGMOID = -6.0, -14.4  # logits. The second is for ten classes.
+CROWDING = 1.5  # the more classes, the better one of them fits any image. Chosen on random sets of ImageNet's.
 SOFTNESS, DRIFT = 1.5, 5.0  # logits: how sharp the line between the two kinds is, and how far labels may move it
 STAND_INS = 10  # labels of classes
 HINT_ROWS, HINT_FROM = 512, 0.25
 
 
-def none_rule(temperature: float, offset: float | None) -> NoneRule:
-    bar = BAR if offset is None else BAR_WITH_SIGMOID - offset
+def none_rule(temperature: float, offset: float | None, classes: int) -> NoneRule:
+    bar = BAR if offset is None else BAR_WITH_SIGMOID - offset + CROWDING * math.log(classes / 10)
     return NoneRule(temperature, float(offset is not None), bar, bar)
 
 

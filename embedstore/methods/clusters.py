@@ -9,7 +9,7 @@ from embedstore.vectors import Indices, Vectors, unit
 LINKED, DIMENSIONS, ROUNDS = 4000, 128, 8  # rows whose every pair is compared; of those; of k-means on all rows
 MOST_GROUPS, ROWS_PER_GROUP = 250, 12
 # Most collections split into two or three best, which tells nobody anything. So few must stand well apart.
-FEW, WELL_APART, COST = 8, 0.25, 0.01  # the last two are silhouettes, and COST is for each factor of e in the count
+FEW, WELL_APART, COST = 8, 0.25, 0.03  # the last two are silhouettes, and COST is for each factor of e in the count
 ODD = 0.3  # an image fits no group if its cosine to its own, about the sample's centre, is below this
 
 

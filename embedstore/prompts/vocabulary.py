@@ -23,7 +23,7 @@ def embed_vocabulary(encoder: PromptEncoder, words: list[str] = WORDS) -> Vector
 
 def with_vocabulary(index: Index, encoder: PromptEncoder, *, allow_none: bool) -> Index:
     """So that neither `tag` nor `classify` needs the model."""
-    rule = none_rule(encoder.temperature, encoder.offset)
+    rule = none_rule(encoder.temperature, encoder.offset, len(index.class_ids))
     return replace(index, vocabulary=embed_vocabulary(encoder), none_rule=rule, allow_none=allow_none)
 
 

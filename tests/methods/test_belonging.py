@@ -27,7 +27,7 @@ def pile(tmp_path):
     random, things = np.random.default_rng(0), np.eye(32, dtype=np.float32)
     make_store(tmp_path / "store", unit(things[np.arange(300) // 100] + random.normal(0, 0.08, (300, 32))))
     index = read_index(make_index(tmp_path / "plain", things[:2], temperature=0.05))
-    index = replace(index, vocabulary=things[[0, *range(2, 32)]], none_rule=none_rule(0.05, None))
+    index = replace(index, vocabulary=things[[0, *range(2, 32)]], none_rule=none_rule(0.05, None, 2))
     write_index(index, tmp_path / "plain")
     write_index(replace(index, allow_none=True), tmp_path / "index")
     return tmp_path
