@@ -6,7 +6,8 @@ second one learns the labels themselves, and takes over where they are many and 
 has its leave-one-out answers in closed form. They set the blend of the three, and accuracy is estimated from them.
 
 A few labels, or labels of images that are much alike, vouch for each other and look better than they are. So the
-prototypes keep a share that no label can take away, and that fades as labels of different images come in.
+prototypes keep a share that no label can take away, and that fades as labels of different images come in. It
+is smaller where the names get most of the labels wrong, and so have little to lose.
 """
 
 from functools import reduce
@@ -26,6 +27,7 @@ INTERCEPT = 0.1
 USUAL_WEIGHTS = np.array([1.0, 8.0, 3.0])  # of the prototypes, and of the two regressions
 LABELS_PER_FACTOR = 12  # each weight may move by a factor of e for every so many labels
 KEPT_OF_TEXT, KEPT_OF_START, FEW, ALIKE = 0.5, 0.25, 3, 0.95  # in full up to FEW labels a class. ALIKE is a cosine.
+GOOD_NAMES = 0.6  # their accuracy on the labels, from which on they keep all of that share
 HOPELESS = 0.001  # no label counts as less likely, or one confident mistake among five would discredit the prototypes
 MOST_LOGITS = 1_000_000  # that the weights are chosen on
 
@@ -64,7 +66,8 @@ def refine_labelled(
         held_out.append((inputs @ coefficients.T - leverage * targets) / (1 - leverage))
 
     weights = _weights(terms := np.stack(held_out, -1), classes)
-    kept = (text * KEPT_OF_TEXT + start * KEPT_OF_START) * min(1, FEW / _distinct(vectors, classes)) ** 2
+    worth = min(1, (text(vectors).argmax(1) == classes).mean() / GOOD_NAMES)
+    kept = (text * KEPT_OF_TEXT + start * KEPT_OF_START) * float(worth * min(1, FEW / _distinct(vectors, classes))) ** 2
     return reduce(add, map(mul, models, weights), kept), terms @ weights + kept(vectors)
 
 

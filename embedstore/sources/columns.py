@@ -9,7 +9,7 @@ from embedstore.files.tables import Column, NoHeader, read_table
 
 ADDRESSES = ("uri", "path", "file_name", "url", "image_url", "filepath", "file_path", "image_path")
 # These may hold a file's name without its folder.
-BARE_NAMES = ("filename", "image", "image_name", "image_id", "imageid", "id")
+BARE_NAMES = ("filename", "image", "image_name", "image_id", "imageid", "id", "file")
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from test_histories import Crash, crashing_at
 import embedstore
 from embedstore import EmbedstoreError, attach, sql
 
-CATALOGUE = "path,sku,price,Name\nbirds/hen.jpg,007,12.5,Hen\nbirds/owl.jpg,007,30,=Owl\nghost.jpg,9,1,x\n"
+CATALOGUE = "file,sku,price,Name\nbirds/hen.jpg,007,12.5,Hen\nbirds/owl.jpg,007,30,=Owl\nghost.jpg,9,1,x\n"
 
 
 def values(store, column):

@@ -24,12 +24,13 @@ function changing(step) {
 }
 
 async function load(view) {
+  say("Choosing the images…");
   const {cards, status} = await ask(view, {skipped: screen.cards.filter(card => card.given === SKIP).map(card => card.uri)});
   screen = {view, at: 0, cards};
   $("#status").textContent = status;
   $("#large").hidden = true;
   $("#grid").scrollTo(0, 0);
-  if (!cards.length) say(view === "suspects" ? "No label looks wrong." : "Nothing is left to label, apart from any skipped images and near copies of labelled ones.");
+  say(cards.length ? "" : view === "suspects" ? "No label looks wrong." : "Nothing is left to label, apart from any skipped images and near copies of labelled ones.");
 }
 
 async function write(changes) {
