@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # Merging early costs far more accuracy for the time that it saves, so the first blocks see every patch.
-UNTOUCHED_DEPTH = 4 / 12
-TOKENS_LEFT = 0.3
+# The two figures were chosen on one photo each of 500 ImageNet classes.
+UNTOUCHED_DEPTH = 5 / 12
+TOKENS_LEFT = 0.25
 
 
 def schedule(tokens: int, depth: int) -> list[int]:
