@@ -126,7 +126,7 @@ def learning(work: Path, _: int) -> None:
     refine = ["refine", root, "--index", work / "index", "--out", work / "refined"]
     runs = {
         "refine": command(*refine),
-        "refine, 4 labels a class": command(*refine, "--labels", work / "labels.csv"),
+        "refine, 4 labels a class": command(*refine, "--fit-on", work / "labels.csv"),
         "suggest, 100 images": command(
             "suggest", root, "--index", work / "refined", "--count", 100, "--out", work / "s.csv"
         ),

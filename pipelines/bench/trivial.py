@@ -66,7 +66,7 @@ def main(source, store, dimension, count=0, placeholders=0):
     with ExitStack() as patches:
         space, worker = Space("trivial", "trivial", None, dimension), TrivialWorker(dimension, count, placeholders)
         patches.enter_context(mock.patch.object(encode, "_space_for", return_value=space))
-        patches.enter_context(mock.patch.object(encode, "local_workers", lambda *_: [worker]))
+        patches.enter_context(mock.patch("embedstore.encoding.run.local_workers", lambda *_: [worker]))
         if count:
             patches.enter_context(mock.patch.object(Disk, "walk", made_up_listing(count)))
         print(embedstore.encode_images(source, out=store, labels=None if source.endswith(".tar") else "folders"))

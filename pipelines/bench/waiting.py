@@ -21,7 +21,6 @@ from embedstore.encoding.messages import Read
 from embedstore.encoding.workers.devices import ProcessWorker
 from embedstore.encoding.workers.local import LocalWorker
 from embedstore.files.disk import Disk
-from embedstore.jobs import encode
 from embedstore.models.engine import Engine
 from embedstore.models.image_encoder import ImageEncoder
 from pipelines.bench import inputs
@@ -80,7 +79,7 @@ def share_waiting(kind, model):
         tempfile.TemporaryDirectory() as work,
         mock.patch.object(backlog, "MOST_FILES", 20_000),  # so that the listing goes on throughout, as in a long job
         mock.patch.object(Disk, "walk", made_up_listing(IMAGES)),
-        mock.patch.object(encode, "local_workers", lambda settings, _: [Measured(settings, "cpu", 16)]),
+        mock.patch("embedstore.encoding.run.local_workers", lambda settings, _: [Measured(settings, "cpu", 16)]),
     ):
         embedstore.encode_images(work, out=f"{work}/store", model=model, labels="folders")
     return 100 * shares[0]

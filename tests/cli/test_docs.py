@@ -1,6 +1,8 @@
 import importlib
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import duckdb
@@ -71,3 +73,8 @@ def test_links_lead_somewhere(page):
 def test_every_pipeline_can_be_imported():
     for file in ROOT.glob("pipelines/**/*.py"):
         assert importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts))
+
+
+def test_the_benchmarks_stand_in_for_a_worker_still_fits(tmp_path):
+    command = [sys.executable, "-m", "pipelines.bench.trivial", tmp_path, tmp_path / "store", "8", "100"]
+    assert "encoded=100," in subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
