@@ -101,7 +101,7 @@ def tenfold(work: Path, rounds: int) -> None:
     print(f"\nThe coordinator published {10**6 / large['encode-images'].seconds:,.0f} rows/s, start-up included.")
     store, index, out = work / "1M", work / "1M-index", work / "out.parquet"
     programs = {
-        "all in memory": lambda: measure("-c", ALL_AT_ONCE, store, index, out),
+        "all in memory": lambda: measure("-c", ALL_AT_ONCE, store, index, work / "script.parquet"),
         "embedstore": lambda: command("classify", store, "--index", index, "--out", out),
     }
     compare("classify, 1,000,000 rows", programs, rounds)
