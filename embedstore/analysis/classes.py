@@ -112,10 +112,10 @@ class ClassScoring(Scoring):
         self.db.query(f"CREATE VIEW tally AS {TALLY}")
 
     def _count(self) -> tuple[dict[str, int], dict[str, int]]:
-        counts = self._tally()
+        counts = self.tally()
         if "scored" not in counts and "fit" in counts and "held_out" in self.runs[-1].columns:
             self._create_images(held_out=True)
-            if "scored" in (counts := self._tally()):
+            if "scored" in (counts := self.tally()):
                 self._note(CROSS_VALIDATED)
         unknown = "sum(count)::BIGINT AS n FROM tally WHERE status = 'unknown'"
         labels = self.db.pairs(f"SELECT label, {unknown} GROUP BY ALL ORDER BY n DESC, label")
@@ -149,7 +149,7 @@ class ClassScoring(Scoring):
         self.db.connection.register("levels", pa.Table.from_pylist(rows))
         return self.db.query(LEVELS)
 
-    def _tally(self) -> dict[str, int]:
+    def tally(self) -> dict[str, int]:
         """One pass over the files, which the view `tally` need then not repeat."""
         self.db.query(f"CREATE OR REPLACE TABLE tallied AS {TALLY}; CREATE OR REPLACE VIEW tally AS FROM tallied")
         return self.db.pairs("SELECT status, sum(count)::BIGINT FROM tally GROUP BY ALL")

@@ -87,6 +87,10 @@ class Scoring(ABC):
     def findings(self, *, is_scored: bool) -> tuple[list[Record], Record]:
         """For the report, of the last run: each class's strips of images, and what else its template needs."""
 
+    def tally(self) -> dict[str, int]:
+        """The images by status."""
+        return self.db.pairs("SELECT status, count(*) FROM images GROUP BY ALL")
+
     def evaluate(self, by: str | None = None) -> Evaluation:
         """With `by`, it is no error if no image can be scored."""
         try:
@@ -94,7 +98,7 @@ class Scoring(ABC):
         except NothingToScore:
             if not by:
                 raise
-            counts = self.db.pairs("SELECT status, count(*) FROM images GROUP BY ALL")
+            counts = self.tally()
             nothing = pa.table({"run": pa.nulls(0, pa.string())})
             return Evaluation(
                 nothing, nothing, counts.get("unlabelled", 0), counts.get("fit", 0), {}, None, self._groups(by)

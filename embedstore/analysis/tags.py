@@ -107,7 +107,7 @@ class TagScoring(Scoring):
         """)
 
     def _count(self) -> tuple[dict[str, int], dict[str, int]]:
-        counts = self.db.pairs("SELECT status, count(*) FROM images GROUP BY ALL")
+        counts = self.tally()
         self._note_left_out(counts, fit="were used to fit the thresholds")
         for run in [run for run in self.runs if run.top_k < len(run.classes)][:1]:
             self._note(

@@ -66,7 +66,7 @@ def _run(
             if scoring := open_scoring(db, predictions, labels, columns) if predictions else None:
                 scoring.add_accuracy(0)
                 db.query("CREATE VIEW predictions AS FROM run0")
-                if re.search(r"(?i)\b(confusion|class_accuracy)\b", query) and not db.query("FROM scored LIMIT 1"):
+                if re.search(r"(?i)\b(confusion|class_accuracy)\b", query) and "scored" not in scoring.tally():
                     log.warning("No image can be scored, because none has a label among the classes. Try --truth.")
             if store:  # the true tags of a tags file are no labels
                 are_labels = not scoring or isinstance(scoring, ClassScoring)

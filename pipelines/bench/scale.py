@@ -111,13 +111,14 @@ def learning(work: Path, _: int) -> None:
     """On clusters, since on noise `refine` would stop as soon as it saw that there is nothing to learn."""
     random, space = np.random.default_rng(0), Space("made-up", "none", None, 768)
     centres, root = unit(random.standard_normal((1000, 768), np.float32)), str(work / "store")
+    alike = {"source": "/", "width": 500, "height": 375, "encoder": "made-up"}
     with lock_store(root) as lock, Writer(root, space, lock) as writer:
         for first in range(0, 10**6, 12_500):
             numbers = range(first, first + 12_500)
             vectors = unit(centres[np.array(numbers) % 1000] + 0.03 * random.standard_normal((12_500, 768), np.float32))
             vectors[1] = vectors[0]
             rows = [
-                {"uri": f"/{n}", "source": "/", "path": str(n), "content_hash": f"{n:016x}" * 4, "embedding": vector}
+                alike | {"uri": f"/{n}", "path": str(n), "content_hash": f"{n:016x}" * 4, "embedding": vector}
                 for n, vector in zip(numbers, vectors, strict=True)
             ]
             writer.append(to_table(rows, writer.schema))
