@@ -57,5 +57,5 @@ def test_two_labels_for_one_image_are_refused(tmp_path):
 
 
 def test_a_missing_column_is_asked_for_by_all_its_names(tmp_path):
-    with pytest.raises(EmbedstoreError, match=r"a header with uri \(or path, file_name.*, id\) and label"):
+    with pytest.raises(EmbedstoreError, match=r"a header with uri \(or path, file_name.*, id, file\) and label"):
         FileLabels(put(tmp_path / "t.csv", "photo,label\na.jpg,x\n"))

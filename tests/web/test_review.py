@@ -111,7 +111,9 @@ def test_a_picture_that_failed_is_not_labelled_and_a_save_that_failed_is_not_los
     press(page, "0")
     expect(page.locator("figure.unsaved")).to_contain_text("not saved")
     press(page, "Enter")
-    labels = wait_for(lambda: given_labels(store))
+    # Playwright holds routed requests while Python sleeps, so this has to wait through the page.
+    expect(page.locator("#status")).to_contain_text("22 labelled images")
+    labels = given_labels(store)
     assert labels[first] == "(none)" and gone not in labels and len(labels) == 23
 
 
