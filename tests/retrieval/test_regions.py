@@ -134,9 +134,11 @@ def test_all_the_matches_are_the_tags_of_one_class(has_regions, encode, many, st
     assert {hit["path"]: hit["probability"] for hit in plain} == pytest.approx(chances, rel=1e-2)
     assert (tmp_path / "hits.html").read_text().count('class="box"') == 40 * has_regions
 
-    cut = float(np.mean(sorted(set(chances.values()))[-10:-8]))
+    ranked = sorted(chances.values(), reverse=True)
+    count = max(range(5, 15), key=lambda n: ranked[n - 1] - ranked[n])  # a gap that rounding cannot cross
+    cut = (ranked[count - 1] + ranked[count]) / 2
     hits = search(store, "an owl", all=True, min_probability=cut, out=tmp_path / "all.parquet").to_pylist()
-    assert [chances[hit["path"]] for hit in hits] == sorted((x for x in chances.values() if x > cut), reverse=True)
+    assert [chances[hit["path"]] for hit in hits] == pytest.approx(ranked[:count], rel=1e-5)
     assert not has_regions or all([hit["box"]] == tags[hit["path"]]["boxes"] for hit in hits)
     assert export(tmp_path / "all.parquet", folders=tmp_path / "owls", out=tmp_path / "owls.csv").images == len(hits)
     for nothing in ({"min_probability": 1 - 1e-7}, {"where": "width < 0"}):
