@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import column, command_with_checkpoints, put, stored_count, vectors, wait_for
+from support import COMMAND, column, command_with_checkpoints, put, stored_count, vectors, wait_for
 
 from embedstore import EmbedstoreError, encode_images, verify
+from embedstore.formats.store.reader import Store
 
 IMAGES = 200
 # Decoding image n waits until the file `gate` holds a larger number, so each kill lands on work in flight.
@@ -110,6 +111,19 @@ def test_a_run_that_loses_a_worker_a_node_and_its_coordinator_equals_a_plain_one
     for name in ("uri", "content_hash", "version", "width", "encoder"):
         assert column(store, name) == column(tmp_path / "plain", name)
     np.testing.assert_allclose(vectors(store), vectors(tmp_path / "plain"), atol=1e-5)
+
+
+def test_regions_made_on_a_cluster_equal_plain_ones(cluster, tiny_model, store, tmp_path):
+    for n in range(4):
+        file = put(tmp_path / f"images/{n:03}.jpg", n)
+        put(file, file.read_bytes() + f"{n:03}".encode())
+    cluster.add_node()
+    cluster.open_gate(IMAGES)
+    command = [*COMMAND, "encode-images", tmp_path / "images", "--out", store, "--regions", "--model", tiny_model]
+    assert cluster.start(*command, "--precision", "float32", "--ray", cluster.nodes.address).wait(120) == 0
+    encode_images(tmp_path / "images", out=tmp_path / "plain", model=tiny_model, precision="float32", regions=True)
+    there, here = (next(Store.open(each).scan(["path", "regions"])) for each in (store, tmp_path / "plain"))
+    assert len(there) == 4 and not there["regions"].null_count and there == here
 
 
 def test_no_cluster_is_started_on_the_side(photos, encode):

@@ -139,6 +139,8 @@ def test_all_the_matches_are_the_tags_of_one_class(has_regions, encode, many, st
     cut = (ranked[count - 1] + ranked[count]) / 2
     hits = search(store, "an owl", all=True, min_probability=cut, out=tmp_path / "all.parquet").to_pylist()
     assert [chances[hit["path"]] for hit in hits] == pytest.approx(ranked[:count], rel=1e-5)
+    assert {hit["path"] for hit in hits} == {path for path, chance in chances.items() if chance > cut}
+    assert (own := [hit["probability"] for hit in hits]) == sorted(own, reverse=True)
     assert not has_regions or all([hit["box"]] == tags[hit["path"]]["boxes"] for hit in hits)
     assert export(tmp_path / "all.parquet", folders=tmp_path / "owls", out=tmp_path / "owls.csv").images == len(hits)
     for nothing in ({"min_probability": 1 - 1e-7}, {"where": "width < 0"}):
