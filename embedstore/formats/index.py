@@ -126,7 +126,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
 
 
 def write_index(index: Index, location: Location) -> None:
-    import faiss
+    from embedstore.faiss_library import faiss
 
     footer = write_footer(
         "index",

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-import faiss
 import numpy as np
 from numpy.typing import NDArray
 
+from embedstore.faiss_library import faiss
 from embedstore.vectors import Indices
 
 EXACT_UP_TO = 30_000  # rows, among which every pair is compared

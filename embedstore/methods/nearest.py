@@ -3,13 +3,13 @@
 from functools import cached_property
 from typing import NamedTuple
 
-import faiss
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embedstore.errors import check_count, check_share
+from embedstore.faiss_library import faiss
 from embedstore.formats.answers import CANDIDATE, HELD_OUT, NONE, NOT_SURE, PREDICTIONS
 from embedstore.formats.index import Index
 from embedstore.formats.store.labels import is_users

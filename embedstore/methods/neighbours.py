@@ -1,8 +1,8 @@
 """Each vector's nearest others. In a collection of any size, most are of its own class."""
 
-import faiss
 import numpy as np
 
+from embedstore.faiss_library import faiss
 from embedstore.vectors import Indices, Vectors
 
 NEIGHBOURS = 10

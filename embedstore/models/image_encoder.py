@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from embedstore.cores import usable_cores
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.images.preprocess import Pixels
 from embedstore.models import compiled, guard
 from embedstore.models.engine import Engine, is_out_of_memory
 from embedstore.models.family import Checkpoint, ImageTower
+from embedstore.resources import usable_cores
 from embedstore.vectors import Vectors
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import faiss
 import numpy as np
 
+from embedstore.faiss_library import faiss
 from embedstore.files.locations import storage_for
 from embedstore.formats.store.reader import Part, PartChanged, Store
 from embedstore.retrieval.candidates import candidates

@@ -2,10 +2,10 @@
 
 import math
 
-import faiss
 import numpy as np
 from numpy.typing import NDArray
 
+from embedstore.faiss_library import faiss
 from embedstore.retrieval.segment import Effort, Segment, dots
 from embedstore.vectors import Indices, Vectors
 

@@ -7,17 +7,17 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import faiss
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from embedstore.cores import usable_cores
 from embedstore.errors import EmbedstoreError
+from embedstore.faiss_library import faiss
 from embedstore.formats.store.reader import Part, PartChanged, Store
 from embedstore.formats.store.regions import COUNT
 from embedstore.methods.groups import group_numbers
 from embedstore.methods.nearest import top_k
+from embedstore.resources import usable_cores
 from embedstore.retrieval.candidates import candidates
 from embedstore.retrieval.filters import Selection
 from embedstore.retrieval.rows import Rows

@@ -13,11 +13,11 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-import faiss
 import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, first_line
+from embedstore.faiss_library import faiss
 from embedstore.files.cache import Cache, cache_path
 from embedstore.files.locations import storage_for
 from embedstore.files.parquet import read_parquet

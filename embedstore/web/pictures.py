@@ -6,9 +6,9 @@ from functools import cache
 
 import pyarrow as pa
 
-from embedstore.cores import usable_cores
 from embedstore.formats.store.reader import Store
 from embedstore.images.decode import thumbnail
+from embedstore.resources import usable_cores
 from embedstore.sources.fetch import container_of, fetch, recall_credentials
 
 MOST_KNOWN = 100_000

@@ -17,9 +17,9 @@ from PIL import Image
 
 import embedstore
 from embedstore.cli.tuning import tune_process
-from embedstore.cores import usable_cores
 from embedstore.images.decode import decode
 from embedstore.models.checkpoint import open_checkpoint
+from embedstore.resources import usable_cores
 from pipelines.bench import inputs
 from pipelines.bench.processes import measure
 from pipelines.report import machine, print_table, spread

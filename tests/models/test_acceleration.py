@@ -16,7 +16,7 @@ import transformers as tf
 from support import column, cosines, picture, put
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from embedstore import cores
+from embedstore import resources
 from embedstore.encoding.pace import Pace
 from embedstore.images.plain_jpegs import plain_jpeg
 from embedstore.models import guard
@@ -296,7 +296,7 @@ def test_the_cuda_path_on_fake_tensors(family, fast, build_model, monkeypatch):
 def test_cores_are_counted_by_the_containers_quota(files, expected, tmp_path, monkeypatch):
     for name, text in files.items():
         put(tmp_path / name, text)
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "MEMBERSHIP", put(tmp_path / "membership", "0::/pod/box\n"))
+    monkeypatch.setattr(resources, "CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "MEMBERSHIP", put(tmp_path / "membership", "0::/pod/box\n"))
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    assert cores.usable_cores() == expected
+    assert resources.usable_cores() == expected

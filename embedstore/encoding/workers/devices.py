@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
-from embedstore.cores import usable_cores
 from embedstore.encoding.messages import Encoded, Read, Settings, Stretch, Worker
 from embedstore.encoding.workers.children import Child, ChildDied
 from embedstore.encoding.workers.local import LocalWorker
 from embedstore.errors import EmbedstoreError
+from embedstore.resources import usable_cores
 from embedstore.sources.items import Item
 
 

@@ -1,0 +1,33 @@
+"""A thread pool that still works after a fork, as under `gunicorn --preload`."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+class ForkSafePool:
+    """A forked child has none of its parent's threads, so it starts its own.
+
+    Whatever uses OpenMP (torch and FAISS) runs in such a pool. OpenMP keeps a team of workers for each thread that
+    calls it, and a child's main thread would wait for ever for the team that it had in the parent.
+    """
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._threads = threads
+        self._name = name
+        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process id
+
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        return self._pool().submit(function, *arguments)
+
+    def map(self, function: Callable[..., Result], *arguments: Iterable[Any]) -> Iterator[Result]:
+        return self._pool().map(function, *arguments)
+
+    def _pool(self) -> ThreadPoolExecutor:
+        process = os.getpid()
+        if process not in self._pools:
+            self._pools.setdefault(process, ThreadPoolExecutor(self._threads, self._name))
+        return self._pools[process]
