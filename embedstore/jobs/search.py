@@ -64,7 +64,7 @@ class Searcher:
         vectors, texts = embed_queries(likes, store, self._model), list(map(text_of, likes))
         column = [store.column(group_by)] if group_by else []
         also = [*column, *["embedding"] * any(texts), *["regions"] * bool(store.regions)]
-        find = partial(self._nearest, vectors, where=allowed, exact=exact, also=also)
+        find = partial(self._nearest, store, vectors, where=allowed, exact=exact, also=also)
         hits = best_of_groups(find, column[0], top_k) if column else find(top_k)
         return described(hits, vectors, ((n, self._tagger(text)) for n, text in enumerate(texts) if text))
 

@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,143 +23,226 @@ from embedstore.retrieval.candidates import candidates
 from embedstore.retrieval.filters import Selection
 from embedstore.retrieval.rows import Rows
 from embedstore.retrieval.segment import Assignment, Segment, Segments, Unusable, dots
+from embedstore.threads import ForkSafePool
 from embedstore.vectors import Indices, Vectors, to_column
 
 log = logging.getLogger(__name__)
 
 NAMES = ["path", "label", "uri"]
-ATTEMPTS = 50
-SLOW_SCAN = 2.0  # seconds
+ATTEMPTS = 50  # after so many writes in the middle of one search, it gives up
+SLOW_SCAN = 2.0  # seconds of scanning, after which the user is told of build-search
 QUERIES_AT_ONCE = 1024
 
 Allowed = dict[Part, Indices] | None  # the rows of each part that may be found
+Mask = NDArray[np.bool_] | None  # the rows of a segment that may be found, or None for all of them
 
 
-class Found(NamedTuple):
-    """Candidates in one part, with their true scores."""
+class Hits(NamedTuple):
+    """Candidates with their true scores. Each field has one value for each candidate."""
 
-    part: Part
     queries: Indices
     scores: Vectors
+    files: Indices  # positions in `Store.searched`
     rows: Indices
+
+    @classmethod
+    def joined(cls, several: Sequence["Hits"]) -> "Hits":
+        none = np.empty(0, np.int64)
+        fields = zip(cls(none, np.empty(0, np.float32), none, none), *several, strict=True)
+        return cls._make(map(np.concatenate, fields))
+
+    def take(self, which: Indices | NDArray[np.bool_]) -> "Hits":
+        return Hits(self.queries[which], self.scores[which], self.files[which], self.rows[which])
+
+
+class SegmentView(NamedTuple):
+    """A segment as one search sees it."""
+
+    segment: Segment
+    mask: Mask
+    files: Indices  # for each of its parts, the position in `Store.searched`, or -1
 
 
 class Nearest:
     def __init__(self, store: Store) -> None:
-        self._store, self._segments, self._lock = store, Segments(store), threading.Lock()
-        self._rows, self._has_hinted = Rows(), False
-        self._threads = ThreadPoolExecutor(usable_cores(), "search", faiss.omp_set_num_threads, (1,))
+        self._segments = Segments(store)
+        self._lock = threading.Lock()
+        self._rows = Rows()
+        self._has_hinted = False
+        self._faiss_threads = min(faiss.omp_get_max_threads(), usable_cores())
+        self._one_at_a_time = ForkSafePool(1, "search")  # for a lone FAISS search, which uses every core
+        self._side_by_side = ForkSafePool(usable_cores(), "search")
 
     def __call__(
-        self, queries: Vectors, k: int, where: Selection | None, *, exact: bool, also: Sequence[str] = ()
+        self, store: Store, queries: Vectors, k: int, where: Selection | None, *, exact: bool, also: Sequence[str] = ()
     ) -> pa.Table:
-        """query, score, NAMES, the user's columns and `also`, by query and best first. `also` may name `embedding` and
-        `regions`. An image's score is the best of its own and its regions'."""
-        scanned: dict[Hashable, list[Found]] = {}  # so that when a writer interferes, only its part is scanned again
+        """The columns query, score, NAMES, the user's and `also`, by query and best first.
+
+        `also` may name `embedding` and `regions`. An image's score is the best of its own and its regions'.
+        """
+        scanned: dict[Hashable, Hits] = {}  # so that when a writer interferes, only its part is scanned again
         for _ in range(ATTEMPTS):
             try:
-                store = self._store.now()
                 allowed = self._allowed(store, where)
                 with self._lock:
                     segments = {} if exact else self._segments.assign(store)
-                found, started = self._from_index(store, segments, queries, k, allowed), time.monotonic()
-                indexed = {part for live in segments.values() for part in live.values()}
-                for part in (part for part in store.searched if part not in indexed):
-                    if (version := (part, store.version(store.regions.get(part, part), store.columns))) not in scanned:
-                        scanned[version] = list(self._scan(store, part, queries, k, allowed[part] if allowed else None))
-                    found += scanned[version]
-                if not exact and not self._has_hinted and (seconds := time.monotonic() - started) > SLOW_SCAN:
-                    self._has_hinted, command = True, f"embedstore build-search {store.root}"
-                    log.warning("Scanning took %.0f s. To search in milliseconds, run: %s", seconds, command)
-                return self._named(
-                    store,
-                    [self._of_images(store, each) for each in found],
-                    k,
-                    list(dict.fromkeys([*NAMES, *store.users_columns, *also])),
-                )
+                found = self._from_index(store, segments, queries, k, allowed)
+                started = time.monotonic()
+                found += self._from_other_files(store, segments, queries, k, allowed, scanned)
+                if not exact:
+                    self._hint_at_index(store, time.monotonic() - started)
+                best = _best(self._of_images(store, Hits.joined(found)), k, once_each=bool(store.regions))
+                return self._named(store, best, list(dict.fromkeys([*NAMES, *store.users_columns, *also])))
             except PartChanged:
-                continue
+                store = store.now()
             except Unusable as error:
                 with self._lock:
                     self._segments.give_up(error)
-        raise EmbedstoreError(f"{self._store.root} changes faster than it can be searched. Try again when it is quiet.")
+        raise EmbedstoreError(f"{store.root} changes faster than it can be searched. Try again when it is quiet.")
 
     def _allowed(self, store: Store, where: Selection | None) -> Allowed:
-        if allowed := where(store) if where else None:
-            for file, part in store.regions.items():
-                allowed[file] = np.flatnonzero(np.isin(self._rows.owners(store, file), allowed[part]).repeat(COUNT))
+        if where is None:
+            return None
+        allowed = where(store)
+        for file, part in store.regions.items():
+            is_allowed = np.isin(self._rows.owners(store, file), allowed[part])
+            allowed[file] = np.flatnonzero(is_allowed.repeat(COUNT))
         return allowed
 
-    def _of_images(self, store: Store, found: Found) -> Found:
-        if found.part not in store.regions:
-            return found
-        has = (rows := self._rows.owners(store, found.part)[found.rows // COUNT]) >= 0
-        return Found(store.regions[found.part], found.queries[has], found.scores[has], rows[has])
-
-    def _from_index(
-        self, store: Store, segments: Assignment, queries: Vectors, k: int, allowed: Allowed
-    ) -> list[Found]:
-        k *= 3 if store.regions else 1  # several candidates may be of one image
-        masks = {segment: _mask(segment, live, allowed) for segment, live in segments.items()}
-        if not (masks := {segment: mask for segment, mask in masks.items() if mask is None or mask.any()}):
+    def _from_index(self, store: Store, segments: Assignment, queries: Vectors, k: int, allowed: Allowed) -> list[Hits]:
+        positions = {file: n for n, file in enumerate(store.searched)}
+        views = []
+        for segment, live in segments.items():
+            mask = _mask(segment, live, allowed)
+            if mask is None or mask.any():
+                files = [positions[live[n]] if n in live else -1 for n in range(len(segment.parts))]
+                views.append(SegmentView(segment, mask, np.array(files)))
+        if not views:
             return []
         with self._lock:
-            for segment in masks:
-                segment.codes  # noqa: B018  (loaded once, and not by each thread)
+            for view in views:
+                view.segment.codes  # noqa: B018  (loaded once, and not by each thread)
+        if store.regions:
+            k *= 3  # several candidates may be of one image
 
-        def answer(n: int) -> list[Found]:
-            # Threads go to the queries if there are several, and else to the segments.
-            each, query, found = self._threads.map if len(queries) == 1 < len(masks) else map, queries[n], []
-            proposed = list(each(lambda own: candidates(own, query, k, masks[own], filtered=bool(allowed)), masks))
-            # As many are read in all as one segment proposed, whichever segments they lie in.
-            estimates = [scores[np.isfinite(scores)] for scores, _ in proposed]
-            most = max(8 * k, *map(len, estimates))  # a small segment proposes fewer than a large k needs
-            bar = np.sort(np.concatenate(estimates))[-most:].min(initial=np.inf)
-            for segment, (scores, rows) in zip(masks, proposed, strict=True):
-                positions = segment.starts.searchsorted(rows := rows[scores >= bar], "right") - 1
-                for position in np.unique(positions).tolist():
-                    part, own = segments[segment][position], rows[positions == position] - segment.starts[position]
-                    found.append(
-                        Found(part, np.full(len(own), n), dots(self._rows.vectors(store, part, own), query), own)
-                    )
-            return found
+        def propose(query: Vectors, view: SegmentView, threads: int = 1) -> tuple[Vectors, Indices]:
+            faiss.omp_set_num_threads(threads)
+            return candidates(view.segment, query, k, view.mask, filtered=allowed is not None)
 
-        answers = (self._threads.map if len(queries) > 1 else map)(answer, range(len(queries)))
-        return [each for found in answers for each in found]
+        def answer(n: int) -> Hits:
+            # The cores go to the queries if there are several, else to the segments, and else to FAISS.
+            if len(queries) > 1:
+                proposals = [propose(queries[n], view) for view in views]
+            elif len(views) > 1:
+                proposals = list(self._side_by_side.map(partial(propose, queries[n]), views))
+            else:
+                proposals = [self._one_at_a_time.submit(propose, queries[n], views[0], self._faiss_threads).result()]
+            files, rows = _worth_reading(views, proposals, k)
+            scores = dots(self._rows.vectors(store, files, rows), queries[n])
+            return Hits(np.full(len(rows), n), scores, files, rows)
 
-    def _scan(self, store: Store, part: Part, queries: Vectors, k: int, rows: Indices | None) -> Iterator[Found]:
-        if rows is None or len(rows):
-            vectors = self._rows.vectors(store, part)[slice(None) if rows is None else rows]
-            k *= COUNT if part in store.regions else 1
-            for start in range(0, len(queries) if len(vectors) else 0, QUERIES_AT_ONCE):
-                scores, best = top_k(queries[start : start + QUERIES_AT_ONCE] @ vectors.T, min(k, len(vectors)))
-                asked = np.repeat(start + np.arange(len(best)), best.shape[1])
-                yield Found(part, asked, scores.ravel(), best.ravel() if rows is None else rows[best.ravel()])
+        return [answer(0)] if len(queries) == 1 else list(self._side_by_side.map(answer, range(len(queries))))
 
-    def _named(self, store: Store, found: list[Found], k: int, wanted: list[str]) -> pa.Table:
-        """The best k of each query. Their names come from the store's reader, and never from the index."""
-        nothing = Found(store.files[-1], np.empty(0, np.int64), np.empty(0, np.float32), np.empty(0, np.int64))
-        parts, *columns = zip(nothing, *found, strict=True)
-        (asked, scores, rows), numbers = map(np.concatenate, columns), {part: n for n, part in enumerate(store.files)}
-        held_by = np.repeat([numbers[part] for part in parts], list(map(len, columns[0])))
-        order = np.lexsort((-scores, asked))
-        if store.regions:  # each image once
-            order = order[np.sort(np.unique(np.stack([asked, held_by, rows])[:, order], axis=1, return_index=True)[1])]
-        best, tables = order[np.arange(len(order)) - asked[order].searchsorted(asked[order]) < k], []
-        for n in np.unique(held_by[best]).tolist() or [-1]:
-            part, own = store.files[n], best[held_by[best] == n]
-            names = self._rows.names(store, part, rows[own], [x for x in wanted if x not in ("embedding", "regions")])
-            if "embedding" in wanted:
-                names = names.append_column("embedding", to_column(self._rows.vectors(store, part, rows[own])))
-            if "regions" in wanted:
-                names = names.append_column("regions", self._rows.regions(store, part, rows[own]))
-            tables.append(names.add_column(0, "score", [scores[own]]).add_column(0, "query", [asked[own]]))
-        hits = pa.concat_tables(tables).replace_schema_metadata()
-        return hits.sort_by([("query", "ascending"), ("score", "descending"), ("uri", "ascending")])
+    def _from_other_files(
+        self,
+        store: Store,
+        segments: Assignment,
+        queries: Vectors,
+        k: int,
+        allowed: Allowed,
+        known: dict[Hashable, Hits],
+    ) -> list[Hits]:
+        """Scans the files that no segment holds for, unless they are `known` from an earlier attempt."""
+        indexed = {file for live in segments.values() for file in live.values()}
+        found = []
+        for position, file in enumerate(store.searched):
+            if file not in indexed:
+                version = (file, store.version(store.regions.get(file, file), store.columns))
+                if version not in known:
+                    known[version] = self._scan(store, file, queries, k, allowed[file] if allowed else None)
+                found.append(known[version]._replace(files=np.full(len(known[version].rows), position)))
+        return found
+
+    def _scan(self, store: Store, file: Part, queries: Vectors, k: int, rows: Indices | None) -> Hits:
+        """The best rows of one file for each query. The caller fills in `files`."""
+        if rows is not None and not len(rows):
+            return Hits.joined([])
+        vectors = self._rows.all_vectors(store, file)
+        if rows is not None:
+            vectors = vectors[rows]
+        k = min(k * COUNT if file in store.regions else k, len(vectors))
+        found = []
+        for start in range(0, len(queries) if k else 0, QUERIES_AT_ONCE):
+            scores, best = top_k(queries[start : start + QUERIES_AT_ONCE] @ vectors.T, k)
+            query_numbers = np.repeat(start + np.arange(len(best)), k)
+            best_rows = best.ravel() if rows is None else rows[best.ravel()]
+            found.append(Hits(query_numbers, scores.ravel(), np.zeros_like(best_rows), best_rows))
+        return Hits.joined(found)
+
+    def _hint_at_index(self, store: Store, seconds: float) -> None:
+        if seconds > SLOW_SCAN and not self._has_hinted:
+            self._has_hinted = True
+            command = f"embedstore build-search {store.root}"
+            log.warning("Scanning took %.0f s. To search in milliseconds, run: %s", seconds, command)
+
+    def _of_images(self, store: Store, hits: Hits) -> Hits:
+        """Turns each hit on a region into one on its image."""
+        if not store.regions:
+            return hits
+        files, rows = hits.files.copy(), hits.rows.copy()
+        for position in np.unique(hits.files[hits.files >= len(store.files)]).tolist():
+            file = store.searched[position]
+            in_file = hits.files == position
+            files[in_file] = store.files.index(store.regions[file])
+            rows[in_file] = self._rows.owners(store, file)[hits.rows[in_file] // COUNT]
+        return hits._replace(files=files, rows=rows).take(rows >= 0)
+
+    def _named(self, store: Store, hits: Hits, columns: list[str]) -> pa.Table:
+        """The hits with those columns, which come from the store's reader and never from the index."""
+        hits = hits.take(np.argsort(hits.files, kind="stable"))
+        plain_columns = [name for name in columns if name not in ("embedding", "regions")]
+        edges = [0, *(np.flatnonzero(np.diff(hits.files)) + 1).tolist(), len(hits.rows)]
+        tables = []
+        for start, end in pairwise(edges):
+            part = store.files[hits.files[start] if end else -1]  # with no hit, any part gives the columns' types
+            table = self._rows.names(store, part, hits.rows[start:end], plain_columns)
+            if "regions" in columns:
+                table = table.append_column("regions", self._rows.regions(store, part, hits.rows[start:end]))
+            tables.append(table)
+        named = pa.concat_tables(tables).replace_schema_metadata()
+        if "embedding" in columns:
+            named = named.append_column("embedding", to_column(self._rows.vectors(store, hits.files, hits.rows)))
+        named = named.add_column(0, "score", [hits.scores]).add_column(0, "query", [hits.queries])
+        return named.sort_by([("query", "ascending"), ("score", "descending"), ("uri", "ascending")])
 
 
-def _mask(segment: Segment, live: dict[int, Part], allowed: Allowed) -> NDArray[np.bool_] | None:
-    """The segment's rows that may be found, or None for all of them."""
+def _worth_reading(
+    views: list[SegmentView], proposals: list[tuple[Vectors, Indices]], k: int
+) -> tuple[Indices, Indices]:
+    """The files and rows of the best candidates. As many are read in all as one segment proposed."""
+    estimates = [scores[np.isfinite(scores)] for scores, _ in proposals]
+    count = max(8 * k, *map(len, estimates))  # a small segment proposes fewer than a large k needs
+    threshold = np.sort(np.concatenate(estimates))[-count:].min(initial=np.inf)
+    files, rows = [], []
+    for view, (scores, segment_rows) in zip(views, proposals, strict=True):
+        kept = np.sort(segment_rows[scores >= threshold])
+        parts = view.segment.starts.searchsorted(kept, "right") - 1
+        files.append(view.files[parts])
+        rows.append(kept - view.segment.starts[parts])
+    return np.concatenate(files), np.concatenate(rows)
+
+
+def _best(hits: Hits, k: int, *, once_each: bool) -> Hits:
+    """Each query's k best. With `once_each`, an image that was found several times counts by its best score."""
+    hits = hits.take(np.lexsort((-hits.scores, hits.queries)))
+    if once_each:
+        firsts = np.unique(np.stack([hits.queries, hits.files, hits.rows]), axis=1, return_index=True)[1]
+        hits = hits.take(np.sort(firsts))
+    ranks = np.arange(len(hits.queries)) - hits.queries.searchsorted(hits.queries)
+    return hits.take(ranks < k)
+
+
+def _mask(segment: Segment, live: dict[int, Part], allowed: Allowed) -> Mask:
     if allowed is None and len(live) == len(segment.parts):
         return None
     mask = np.zeros(len(segment), bool)

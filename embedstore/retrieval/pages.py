@@ -4,63 +4,78 @@ A Parquet reader unpacks a whole column to get at one row. But the parts hold th
 each page ends in a run of them. The pages' headers say where, and the index needs no second copy of the vectors.
 """
 
+import bisect
 import functools
 import os
 import shutil
-from typing import Any, BinaryIO
+from collections.abc import Sequence
+from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from embedstore.files.cache import cache_path
 from embedstore.files.locations import scheme_of, storage_for
 from embedstore.formats.store.reader import Part
-from embedstore.vectors import Indices
 
 
-def read_rows(part: Part, column: str, rows: Indices, size: int) -> NDArray[np.uint8] | None:
-    """The column's bytes, as if cut into rows of `size`. None if another tool has compressed the file.
+class Pages(NamedTuple):
+    """Where one column's values lie in a local file. They are lists, since a query reads few rows of each part."""
 
-    The caller checks that the file has not changed.
-    """
-    if (pages := _pages(part, column)) is None:
-        return None
-    (starts, places), out = pages, np.empty((len(rows), size), np.uint8)
-    at = rows * out.shape[1]
-    page = starts.searchsorted(at, "right") - 1
-    with open(local_copy(part), "rb", buffering=0) as file:
-        for vector, n, place, room in zip(
-            out, page, (places[page] + at - starts[page]).tolist(), (starts[page + 1] - at).tolist(), strict=True
-        ):
-            os.preadv(file.fileno(), [vector.data], place)
-            while room < len(vector):  # it goes on in the next page
-                os.preadv(file.fileno(), [vector[room:].data], places[n := n + 1])
-                room += starts[n + 1] - starts[n]
-    return out
+    starts: list[int]  # for each page, the bytes of values before it, and then their total
+    offsets: list[int]  # for each page, where its values start in the file
+
+
+def read_rows(part: Part, column: str, rows: Sequence[int], out: memoryview) -> bool:
+    """Fills `out` with those rows of a column of fixed width. False if another tool has compressed the file."""
+    try:
+        pages = _pages(part, column)
+        if pages is None:
+            return False
+        descriptor = os.open(local_copy(part), os.O_RDONLY)
+        try:
+            _read_into(out, descriptor, pages, rows)
+        finally:
+            os.close(descriptor)
+    finally:
+        if not scheme_of(part.uri):  # a remote part's copy is of one version
+            part.check()
+    return True
+
+
+def _read_into(out: memoryview, descriptor: int, pages: Pages, rows: Sequence[int]) -> None:
+    size = len(out) // max(1, len(rows))
+    filled = 0
+    for row in rows:
+        position = row * size
+        end = position + size
+        while position < end:  # a row may go on in the next page
+            page = bisect.bisect(pages.starts, position) - 1
+            length = min(end, pages.starts[page + 1]) - position
+            os.preadv(descriptor, [out[filled : filled + length]], pages.offsets[page] + position - pages.starts[page])
+            position += length
+            filled += length
 
 
 @functools.lru_cache(1 << 14)
-def _pages(part: Part, name: str) -> tuple[Indices, Indices] | None:
-    """For each page, the bytes of values before it (and then their total), and where its own lie in the file."""
-    sizes, places = [0], []
-    with open(local_copy(part), "rb") as file:
+def _pages(part: Part, name: str) -> Pages | None:
+    pages = Pages([0], [])
+    with part.unchanged(), open(local_copy(part), "rb") as file:
         about = pq.read_metadata(file)
         number = next(n for n in range(about.num_columns) if about.schema.column(n).path.startswith(name))
         width = about.schema.column(number).length or 4
-        for column in (about.row_group(n).column(number) for n in range(about.num_row_groups)):
-            if (
-                column.compression != "UNCOMPRESSED"
-                or {*column.encodings} - {"PLAIN", "RLE"}
-                or column.has_dictionary_page
-            ):
+        for group in range(about.num_row_groups):
+            column = about.row_group(group).column(number)
+            is_plain = set(column.encodings) <= {"PLAIN", "RLE"} and not column.has_dictionary_page
+            if column.compression != "UNCOMPRESSED" or not is_plain:
                 return None
             end = file.seek(column.data_page_offset) + column.total_compressed_size
             while file.tell() < end:
                 header = _thrift(file)  # 3 is the page's size. 5 or 8 is its own header, whose 1 counts the values.
-                sizes.append(width * (header.get(5) or header[8])[1])
-                places.append(file.seek(header[3], os.SEEK_CUR) - sizes[-1])
-    return np.cumsum(sizes), np.array(places)
+                value_bytes = width * (header.get(5) or header[8])[1]
+                page_end = file.seek(header[3], os.SEEK_CUR)
+                pages.starts.append(pages.starts[-1] + value_bytes)
+                pages.offsets.append(page_end - value_bytes)
+    return pages
 
 
 def _thrift(file: BinaryIO) -> dict[int, Any]:

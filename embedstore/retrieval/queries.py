@@ -121,7 +121,7 @@ def _stored_vectors(names: set[str], store: Store) -> dict[str, Vectors]:
         defaultdict[str, list[Any]](list),
     )
     endings = "|".join(re.escape(each) for key in asked for each in spellings_of(spelled(key).rpartition("/")[2]))
-    for part in store.now().parts if names else ():
+    for part in store.parts if names else ():
         if pc.any(near := pc.match_substring_regex(store.read(part, ["uri"])["uri"], endings)).as_py():
             rows = store.read(part, ["uri", "path", "size", "version", "content_hash", "embedding"]).filter(near)
             for key, positions in images_named(asked, rows).items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from embedstore.files.parquet import read_parquet
 from embedstore.formats.store.reader import Part, Store
-from embedstore.formats.store.regions import COUNT, is_regions, vectors_in
+from embedstore.formats.store.regions import COUNT, vectors_in
 from embedstore.retrieval.pages import read_rows
 from embedstore.retrieval.segment import vectors_of
 from embedstore.vectors import Indices, Vectors
@@ -42,28 +43,43 @@ class Rows:
         table = self._names(part, version, partial(store.read_version, part, columns))
         return table if rows is None else table.take(rows)
 
-    def vectors(self, store: Store, file: Part, rows: Indices | None = None) -> Vectors:
+    def all_vectors(self, store: Store, file: Part) -> Vectors:
         """A file of regions has COUNT rows for each image."""
-        dimension, of_regions = store.space.dimension, is_regions(file.uri)
-        column, size = ("regions", dimension + 4) if of_regions else ("embedding", 4 * dimension)
-        if rows is not None:
-            with file.unchanged():
-                if (few := read_rows(file, column, rows, size)) is not None:
-                    return vectors_in(few) if of_regions else few.view(np.float32)
-        whole: Vectors = self._vectors(file, file, partial(vectors_of, store, file))
-        return whole if rows is None else whole[rows]
+        vectors: Vectors = self._vectors(file, file, partial(vectors_of, store, file))
+        return vectors
+
+    def vectors(self, store: Store, files: Indices, rows: Indices) -> Vectors:
+        """[rows, dim], for rows of the files at those positions in `store.searched`. They come file by file."""
+        dimension = store.space.dimension
+        vectors = np.empty((len(rows), dimension), np.float32)
+        if not len(rows):
+            return vectors
+        out, size = vectors.data.cast("B"), 4 * dimension
+        edges = [0, *(np.flatnonzero(np.diff(files)) + 1).tolist(), len(rows)]
+        file_numbers, row_numbers = files.tolist(), rows.tolist()
+        for start, end in pairwise(edges):
+            file = store.searched[file_numbers[start]]
+            if file in store.regions:
+                vectors[start:end] = self._region_vectors(store, file, row_numbers[start:end])
+            elif not read_rows(file, "embedding", row_numbers[start:end], out[start * size : end * size]):
+                vectors[start:end] = self.all_vectors(store, file)[rows[start:end]]
+        return vectors
+
+    def _region_vectors(self, store: Store, file: Part, rows: list[int]) -> Vectors:
+        records = np.empty((len(rows), store.space.dimension + 4), np.uint8)
+        if read_rows(file, "regions", rows, records.data.cast("B")):
+            return vectors_in(records)
+        return self.all_vectors(store, file)[rows]
 
     def regions(self, store: Store, part: Part, rows: Indices) -> pa.Array:
         """As `Store.read` gives them."""
         for file in (file for file, own in store.regions.items() if own == part):
             places = pc.index_in(pa.array(rows), pa.array(self.owners(store, file)))
-            with file.unchanged():
-                few = read_rows(
-                    file, "regions", places.drop_null().to_numpy().astype(np.int64), COUNT * (store.space.dimension + 4)
-                )
-            if few is None:
+            found = places.drop_null()
+            records = np.empty((len(found), COUNT * (store.space.dimension + 4)), np.uint8)
+            if len(found) and not read_rows(file, "regions", found.to_pylist(), records.data.cast("B")):
                 return store.read_version(part, ["regions"])[0].take(rows).combine_chunks()
-            return pa.array(map(bytes, few), pa.binary()).take(pc.index_in(places, places.drop_null()))
+            return pa.array(map(bytes, records), pa.binary()).take(pc.index_in(places, found))
         return pa.nulls(len(rows), pa.binary())
 
     def owners(self, store: Store, file: Part) -> Indices:

@@ -87,7 +87,8 @@ class Collection:
 
     def _take(self, store: Store, part: Part, rows: Indices) -> pa.Table:
         names = self._rows.names(store, part, rows, [*STORED, *store.metadata.names]).replace_schema_metadata()
-        return names.append_column("embedding", to_column(self._rows.vectors(store, part, rows)))
+        vectors = self._rows.vectors(store, np.full(len(rows), store.files.index(part)), rows)
+        return names.append_column("embedding", to_column(vectors))
 
     def _meeting(self, store: Store, part: Part, tests: Sequence[Test]) -> Indices:
         meets = np.ones(len(self._column(store, part, "size")), bool)

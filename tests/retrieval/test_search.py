@@ -88,8 +88,9 @@ def test_every_vector_is_read_rightly_out_of_its_pages(store):
         if options:
             file = store / "embeddings/part-000000.parquet"
             pq.write_table(pq.read_table(file), file, compression="none", use_dictionary=False, **options)
-        found = read_rows(Store.open(store).files[0], "embedding", np.arange(3000)[::-1], 1200)
-        assert (found.view(np.float32) == matrix[::-1]).all()
+        found = np.empty_like(matrix)
+        assert read_rows(Store.open(store).files[0], "embedding", range(2999, -1, -1), found.data.cast("B"))
+        assert (found == matrix[::-1]).all()
 
 
 def test_a_copy_of_the_store_keeps_its_index_and_other_vectors_lose_it(indexed, tmp_path):

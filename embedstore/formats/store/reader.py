@@ -120,7 +120,7 @@ class Store:
         parts = {regions_file(part.uri): part for part in self.files}
         return {file: parts[file.uri] for file in _listed(self.root, "regions") if file.uri in parts}
 
-    @property
+    @cached_property
     def searched(self) -> list[Part]:
         """Every file that holds vectors."""
         return [*self.files, *self.regions]
