@@ -35,9 +35,9 @@ def save(folder, *parts):
     return folder
 
 
-def siglip(folder, seed=0, width=32):
+def siglip(folder, seed=0, width=32, hidden=64):
     torch.manual_seed(seed)
-    tower = TOWER | {"hidden_size": width}
+    tower = TOWER | {"hidden_size": width, "intermediate_size": hidden}
     text = tower | {"vocab_size": len(LETTERS), "bos_token_id": None, "eos_token_id": 2}
     config = tf.SiglipConfig(text_config=text, vision_config=tower | {"image_size": 32, "patch_size": 4})
     model = shake(tf.SiglipModel(config))

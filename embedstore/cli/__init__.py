@@ -1,5 +1,6 @@
 """The command line: each command parses its options, makes one call of the library and prints the result."""
 
+import gc
 import logging
 import os
 import signal
@@ -52,7 +53,9 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     tune_process()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice is as good as Ctrl-C
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # or Python would look through all of torch's objects for cycles as it exits
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:

@@ -102,8 +102,9 @@ class Run:
             raise EmbedstoreError("--fast merges the patches that regions are made of. Leave it out for this store.")
         if self.settings.regions:
             model = checkpoint_for(self.settings.space, None, holder="The store", growing=True)
-            if not model.architecture.startswith("siglip") or model.preprocess.fit == "crop":
-                raise EmbedstoreError(f"--regions needs a SigLIP model in transformers' layout, and not {model.space}.")
+            network = model.vision_network
+            if not network or network.kind != "siglip" or model.preprocess.fit == "crop":
+                raise EmbedstoreError(f"--regions needs a SigLIP model that does not crop, and not {model.space}.")
         return replace(self.settings, regions=True)
 
     @contextmanager

@@ -1,7 +1,6 @@
 """An unsure answer climbs its tree, to the first class whose leaves' probabilities add up to enough."""
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from embedstore.formats.index import Index
 from embedstore.vectors import Indices, Vectors
@@ -11,6 +10,8 @@ NOWHERE = -1
 
 class Climber:
     def __init__(self, index: Index) -> None:
+        from scipy.sparse import csr_array  # slow to import, and only a tree needs it
+
         self.ids = [*index.class_ids, *index.tree.names]  # the leaves first
         number, lines = {key: n for n, key in enumerate(self.ids)}, [index.tree.line(x)[::-1] for x in index.class_ids]
         # [leaves, depth], from each leaf upward. A short line repeats its top.

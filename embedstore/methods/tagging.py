@@ -15,8 +15,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from scipy.optimize import minimize
-from scipy.special import expit
 
 from embedstore.errors import EmbedstoreError, check_count, check_share
 from embedstore.formats.answers import TAGS, TEXTS
@@ -126,13 +124,15 @@ class Tagger:
 
         Each is drawn toward its default, so a class with one or two examples moves only a little.
         """
+        from scipy.optimize import minimize  # SciPy takes half a second to import, and a search does not fit
+
         scores = self._scores(vectors, regions)[0] - np.float32(THRESHOLD)
         defaults = self._offsets + SLOPE * THRESHOLD
         spreads = np.r_[0.5, 1.0, np.full(len(defaults), DRIFT)]
 
         def loss(change: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
             logits = (SLOPE + change[0]) * scores + defaults + change[1] + change[2:]
-            errors = expit(logits) - truth
+            errors = sigmoid(logits) - truth
             value = (np.logaddexp(0, logits) - truth * logits).sum() + ((change / spreads) ** 2).sum() / 2
             return value, np.r_[(errors * scores).sum(), errors.sum(), errors.sum(0)] + change / spreads**2
 
@@ -159,11 +159,11 @@ class Tagger:
         if runs is not None:
             logits, cosines = (np.maximum.reduceat(each, runs) for each in (logits, cosines))
         best, classes = top_k(logits, self.k)
-        candidates = candidate_lists(self._ids, classes, np.take_along_axis(cosines, classes, 1), expit(best))
+        candidates = candidate_lists(self._ids, classes, np.take_along_axis(cosines, classes, 1), sigmoid(best))
         rows, tags = np.divmod(np.flatnonzero(logits >= self._bar), logits.shape[1])
         order = np.lexsort((-logits[rows, tags], rows))
         starts = rows.searchsorted(np.arange(len(logits) + 1)).astype(np.int32)
-        lists = (self._ids.take(tags[order]), expit(logits[rows, tags][order]))
+        lists = (self._ids.take(tags[order]), sigmoid(logits[rows, tags][order]))
         table = pa.table([*(pa.ListArray.from_arrays(starts, each) for each in lists), candidates], schema=TAGS.answers)
         if regions is None or runs is not None:
             return table
@@ -191,6 +191,10 @@ class Tagger:
 
     def _overlaps_of(self, classes: Indices) -> Vectors:
         return np.asarray(EXPLAINED * (self._directions[classes] @ self._directions.T).clip(min=0))
+
+
+def sigmoid(logits: NDArray[np.floating]) -> NDArray[np.floating]:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))  # which cannot overflow
 
 
 def _regions(rows: pa.Table) -> pa.ChunkedArray | None:

@@ -1,10 +1,12 @@
 """The arithmetic: which device, which precision, and that pair's fastest kernels."""
 
+import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,8 +16,14 @@ from torch import Tensor
 from embedstore.errors import EmbedstoreError, check_choice, first_line
 from embedstore.models.family import Checkpoint
 from embedstore.models.fp8 import Fp8Linear
+from embedstore.models.networks.weights import Weights
+from embedstore.resources import usable_cores
+from embedstore.vectors import Vectors
+
+log = logging.getLogger(__name__)
 
 INT8_FROM_IMAGES, INT8_FROM_WIDTH = 16, 512  # below either, rounding the weights and checking them does not pay
+INT8_BLOCK = 64  # the int8 kernels take layers whose inputs and outputs are multiples of this
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -46,6 +54,8 @@ ACTIVATIONS: dict[str, tuple[Layer, tuple[str, str] | None]] = {
 
 @dataclass(frozen=True)
 class Engine:
+    """A `Backend` on torch."""
+
     device: torch.device
     dtype: torch.dtype = torch.float32  # of the matrix multiplications
     packed: bool = False  # through oneDNN's own operators, with the weights laid out for them
@@ -63,7 +73,7 @@ class Engine:
         else:
             engine = cls(where, torch.bfloat16 if _has_bfloat16_units() else torch.float32)
         # With only AVX2, MKL's float32 is faster than oneDNN's.
-        packed = engine._on_x86 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        packed = engine._on_x86 and torch.backends.cpu.get_cpu_capability() == "AVX512" and _may_compile_kernels()
         return replace(engine, packed=packed, automatic=precision == "auto")
 
     def __str__(self) -> str:
@@ -76,7 +86,8 @@ class Engine:
         if self.device.type == "cuda":
             return torch.cuda.get_device_capability(self.device) >= (8, 9)
         # AMX multiplies bfloat16 several times as fast as the vector units multiply int8.
-        return self._on_x86 and not (self.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported())
+        prefers_amx = self.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+        return self._on_x86 and not prefers_amx and _may_compile_kernels()
 
     def sparing(self, is_sensitive: bool) -> "Engine":
         return replace(self, eight_bits=False) if is_sensitive and self.careful else self
@@ -93,6 +104,27 @@ class Engine:
 
     def constant(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.stream_dtype, copy=True)
+
+    def load(self, files: Sequence[Path]) -> Weights:
+        return Weights.for_torch(files)
+
+    def concatenate(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(tensors))
+
+    def tokens_at(self, x: Tensor, positions: Sequence[int] | int) -> Tensor:
+        if isinstance(positions, int):
+            return x[:, positions, None].clone(memory_format=torch.contiguous_format)
+        return x[list(range(len(x))), list(positions), None]
+
+    def to_numpy(self, x: Tensor) -> Vectors:
+        return x.float().cpu().numpy()
+
+    def padded(self, up: Tensor, bias: Tensor, down: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """so400m's MLP is 4,304 wide. Hidden units with weights of zero make it fit the kernels, and add nothing."""
+        extra = -len(up) % INT8_BLOCK
+        if not (self._is_int8 and extra):
+            return up, bias, down
+        return F.pad(up, (0, 0, 0, extra)), F.pad(bias, (0, extra)), F.pad(down, (0, extra))
 
     def autocast(self) -> torch.autocast:
         """For networks that another library runs."""
@@ -114,7 +146,7 @@ class Engine:
     def linear(self, weight: Tensor, bias: Tensor | None, activation: str = "none", norm: Norm | None = None) -> Linear:
         """The norm, the product, the activation and the residual are one layer, so that an engine can fuse them."""
         check_choice("The model's activation", activation, ACTIVATIONS)
-        if self._is_int8 and not any(side % 64 for side in weight.shape):
+        if self._is_int8 and not any(side % INT8_BLOCK for side in weight.shape):
             from embedstore.models.kernels.linear import Int8Linear
 
             return Int8Linear(weight, bias, activation, norm)
@@ -171,13 +203,30 @@ class Engine:
         return self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and _has_bfloat16_units())
 
 
-def engine_for(checkpoint: Checkpoint, device: str, precision: str, *, fast: bool, images: float = math.inf) -> Engine:
-    """The fastest engine that these options allow, for a job of about so many images."""
+def engine_for(
+    checkpoint: Checkpoint, device: str, precision: str, *, fast: bool, images: float = math.inf, tower: str = "vision"
+) -> Engine:
+    """The fastest engine that these options allow, for one tower and a job of about so many images."""
     engine = Engine.choose(device, precision)
+    network = checkpoint.vision_network if tower == "vision" else checkpoint.text_network
+    if network is None:  # another library runs it, and uses neither our oneDNN layers nor our 8 bits
+        return replace(engine, packed=False)
+    is_cpu = engine.device.type == "cpu"
     pays = images >= INT8_FROM_IMAGES and checkpoint.dimension >= INT8_FROM_WIDTH
-    by_default = precision == "auto" and engine.device.type == "cpu" and pays
-    eight_bits = checkpoint.family.OWN_LAYERS and (fast or by_default) and engine.has_eight_bits
-    return replace(engine, eight_bits=eight_bits, careful=not (fast and engine.device.type == "cpu"))
+    by_default = precision == "auto" and is_cpu and pays
+    eight_bits = (fast or by_default) and engine.has_eight_bits
+    return replace(engine, eight_bits=eight_bits, careful=not (fast and is_cpu))
+
+
+@contextmanager
+def torch_threads(count: int | None = None) -> Iterator[None]:
+    """Runs torch on `count` threads, or on its usual number within a container's CPU quota, which torch ignores."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count or min(usual, usable_cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
 
 
 def attend_without_mask(qkv: Tensor, bias: Tensor) -> Tensor:
@@ -203,6 +252,20 @@ def find_device(name: str) -> torch.device:
         raise EmbedstoreError(f"Cannot use the device {name} ({first_line(error)}). Try --device cpu.") from None
 
 
+@cache
+def _may_compile_kernels() -> bool:
+    """Whether this x86 process may make memory executable. If it may not, calling a compiled kernel crashes it."""
+    from llvmlite.binding import check_jit_execution
+
+    try:
+        check_jit_execution()
+    except OSError:
+        log.warning("Going on without int8 and oneDNN, because this process may not run code that it compiles.")
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        return False
+    return True
+
+
 def _has_bfloat16_units() -> bool:
     """oneDNN also accepts bfloat16 on plain AVX-512, but emulates it there, slower than float32."""
-    return torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported() and _may_compile_kernels()

@@ -1,14 +1,15 @@
 """What embedstore needs to know of a kind of model, and the checkpoint that results."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.footer import Space
 from embedstore.images.preprocess import Preprocess
+from embedstore.vectors import Vectors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,12 +30,41 @@ class Description:
 
 
 @dataclass(frozen=True)
+class Network:
+    """A tower that our own forward pass runs, which int8, --fast and regions need. Its sizes come from its weights."""
+
+    kind: str  # clip or siglip
+    heads: int
+    activation: str  # by transformers' name
+    epsilon: float  # of the layer norms
+    renames: Mapping[str, str] = field(default_factory=dict)  # from the file's tensor names to transformers'
+    pooling: str = "first"  # of a CLIP's image tokens: "first", "mean, then norm" or "norm, then mean"
+
+
+@dataclass(frozen=True)
 class Checkpoint(Description):
     family: "Family"
     folder: Path
     weights: list[Path]
     space: Space
     regions: bool = False  # its image tower is to give them too
+
+    @property
+    def vision_network(self) -> Network | None:
+        """None if another library has to run the image tower."""
+        return self.family.vision_network(self)
+
+    @property
+    def text_network(self) -> Network | None:
+        """None if another library has to run the text tower."""
+        return self.family.text_network(self)
+
+
+class Tokenizer(Protocol):
+    pad_id: int
+
+    def encode(self, prompts: Sequence[str], length: int) -> list[list[int]]:
+        """Each prompt's ids, with its special tokens, cut to at most `length` and not padded."""
 
 
 class TextTower(Protocol):
@@ -43,20 +73,27 @@ class TextTower(Protocol):
     offset: float | None  # what a model that was trained with a sigmoid adds to each logit
 
     def too_long(self, prompts: Sequence[str]) -> list[bool]: ...
-    def __call__(self, prompts: Sequence[str]) -> "Tensor": ...
+    def __call__(self, prompts: Sequence[str]) -> Vectors: ...
 
 
 class Family(Protocol):
-    """Only the two towers may import torch."""
+    """A way of saving a model. Only a library's towers and tokenizer may import torch."""
 
     WEIGHTS: tuple[str, ...]  # patterns of file names, in order of preference
-    OWN_LAYERS: bool  # whether its towers are made of `Engine.linear`, which 8 bits and --fast need
 
     def recognises(self, folder: Path) -> bool: ...
     def describe(self, folder: Path) -> Description: ...
 
+    def vision_network(self, checkpoint: Checkpoint) -> Network | None: ...
+    def text_network(self, checkpoint: Checkpoint) -> Network | None: ...
+
     def image_tower(self, checkpoint: Checkpoint, engine: "Engine") -> "ImageTower": ...
-    def text_tower(self, checkpoint: Checkpoint, engine: "Engine") -> TextTower: ...
+
+    def text_builder(self, checkpoint: Checkpoint) -> Callable[[Any], TextTower]:
+        """Loads the tokenizer, and gives a function that builds the text tower on an engine.
+
+        That is an `Engine` or, if there is a `text_network`, any `Backend`.
+        """
 
 
 class ImageTower(Protocol):

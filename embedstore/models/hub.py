@@ -35,6 +35,15 @@ def from_hub(name: str, revision: str | None, *, cached_only: bool = False) -> P
         ) from error
 
 
+def config_folder(name: str) -> Path:
+    """A folder that holds the config.json of a model that another one is built on. It is downloaded only once."""
+    from huggingface_hub import hf_hub_download
+
+    if Path(name).is_dir():
+        return Path(name)
+    return _cached(name, None) or Path(hf_hub_download(name, "config.json")).parent
+
+
 def _cached(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
@@ -73,7 +82,8 @@ def _is_settled(folder: Path) -> bool:
     if Cache("snapshots").get([str(folder)]) == {str(folder): _names_in(folder)}:
         return True
     # SigLIP's own repositories have one layout. A CLIP may have been converted from open_clip, whose config decides.
-    is_siglip = read_json(folder / "config.json").get("model_type") in ("siglip", "siglip2")
+    config = read_json(folder / "config.json")
+    is_siglip = config.get("model_type") in ("siglip", "siglip2") and "auto_map" not in config
     return is_siglip and all((folder / name).exists() for name in USUAL_FILES)
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,9 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.images.preprocess import Pixels
 from embedstore.models import compiled, guard
-from embedstore.models.engine import Engine, is_out_of_memory
+from embedstore.models.engine import Engine, is_out_of_memory, torch_threads
 from embedstore.models.family import Checkpoint, ImageTower
 from embedstore.resources import usable_cores
+from embedstore.threads import ForkSafePool
 from embedstore.vectors import Vectors
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class ImageEncoder:
         self.fast = fast
         self._uploads = torch.cuda.Stream(engine.device) if engine.device.type == "cuda" else None
         self._largest_batch = max(16, 2 * self.threads) if engine.device.type == "cpu" else 1024  # for the CPU's cache
-        self._thread = ThreadPoolExecutor(1, "model")
+        self._thread = ForkSafePool(1, "model")
         self._tower: ImageTower | None = None
         self._compiled: ImageTower | None = None
         self._may_compile = checkpoint.preprocess.fit != "patches"  # whose every aspect ratio is another shape
@@ -81,46 +81,67 @@ class ImageEncoder:
             self._thread.submit(self._compile, torch.as_tensor(pixels), options).result()
 
     def _build(self, sample: Tensor) -> None:
-        def run(tower: ImageTower, engine: Engine, times: int) -> Tensor:
+        def run(tower: ImageTower, engine: Engine, count: int) -> Tensor:
             with _without_planning():
-                return self._whole(tower, sample.to(engine.device).repeat(times, 1, 1, 1), fast=False)
+                return self._whole(tower, _repeated(sample, count).to(engine.device), fast=False)
 
-        if self._tower is None:
-            build = partial(self._checkpoint.family.image_tower, self._checkpoint)
-            self.engine, self._tower = guard.proven(self.engine, build, run, fast=self.fast and self.engine.eight_bits)
+        if self._tower is not None:
+            return
+        build = partial(self._checkpoint.family.image_tower, self._checkpoint)
+        name = f"{self._checkpoint.space.id} vision {self._checkpoint.regions}"
+        is_rough = self.fast and self.engine.eight_bits
+        with torch_threads(self.threads):
+            self.engine, self._tower = guard.proven(
+                self.engine, build, run, inputs=len(sample), name=name, fast=is_rough
+            )
 
     @torch.inference_mode()
     def _compile(self, pixels: Tensor, options: dict[str, object]) -> None:
-        self._build(pixels[:CHECKED_IMAGES])
-        if not self._may_compile or not (eager := self._tower):
+        """Whatever goes wrong here, the run goes on with the tower that it had."""
+        with self.engine.fitting("The model"):
+            self._build(pixels[:CHECKED_IMAGES])
+        if not self._may_compile:
             return
         self._may_compile = False
         log.info("Compiling the model, which takes a minute or two.")
-        batch = pixels[torch.arange(compiled.LARGE) % len(pixels)].to(self.engine.device)
+        fits_large = self._largest_batch >= compiled.LARGE
+        for size in [compiled.LARGE, compiled.SMALL] if fits_large else [compiled.SMALL]:
+            try:
+                self._try_compiled(_repeated(pixels, size).to(self.engine.device), options)
+                return
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    guard.turn_off("compilation", f"it failed ({first_line(error)})")
+                    return
+                self._largest_batch = min(self._largest_batch, size // 2)
+        guard.turn_off("compilation", f"a batch of {compiled.SMALL} does not fit in memory")
+
+    def _try_compiled(self, batch: Tensor, options: dict[str, object]) -> None:
+        """Keeps the fastest compiled tower that agrees with the uncompiled one on this batch."""
+        eager = self._tower
+        assert eager
         with _without_planning():
-            expected, best = self._whole(eager, batch, self.fast), guard.seconds_of(partial(eager, batch, self.fast))
+            expected = self._whole(eager, batch, self.fast)
+            best = guard.seconds_of(partial(eager, batch, self.fast))
         floor = guard.FAST_FLOOR if self.fast else guard.FLOORS["compilation"]
         # Compiling fuses FP8's scaling into the layers around it, so FP8 gets a second chance.
         for engine in dict.fromkeys([self.engine, replace(self.engine, eight_bits=self._wanted.eight_bits)]):
-            try:
-                uncompiled = (
-                    eager if engine == self.engine else self._checkpoint.family.image_tower(self._checkpoint, engine)
-                )
-                tower = compiled.Compiled(uncompiled, **options)
-                small, large = (
-                    partial(self._whole, tower, batch[:size], self.fast) for size in (compiled.SMALL, compiled.LARGE)
-                )
-                reason = (
-                    guard.disagreement(small, expected[: compiled.SMALL], floor)
-                    or guard.disagreement(large, expected, floor)
-                    or guard.slowness(large, best)
-                )
-            except RuntimeError as error:
-                reason = f"it failed ({first_line(error)})"
+            is_same = engine == self.engine
+            uncompiled = eager if is_same else self._checkpoint.family.image_tower(self._checkpoint, engine)
+            tower = compiled.Compiled(uncompiled, **options)
+            small = partial(self._whole, tower, batch[: compiled.SMALL], self.fast)
+            whole = partial(self._whole, tower, batch, self.fast)
+            reason = (
+                guard.disagreement(small, expected[: compiled.SMALL], floor)
+                or guard.disagreement(whole, expected, floor)
+                or guard.slowness(whole, best)
+            )
             if reason:
-                guard.turn_off("compilation" if engine == self.engine else "compiled FP8", reason)
+                guard.turn_off("compilation" if is_same else "compiled FP8", reason)
             else:
-                self._compiled, self._compiled_engine, best = tower, engine, guard.seconds_of(large)
+                best = guard.seconds_of(whole)
+                self._compiled = tower
+                self._compiled_engine = engine
 
     def _whole(self, tower: ImageTower, pixels: Tensor, fast: bool) -> Tensor:
         """What the guard compares. Rounding may move a patch to another region, which is no fault."""
@@ -133,13 +154,10 @@ class ImageEncoder:
         return self._in_float32
 
     def _run(self, pixels: Tensor) -> tuple[Vectors, bool, float]:
-        started, usual = time.perf_counter(), torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
+        started = time.perf_counter()
+        with torch_threads(self.threads):
             vectors, was_compiled = self._forward(pixels.to(self.engine.device))
             return vectors.cpu().numpy(), was_compiled, time.perf_counter() - started
-        finally:
-            torch.set_num_threads(usual)
 
     def _on_cuda(self, pixels: Tensor) -> tuple[Vectors, bool, float]:
         """The model's thread only queues kernels. It is the caller who waits, so the GPU always has a next batch."""
@@ -178,6 +196,11 @@ class ImageEncoder:
                     raise
                 self._largest_batch = min(self._largest_batch, len(pixels)) // 2
                 log.info("Out of memory on %s: batches are now of %d.", self.engine.device, self._largest_batch)
+
+
+def _repeated(pixels: Tensor, count: int) -> Tensor:
+    """A batch of `count` images, which are these over and over."""
+    return pixels[torch.arange(count) % len(pixels)]
 
 
 def _without_planning() -> AbstractContextManager[object]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index
@@ -13,12 +14,21 @@ from embedstore.models.text_encoder import PromptEncoder
 from embedstore.vectors import Vectors, unit
 
 WORDS = Path(__file__).with_suffix(".txt").read_text().splitlines()
+# The default model's vectors of WORDS, by its space_id. Encoding them would add 20 s to a user's first search.
+# `python -m pipelines.vocabulary` writes them.
+SHIPPED = Path(__file__).with_name("vocabulary_vectors")
 
 
 def embed_vocabulary(encoder: PromptEncoder, words: list[str] = WORDS) -> Vectors:
-    """Rounded to float16, which is how an index keeps it."""
-    vectors = unit(encoder.embed([f"a photo of a {word}" for word in words]))
-    return vectors.astype(np.float16).astype(np.float32)
+    """Unit-length [words, dim], rounded to float16, which is how an index keeps it."""
+    shipped = SHIPPED / f"{encoder.checkpoint.space.id}.npy"
+    if words == WORDS and shipped.exists():
+        return np.asarray(np.load(shipped), np.float32)
+    return encode_words(encoder, words).astype(np.float32)
+
+
+def encode_words(encoder: PromptEncoder, words: list[str]) -> NDArray[np.float16]:
+    return unit(encoder.embed([f"a photo of a {word}" for word in words])).astype(np.float16)
 
 
 def with_vocabulary(index: Index, encoder: PromptEncoder, *, allow_none: bool) -> Index:

@@ -16,8 +16,8 @@ from embedstore.formats.footer import FORMAT_VERSION
 from embedstore.images.preprocess import BICUBIC, BILINEAR, Preprocess
 from embedstore.models.families.trained import MODEL_TYPE
 from embedstore.models.family import read_json
-from embedstore.models.networks.text import quiet_transformers
 from embedstore.models.networks.trained import DualEncoder, ImageSide, TextSide
+from embedstore.models.tokenizer import quiet_transformers
 
 DIMENSION = 256
 

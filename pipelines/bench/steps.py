@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +20,7 @@ from embedstore.images.decode import decode
 from embedstore.models.checkpoint import DEFAULT_MODEL, open_checkpoint
 from embedstore.models.engine import Engine
 from embedstore.models.image_encoder import ImageEncoder
-from embedstore.models.networks.text import Text, canonical
-from embedstore.models.networks.vision import SiglipVision
-from embedstore.models.text_encoder import PromptEncoder
+from embedstore.models.tokenizer import canonical
 from embedstore.prompts.imagenet import imagenet_names
 from embedstore.prompts.templates import fill, gather_templates
 from embedstore.vectors import unit
@@ -49,7 +48,8 @@ def model_steps(checkpoint, paths, rounds):
     batches, usual = torch.from_numpy(pixels).split(8), Engine.choose("cpu")
     theirs = tf.AutoModel.from_pretrained(checkpoint.folder).vision_model
     int8 = replace(usual, eight_bits=True)
-    rough = SiglipVision(checkpoint, replace(int8, careful=False))
+    build = partial(checkpoint.family.image_tower, checkpoint)
+    rough = build(replace(int8, careful=False))
 
     def looped(tower):
         tower(batches[0][:2])  # the warm-up
@@ -57,8 +57,8 @@ def model_steps(checkpoint, paths, rounds):
 
     steps = {
         "transformers, float32": looped(lambda batch: theirs(batch.permute(0, 3, 1, 2) / 127.5 - 1).pooler_output),
-        f"our forward pass, {usual}": looped(SiglipVision(checkpoint, usual)),
-        "+ the int8 kernels (the default)": looped(SiglipVision(checkpoint, int8)),
+        f"our forward pass, {usual}": looped(build(usual)),
+        "+ the int8 kernels (the default)": looped(build(int8)),
         "+ int8 in every layer": looped(rough),
         "+ token merging (--fast)": looped(lambda batch: rough(batch, fast=True)),
     }
@@ -95,12 +95,13 @@ def prompt_steps(checkpoint, _, rounds):
         ids = tokenizer(list(map(canonical, batch)), padding="max_length", max_length=64, return_tensors="pt")
         return theirs(ids["input_ids"]).pooler_output
 
+    build = checkpoint.family.text_builder(checkpoint)
     towers = {
         "transformers, float32": plain,
-        f"our forward pass, {usual}": Text(checkpoint, usual),
-        "+ the int8 kernels (the default)": PromptEncoder(checkpoint, device="cpu")._tower,
+        f"our forward pass, {usual}": build(usual),
+        "+ the int8 kernels (the default)": build(replace(usual, eight_bits=True, careful=False)),
     }
-    steps = {name: lambda tower=tower: torch.cat(list(map(tower, batches))) for name, tower in towers.items()}
+    steps = {name: lambda tower=tower: np.concatenate(list(map(tower, batches))) for name, tower in towers.items()}
     race("Prompts", steps, len(prompts), rounds)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import simplejpeg
 import torch
-import torchvision
+import torchcodec.decoders
 import transformers as tf
 from support import column, cosines, picture, put
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -100,9 +100,69 @@ def test_a_step_that_is_slower_is_turned_off(slow, left, monkeypatch, caplog):
 
     monkeypatch.setattr(guard, "NOISE", 0.002)
     monkeypatch.setattr(guard, "time", mock.Mock(perf_counter=lambda: now[0]))
-    engine, _ = guard.proven(Engine(CPU, packed=True, eight_bits=True), lambda _: object(), run)
+    engine, _ = guard.proven(Engine(CPU, packed=True, eight_bits=True), lambda _: object(), run, inputs=1, name="tower")
     assert str(engine) == f"torch-cpu/float32{left}"
     assert caplog.text.count("it is slower") == bool(slow)
+
+
+@on_x86
+def test_a_proof_is_remembered_but_a_tower_that_stops_working_is_still_caught(checkpoint, caplog):
+    def start():
+        with mock.patch.object(checkpoint.family, "image_tower", wraps=checkpoint.family.image_tower) as build:
+            engine = ImageEncoder(checkpoint, Engine(CPU, eight_bits=True)).embed(PIXELS).engines[0]
+        return engine, build.call_count
+
+    assert [start(), start()] == [("torch-cpu/float32+int8", 2), ("torch-cpu/float32+int8", 1)]
+    with mock.patch("embedstore.models.kernels.linear._multiply", broken):
+        assert start()[0] == "torch-cpu/float32"
+    assert caplog.text.count("without int8") == 1
+
+
+@pytest.mark.parametrize(("float32_fits", "float16_fits"), [(16, 64), (3, 8), (0, 1)])
+def test_the_guard_asks_a_gpu_for_no_more_than_fits(float32_fits, float16_fits, monkeypatch):
+    asked = []
+
+    def run(tower, engine, count):
+        asked.append(count)
+        if engine.device != CPU and count > (float32_fits if engine.dtype == torch.float32 else float16_fits):
+            raise torch.OutOfMemoryError
+        return torch.ones(count, 4)
+
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a small GPU")
+    wanted = Engine(torch.device("cuda", 0), torch.float16, automatic=True)
+    assert guard.proven(wanted, lambda _: object(), run, inputs=4, name="tower")[0] == wanted
+    assert max(asked) == 16
+
+
+@pytest.mark.parametrize(("fits", "is_compiled"), [(100, True), (20, False)])
+def test_compiling_without_room_for_its_batches_does_not_end_the_run(fits, is_compiled, checkpoint, exact, caplog):
+    torch.compiler.reset()
+    (encoder := ImageEncoder(checkpoint, Engine(CPU))).embed(PIXELS)
+    tower = encoder._tower
+
+    def cramped(batch, fast):
+        if len(batch) > fits:
+            raise torch.OutOfMemoryError
+        return tower(batch)
+
+    encoder._tower, encoder._largest_batch = cramped, 1024
+    encoder.compile(PIXELS, backend="eager")
+    found = encoder.embed(PIXELS[np.arange(256) % 7])
+    np.testing.assert_allclose(found.vectors[:7], exact, atol=1e-5)
+    assert found.engines[0].endswith("+compiled") == is_compiled
+    assert ("does not fit in memory" in caplog.text) != is_compiled
+
+
+@on_x86
+def test_an_mlp_of_any_width_runs_in_int8(build_model):
+    from embedstore.models.kernels.linear import Int8Linear
+
+    checkpoint = open_checkpoint(str(build_model("siglip", width=64, hidden=80)))
+    expected = ImageEncoder(checkpoint, Engine(CPU)).embed(PIXELS).vectors
+    with mock.patch.object(Int8Linear, "__init__", autospec=True, side_effect=Int8Linear.__init__) as made:
+        found = ImageEncoder(checkpoint, Engine(CPU, eight_bits=True, careful=False)).embed(PIXELS)
+    assert made.call_count == 3 * 4  # every layer of every block
+    assert cosines(found.vectors, expected).min() > 0.999
 
 
 def test_half_precision_that_overflows_is_turned_off_and_the_store_says_so(
@@ -221,10 +281,10 @@ def decoders(store):
 
 
 @pytest.mark.parametrize(
-    "decode", [broken, lambda files, *_: [torch.zeros(3, 70, 90)] * len(files)], ids=["fails", "is wrong"]
+    "decode", [broken, lambda files, **_: [torch.zeros(3, 70, 90)] * len(files)], ids=["fails", "is wrong"]
 )
 def test_a_faulty_gpu_decoder_is_turned_off(decode, gpu_decodes, encode, store, monkeypatch, caplog):
-    monkeypatch.setattr("torchvision.io.decode_jpeg", decode)
+    monkeypatch.setattr("torchcodec.decoders.decode_jpeg", decode)
     assert encode(gpu_decodes, compile=False) == {"encoded": 80}
     assert caplog.text.count("without GPU decoding") == 2
     assert set(decoders(store)) == {"turbojpeg"}
@@ -232,14 +292,14 @@ def test_a_faulty_gpu_decoder_is_turned_off(decode, gpu_decodes, encode, store, 
 
 @pytest.mark.parametrize("sound_at_first", [False, True])
 def test_the_gpu_keeps_the_kinds_that_it_decodes_well(sound_at_first, gpu_decodes, encode, store, monkeypatch, caplog):
-    calls, decode = [], torchvision.io.decode_jpeg
+    calls, decode = [], torchcodec.decoders.decode_jpeg
 
-    def spoils_subsampled(files, *arguments):
+    def spoils_subsampled(files, **options):
         calls.append(spoilt := [simplejpeg.decode_jpeg_header(file.numpy().tobytes())[3] == "420" for file in files])
         is_early = sound_at_first and sum(map(all, calls)) <= 2  # one check: its vectors, and then its time
-        return [image * (is_early or not bad) for image, bad in zip(decode(files, *arguments), spoilt, strict=True)]
+        return [image * (is_early or not bad) for image, bad in zip(decode(files, **options), spoilt, strict=True)]
 
-    monkeypatch.setattr("torchvision.io.decode_jpeg", spoils_subsampled)
+    monkeypatch.setattr("torchcodec.decoders.decode_jpeg", spoils_subsampled)
     monkeypatch.setattr("embedstore.encoding.workers.nvjpeg.CHECK_EVERY", 32)
     encode(gpu_decodes, compile=False)
     assert caplog.text.count("without GPU decoding") == caplog.text.count("without GPU decoding for 420 JPEGs") == 1
@@ -275,7 +335,7 @@ def test_the_cuda_path_on_fake_tensors(family, fast, build_model, monkeypatch):
     encoder = ImageEncoder(checkpoint, engine, fast=fast)
     # The mode is a thread's own.
     monkeypatch.setattr(encoder._thread, "submit", lambda *call: mock.Mock(result=partial(*call)))
-    monkeypatch.setattr(Weights, "open", mock.Mock(return_value=Weights.open(checkpoint.weights)))
+    monkeypatch.setattr(Weights, "for_torch", mock.Mock(return_value=Weights.for_torch(checkpoint.weights)))
     with FakeTensorMode(allow_non_fake_inputs=True):
         encoder._tower = checkpoint.family.image_tower(checkpoint, engine)
         found, _, _ = encoder._on_cuda(torch.zeros(5, 32, 32, 3, dtype=torch.uint8))

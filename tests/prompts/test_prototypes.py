@@ -139,10 +139,11 @@ def test_a_long_build_is_announced_unless_it_is_cached(build, monkeypatch, caplo
 
 
 def test_prompts_of_one_arithmetic_never_stand_in_for_anothers(build, build_model, monkeypatch):
-    options = {"class_names": ["owl"], "templates": "bare", "model": build_model("siglip", width=64)}
+    options = {"class_names": ["owl"], "model": build_model("siglip", width=64)}
     monkeypatch.setattr("embedstore.models.engine._has_bfloat16_units", lambda: False)
-    assert [build(**options, precision=each).encoded for each in ("float16", "float32", "auto")] == [1, 1, 0]
-    if Engine(torch.device("cpu")).has_eight_bits:  # the same options on a machine where they mean int8
+    if Engine(torch.device("cpu")).has_eight_bits:
         monkeypatch.setattr("embedstore.models.engine.INT8_FROM_WIDTH", 64)
-        monkeypatch.setattr("platform.node", lambda: "another")
-        assert [build(**options, precision="auto").encoded for _ in range(2)] == [1, 0]
+        assert [build(**options, precision="auto").encoded for _ in range(2)] == [80, 0]
+    assert [build(**options, precision=each).encoded for each in ("float16", "float32")] == [80, 80]
+    monkeypatch.setattr("platform.node", lambda: "another")  # where auto has yet to be settled: float32 always does
+    assert build(**options, precision="auto").encoded == 0

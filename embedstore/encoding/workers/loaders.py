@@ -15,6 +15,7 @@ from embedstore.encoding.workers.slots import Slot, Span
 from embedstore.files.web import PROCESSES
 from embedstore.images.plain_jpegs import PlainJpeg
 from embedstore.images.preprocess import Preprocess
+from embedstore.resources import usable_cores, usable_memory
 from embedstore.sources.items import Failure, Item
 from embedstore.sources.source import Source
 
@@ -25,15 +26,25 @@ ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "OPENBLAS_NUM_THREADS": "1",
 }
+# To decode on one more core takes two loaders of about 100 MB each, a large photo's pixels, and a batch of files.
+BYTES_A_CORE = 400 << 20
+TORCH_BYTES = 1 << 30  # torch, the coordinator and a batch's activations
+
+
+def affordable_cores(cores: int, model_bytes: int) -> int:
+    """How many of a worker's cores can have loaders, within its share of the machine's or the container's memory."""
+    share = usable_memory() * min(1, cores / usable_cores())
+    return max(1, min(cores, int(share - model_bytes - TORCH_BYTES) // BYTES_A_CORE))
 
 
 class Loaders:
-    def __init__(self, preprocess: Preprocess, *, exact: bool, cores: int) -> None:
+    def __init__(self, preprocess: Preprocess, *, exact: bool, cores: int, model_bytes: int) -> None:
         self.slots = [Slot.create(preprocess) for _ in range(slots_for(cores))]
         self._decoding = 0  # batches that are being decoded, or are waiting to be
         self._arguments = preprocess, exact
-        self._cores = cores
-        self._readers, self._decoders = threading.Semaphore(cores), threading.Semaphore(cores)
+        self._cores = affordable_cores(cores, model_bytes)
+        self._readers = threading.Semaphore(self._cores)
+        self._decoders = threading.Semaphore(self._cores)
         self._lock = threading.Lock()
         self._all: set[Child] = set()
         self._idle: list[Child] = []

@@ -37,9 +37,11 @@ class LocalWorker:
         self._device = device
         checkpoint = checkpoint_for(settings.space, None, holder="The store", growing=True)
         self._checkpoint = replace(checkpoint, regions=settings.regions)
-        if settings.fast and not self._checkpoint.family.OWN_LAYERS:
-            raise EmbedstoreError("--fast is for CLIP and SigLIP in transformers' layout. Run this model without it.")
-        self._loaders = Loaders(self._checkpoint.preprocess, exact=settings.precision == "float32", cores=cores)
+        if settings.fast and not self._checkpoint.vision_network:
+            raise EmbedstoreError("--fast is for models whose image tower is a plain ViT. Run this model without it.")
+        model_bytes = sum(file.stat().st_size for file in checkpoint.weights)
+        is_exact = settings.precision == "float32"
+        self._loaders = Loaders(checkpoint.preprocess, exact=is_exact, cores=cores, model_bytes=model_bytes)
         self._decoder: Decoder = CpuDecoder(self._loaders)
         self._spans: dict[int, list[Span]] = {}  # by slot
         self._loading = threading.Lock()

@@ -2,7 +2,6 @@
 
 import threading
 import time
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,8 +22,6 @@ from embedstore.models.image_encoder import ImageEncoder
 
 MODES = {BILINEAR: "bilinear", BICUBIC: "bicubic"}
 CHECKED_IMAGES, CHECK_EVERY = 32, 16_384  # of each kind
-
-warnings.filterwarnings("ignore", message=".*image decoding and encoding capabilities of TorchVision")
 
 
 class SharedDecoder:
@@ -94,12 +91,12 @@ class GpuDecoder:
 
     def __call__(self, slot: Slot, spans: Sequence[Span], jpegs: Sequence[PlainJpeg]) -> Tensor:
         """uint8 [files, height, width, 3], on the device."""
-        from torchvision.io import ImageReadMode, decode_jpeg
+        from torchcodec.decoders import decode_jpeg  # here, where the guard turns a failure into a warning
 
         # A stream of None and a device of -1 do nothing.
         with torch.cuda.device(self._device if self._stream else -1), torch.cuda.stream(self._stream):
             encoded = [torch.frombuffer(bytearray(slot.read(span)), dtype=torch.uint8) for span in spans]
-            decoded = decode_jpeg(encoded, ImageReadMode.RGB, self._device)
+            decoded = decode_jpeg(encoded, mode="RGB", device=self._device)
             resized = torch.cat([self._resized(image, jpeg.size) for image, jpeg in zip(decoded, jpegs, strict=True)])
             pixels = (
                 resized.round_()

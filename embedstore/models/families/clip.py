@@ -1,8 +1,10 @@
 """CLIP, SigLIP and SigLIP 2, as transformers saves them."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +17,15 @@ from embedstore.models.family import (
     Checkpoint,
     Description,
     ImageTower,
+    Network,
     TextTower,
     has_tokenizer,
     height_and_width,
     per_channel,
     read_json,
 )
+from embedstore.models.networks.text import Text
+from embedstore.models.tokenizer import canonical, load_tokenizer
 
 if TYPE_CHECKING:
     from embedstore.models.engine import Engine
@@ -32,16 +37,18 @@ WEIGHTS: tuple[str, ...] = (
     "pytorch_model.bin",
     "pytorch_model-*-of-*.bin",
 )
-OWN_LAYERS = True
 
 
 def recognises(folder: Path) -> bool:
-    """A repository with both layouts was trained with open_clip, and converted. The converted copy runs faster,
-    and is used unless the conversion left something out or changed the preprocessing."""
-    if read_json(folder / "config.json").get("model_type") not in ARCHITECTURES:
+    """A repository with both layouts was trained with open_clip, and converted. The converted copy is used unless the
+    conversion left something out, changed the preprocessing, or only wraps open_clip in code of its own."""
+    config = read_json(folder / "config.json")
+    if config.get("model_type") not in ARCHITECTURES:
         return False
     if not open_clip.recognises(folder):
         return True
+    if "auto_map" in config or not config.keys() & {"vision_config", "vision_config_dict"}:
+        return False
     with suppress(EmbedstoreError, ValueError, KeyError, TypeError):
         ours, theirs = describe(folder).preprocess, open_clip.describe(folder).preprocess
         same_numbers = math.dist(ours.mean + ours.std, theirs.mean + theirs.std) < 1e-4
@@ -84,16 +91,28 @@ def describe(folder: Path, *, as_in_version_1: bool = False) -> Description:
     return Description(architecture, dimension, settings, preprocess)
 
 
+def vision_network(checkpoint: Checkpoint) -> Network:
+    return _network(checkpoint, "vision")
+
+
+def text_network(checkpoint: Checkpoint) -> Network:
+    return _network(checkpoint, "text")
+
+
 def image_tower(checkpoint: Checkpoint, engine: "Engine") -> ImageTower:
-    from embedstore.models.networks.vision import ClipVision, SiglipVision
+    from embedstore.models.networks.vision import vision_tower
 
-    return (ClipVision if checkpoint.architecture == "clip" else SiglipVision)(checkpoint, engine)
+    return vision_tower(checkpoint, vision_network(checkpoint), engine)
 
 
-def text_tower(checkpoint: Checkpoint, engine: "Engine") -> TextTower:
-    from embedstore.models.networks.text import Text
+def text_builder(checkpoint: Checkpoint) -> Callable[[Any], TextTower]:
+    network = text_network(checkpoint)
+    tokenizer = load_tokenizer(checkpoint.folder, canonical if network.kind == "siglip" else str)
+    return partial(Text, checkpoint, network, tokenizer)
 
-    return Text(checkpoint, engine)
+
+def _network(checkpoint: Checkpoint, tower: str) -> Network:
+    return Network("clip" if checkpoint.architecture == "clip" else "siglip", **checkpoint.settings[tower])
 
 
 def _preprocess(config: dict[str, Any], architecture: str) -> Preprocess:

@@ -1,20 +1,27 @@
-"""Any model that open_clip saved, run by open_clip itself."""
+"""Any model that open_clip saved. Our own forward pass runs the plain transformers, and open_clip the rest."""
 
+import html
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from embedstore.images.preprocess import BICUBIC, BILINEAR, Preprocess
+from embedstore.models.families import open_clip_networks
 from embedstore.models.family import (
     OPENAI_MEAN,
     OPENAI_STD,
     Checkpoint,
     Description,
     ImageTower,
+    Network,
     TextTower,
     height_and_width,
     per_channel,
     read_json,
 )
+from embedstore.models.networks.text import Text
+from embedstore.models.tokenizer import canonical, load_tokenizer
 
 if TYPE_CHECKING:
     from embedstore.models.engine import Engine
@@ -24,7 +31,6 @@ WEIGHTS: tuple[str, ...] = (
     "open_clip_pytorch_model.safetensors",
     "open_clip_pytorch_model.bin",
 )
-OWN_LAYERS = False
 FILTERS = {"bilinear": BILINEAR, "bicubic": BICUBIC, "random": BICUBIC}  # open_clip draws only while training
 
 
@@ -55,13 +61,39 @@ def describe(folder: Path) -> Description:
     return Description("open_clip", model["embed_dim"], model, preprocess)
 
 
+def vision_network(checkpoint: Checkpoint) -> Network | None:
+    return open_clip_networks.vision_network(checkpoint.settings)
+
+
+def text_network(checkpoint: Checkpoint) -> Network | None:
+    return open_clip_networks.text_network(checkpoint.settings)
+
+
 def image_tower(checkpoint: Checkpoint, engine: "Engine") -> ImageTower:
+    if network := vision_network(checkpoint):
+        from embedstore.models.networks.vision import vision_tower
+
+        return vision_tower(checkpoint, network, engine)
+
     from embedstore.models.networks.open_clip import OpenClipVision
 
     return OpenClipVision(checkpoint, engine)
 
 
-def text_tower(checkpoint: Checkpoint, engine: "Engine") -> TextTower:
-    from embedstore.models.networks.open_clip import OpenClipText
+def text_builder(checkpoint: Checkpoint) -> Callable[[Any], TextTower]:
+    network = text_network(checkpoint)
+    if network and network.kind == "siglip":
+        return partial(Text, checkpoint, network, load_tokenizer(checkpoint.folder, _mended_and_canonical))
 
-    return OpenClipText(checkpoint, engine)
+    from embedstore.models.networks.open_clip import BytePairTokenizer, OpenClipText
+
+    if network:
+        return partial(Text, checkpoint, network, BytePairTokenizer())
+    return partial(OpenClipText, checkpoint)
+
+
+def _mended_and_canonical(prompt: str) -> str:
+    """What open_clip calls `canonicalize`: it mends mojibake and HTML entities first."""
+    import ftfy
+
+    return canonical(html.unescape(html.unescape(ftfy.fix_text(prompt))))

@@ -1,7 +1,9 @@
 """What `train` writes."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from embedstore.formats.footer import check_version
 from embedstore.images.preprocess import Preprocess
@@ -12,7 +14,6 @@ if TYPE_CHECKING:
 
 MODEL_TYPE = "embedstore"
 WEIGHTS: tuple[str, ...] = ("model.safetensors",)
-OWN_LAYERS = False
 
 
 def recognises(folder: Path) -> bool:
@@ -27,13 +28,21 @@ def describe(folder: Path) -> Description:
     return Description(MODEL_TYPE, config["dimension"], {side: config[side] for side in ("image", "text")}, preprocess)
 
 
+def vision_network(checkpoint: Checkpoint) -> None:
+    """timm runs the image tower."""
+
+
+def text_network(checkpoint: Checkpoint) -> None:
+    """transformers runs the text tower."""
+
+
 def image_tower(checkpoint: Checkpoint, engine: "Engine") -> ImageTower:
     from embedstore.models.networks.trained import TrainedVision
 
     return TrainedVision(checkpoint, engine)
 
 
-def text_tower(checkpoint: Checkpoint, engine: "Engine") -> TextTower:
+def text_builder(checkpoint: Checkpoint) -> Callable[[Any], TextTower]:
     from embedstore.models.networks.trained import TrainedText
 
-    return TrainedText(checkpoint, engine)
+    return partial(TrainedText, checkpoint)

@@ -10,6 +10,23 @@ UNTOUCHED_DEPTH = 5 / 12
 TOKENS_LEFT = 0.25
 
 
+class TokenMerger:
+    """Merges the tokens of one batch, block by block, and keeps count of the patches that each token stands for."""
+
+    def __init__(self, tokens: int, depth: int) -> None:
+        self.sizes: Tensor | None = None  # [batch, tokens]
+        self._merges = schedule(tokens, depth)
+
+    def attention_bias(self) -> Tensor | None:
+        """A token that stands for n patches draws the attention that those n would have drawn."""
+        return None if self.sizes is None else self.sizes.log()
+
+    def merge(self, x: Tensor, keys: Tensor, block: int) -> Tensor:
+        if self._merges[block]:
+            x, self.sizes = merge_tokens(x, self.sizes, keys.mean(2), self._merges[block])
+        return x
+
+
 def schedule(tokens: int, depth: int) -> list[int]:
     """How many tokens each block merges away: none at first, then the same share in every block but the last."""
     first = round(UNTOUCHED_DEPTH * depth)

@@ -1,4 +1,4 @@
-"""Both towers of an open_clip checkpoint, run by open_clip itself."""
+"""The towers of an open_clip checkpoint that are no plain transformers, run by open_clip itself."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,22 +9,29 @@ from torch import Tensor
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.models.engine import Engine
 from embedstore.models.family import Checkpoint, require_tokenizer
-from embedstore.models.networks.text import quiet_transformers
+from embedstore.models.hub import config_folder
 from embedstore.models.networks.vision import Normalise
+from embedstore.models.networks.weights import Weights
+from embedstore.models.tokenizer import quiet_transformers
+from embedstore.vectors import Vectors
 
 STAND_IN = {"layers": 1, "width": 8, "heads": 1, "vocab_size": 8}  # for a text tower that is not wanted
 
 
 def _load(checkpoint: Checkpoint, *, with_text: bool) -> Any:
     name = f"local-dir:{checkpoint.folder}"
+    text_config = checkpoint.settings["text_cfg"]
+    backbone = text_config.get("hf_model_name")
     try:
-        if with_text or not checkpoint.settings["text_cfg"].get("hf_model_name"):
-            with quiet_transformers():
+        with quiet_transformers():
+            if not backbone:
                 return open_clip.create_model(name, require_pretrained=True).eval()
-        # To build such a text tower, open_clip would ask the hub for its config.
+            if with_text:  # given a name and not a folder, open_clip would ask the hub at every start
+                on_disk = {"hf_model_name": str(config_folder(backbone)), "hf_model_pretrained": False}
+                return open_clip.create_model(name, require_pretrained=True, text_cfg=text_config | on_disk).eval()
         model = open_clip.create_model(name, load_weights=False, text_cfg=STAND_IN)
-        weights = open_clip.factory.load_state_dict(str(checkpoint.weights[0]))
-        model.visual.load_state_dict({key: weights[f"visual.{key}"] for key in model.visual.state_dict()})
+        weights = Weights.for_torch(checkpoint.weights) / "visual"
+        model.visual.load_state_dict({key: weights[key] for key in model.visual.state_dict()})
         return model.eval()
     except Exception as error:  # open_clip's, timm's, transformers' or the hub's
         raise EmbedstoreError(f"open_clip cannot load {checkpoint.space.model}: {first_line(error)}") from error
@@ -41,6 +48,19 @@ class OpenClipVision:
             output = self._visual(self._normalise(pixels).permute(0, 3, 1, 2))
         pooled: Tensor = output[0] if isinstance(output, tuple) else output  # CoCa also returns its tokens
         return pooled
+
+
+class BytePairTokenizer:
+    """OpenAI's tokenizer, whose vocabulary comes with open_clip and not with a checkpoint."""
+
+    pad_id = 0
+
+    def __init__(self) -> None:
+        self._tokenizer = open_clip.SimpleTokenizer()
+
+    def encode(self, prompts: Sequence[str], length: int) -> list[list[int]]:
+        padded = self._tokenizer(list(prompts), context_length=length)
+        return [ids[: ids.argmax() + 1].tolist() for ids in padded]  # the end token has the highest id
 
 
 class OpenClipText:
@@ -63,7 +83,7 @@ class OpenClipText:
         roomier = self._tokenizer(list(prompts), context_length=self.length + 1)
         return list((self._tokenizer(list(prompts)) != roomier[:, :-1]).any(1).tolist())
 
-    def __call__(self, prompts: Sequence[str]) -> Tensor:
+    def __call__(self, prompts: Sequence[str]) -> Vectors:
+        ids = self._tokenizer(list(prompts)).to(self._engine.device)
         with self._engine.autocast():
-            vectors: Tensor = self._model.encode_text(self._tokenizer(list(prompts)).to(self._engine.device))
-        return vectors
+            return self._engine.to_numpy(self._model.encode_text(ids))

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from embedstore.models.engine import Engine
 from embedstore.models.family import Checkpoint
-from embedstore.models.networks.text import load_tokenizer
 from embedstore.models.networks.vision import Normalise
 from embedstore.models.networks.weights import Weights
+from embedstore.models.tokenizer import load_with_transformers
+from embedstore.vectors import Vectors
 
 MAX_TOKENS = 64
 IMAGE_DROPOUT, TEXT_DROPOUT = 0.7, 0.2  # each image comes back with every caption, and is memorised that much sooner
@@ -76,7 +77,7 @@ class TrainedVision:
 
         backbone = timm.create_model(**checkpoint.settings["image"], num_classes=0)
         self._side = _filled(
-            ImageSide(backbone, checkpoint.space.dimension), Weights.open(checkpoint.weights) / "image", engine
+            ImageSide(backbone, checkpoint.space.dimension), Weights.for_torch(checkpoint.weights) / "image", engine
         )
         self._engine = engine
         self._normalise = Normalise(checkpoint.preprocess, engine.device)
@@ -94,8 +95,8 @@ class TrainedText:
     def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
         from transformers import AutoConfig, AutoModel
 
-        config, weights = AutoConfig.for_model(**checkpoint.settings["text"]), Weights.open(checkpoint.weights)
-        tokenizer = load_tokenizer(checkpoint.folder, config=config)
+        config, weights = AutoConfig.for_model(**checkpoint.settings["text"]), Weights.for_torch(checkpoint.weights)
+        tokenizer = load_with_transformers(checkpoint.folder, config=config)
         side = TextSide(AutoModel.from_config(config), tokenizer, checkpoint.space.dimension)
         self._side = _filled(side, weights / "text", engine)
         self._engine = engine
@@ -106,8 +107,7 @@ class TrainedText:
         tokens = self._side.tokenizer(list(prompts), truncation=True, max_length=self.length + 1)
         return [len(ids) > self.length for ids in tokens["input_ids"]]
 
-    def __call__(self, prompts: Sequence[str]) -> Tensor:
+    def __call__(self, prompts: Sequence[str]) -> Vectors:
         with self._engine.autocast():
             features = self._side.features(prompts)
-        vectors: Tensor = self._side.projection(features)
-        return vectors
+        return self._engine.to_numpy(self._side.projection(features))

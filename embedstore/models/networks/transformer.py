@@ -1,68 +1,87 @@
 """The stack of pre-norm blocks that both towers of CLIP and SigLIP are made of, for inference only."""
 
-from itertools import count, takewhile
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
-from embedstore.models.engine import Engine, Layer
-from embedstore.models.networks.merging import merge_tokens, schedule
+from embedstore.models.family import Network
+from embedstore.models.networks.backend import Array, Backend
 from embedstore.models.networks.weights import Weights
 
+if TYPE_CHECKING:
+    from embedstore.models.networks.merging import TokenMerger
 
-def feed_forward(weights: Weights, norm_name: str, settings: dict[str, Any], engine: Engine, last: Engine) -> Layer:
-    norm = engine.norm(*weights.pair(norm_name), settings["epsilon"])
-    up = engine.linear(*weights.pair("mlp.fc1"), settings["activation"], norm)
-    down = last.linear(*weights.pair("mlp.fc2"))
+
+def feed_forward(
+    weights: Weights, norm_name: str, network: Network, backend: Backend, *, is_sensitive: bool = False
+) -> Callable[[Array], Array]:
+    """A norm and an MLP, whose output is added to the input in place."""
+    up_weight, up_bias = weights.pair("mlp.fc1")
+    down_weight, down_bias = weights.pair("mlp.fc2")
+    up_weight, up_bias, down_weight = backend.padded(up_weight, up_bias, down_weight)
+    norm = backend.norm(*weights.pair(norm_name), network.epsilon)
+    up = backend.linear(up_weight, up_bias, network.activation, norm)
+    down = backend.sparing(is_sensitive).linear(down_weight, down_bias)
     return lambda x: down(up(x), onto=x)
 
 
 class Block:
-    def __init__(self, weights: Weights, settings: dict[str, Any], engine: Engine, *, is_first: bool) -> None:
-        # What the first block adds to the stream is a small share of the arithmetic, and a large one of the error.
-        adding = engine.sparing(is_first)
+    def __init__(self, weights: Weights, network: Network, backend: Backend, *, is_first: bool) -> None:
         attention = weights / "self_attn"
-        self._engine = engine
-        self._heads = settings["heads"]
-        self._qkv = engine.linear(
-            torch.cat([attention[f"{name}_proj.weight"] for name in "qkv"]),
-            torch.cat([attention[f"{name}_proj.bias"] for name in "qkv"]),
-            norm=engine.norm(*weights.pair("layer_norm1"), settings["epsilon"]),
-        )
-        self.project = adding.linear(*attention.pair("out_proj"))
-        self.feed_forward = feed_forward(weights, "layer_norm2", settings, engine, adding)
+        self._backend = backend
+        self._heads = network.heads
+        norm = backend.norm(*weights.pair("layer_norm1"), network.epsilon)
+        self._qkv = backend.linear(*_fused_qkv(attention, backend), norm=norm)
+        # What the first block adds to the stream is a small share of the arithmetic, and a large one of the error.
+        self.project = backend.sparing(is_first).linear(*attention.pair("out_proj"))
+        self.feed_forward = feed_forward(weights, "layer_norm2", network, backend, is_sensitive=is_first)
 
-    def attend(self, x: Tensor, sizes: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:
+    def attend(self, x: Array, bias: Array | None, causal: bool) -> tuple[Array, Array]:
         """What each token gathered [batch, tokens, width], and the keys [batch, tokens, heads, width / heads]."""
-        qkv = self._qkv(x).unflatten(-1, (3, self._heads, -1))
-        # A token that stands for n patches draws the attention that those n would have drawn.
-        bias = None if sizes is None else sizes.log()
-        return self._engine.attend(qkv, bias=bias, causal=causal).flatten(2), qkv[:, :, 1]
+        batch, tokens, width = x.shape
+        qkv = self._qkv(x).reshape(batch, tokens, 3, self._heads, -1)
+        gathered = self._backend.attend(qkv, bias=bias, causal=causal)
+        return gathered.reshape(batch, tokens, width), qkv[:, :, 1]
 
 
 class Transformer:
-    def __init__(self, weights: Weights, settings: dict[str, Any], engine: Engine) -> None:
-        layers = list(takewhile(lambda n: f"layers.{n}.layer_norm1.weight" in weights, count()))
-        self._blocks = [Block(weights / f"layers.{n}", settings, engine, is_first=not n) for n in layers]
+    def __init__(self, weights: Weights, network: Network, backend: Backend) -> None:
+        self._backend = backend
+        self._blocks: list[Block] = []
+        while "layer_norm1.weight" in (layer := weights / f"layers.{len(self._blocks)}"):
+            self._blocks.append(Block(layer, network, backend, is_first=not self._blocks))
+
+    @property
+    def depth(self) -> int:
+        return len(self._blocks)
 
     def __call__(
-        self, x: Tensor, *, causal: bool = False, only: Tensor | None = None, merge: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
-        """[batch, tokens, width], overwritten -> the output tokens, and how many patches each stands for if merged.
+        self,
+        x: Array,
+        *,
+        causal: bool = False,
+        only: Sequence[int] | int | None = None,
+        merger: "TokenMerger | None" = None,
+    ) -> Array:
+        """Runs the blocks on `x` [batch, tokens, width], which is overwritten.
 
-        `only` [batch] is the one token of each sequence that the caller will read: the last block finishes no other,
-        and the result is [batch, width]. With `merge`, the later blocks merge tokens that are alike.
+        `only` is the one token of each sequence that the caller will read. The last block then finishes no other, and
+        the result is [batch, width].
         """
-        sizes, merges = None, schedule(x.shape[1], len(self._blocks))
         for depth, block in enumerate(self._blocks):
-            gathered, keys = block.attend(x, sizes, causal)
+            gathered, keys = block.attend(x, merger.attention_bias() if merger else None, causal)
             if only is not None and block is self._blocks[-1]:
-                rows = torch.arange(len(x), device=x.device)
-                x = block.project(gathered[rows, only, None], onto=x[rows, only, None])
-                return block.feed_forward(x)[:, 0], None
+                x = block.project(self._backend.tokens_at(gathered, only), onto=self._backend.tokens_at(x, only))
+                return block.feed_forward(x)[:, 0]
             x = block.project(gathered, onto=x)
-            if merge and merges[depth]:
-                x, sizes = merge_tokens(x, sizes, keys.mean(2), merges[depth])
+            if merger:
+                x = merger.merge(x, keys, depth)
             x = block.feed_forward(x)
-        return x, sizes
+        return x
+
+
+def _fused_qkv(attention: Weights, backend: Backend) -> tuple[Array, Array]:
+    """The weight and the bias of one layer that gives the queries, the keys and the values."""
+    if "qkv.weight" in attention:
+        return attention.pair("qkv")
+    weights, biases = zip(*(attention.pair(f"{name}_proj") for name in "qkv"), strict=True)
+    return backend.concatenate(weights), backend.concatenate(biases)

@@ -1,10 +1,9 @@
-"""The image tower of CLIP, SigLIP and SigLIP 2, run straight from transformers' checkpoint files.
+"""The image tower of CLIP, SigLIP and SigLIP 2, run straight from a checkpoint's tensors.
 
 Owning the forward pass is what allows packed weights, token merging, and a start without importing transformers.
 """
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,8 @@ from torch import Tensor
 
 from embedstore.images.preprocess import Preprocess
 from embedstore.models.engine import Engine
-from embedstore.models.family import Checkpoint
+from embedstore.models.family import Checkpoint, ImageTower, Network
+from embedstore.models.networks.merging import TokenMerger
 from embedstore.models.networks.regions import boxes, clusters
 from embedstore.models.networks.transformer import Transformer, feed_forward
 from embedstore.models.networks.weights import Weights
@@ -56,40 +56,64 @@ class Patches:
         return self._embed(values.div_(128).sub_(1) if self._dtype == torch.float16 else values)
 
 
+def vision_tower(checkpoint: Checkpoint, network: Network, engine: Engine) -> ImageTower:
+    weights = engine.load(checkpoint.weights).renamed(network.renames)
+    tower = ClipVision if network.kind == "clip" else SiglipVision
+    return tower(weights, checkpoint, network, engine)
+
+
 class ClipVision:
-    def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
-        root, settings = Weights.open(checkpoint.weights), checkpoint.settings["vision"]
+    def __init__(self, root: Weights, checkpoint: Checkpoint, network: Network, engine: Engine) -> None:
         weights = root / "vision_model"
+        self._pooling = network.pooling
         self._patches = Patches(weights / "embeddings", checkpoint.preprocess, engine)
-        self._first = engine.constant(weights["embeddings.class_embedding"])
-        self._positions = engine.constant(weights["embeddings.position_embedding.weight"])
-        self._norm_in = engine.norm(*weights.pair("pre_layrnorm"), settings["epsilon"])  # sic
-        self._transformer = Transformer(weights / "encoder", settings, engine)
-        self._norm_out = engine.norm(*weights.pair("post_layernorm"), settings["epsilon"])
+        self._class_token = engine.constant(weights["embeddings.class_embedding"]).flatten()
+        self._positions = engine.constant(weights["embeddings.position_embedding.weight"]).squeeze(0)
+        has_norm_in = "pre_layrnorm.weight" in weights  # sic
+        self._norm_in = engine.norm(*weights.pair("pre_layrnorm"), network.epsilon) if has_norm_in else None
+        self._transformer = Transformer(weights / "encoder", network, engine)
+        self._norm_out = engine.norm(*weights.pair("post_layernorm"), network.epsilon)
         self._project = engine.exact.linear(*root.pair("visual_projection"))
 
     def __call__(self, pixels: Tensor, fast: bool = False) -> Tensor:
-        x = torch.cat([self._first.expand(len(pixels), 1, -1), self._patches(pixels)], 1) + self._positions
-        first = torch.zeros(len(x), dtype=torch.long, device=x.device)
-        x, _ = self._transformer(self._norm_in(x), only=first, merge=fast)
-        return self._project(self._norm_out(x))
+        class_tokens = self._class_token.expand(len(pixels), 1, -1)
+        x = torch.cat([class_tokens, self._patches(pixels)], 1) + self._positions
+        if self._norm_in:
+            x = self._norm_in(x)
+        merger = TokenMerger(x.shape[1], self._transformer.depth) if fast else None
+        if self._pooling == "first":
+            pooled = self._norm_out(self._transformer(x, only=0, merger=merger))
+        elif self._pooling == "mean, then norm":
+            pooled = self._norm_out(_mean_of_patches(self._transformer(x, merger=merger), merger))
+        else:
+            pooled = _mean_of_patches(self._norm_out(self._transformer(x, merger=merger)), merger)
+        return self._project(pooled)
+
+
+def _mean_of_patches(x: Tensor, merger: TokenMerger | None) -> Tensor:
+    """[batch, tokens, width] -> [batch, width], without the class token."""
+    if merger is None or merger.sizes is None:
+        return x[:, 1:].mean(1)
+    shares = merger.sizes[:, 1:] / merger.sizes[:, 1:].sum(1, keepdim=True)
+    return (x[:, 1:] * shares[..., None]).sum(1)
 
 
 class SiglipVision:
-    def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
-        weights, settings = Weights.open(checkpoint.weights) / "vision_model", checkpoint.settings["vision"]
+    def __init__(self, root: Weights, checkpoint: Checkpoint, network: Network, engine: Engine) -> None:
+        weights = root / "vision_model"
         self._patches = Patches(weights / "embeddings", checkpoint.preprocess, engine)
-        self._positions = engine.constant(weights["embeddings.position_embedding.weight"])
-        self._transformer = Transformer(weights / "encoder", settings, engine)
-        self._norm = engine.norm(*weights.pair("post_layernorm"), settings["epsilon"])
-        self._pool = AttentionPool(weights / "head", settings, engine.exact)
-        values = weights["head.attention.in_proj_weight"].chunk(3)[2]
-        self._values = engine.linear(values, None) if checkpoint.regions else None
+        self._positions = engine.constant(weights["embeddings.position_embedding.weight"]).squeeze(0)
+        self._transformer = Transformer(weights / "encoder", network, engine)
+        self._norm = engine.norm(*weights.pair("post_layernorm"), network.epsilon)
+        self._pool = AttentionPool(weights / "head", network, engine.exact)
+        value_weight = _input_projection(weights / "head.attention", "weight").chunk(3)[2]
+        self._values = engine.linear(value_weight, None) if checkpoint.regions else None
 
     def __call__(self, pixels: Tensor, fast: bool = False) -> Tensor:
         x = self._patches(pixels).add_(self._positions_for(*pixels.shape[1:3]))
-        x, sizes = self._transformer(x, merge=fast)
-        whole = self._pool(x := self._norm(x).float(), sizes)
+        merger = TokenMerger(x.shape[1], self._transformer.depth) if fast else None
+        x = self._norm(self._transformer(x, merger=merger)).float()
+        whole = self._pool(x, merger.attention_bias() if merger else None)
         if not self._values:
             return whole
         members = clusters(self._values(x).float())
@@ -112,19 +136,21 @@ class AttentionPool:
     That makes two products for each token into two for each image.
     """
 
-    def __init__(self, weights: Weights, settings: dict[str, Any], engine: Engine) -> None:
-        heads = settings["heads"]
-        q, k, self._v = engine.constant(weights["attention.in_proj_weight"]).unflatten(0, (3, heads, -1))
-        q_bias, _, self._v_bias = engine.constant(weights["attention.in_proj_bias"]).unflatten(0, (3, heads, -1))
+    def __init__(self, weights: Weights, network: Network, engine: Engine) -> None:
+        by_head = (3, network.heads, -1)
+        q, k, self._v = engine.constant(_input_projection(weights / "attention", "weight")).unflatten(0, by_head)
+        q_bias, _, self._v_bias = engine.constant(_input_projection(weights / "attention", "bias")).unflatten(
+            0, by_head
+        )
         query = q @ engine.constant(weights["probe"]).flatten() + q_bias  # [heads, width / heads]
         self._scorer = torch.einsum("hd,hdw->wh", query, k) / math.sqrt(query.shape[1])
         self._project = engine.linear(*weights.pair("attention.out_proj"))
-        self._feed_forward = feed_forward(weights, "layernorm", settings, engine, engine)
+        self._feed_forward = feed_forward(weights, "layernorm", network, engine)
 
-    def __call__(self, x: Tensor, sizes: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         scores = x @ self._scorer  # [batch, tokens, heads]
-        if sizes is not None:
-            scores += sizes.log()[..., None]
+        if bias is not None:
+            scores += bias[..., None]
         return self._head(scores.softmax(1).mT @ x)
 
     def within(self, x: Tensor, members: Tensor) -> Tensor:
@@ -136,4 +162,12 @@ class AttentionPool:
     def _head(self, pooled: Tensor) -> Tensor:
         """From [batch, heads, width]."""
         values = torch.einsum("bhw,hdw->bhd", pooled, self._v) + self._v_bias
-        return self._feed_forward(self._project(values.flatten(1)))
+        vectors: Tensor = self._feed_forward(self._project(values.flatten(1)))
+        return vectors
+
+
+def _input_projection(attention: Weights, kind: str) -> Tensor:
+    """The head's "weight" or "bias" for queries, keys and values together. timm keeps the queries' apart."""
+    if f"q.{kind}" in attention:
+        return torch.cat([attention[f"q.{kind}"], attention[f"kv.{kind}"]])
+    return torch.as_tensor(attention[f"in_proj_{kind}"])

@@ -1,0 +1,157 @@
+"""A model's own tokenizer, loaded without transformers where that gives the same ids.
+
+transformers takes about 7 s to import and to load SigLIP 2's tokenizer, and SentencePiece takes 0.1 s.
+"""
+
+import json
+import re
+import string
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from embedstore.errors import EmbedstoreError, first_line
+from embedstore.files.cache import Cache
+from embedstore.models.family import Tokenizer, read_json, require_tokenizer
+
+Clean = Callable[[str], str]
+
+NO_PUNCTUATION = str.maketrans("_", " ", string.punctuation.replace("_", ""))
+SENTENCEPIECE_FILES = {"GemmaTokenizer": "tokenizer.model", "SiglipTokenizer": "spiece.model"}
+TOKENIZER_FILES = ("*token*", "*.model", "vocab.*", "merges.txt", "config.json")
+
+
+def canonical(prompt: str) -> str:
+    """Lower case without punctuation. SigLIP saw nothing else, and takes "Pink Primrose." for something else."""
+    return " ".join(prompt.translate(NO_PUNCTUATION).lower().split())
+
+
+def load_tokenizer(folder: Path, clean: Clean = str) -> Tokenizer:
+    """The tokenizer in a model's folder, which is given each prompt after `clean`."""
+    require_tokenizer(folder)
+    config = read_json(folder / "tokenizer_config.json")
+    name = SENTENCEPIECE_FILES.get(config.get("tokenizer_class", ""))
+    # Canonical text can hold no special token such as <eos>, which transformers would treat in its own way.
+    if name and (folder / name).exists() and clean is canonical and _has_plain_settings(config):
+        return SentencePieceTokenizer(folder / name, config)
+    return FastTokenizer.cached(folder, clean) or _convert(folder, clean)
+
+
+class SentencePieceTokenizer:
+    """The tokenizer of SigLIP and of SigLIP 2."""
+
+    def __init__(self, file: Path, config: dict[str, Any]) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        try:
+            self._model = SentencePieceProcessor(str(file))
+        except (OSError, RuntimeError) as error:
+            raise EmbedstoreError(f"Cannot load the tokenizer {file}: {first_line(error)}") from error
+        self._end_id: int = self._model.piece_to_id(config["eos_token"])
+        self.pad_id: int = self._model.piece_to_id(config["pad_token"])
+        # Runs of "▁" are the only added tokens that canonical text can hold. transformers cuts a text at them.
+        added_tokens = [token["content"] for token in config.get("added_tokens_decoder", {}).values()]
+        runs = sorted((token for token in added_tokens if set(token) == {"▁"}), reverse=True)
+        self._cut = re.compile(f"({'|'.join(runs)})").split if runs else lambda text: [text]
+
+    def encode(self, prompts: Sequence[str], length: int) -> list[list[int]]:
+        sequences = []
+        for prompt in prompts:
+            ids = [token for piece in self._cut(canonical(prompt)) for token in self._model.encode(piece)]
+            sequences.append([*ids[: length - 1], self._end_id])
+        return sequences
+
+
+class FastTokenizer:
+    """The `tokenizers` object that transformers built from a folder. It is cached, so transformers runs only once."""
+
+    def __init__(self, definition: str, pad_id: int, clean: Clean) -> None:
+        import tokenizers
+
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        self._tokenizer.no_padding()
+        self._clean = clean
+        self.pad_id = pad_id
+
+    @classmethod
+    def cached(cls, folder: Path, clean: Clean) -> "FastTokenizer | None":
+        key = _cache_key(folder)
+        if saved := Cache("tokenizers").get([key]).get(key):
+            pad_id, _, definition = saved.decode().partition(" ")
+            return cls(definition, int(pad_id), clean)
+        return None
+
+    def encode(self, prompts: Sequence[str], length: int) -> list[list[int]]:
+        self._tokenizer.enable_truncation(length)
+        # One at a time, since a batch would start threads, and the library then warns in every forked child.
+        return [self._tokenizer.encode(self._clean(prompt)).ids for prompt in prompts]
+
+
+class TransformersTokenizer:
+    """For the few tokenizers that transformers implements in Python."""
+
+    def __init__(self, tokenizer: Any, clean: Clean) -> None:
+        self._tokenizer = tokenizer
+        self._clean = clean
+        self.pad_id: int = tokenizer.pad_token_id or 0
+
+    def encode(self, prompts: Sequence[str], length: int) -> list[list[int]]:
+        texts = [self._clean(prompt) for prompt in prompts]
+        return list(self._tokenizer(texts, truncation=True, max_length=length)["input_ids"])
+
+
+def load_with_transformers(folder: Path, **options: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    require_tokenizer(folder)
+    try:
+        with quiet_transformers():
+            return AutoTokenizer.from_pretrained(folder, padding_side="right", trust_remote_code=False, **options)
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        raise EmbedstoreError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Silences transformers' progress bars, and its warnings about a config that the user can do nothing about."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _has_plain_settings(config: dict[str, Any]) -> bool:
+    """Whether a prompt's ids are just its pieces and an end token, as in Google's own checkpoints."""
+    added_tokens = [token["content"] for token in config.get("added_tokens_decoder", {}).values()]
+    has_added_words = any(token.strip("▁ \t\n") and canonical(token) == token for token in added_tokens)
+    is_gemma = config["tokenizer_class"] == "GemmaTokenizer"  # which by default adds a start token and no end token
+    return (
+        not has_added_words
+        and not config.get("add_bos_token", is_gemma)
+        and config.get("add_eos_token", not is_gemma)
+        and all(isinstance(config.get(name), str) for name in ("eos_token", "pad_token"))
+    )
+
+
+def _convert(folder: Path, clean: Clean) -> Tokenizer:
+    tokenizer = load_with_transformers(folder)
+    if tokenizer.is_fast:
+        definition = tokenizer.backend_tokenizer.to_str()
+        Cache("tokenizers").put({_cache_key(folder): f"{tokenizer.pad_token_id or 0} {definition}".encode()})
+    return TransformersTokenizer(tokenizer, clean)
+
+
+def _cache_key(folder: Path) -> str:
+    files = sorted({file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)})
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return json.dumps([metadata.version("transformers"), metadata.version("tokenizers"), stamps])
