@@ -7,11 +7,20 @@ from numpy.typing import NDArray
 Vectors = NDArray[np.float32]
 Indices = NDArray[np.int64]
 
+SMALL_PRODUCT = 1 << 23  # multiplications, which take a millisecond or two on one core
+
 
 def unit(vectors: Vectors) -> Vectors:
     """Scale the last axis to length 1."""
     scaled: Vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
     return scaled
+
+
+def dot_products(rows: Vectors, others: Vectors) -> Vectors:
+    """`rows @ others.T`. A small one does not wake BLAS's threads, which would then spin on FAISS's cores."""
+    if len(rows) * others.size <= SMALL_PRODUCT:
+        return np.asarray(np.einsum("rd,od->ro", rows, others))
+    return rows @ others.T
 
 
 def to_column(vectors: Vectors) -> pa.FixedSizeListArray:

@@ -25,7 +25,7 @@ from embedstore.methods.groups import given_to
 from embedstore.methods.nearest import candidate_lists, top_k
 from embedstore.methods.sample import sample
 from embedstore.sources.truth import Truth
-from embedstore.vectors import Indices, Vectors, from_column, with_columns
+from embedstore.vectors import Indices, Vectors, dot_products, from_column, with_columns
 
 VOCABULARY_WEIGHT = 16  # all of it counts as much as this many classes
 COMPETITION = 0.5  # how far an image's high scores lower all of its scores. At 1 this would be a softmax.
@@ -56,7 +56,7 @@ class Tagger:
         self._all = _Centred(self._texts, self._weights)
         alone = np.r_[np.zeros(len(own)), np.full(len(vocabulary), 1 / len(vocabulary))]
         self._general = _Centred(self._texts, alone.astype(np.float32))
-        self._directions = (own - self._weights @ self._texts) * self._all.scales[: len(own), None]
+        self._directions = (own - self._all.centre) * self._all.scales[: len(own), None]
         self._overlaps = self._overlaps_of(np.arange(len(own))) if len(own) ** 2 <= MOST_PAIRS else None
         self._ids, self._bar = pa.array(index.class_ids, pa.string()), math.log(min_probability / (1 - min_probability))
         self._slope = np.float32(SLOPE)
@@ -143,7 +143,10 @@ class Tagger:
 
     def _scores(self, vectors: Vectors, regions: pa.ChunkedArray | None) -> tuple[Vectors, Vectors, Indices]:
         """Each [rows, classes]: the standardised score, the best cosine, and which region scored best."""
-        scores, best = self._standardised(cosines := vectors @ self._texts.T), np.empty((0, len(self._ids)), np.int64)
+        scores, best = (
+            self._standardised(cosines := dot_products(vectors, self._texts)),
+            np.empty((0, len(self._ids)), np.int64),
+        )
         cosines = cosines[:, : len(self._ids)]
         if regions is not None and (has := np.asarray(regions.is_valid())).any():
             theirs = vectors_in(records_of(regions, vectors.shape[1])).reshape(-1, vectors.shape[1]) @ self._texts.T
@@ -209,7 +212,9 @@ class _Centred:
 
     def __init__(self, texts: Vectors, weights: Vectors) -> None:
         self._weights = weights
-        self.scales = 1 / np.linalg.norm(texts - weights @ texts, axis=1).clip(min=1e-6)
+        self.centre = np.einsum("t,td->d", weights, texts)  # without BLAS, as in `dot_products`
+        offsets = texts - self.centre
+        self.scales = 1 / np.sqrt(np.einsum("td,td->t", offsets, offsets)).clip(min=1e-6)
 
     def __call__(self, cosines: Vectors) -> Vectors:
         scores: Vectors = cosines - (cosines @ self._weights)[:, None]

@@ -32,13 +32,16 @@ NAMES = ["path", "label", "uri"]
 ATTEMPTS = 50  # after so many writes in the middle of one search, it gives up
 SLOW_SCAN = 2.0  # seconds of scanning, after which the user is told of build-search
 QUERIES_AT_ONCE = 1024
+READ_FIRST = 4  # candidates for each hit that is wanted
+ERROR_MARGIN = 6  # standard errors. The errors have long tails: on made-up rows, 4 lost 2 hits in 1,000.
+FEWEST_ERRORS = 24  # to estimate the standard error from
 
 Allowed = dict[Part, Indices] | None  # the rows of each part that may be found
 Mask = NDArray[np.bool_] | None  # the rows of a segment that may be found, or None for all of them
 
 
 class Hits(NamedTuple):
-    """Candidates with their true scores. Each field has one value for each candidate."""
+    """Candidates with their scores. Each field has one value for each candidate."""
 
     queries: Indices
     scores: Vectors
@@ -137,11 +140,29 @@ class Nearest:
                 proposals = list(self._side_by_side.map(partial(propose, queries[n]), views))
             else:
                 proposals = [self._one_at_a_time.submit(propose, queries[n], views[0], self._faiss_threads).result()]
-            files, rows = _worth_reading(views, proposals, k)
-            scores = dots(self._rows.vectors(store, files, rows), queries[n])
-            return Hits(np.full(len(rows), n), scores, files, rows)
+            return self._rerank(store, _best_proposals(views, proposals, n, k), queries[n], k)
 
         return [answer(0)] if len(queries) == 1 else list(self._side_by_side.map(answer, range(len(queries))))
+
+    def _rerank(self, store: Store, proposed: Hits, query: Vectors, k: int) -> Hits:
+        """Gives candidates their true scores in place of FAISS's estimates, reading as few vectors as it can.
+
+        The likeliest are read first. They show how far off an estimate can be, and so which others have a chance.
+        """
+
+        def scored(hits: Hits) -> Hits:
+            return hits._replace(scores=dots(self._rows.vectors(store, hits.files, hits.rows), query))
+
+        count = READ_FIRST * k
+        if store.regions or len(proposed.rows) < 2 * count or not np.isfinite(proposed.scores).all():
+            return scored(proposed)
+        is_likeliest = proposed.scores >= np.partition(proposed.scores, -count)[-count]
+        first, others = scored(proposed.take(is_likeliest)), proposed.take(~is_likeliest)
+        errors = np.unique(first.scores - proposed.scores[is_likeliest])  # copies of one image show only one error
+        if len(errors) >= FEWEST_ERRORS:
+            margin = ERROR_MARGIN * np.sqrt(np.square(errors).mean())
+            others = others.take(others.scores + margin >= np.partition(first.scores, -k)[-k])
+        return Hits.joined([first, scored(others)])
 
     def _from_other_files(
         self,
@@ -216,20 +237,19 @@ class Nearest:
         return named.sort_by([("query", "ascending"), ("score", "descending"), ("uri", "ascending")])
 
 
-def _worth_reading(
-    views: list[SegmentView], proposals: list[tuple[Vectors, Indices]], k: int
-) -> tuple[Indices, Indices]:
-    """The files and rows of the best candidates. As many are read in all as one segment proposed."""
+def _best_proposals(views: list[SegmentView], proposals: list[tuple[Vectors, Indices]], query: int, k: int) -> Hits:
+    """As many candidates in all as one segment proposed, file by file, with their estimated scores."""
     estimates = [scores[np.isfinite(scores)] for scores, _ in proposals]
     count = max(8 * k, *map(len, estimates))  # a small segment proposes fewer than a large k needs
     threshold = np.sort(np.concatenate(estimates))[-count:].min(initial=np.inf)
-    files, rows = [], []
+    found = []
     for view, (scores, segment_rows) in zip(views, proposals, strict=True):
-        kept = np.sort(segment_rows[scores >= threshold])
-        parts = view.segment.starts.searchsorted(kept, "right") - 1
-        files.append(view.files[parts])
-        rows.append(kept - view.segment.starts[parts])
-    return np.concatenate(files), np.concatenate(rows)
+        kept = np.flatnonzero(scores >= threshold)
+        kept = kept[np.argsort(segment_rows[kept])]
+        parts = view.segment.starts.searchsorted(segment_rows[kept], "right") - 1
+        rows = segment_rows[kept] - view.segment.starts[parts]
+        found.append(Hits(np.full(len(kept), query), scores[kept], view.files[parts], rows))
+    return Hits.joined(found)
 
 
 def _best(hits: Hits, k: int, *, once_each: bool) -> Hits:

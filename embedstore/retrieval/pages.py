@@ -9,37 +9,41 @@ import functools
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow.parquet as pq
 
 from embedstore.files.cache import cache_path
 from embedstore.files.locations import scheme_of, storage_for
-from embedstore.formats.store.reader import Part
+from embedstore.formats.store.reader import Part, PartChanged
 
 
 class Pages(NamedTuple):
     """Where one column's values lie in a local file. They are lists, since a query reads few rows of each part."""
 
+    file: str
+    stamp: tuple[int, int]  # its size and modification time
     starts: list[int]  # for each page, the bytes of values before it, and then their total
     offsets: list[int]  # for each page, where its values start in the file
 
 
 def read_rows(part: Part, column: str, rows: Sequence[int], out: memoryview) -> bool:
     """Fills `out` with those rows of a column of fixed width. False if another tool has compressed the file."""
-    try:
-        pages = _pages(part, column)
-        if pages is None:
-            return False
-        descriptor = os.open(local_copy(part), os.O_RDONLY)
+    pages = _pages(part, column)
+    if pages is None:
+        return False
+    with suppress(FileNotFoundError):
+        descriptor = os.open(pages.file, os.O_RDONLY)
         try:
-            _read_into(out, descriptor, pages, rows)
+            stat = os.fstat(descriptor)
+            if (stat.st_size, stat.st_mtime_ns) == pages.stamp:
+                _read_into(out, descriptor, pages, rows)
+                return True
         finally:
             os.close(descriptor)
-    finally:
-        if not scheme_of(part.uri):  # a remote part's copy is of one version
-            part.check()
-    return True
+    _pages.cache_clear()  # it may be only the cache's copy of a remote part that has gone
+    raise PartChanged(part.uri)
 
 
 def _read_into(out: memoryview, descriptor: int, pages: Pages, rows: Sequence[int]) -> None:
@@ -58,8 +62,9 @@ def _read_into(out: memoryview, descriptor: int, pages: Pages, rows: Sequence[in
 
 @functools.lru_cache(1 << 14)
 def _pages(part: Part, name: str) -> Pages | None:
-    pages = Pages([0], [])
     with part.unchanged(), open(local_copy(part), "rb") as file:
+        stat = os.fstat(file.fileno())
+        pages = Pages(file.name, (stat.st_size, stat.st_mtime_ns), [0], [])
         about = pq.read_metadata(file)
         number = next(n for n in range(about.num_columns) if about.schema.column(n).path.startswith(name))
         width = about.schema.column(number).length or 4

@@ -41,7 +41,9 @@ class Rows:
     def names(self, store: Store, part: Part, rows: Indices | None, columns: Sequence[str]) -> pa.Table:
         version = (store.version(part, columns), *columns)
         table = self._names(part, version, partial(store.read_version, part, columns))
-        return table if rows is None else table.take(rows)
+        if rows is None:
+            return table
+        return table.slice(rows[0], 1) if len(rows) == 1 else table.take(rows)  # a slice is ten times as quick
 
     def all_vectors(self, store: Store, file: Part) -> Vectors:
         """A file of regions has COUNT rows for each image."""

@@ -143,6 +143,7 @@ class Segments:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._folders = index_folders(store)
         self._read: dict[str, Segment | None] = {}
         self._digest = functools.lru_cache(1 << 14)(self._digest_of)
 
@@ -165,7 +166,7 @@ class Segments:
         return known[key].decode()
 
     def _current(self) -> list[Segment]:
-        files = {e[0]: Part(*e) for each in index_folders(self._store) for e in storage_for(each).files_in(each)}
+        files = {e[0]: Part(*e) for each in self._folders for e in storage_for(each).files_in(each)}
         names = {uri.removesuffix(".arrow") for uri in files if uri.endswith(".arrow")}
         for name in names - self._read.keys():
             try:

@@ -9,8 +9,8 @@ from PIL import Image
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def random_model(folder: Path, *, tiny: bool = False) -> Path:
-    """SigLIP's ViT-B/16 image tower, or a tiny one for the same pixels. The text tower is cut to one layer."""
+def random_model(folder: Path, *, tiny: bool = False, vision: dict | None = None) -> Path:
+    """SigLIP's ViT-B/16 image tower, a tiny one, or one of the sizes in `vision`. The text tower is cut to one layer."""
     import torch
     import transformers as tf
     from tokenizers import Tokenizer, models
@@ -18,7 +18,7 @@ def random_model(folder: Path, *, tiny: bool = False) -> Path:
     if not (folder / "tokenizer.json").exists():
         torch.manual_seed(0)
         text = {"num_hidden_layers": 1, "vocab_size": 8, "bos_token_id": None, "eos_token_id": None}
-        vision = TINY | {"patch_size": 32} if tiny else {}
+        vision = TINY | {"patch_size": 32} if tiny else vision or {}
         tf.SiglipModel(
             tf.SiglipConfig(text_config=text | (TINY if tiny else {}), vision_config=vision)
         ).save_pretrained(folder)

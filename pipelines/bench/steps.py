@@ -3,6 +3,7 @@
 import argparse
 import io
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -18,12 +19,13 @@ from embedstore.cli.tuning import tune_process
 from embedstore.files.tables import in_chunks
 from embedstore.images.decode import decode
 from embedstore.models.checkpoint import DEFAULT_MODEL, open_checkpoint
-from embedstore.models.engine import Engine
+from embedstore.models.engine import Engine, engine_for
 from embedstore.models.image_encoder import ImageEncoder
 from embedstore.models.tokenizer import canonical
 from embedstore.prompts.imagenet import imagenet_names
 from embedstore.prompts.templates import fill, gather_templates
 from embedstore.vectors import unit
+from pipelines.bench.inputs import random_model
 from pipelines.report import machine, print_table, spread
 
 
@@ -63,6 +65,20 @@ def model_steps(checkpoint, paths, rounds):
         "+ token merging (--fast)": looped(lambda batch: rough(batch, fast=True)),
     }
     race("Images in memory", steps, len(paths), rounds)
+
+
+def so400m_steps(_, paths, rounds):
+    """SigLIP's largest common image tower, at 224 pixels, with random weights."""
+    sizes = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = open_checkpoint(str(random_model(Path(folder), vision=sizes | {"patch_size": 14})))
+        pixels = np.stack([decode(path.read_bytes(), checkpoint.preprocess).pixels for path in paths[:8]])
+        steps = {}
+        for precision in ("float32", "auto"):
+            encoder = ImageEncoder(checkpoint, engine_for(checkpoint, "cpu", precision, fast=False))
+            encoder.embed(pixels[:2])  # the guard, and the warm-up
+            steps[str(encoder.engine)] = lambda encoder=encoder: encoder.embed(pixels).vectors
+        race("so400m, images in memory", steps, len(pixels), rounds)
 
 
 def decode_steps(checkpoint, paths, rounds):
@@ -105,7 +121,7 @@ def prompt_steps(checkpoint, _, rounds):
     race("Prompts", steps, len(prompts), rounds)
 
 
-STEPS = {"model": model_steps, "decode": decode_steps, "prompts": prompt_steps}
+STEPS = {"model": model_steps, "so400m": so400m_steps, "decode": decode_steps, "prompts": prompt_steps}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
