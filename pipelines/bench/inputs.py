@@ -10,7 +10,7 @@ TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num
 
 
 def random_model(folder: Path, *, tiny: bool = False, vision: dict | None = None) -> Path:
-    """SigLIP's ViT-B/16 image tower, a tiny one, or one of the sizes in `vision`. The text tower is cut to one layer."""
+    """SigLIP's ViT-B/16 image tower, a tiny one, or one of the sizes in `vision`. The text tower has one layer."""
     import torch
     import transformers as tf
     from tokenizers import Tokenizer, models
