@@ -18,11 +18,13 @@ from .jobs.embedder import Embedder as Embedder
 from .jobs.encode import encode_images as encode_images
 from .jobs.evaluate import evaluate as evaluate
 from .jobs.export import ExportSummary as ExportSummary, export as export
+from .jobs.history import UndoSummary as UndoSummary, history as history, undo as undo
 from .jobs.info import IndexInfo as IndexInfo, StoreInfo as StoreInfo, info as info
 from .jobs.label import LabelSummary as LabelSummary, label as label
 from .jobs.predict import predict as predict
 from .jobs.prototypes import PrototypeSummary as PrototypeSummary, build_prototypes as build_prototypes
 from .jobs.refine import RefineSummary as RefineSummary, refine as refine
+from .jobs.remove import RemoveSummary as RemoveSummary, remove as remove
 from .jobs.report import report as report
 from .jobs.search import Searcher as Searcher, search as search
 from .jobs.sql import sql as sql

@@ -16,6 +16,7 @@ class Server:
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.meddle = lambda method, path, query: None  # may wait, or answer "throttle", "drop" or "drop the answer"
         self.headers = set()
+        self.ignored = []  # headers, as WSGI names them
         self._moto = DomainDispatcherApplication(create_backend_app)
         self._one_at_a_time = threading.Lock()  # moto checks a condition and writes in two steps
         self._server = make_server("127.0.0.1", 0, self._answer, threaded=True)
@@ -25,6 +26,8 @@ class Server:
     def _answer(self, environ, start_response):
         fault = self.meddle(environ["REQUEST_METHOD"], environ["PATH_INFO"], environ["QUERY_STRING"])
         self.headers.update(environ)
+        for header in self.ignored:
+            environ.pop(header, None)
         if fault == "too many":  # as R2 says it
             return Response("<Error><Code>ServiceUnavailable</Code></Error>", 429)(environ, start_response)
         if fault == "throttle":

@@ -105,7 +105,7 @@ def labels_of(store):
 
 
 def given_labels(store):
-    """With those of the inbox."""
+    """With those of changes that are not folded in yet."""
     from embedstore import sql
 
     return dict(
@@ -114,6 +114,31 @@ def given_labels(store):
             strict=True,
         )
     )
+
+
+def label_on_the_page(store, labels, question="label"):
+    """Commits labels by uri as the page does: without the lock, and without folding them in."""
+    from embedstore.formats.store.change import About
+    from embedstore.formats.store.labelling import offers_of, set_labels
+    from embedstore.formats.store.labels import Cells, Origin, Rule
+    from embedstore.formats.store.reader import Store
+
+    def offer(rows):
+        values = pa.array([labels.get(uri) for uri in rows["uri"].to_pylist()], pa.string())
+        return Cells(values, np.where(values.is_valid(), Origin.CORRECTION, Origin.NOBODY).astype(np.int8))
+
+    snapshot = Store.open(store).asking(question)
+    set_labels(snapshot, offers_of(snapshot, offer), Rule.ALWAYS, About("page"))
+
+
+def work_of(store, *columns):
+    """By path, the values of those columns as they lie in the files. A column that does not exist is null."""
+    beside = {
+        row["uri"]: row for file in Path(store).glob("metadata/*.parquet") for row in pq.read_table(file).to_pylist()
+    }
+    found = [beside.get(row["uri"], {}) | row for row in rows(store)]
+    values = {row["path"]: tuple(row.get(name) for name in columns) for row in found}
+    return values if len(columns) > 1 else {path: value for path, (value,) in values.items()}
 
 
 def vectors(store):
@@ -181,17 +206,15 @@ def make_store(root, embeddings, labels=None, *, space=None, sources=None):
     return root
 
 
-def make_index(root, matrix, ids=None, *, bias=None, temperature=0.01, backgrounds=0):
+def make_index(root, matrix, ids=None, *, question="label", bias=None, temperature=0.01, backgrounds=0):
     from embedstore.formats.footer import Space
     from embedstore.formats.index import Index, write_index
 
     ids = ids or [f"c{n}" for n in range(len(matrix))]
     bias = np.zeros(len(ids), np.float32) if bias is None else bias
     space = Space("test", "none", None, matrix.shape[1])
-    write_index(
-        Index(space, ids, ids, matrix, bias, np.arange(len(ids)) >= len(ids) - backgrounds, ["{label}"], temperature),
-        root,
-    )
+    is_background = np.arange(len(ids)) >= len(ids) - backgrounds
+    write_index(Index(space, ids, ids, matrix, bias, is_background, ["{label}"], temperature, question=question), root)
     return root
 
 

@@ -29,6 +29,7 @@ from support import (
     picture,
     put,
     vectors,
+    work_of,
     write_tar,
     write_unflagged_zip,
 )
@@ -36,7 +37,7 @@ from support import (
 import embedstore
 from embedstore.cli import cli
 
-FIRST, SECOND = "3342027", "25e77bd"
+FIRST, SECOND, THIRD = "3342027", "25e77bd", "1761b79"
 SCRIPT = """
 import dataclasses, inspect, json, embedstore, embedstore.cli
 assert embedstore.__file__.startswith(RELEASED_CODE)
@@ -50,7 +51,13 @@ embedstore.train("pairs", captions="captions.csv", out="trained", epochs=1, free
 embedstore.encode_images("pairs", out="trained-store", model="trained")
 
 if hasattr(embedstore, "tag"):
-    from embedstore.formats.store.corrections import Correction, post
+    if hasattr(embedstore, "attach"):
+        from embedstore.formats.store.inbox import Correction, post
+
+        embedstore.encode_images("list.csv", out="columns", model="model")
+        embedstore.attach("columns", "prices.csv", drop=["secret"])
+    else:
+        from embedstore.formats.store.corrections import Correction, post
 
     embedstore.label("store", "mine.csv")
     embedstore.refine("store", index="index", out="refined", store_labels=True)
@@ -77,7 +84,7 @@ json.dump({
 """
 
 
-@pytest.fixture(scope="module", params=[FIRST, SECOND])
+@pytest.fixture(scope="module", params=[FIRST, SECOND, THIRD])
 def release(request):
     return request.param
 
@@ -98,6 +105,8 @@ def written(release, tmp_path_factory, tiny_model):
     write_unflagged_zip(work / "a.zip", "Müllwagen/a.jpg", image_bytes(12))
     put(work / "fix.csv", "path,label\n1.jpg,birds")
     put(work / "mine.csv", "path,label\nbirds/owl.jpg,birds")
+    put(work / "list.csv", "path,price,stock,secret\npairs/0.jpg,1,1,x\npairs/1.jpg,2,2,x")
+    put(work / "prices.csv", "path,price\npairs/0.jpg,10")
     shutil.copytree(tiny_model, work / "model")
     config = shutil.copytree(tiny_model, work / "rescaled") / "preprocessor_config.json"
     put(config, json.dumps(json.loads(config.read_text()) | {"rescale_factor": 0.01}))
@@ -183,6 +192,24 @@ def test_all_that_the_second_release_added_still_opens(release, released, tmp_pa
         before = Path(table).read_bytes()
         embedstore.export(answers, out=table)  # its own earlier output, which needs no --overwrite
         assert Path(table).read_bytes() == before
+
+
+def test_released_columns_keep_their_rank_and_get_a_history(release, released, store, tmp_path):
+    if release != THIRD:
+        pytest.skip("it had no columns")
+    shutil.copytree("columns", store)
+    put(Path("list.csv"), "path,price,stock,secret\npairs/0.jpg,5,5,y\npairs/1.jpg,6,6,y")
+    embedstore.encode_images("list.csv", out=store)
+    assert list(work_of(store, "price", "stock", "secret").values()) == [(10, 5, None), (2, 6, None)]
+    embedstore.undo(store)
+    assert list(work_of(store, "stock").values()) == [1, 2]
+
+
+def test_released_predictions_are_replaced_with_a_copy_kept(released, tmp_path):
+    shutil.copy("predictions.parquet", tmp_path)
+    embedstore.classify("store", index="index", out=tmp_path / "predictions.parquet")
+    (copy,) = tmp_path.glob("predictions.*.parquet")
+    assert copy.read_bytes() == Path("predictions.parquet").read_bytes()
 
 
 def test_refresh_encodes_the_misread_pictures_again_and_only_once(release, released, store):

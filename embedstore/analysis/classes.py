@@ -1,6 +1,7 @@
 """Runs of classify set against the labels, and against each other, in SQL."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -87,7 +88,7 @@ class ClassScoring(Scoring):
     """
 
     def _create_views(self, labels: Location | None, columns: Columns) -> None:
-        if given := open_labels(labels, columns):
+        if given := open_labels(labels, replace(columns, question=self.runs[0].question)):
             self._add_given(given.of)
             given.report()
         for n, run in enumerate(self.runs):

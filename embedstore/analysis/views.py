@@ -30,8 +30,11 @@ def open_scoring(
     return SCORINGS[runs[0].kind.name](db, runs, labels, columns)
 
 
-def add_store(db: Database, store: Store, labels: Labels | None, query: str) -> None:
-    """`embeddings` and `failures`. DuckDB reads the parts itself, and the store's reader supplies what they lack."""
+def add_store(db: Database, store: Store, labels: Labels | None, query: str, *, pinned: bool = False) -> None:
+    """`embeddings` and `failures`. DuckDB reads the parts itself, and the store's reader supplies what they lack.
+
+    If `pinned`, the labels come from the reader too, and so are those of the snapshot whatever a writer does.
+    """
     db.read_parquet(store.parts).create_view("stored")
     view, others = (
         "SELECT * REPLACE (nfc_normalize(label) AS label) FROM stored",
@@ -39,7 +42,13 @@ def add_store(db: Database, store: Store, labels: Labels | None, query: str) -> 
     )
     # Joining them takes a pass over the store, which a query that cannot see them is spared.
     sees_all = re.search(r"(?i)(?<!count\()\*|^\W*(?!select)\w|\(\s*from|\b(summarize|describe|natural|pivot)\b", query)
-    if (others := others if sees_all else mentioned(others, query)) or store.inbox or labels:
+    if (
+        (others := others if sees_all else mentioned(others, query))
+        or store.inbox.files
+        or store.log.pending
+        or labels
+        or pinned
+    ):
         parts = (store.read(part, ["uri", "path", "label", *others]) for part in store.parts)
         given = (
             with_columns(rows, label=pc.coalesce(labels.of(rows), rows["label"])) if labels else rows for rows in parts

@@ -27,7 +27,7 @@ threshold_option = click.option(
 
 @click.command()
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.option("--index", metavar="INDEX", help="Use this index's classes, instead of naming them.")
+@click.option("--index", metavar="INDEX", multiple=True, help="Use this index's classes. Repeat it for each question.")
 @class_options
 @click.option("--store", metavar="STORE", help="Where to keep the vectors. Default: a store in the cache.")
 @click.option("--out", metavar="FILE.csv|FILE.jsonl", help="Also save the answers here.")
@@ -46,7 +46,9 @@ def predict(style: str, **options: Any) -> None:
       embedstore predict photos --class cat --class dog
     """
     table = with_progress("images", embedstore.predict, options)
-    if style == "table":  # for reading: without the columns that say nothing new
+    if style == "table" and len(options["index"]) > 1:
+        table = table.drop_columns("uri") if len(table["path"].unique()) == len(table) else table
+    elif style == "table":  # for reading: without the columns that say nothing new
         dull = {
             "name": table["name"].equals(table["prediction"]),
             "answered_by": "user" not in table["answered_by"].unique().to_pylist(),
@@ -58,7 +60,9 @@ def predict(style: str, **options: Any) -> None:
 
 @click.command()
 @click.argument("store")
-@index_option
+@click.option(
+    "--index", metavar="INDEX", required=True, multiple=True, help="The classes. Repeat it for each question."
+)
 @click.option("--out", metavar="PREDICTIONS.parquet", required=True, help="A .csv or .jsonl gets what export writes.")
 @top_k_option
 @threshold_option

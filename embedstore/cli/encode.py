@@ -7,10 +7,13 @@ import click
 import embedstore
 from embedstore.cli.options import (
     column_options,
+    format_option,
     model_option,
     precision_option,
 )
-from embedstore.cli.output import one_line, with_progress
+from embedstore.cli.output import one_line, show, with_progress
+
+clear_empty_option = click.option("--clear-empty", is_flag=True, help="An empty cell clears the stored value.")
 
 
 @click.command("encode-images")
@@ -50,6 +53,8 @@ def encode_images(**options: Any) -> None:
 @click.command()
 @click.argument("store")
 @click.argument("file")
+@click.option("--question", metavar="NAME", help="The column that these labels go into. Default: label.")
+@clear_empty_option
 @column_options
 def label(**options: Any) -> None:
     """Set labels in a store from a table of path and label. No image is read.
@@ -66,6 +71,7 @@ def label(**options: Any) -> None:
 @click.argument("file", required=False)
 @click.option("--path-column", metavar="NAME", help="The table's column of file names, if it has an unusual name.")
 @click.option("--drop", metavar="COLUMN", multiple=True, help="Remove this column from the store. Repeat it.")
+@clear_empty_option
 def attach(**options: Any) -> None:
     """Join a table of your own columns to the stored images. No image is read.
 
@@ -77,6 +83,43 @@ def attach(**options: Any) -> None:
         click.echo(one_line(f"Dropped {', '.join(summary.dropped)}"))
     if summary.columns:
         click.echo(one_line(f"Attached {', '.join(summary.columns)} to {summary.images:,} images"))
+
+
+@click.command()
+@click.argument("store")
+@format_option
+def history(style: str, store: str) -> None:
+    """List the changes to a store's labels and columns.
+
+    \b
+      embedstore history store
+    """
+    show(embedstore.history(store), style)
+
+
+@click.command()
+@click.argument("store")
+@click.argument("change", type=int, required=False)
+def undo(**options: Any) -> None:
+    """Take back a change to the labels and columns. Default: the latest.
+
+    \b
+      embedstore undo store
+    """
+    summary = embedstore.undo(**options)
+    click.echo(f"Undid change {summary.change} ({summary.command}): {summary.images:,} images changed")
+
+
+@click.command()
+@click.argument("store")
+@click.option("--where", metavar="SQL", required=True, help='The rows to remove, such as "width < 100".')
+def remove(**options: Any) -> None:
+    """Take rows out of a store. Their labels and columns are kept, and no image is deleted.
+
+    \b
+      embedstore remove store --where "width < 100"
+    """
+    click.echo(f"{embedstore.remove(**options).removed:,} images removed")
 
 
 @click.command()

@@ -22,6 +22,7 @@ from embedstore.cli.output import interval, percent, points, show, show_json, sh
 @class_options
 @click.option("--store", metavar="STORE", help="Take its model and, if no class is given, its labels.")
 @click.option("--out", metavar="INDEX", required=True, help="The folder to write.")
+@click.option("--question", metavar="NAME", default="label", help="The column that holds its labels. Default: label.")
 @model_option
 @click.option("--average", type=click.Choice(["unit", "raw"]), default="unit", help="raw: do not normalise first.")
 @click.option("--tree", is_flag=True, help="Take names such as men/shoes for classes in a tree.")

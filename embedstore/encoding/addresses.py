@@ -7,7 +7,6 @@ updated or pruned as usual.
 import hashlib
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -18,6 +17,8 @@ from embedstore.files.links import public
 from embedstore.files.locations import storage_for
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.identity import file_exists, inode
+from embedstore.formats.store.labels import LABEL, origin_column
+from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import Row, Standard
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.archives import as_utf8
@@ -71,26 +72,23 @@ def _copied_containers(sources: Sequence[Source], catalog: Catalog) -> dict[str,
 
 
 def _drop_credentials(catalog: Catalog, writer: Writer) -> bool:
-    """Earlier releases stored signed links whole. The rows of one image become one, which gets the strongest label."""
-    homes: dict[str, int] = {}  # the part of each new uri
+    """Earlier releases stored signed links whole. The rows of one image become one, which inherits their work."""
+    public_uris: set[str] = set()
     for part in catalog.may_hold_secrets:
-        edits, inherited = dict[str, Row | None](), list[tuple[int, str, Row]]()
-        for row in catalog.store.read(writer.parts[part], ["uri", "source", "path", "label", "origin"]).to_pylist():
-            new = {name: public(row[name]) for name in ("uri", "source", "path")}
-            if new["uri"] != row["uri"] and (found := catalog.find([new["uri"]])[0]) != ABSENT:
-                homes[new["uri"]] = int(catalog.rows["part"][found])
-            if new["uri"] != row["uri"] and new["uri"] in homes:
-                inherited.append((homes[new["uri"]], new["uri"], {name: row[name] for name in ("label", "origin")}))
-                edits[row["uri"]] = None
-            elif new.items() - row.items():
-                homes[new["uri"]], edits[row["uri"]] = part, new
-        # Renamed first and removed last, so that a crash in between loses no label.
-        writer.edit(part, {uri: edit for uri, edit in edits.items() if edit})
-        for home in {home for home, _, label in inherited if label["label"]}:
-            strongest_last = sorted(inherited, key=lambda each: each[2]["origin"])
-            writer.edit(home, {uri: label for heir, uri, label in strongest_last if heir == home})
-        writer.edit(part, {uri: None for uri, edit in edits.items() if not edit})
-    return bool(homes)
+        edits: dict[str, Row] = {}
+        heirs: dict[str, str] = {}
+        for row in catalog.store.read(writer.parts[part], ["uri", "source", "path"]).to_pylist():
+            new = {name: public(value) for name, value in row.items()}
+            if new == row:
+                continue
+            if new["uri"] != row["uri"] and (new["uri"] in public_uris or catalog.find([new["uri"]])[0] != ABSENT):
+                heirs[row["uri"]] = new["uri"]
+            else:
+                edits[row["uri"]] = new
+            public_uris.add(new["uri"])
+        writer.edit(part, edits)
+        writer.remove(part, heirs, heirs)
+    return bool(public_uris)
 
 
 def _mend_zip_names(root: str, catalog: Catalog, writer: Writer) -> list[int]:
@@ -134,26 +132,37 @@ def _has_moved(row: Row, root: str) -> bool:
 
 
 def _readdress(part: int, old: str, new: str, catalog: Catalog, writer: Writer) -> int:
-    """Where the source was copied and encoded before the original went, the copy's row stays, with the better label.
+    """Where the source was copied and encoded before the original went, the copy's row stays and inherits the work.
 
-    If two labels of the same origin disagree, both rows stay.
+    If the two disagree on a value, and neither outranks the other, both rows stay.
     """
-    users = writer.store.users_columns
-    rows = writer.store.read(writer.parts[part], ["uri", "source", "path", "label", "origin", *users])
-    rows = rows.filter(pc.field("source") == old).to_pylist()
+    store = writer.store
+    rows = store.read(writer.parts[part], ["uri", "source", "path"]).filter(pc.field("source") == old).to_pylist()
     uris = [new + r["uri"][len(old) :] if r["uri"].startswith(f"{old}#") else f"{new}/{r['path']}" for r in rows]
-    inherited: dict[int, dict[str, Row]] = defaultdict(dict)
-    edits: dict[str, Row | None] = {}
+    edits: dict[str, Row] = {}
+    heirs: dict[str, str] = {}
+    parts = {part}
     for row, uri, found in zip(rows, uris, catalog.find(uris).tolist(), strict=True):
         if found == ABSENT:
             edits[row["uri"]] = {"uri": uri, "source": new}
-            continue
-        copy, label = catalog.rows[found], row["label"]
-        if not label or copy["label"] in (hash(""), hash(label)) or copy["origin"] != row["origin"]:
-            edits[row["uri"]] = None
-            if own := {name: row[name] for name in ["label", *users] if row[name] is not None}:
-                inherited[int(copy["part"])][uri] = own | ({"origin": row["origin"]} if label else {})
-    for heir, labels in inherited.items():
-        writer.edit(heir, labels)
+        else:
+            heirs[row["uri"]] = uri
+            parts.add(int(catalog.rows["part"][found]))
+    heirs = _without_disputes(store, parts, heirs) if heirs else {}
+    writer.remove(part, heirs, heirs)
     writer.edit(part, edits)
-    return len(edits)
+    return len(edits) + len(heirs)
+
+
+def _without_disputes(store: Store, parts: set[int], heirs: dict[str, str]) -> dict[str, str]:
+    """Leaves out each pair of rows, which lie in those parts, that has two values of one rank for some column."""
+    columns = [LABEL, *store.users_columns]
+    is_wanted = pc.field("uri").isin([*heirs, *heirs.values()])
+    tables = (store.read_work(store.parts[part], columns).filter(is_wanted) for part in parts)
+    work = {row["uri"]: row for table in tables for row in table.to_pylist()}
+
+    def disagree(one: Row, other: Row) -> bool:
+        differing = (name for name in columns if one[name] != other[name])
+        return any(one[origin_column(name)] == other[origin_column(name)] for name in differing)
+
+    return {uri: heir for uri, heir in heirs.items() if not disagree(work[uri], work[heir])}

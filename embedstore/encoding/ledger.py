@@ -9,17 +9,20 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from embedstore.encoding.backlog import Job
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.contents import Contents
 from embedstore.encoding.messages import Encoded
 from embedstore.encoding.moves import Departures
+from embedstore.formats.store.folding import fold
 from embedstore.formats.store.hash_index import ABSENT
-from embedstore.formats.store.history import History
-from embedstore.formats.store.labels import is_users
-from embedstore.formats.store.metadata import ADDED, columns_of, own_name, stacked
+from embedstore.formats.store.labelling import OFFER, Offers
+from embedstore.formats.store.labels import Origin
+from embedstore.formats.store.metadata import ADDED, own_name
 from embedstore.formats.store.rows import FROM_THE_BYTES, PAGES, Row, public_column, to_rows, to_table
+from embedstore.formats.store.value_types import columns_of, stacked
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.cells import with_dates
 from embedstore.sources.items import UNVERSIONED, Item
@@ -39,16 +42,17 @@ class Copy(NamedTuple):
 class Ledger:
     def __init__(self, writer: Writer, catalog: Catalog, departures: Departures) -> None:
         self.counts: Counter[str] = Counter()
-        self.labelled_and_changed: list[str] = []  # paths whose label the user gave to other bytes
         self.names: dict[str, str] = {}  # from the containers' own headings to the store's
         self._writer = writer
         self._catalog = catalog
-        self._history = History.of(writer.root)
         self._departures = departures
         self._encoded: list[pa.Table] = []
         self._copies: list[Copy] = []
         self._unmatched: list[Copy] = []  # copies whose original has not turned up yet
         self._edits: dict[int, dict[str, Row | None]] = defaultdict(dict)
+        self._known_pictures: set[str] = set()  # as for `Writer.edit`
+        self._new_offers: dict[int, list[Row]] = defaultdict(list)
+        self._offers: dict[int, list[pa.Table]] = defaultdict(list)
 
     @cached_property
     def contents(self) -> Contents:
@@ -59,8 +63,17 @@ class Ledger:
         rows, edits = sum(map(len, self._encoded)) + len(self._copies), sum(map(len, self._edits.values()))
         return (rows and rows >= self._writer.room) or edits >= MOST_EDITS
 
+    @property
+    def offers(self) -> Offers:
+        """The labels that folders and manifests give to rows that were stored before. They become one change."""
+        return {self._writer.parts[part]: pa.concat_tables(tables) for part, tables in self._offers.items()}
+
     def edit(self, part: int, uri: str, columns: Row) -> None:
-        self._edits[part][uri] = columns
+        if (columns.get("origin") or Origin.CONTAINER) > Origin.CONTAINER:
+            label, origin = columns.pop("label"), columns.pop("origin")
+            self._new_offers[part].append({"uri": columns.get("uri", uri), "label": label, "origin": origin})
+        if columns:
+            self._edits[part][uri] = columns
 
     def remove(self, uri: str) -> None:
         if (row := self._catalog.find([uri])[0]) != ABSENT:
@@ -78,17 +91,24 @@ class Ledger:
 
     def checkpoint(self) -> None:
         """Publish all that is ready. The order of the writes does not matter: each leaves a valid store."""
+        fold(self._writer)
         if self._encoded or self._copies or self._unmatched:
             encoded, self._encoded = stacked([self._writer.schema.empty_table(), *self._encoded]), []
             copies = self._completed_copies(encoded)
-            parts = self._place(rows := stacked([encoded, copies]))
+            self._known_pictures.update(copies["uri"].to_pylist())
+            rows = stacked([encoded, copies])
+            parts = self._place(rows)
             self.counts["pages"] += pc.match_substring(rows["encoder"], PAGES).combine_chunks().true_count
             self.counts["redirected"] += pc.starts_with(rows["version"], f"{UNVERSIONED} ").combine_chunks().true_count
             self.contents.note_written(encoded["content_hash"].to_pylist(), parts[: len(encoded)])
             self.counts.update(encoded=len(encoded), reused=len(copies))
         for part, edits in self._edits.items():
-            self._writer.edit(part, edits)
+            self._writer.edit(part, edits, self._known_pictures)
+        for part, offers in self._new_offers.items():
+            self._offers[part].append(pa.Table.from_pylist(offers, OFFER))
         self._edits.clear()
+        self._known_pictures.clear()
+        self._new_offers.clear()
 
     def take_unmatched(self) -> list[Job]:
         """Once no worker is busy: the supposed copies whose original failed, or was overwritten, after all."""
@@ -105,7 +125,9 @@ class Ledger:
             return rows
         for heading in {heading for each in given for heading in each} - self.names.keys():
             self.names[heading] = own_name(heading, [*self._catalog.store.users_columns, *self.names.values()])
-        names = {heading: name for heading, name in self.names.items() if not self._history.was("dropped", name)}
+        names = {
+            heading: name for heading, name in self.names.items() if name.lower() not in self._writer.state.dropped
+        }
         theirs = columns_of([{names[key]: value for key, value in each.items() if key in names} for each in given])
         return with_columns(rows, **{name: public_column(with_dates(each)) for name, each in theirs.items()})
 
@@ -124,30 +146,33 @@ class Ledger:
 
     def _place(self, rows: pa.Table) -> Indices:
         """Each row replaces the one of its uri, or the one that it moved away from, or is appended. Gives its part."""
-        uris, parts = rows["uri"].to_pylist(), np.full(len(rows), ABSENT)
+        uris = rows["uri"].to_pylist()
         found = self._catalog.find(uris)
-        replaced = {
-            n: (int(self._catalog.rows["part"][found[n]]), uris[n]) for n in np.flatnonzero(found != ABSENT).tolist()
-        }
-        only_regions = self._compare_bytes(found, rows.select(["path", "content_hash"])) if replaced else set()
-        moved = self._departures.claim(rows, np.flatnonzero(found == ABSENT), self.contents)
+        is_stored = found != ABSENT
+        has_same_bytes = self._has_same_bytes(found, rows) if is_stored.any() else is_stored
+        replaced = {n: (int(self._catalog.rows["part"][found[n]]), uris[n]) for n in np.flatnonzero(is_stored).tolist()}
+
+        moved = self._departures.claim(rows, np.flatnonzero(~has_same_bytes), self.contents)
         self.counts["moved"] += len(moved)
-        if replaced := replaced | moved:
-            for (n, (part, uri)), row in zip(replaced.items(), to_rows(rows.take(list(replaced))), strict=True):
-                kept = {"added", *(() if row["source"] else ("source", "path"))}
-                kept |= {x for x in self.names.values() if row.get(x) is None or self._history.was("attached", x)}
-                kept |= {"embedding", "encoder"} if n in only_regions else set()
-                parts[n], self._edits[part][uri] = part, {name: row[name] for name in row if name not in kept}
-            rows = rows.filter(parts == ABSENT)
-        parts[parts == ABSENT] = self._writer.append(rows)
+        for n, (part, old_uri) in moved.items():
+            if is_stored[n]:  # it has moved onto a name that has a row. Its work follows by way of `departed/`.
+                self._edits[part][old_uri] = None
+            else:
+                replaced[n] = part, old_uri
+
+        parts = np.full(len(rows), ABSENT)
+        replacements = to_rows(rows.take(list(replaced))) if replaced else []
+        for (n, (part, uri)), row in zip(replaced.items(), replacements, strict=True):
+            kept = {"added"} if row["source"] else {"added", "source", "path"}
+            if has_same_bytes[n] and not self._catalog.rows["needs_vector"][found[n]]:  # it only lacked regions
+                kept |= {"embedding", "encoder"}
+            self.edit(part, uri, {name: value for name, value in row.items() if name not in kept})
+            parts[n] = part
+        is_new = parts == ABSENT
+        parts[is_new] = self._writer.append(rows.filter(is_new) if replaced else rows)
         return parts
 
-    def _compare_bytes(self, found: Indices, new: pa.Table) -> set[int]:
-        """The new rows whose stored vector is good as it is. Notes the labelled files that have other bytes now: such a
-        file may have been edited, or another may have taken its name, and only the user knows."""
-        stored, (asked, twins) = self._catalog.rows[found], self.contents.stored_rows(new["content_hash"].to_pylist())
-        same = np.isin(np.arange(len(found)), asked[twins == found[asked]])
-        self.labelled_and_changed += (
-            new["path"].filter((found != ABSENT) & ~same & is_users(stored["origin"])).to_pylist()
-        )
-        return set(np.flatnonzero(same & ~stored["needs_vector"]).tolist())
+    def _has_same_bytes(self, found: Indices, rows: pa.Table) -> NDArray[np.bool_]:
+        """Whether each row has the bytes of the catalog's row that was `found` for its uri."""
+        asked, twins = self.contents.stored_rows(rows["content_hash"].to_pylist())
+        return np.isin(np.arange(len(found)), asked[twins == found[asked]])

@@ -31,7 +31,7 @@ def drop_placeholders(writer: Writer, catalog: Catalog, ledger: Ledger, errors: 
     for part, file in enumerate(store.parts if len(shared) else ()):
         rows = store.read(file, ["uri", "path", "origin", *keys]).join(shared, keys, join_type="inner")
         rows = rows.filter(~is_users(rows["origin"]) & catalog.was_listed(rows["uri"].to_pylist()))
-        writer.edit(part, dict.fromkeys(rows["uri"].to_pylist()))
+        writer.remove(part, rows["uri"].to_pylist())
         for row, found in zip(rows.to_pylist(), catalog.find(rows["uri"].to_pylist()), strict=True):
             is_copy = row["content_hash"] in seen or len(ledger.contents.stored_rows([row["content_hash"]])[0])
             ledger.counts["unchanged" if found != ABSENT else "reused" if is_copy else "encoded"] -= 1

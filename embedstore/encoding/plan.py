@@ -14,7 +14,7 @@ from embedstore.files.locations import request_each, storage_for
 from embedstore.files.tables import in_chunks
 from embedstore.formats.store.hash_index import ABSENT, hashes
 from embedstore.formats.store.identity import file_exists
-from embedstore.formats.store.labels import Origin, replaces
+from embedstore.formats.store.labels import Origin, outranks
 from embedstore.formats.store.rows import Row
 from embedstore.sources import containers
 from embedstore.sources.items import (
@@ -103,7 +103,7 @@ class Planner:
         new_label = new_origin = np.zeros(len(items), bool)
         if any(labels):
             wanted, origin = hashes(label or "" for label in labels), np.array([each or 0 for each in origins])
-            differs, wins = wanted != stored["label"], replaces(origin, stored["origin"])
+            differs, wins = wanted != stored["label"], outranks(origin, stored["origin"])
             new_label, new_origin = (
                 (wanted != hash("")) & wins & each for each in (differs, origin != stored["origin"])
             )

@@ -27,14 +27,15 @@ def prune_rows(sources: Sequence[Source], run: Coordinator, catalog: Catalog, wr
             log.warning("Nothing is pruned from %s, because it lists no image and may be unmounted.", source.root)
         else:
             roots.append(source.root)
+    store = writer.store
     for part in catalog.parts_with_unlisted(roots):
-        table = writer.read(part)
+        table = store.read(writer.parts[part], ["uri", "source"])
         named = pc.is_in(table["source"], pa.array(roots, pa.string())).to_numpy()
         gone = named & ~catalog.was_listed(uris := table["uri"].to_pylist())
         spared = [n for n in np.flatnonzero(gone) if run.system_places and _is_within(uris[n], run.system_places)]
         gone[spared], kept = False, kept + len(spared)
         if gone.any():
-            writer.replace(part, table.filter(~gone))
+            writer.remove(part, table["uri"].filter(gone).to_pylist())
             pruned += int(gone.sum())
     if kept:
         fix = "To remove them, name those folders with --exclude."

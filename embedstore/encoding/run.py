@@ -5,13 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, fields, replace
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from embedstore.encoding.addresses import update_addresses
-from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.coordinator import Coordinator, Progress, Workers
+from embedstore.encoding.given import join_manifests, label_by_sources, label_from_file
 from embedstore.encoding.ledger import Ledger
 from embedstore.encoding.messages import Settings
 from embedstore.encoding.moves import Departures
@@ -20,17 +16,13 @@ from embedstore.encoding.plan import Planner
 from embedstore.encoding.prune import prune_failures, prune_rows
 from embedstore.encoding.workers.devices import local_workers
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.formats.store.changes import change_labels, writing
 from embedstore.formats.store.failures import FailureLog
-from embedstore.formats.store.hash_index import ABSENT
-from embedstore.formats.store.history import History
+from embedstore.formats.store.folding import fold, writing
 from embedstore.formats.store.reader import parquet_files
+from embedstore.formats.store.reunion import reunite
 from embedstore.formats.store.rows import Standard
-from embedstore.formats.store.writer import Writer
 from embedstore.models.checkpoint import checkpoint_for
-from embedstore.sources.attachments import Attachment
-from embedstore.sources.containers import stamp_of
-from embedstore.sources.items import UNREADABLE_SUFFIXES, suffix
+from embedstore.sources.items import UNREADABLE_SUFFIXES
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
 from embedstore.sources.source import Source, no_image_error
 
@@ -76,20 +68,27 @@ class Run:
             ledger, failures = Ledger(writer, catalog, Departures(catalog, self.sources)), FailureLog(writer)
             planner = Planner(catalog, label_by_folder=isinstance(self.labels, FolderLabels), paths=paths)
             with self._workers(settings) as workers:
-                (run := Coordinator(planner, ledger, failures, workers)).run(self.sources, progress)
+                run = Coordinator(planner, ledger, failures, workers)
+                try:
+                    run.run(self.sources, progress)
+                except KeyboardInterrupt:
+                    reunite(writer, fold)
+                    raise
             if ledger.counts["redirected"]:
                 run.fail(drop_placeholders(writer, catalog, ledger, failures.errors))
             read = [each for each in self.sources if each in run.backlog.opened or not each.is_container]
             prune_failures(
                 failures, [*(each.root for each in read if each not in run.incomplete), *moved], run, catalog
             )
-            if isinstance(self.labels, FileLabels):
-                ledger.counts.update(_label_listed(self.labels, catalog, writer))
-            _attach_manifests(self.sources, run, writer)
             pruned = prune_rows(self.sources, run, catalog, writer) if self.prune else 0
+            edited = reunite(writer, fold, ends_run=True)
+            label_by_sources(writer, ledger.offers)
+            if isinstance(self.labels, FileLabels):
+                ledger.counts.update(label_from_file(writer, self.labels, catalog))
+            join_manifests(writer, {source: run.listed[source] - len(run.failed) for source in self.sources})
         for uri in run.failed.keys() & (paths or {}):
             del (paths or {})[uri]
-        self._report(run, ledger)
+        self._report(run, ledger, edited)
         ledger.counts.update(failed=len(run.failed), moved=sum(moved.values()), pruned=pruned)
         counts = {each.name: ledger.counts[each.name] for each in fields(EncodeSummary) if each.type is int}
         return EncodeSummary(**counts, seconds=dict(run.seconds), skipped=dict(run.skipped.most_common()))
@@ -117,14 +116,16 @@ class Run:
             with closing(Cluster(self.ray, settings, self.device)) as cluster:
                 yield cluster.workers
 
-    def _report(self, run: Coordinator, ledger: Ledger) -> None:
+    def _report(self, run: Coordinator, ledger: Ledger, edited: list[str]) -> None:
+        """`edited` are the uris whose new bytes have kept a label of the user's."""
         how = "To change a label, run: embedstore label STORE FILE"
         if count := ledger.counts["overruled"]:
             log.warning(
                 "%d images keep a label that you set earlier, though this run gave them another. %s", count, how
             )
-        if paths := ledger.labelled_and_changed:
-            log.warning("%d images have changed since you labelled them, such as %s. %s", len(paths), a_few(paths), how)
+        if edited:
+            message = "%d images have changed since you labelled them, and keep their labels, such as %s. %s"
+            log.warning(message, len(edited), a_few(edited), how)
         good, failed = sum(ledger.counts[name] for name in ("encoded", "unchanged", "reused")), len(run.failed)
         if run.skipped:
             log.info("Skipped: %s.", ", ".join(f"{kind} ({count:,})" for kind, count in run.skipped.most_common(20)))
@@ -144,38 +145,3 @@ class Run:
             raise no_image_error(self.sources)
         if empty := [each.root for each in self.sources if each.kind != "file" and not run.listed[each]]:
             log.warning("No image in %s.", a_few(empty))
-
-
-def _label_listed(labels: FileLabels, catalog: Catalog, writer: Writer) -> dict[str, int]:
-    """Last of all, because only then is it known that no name in the file fits two images."""
-    new = 0
-
-    def offer(rows: pa.Table) -> pa.Array:
-        nonlocal new
-        listed = catalog.was_listed(uris := rows["uri"].to_pylist())
-        given = labels.of(rows.filter(listed)).take(pa.array(listed.cumsum() - 1, mask=~listed))
-        differs = pc.and_(given.is_valid(), pc.not_equal(given, rows["label"]).fill_null(True))
-        new += int((np.asarray(differs) & (catalog.find(uris) == ABSENT)).sum())
-        return given
-
-    counts = change_labels(writer, offer, labels.origin)
-    labels.report()
-    return {"relabelled": max(0, counts["changed"] - new), "overruled": counts["overruled"]}
-
-
-def _attach_manifests(sources: Sequence[Source], run: Coordinator, writer: Writer) -> None:
-    """Their other columns, which are typed from the whole file."""
-    history = History.of(writer.root)
-    for source in (each for each in sources if each.kind == "manifest" and suffix(each.root) != "txt"):
-        now: list[str | int] = [stamp_of(source.root), run.listed[source] - len(run.failed)]
-        if now == history.manifests.get(source.root):
-            continue
-        try:
-            table = Attachment(source.root, source.columns.addresses, [(source.columns.label or "label").lower()])
-        except EmbedstoreError as error:
-            log.warning("No column is attached. %s", error)
-            continue
-        table.join_as_manifest(writer, history)
-        writer.wait()
-        history.manifests[source.root] = now
-        history.save(writer.root)

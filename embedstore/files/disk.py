@@ -88,6 +88,21 @@ class Disk:
             with suppress(OSError):
                 temporary.unlink()
 
+    def create(self, uri: str, data: bytes | memoryview) -> bool:
+        """Under a lock of the folder's, because exFAT and many network disks have no hard links."""
+        import filelock
+
+        folder = os.path.dirname(uri)
+        try:
+            held = filelock.FileLock(f"{folder}/.lock", thread_local=False).acquire(poll_interval=0.005)
+        except OSError as error:
+            raise EmbedstoreError(f"Cannot write in {folder}: {first_line(error)}.") from error
+        with held:
+            if self.exists(uri):
+                return False
+            self.publish(uri, data)
+        return True
+
     def remove(self, uri: str) -> None:
         Path(uri).unlink(missing_ok=True)
 

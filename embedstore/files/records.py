@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # the command line imports this, and must tune the allocator 
 def as_records(file: str, tables: Iterable["pa.Table"]) -> Iterator[bytes]:
     """In the format that the suffix names. In a CSV, the items of a list are joined by |."""
     for n, table in enumerate(tables):
-        text, rows = io.StringIO(), table.to_pylist()
+        text, rows = io.StringIO(), with_short_floats(table).to_pylist()
         for row in rows:  # a store of an earlier release may hold signed links
             row |= {name: public(row[name]) for name in ("path", "uri") if row.get(name)}
         if file.lower().endswith(".csv"):
@@ -26,6 +26,14 @@ def as_records(file: str, tables: Iterable["pa.Table"]) -> Iterator[bytes]:
         else:
             text.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
         yield text.getvalue().encode()
+
+
+def with_short_floats(table: "pa.Table") -> "pa.Table":
+    """Widens each float32 to the float64 that it is printed as, so that 19.99 does not become 19.989999771."""
+    for position, field in enumerate(table.schema):
+        if field.type == "float32":
+            table = table.set_column(position, field.name, table[position].cast("string").cast("float64"))
+    return table
 
 
 def write_csv(stream: TextIO, rows: Iterable[Sequence[Any]]) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, BinaryIO
@@ -47,6 +48,7 @@ class Bucket(Remote):
         session = AioSession()
         session.register("needs-retry.s3", _retry_when_busy)
         super().__init__(scheme, session=session, use_listings_cache=False, config_kwargs=CLIENT)
+        self._probed: set[str] = set()  # the buckets that are known to honour conditional writes
 
     def is_folder(self, uri: str) -> bool:
         try:
@@ -76,6 +78,10 @@ class Bucket(Remote):
                     self.filesystem.put_file(staged.name, uri)
             except OSError as error:
                 raise EmbedstoreError(f"Cannot write {uri}: {first_line(error)}.") from error
+
+    def create(self, uri: str, data: bytes | memoryview) -> bool:
+        self._require_conditional_writes(uri.rpartition("/")[0])
+        return self.put_if(uri, bytes(data), None) is not None
 
     def remove(self, uri: str) -> None:
         with as_os_errors(uri):
@@ -109,7 +115,25 @@ class Bucket(Remote):
             return None, b""
 
     def lock(self, root: str, folders: Sequence[str]) -> AbstractContextManager[Lock]:
+        self._require_conditional_writes(root)
         return Lease(self, root, folders)
+
+    def _require_conditional_writes(self, folder: str) -> None:
+        """Makes writes that must fail. Some look-alikes of S3 accept the conditions, and then ignore them."""
+        bucket = _address(folder)["Bucket"]
+        if bucket in self._probed:
+            return
+
+        def is_written(version: str | None) -> bool:
+            return self.put_if(f"{folder}/.probe", uuid.uuid4().bytes, version) is not None
+
+        is_created_twice = is_written(None) and is_written(None)
+        if is_created_twice or is_written("0" * 32):
+            raise EmbedstoreError(
+                f"The bucket {bucket} ignores conditional writes (If-None-Match and If-Match), so two runs could "
+                "overwrite each other's work. Write the store to a disk, or to a bucket that honours them."
+            )
+        self._probed.add(bucket)
 
     def _list(self, folder: str, *, deep: bool, **options: Any) -> Iterator[Entry]:
         """Page by page: s3fs's own listing would hold a whole bucket in memory."""

@@ -58,6 +58,9 @@ class Storage(Protocol):
     def writing(self, uri: str) -> AbstractContextManager[BinaryIO]:
         """A stream that becomes `uri`, whole, if the block ends without an exception."""
 
+    def create(self, uri: str, data: bytes | memoryview) -> bool:
+        """Write a whole file, unless it exists. Of several processes that try at once, exactly one gets True."""
+
     def remove(self, uri: str) -> None: ...
     def lock(self, root: str, folders: Sequence[str]) -> AbstractContextManager[Lock]: ...
 
@@ -65,6 +68,10 @@ class Storage(Protocol):
 class ReadOnly:
     def writing(self, uri: str) -> AbstractContextManager[BinaryIO]:
         raise EmbedstoreError(f"Cannot write {uri}: such an address is for reading only. Use a local path or s3://.")
+
+    def create(self, uri: str, data: bytes | memoryview) -> bool:
+        with self.writing(uri):
+            return False
 
     def remove(self, uri: str) -> None:
         self.writing(uri)

@@ -5,6 +5,7 @@ import io
 import json
 import unicodedata
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from itertools import chain, islice
 
 import pyarrow as pa
@@ -38,14 +39,14 @@ def read_table(
     uri: str, required: Sequence[Column], optional: Sequence[Column] = ()
 ) -> tuple[list[str], Iterator[list[str]]]:
     """The name that each of those columns has in the file, in lower case, and then as `read_rows`."""
-    reader = _parquet_rows if is_parquet(uri) else _json_rows if _suffix(uri) in ("jsonl", "ndjson") else _csv_rows
+    reader = _parquet_rows if is_parquet(uri) else _json_rows if is_json_lines(uri) else _csv_rows
     rows = reader(uri, required, optional)
     return [name.strip().lower() for name in next(rows)], (row for row in rows if any(row))
 
 
 def read_all(uri: str, required: Sequence[Column]) -> tuple[list[str], Iterator[list[str]], bool]:
     """The headings as written, the required ones first; the rows; and whether a comma may be the decimal mark."""
-    is_json = _suffix(uri) in ("jsonl", "ndjson")
+    is_json = is_json_lines(uri)
     rows = (_json_rows if is_json else _csv_rows)(uri, required, None)
     has_semicolons = not is_json and _find_header(uri, _raw_lines(uri), required)[2] == ";"
     return [name.strip() for name in next(rows)], (row for row in rows if any(row)), has_semicolons
@@ -53,6 +54,10 @@ def read_all(uri: str, required: Sequence[Column]) -> tuple[list[str], Iterator[
 
 def is_parquet(uri: str) -> bool:
     return _suffix(uri) in ("parquet", "pq")
+
+
+def is_json_lines(uri: str) -> bool:
+    return _suffix(uri) in ("jsonl", "ndjson")
 
 
 def _suffix(uri: str) -> str:
@@ -151,7 +156,7 @@ def _json_records(uri: str) -> Iterator[dict[str, object]]:
     for number, line in enumerate(_raw_lines(uri), 1):
         try:
             if line.strip():
-                yield dict(json.loads(line, parse_float=str).items())
+                yield dict(json.loads(line, parse_float=Decimal).items())
         except (ValueError, AttributeError):
             raise EmbedstoreError(f"{uri}, line {number}: expected one JSON object on each line.") from None
 
@@ -162,9 +167,15 @@ def _texts(column: pa.Array) -> list[str]:
 
 def _text(value: object) -> str:
     """A list becomes JSON, which is how a CSV holds one."""
+    if isinstance(value, Decimal):  # with its digits as they were written
+        return str(value)
     if value is None or isinstance(value, str):
         return valid_text(value or "").strip()
-    return valid_text(json.dumps(value, ensure_ascii=False, default=str))
+    return valid_text(json.dumps(value, ensure_ascii=False, default=_plain))
+
+
+def _plain(value: object) -> float | str:
+    return float(value) if isinstance(value, Decimal) else str(value)
 
 
 def _parquet_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) -> Iterator[list[str]]:

@@ -15,13 +15,14 @@ from embedstore.files.tables import nfc
 from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.index import Index
 from embedstore.formats.matching import Matcher
-from embedstore.formats.store.labels import NONE_OF_THESE
+from embedstore.formats.store.labels import LABEL, NONE_OF_THESE
 from embedstore.formats.store.metadata import RECORDED
 from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.tree import Tree
 
 TEXT, TEXTS, NUMBER, FLAG = pa.string(), pa.list_(pa.string()), pa.float32(), pa.bool_()
 NONE, NOT_SURE = "none of these", "not sure"  # why an answer is not accepted
+SEVERAL_QUESTIONS = "answers"  # the kind of file that `questions` describes
 CANDIDATE = pa.struct({"id": TEXT, "score": NUMBER, "probability": NUMBER})
 HELD_OUT = pa.struct({"label": TEXT, "prediction": TEXT, "accepted": FLAG})
 
@@ -43,6 +44,7 @@ class Kind:
         others = [field for field in found if field.name not in self.columns.names]
         about = {"index_checksum": index.checksum, "classes": json.dumps(index.class_names), "top_k": str(top_k)}
         about |= {"others": json.dumps([field.name for field in others]), "group_by": group_by or ""}
+        about["question"] = index.question
         return pa.schema([*self.columns, *others], write_footer(self.name, index.space, **about, **index.tree.footer()))
 
     def delivered(
@@ -53,6 +55,8 @@ class Kind:
         given = self.from_user.field(0)
         has_own = user_labels and given.name in rows.column_names
         own = rows[given.name] if has_own else pa.chunked_array([pa.nulls(len(rows), given.type)])
+        if given.type == TEXT:
+            own = classes.answers(own)
         answers, by = self.handed_over(rows, own, classes), pc.if_else(own.is_valid(), "user", "model")
         hidden = {*self.columns.names, *RECORDED.names, *answers, "uris", "paths"}
         shown = [name for name in rows.column_names if name not in hidden]
@@ -63,7 +67,7 @@ class Kind:
 
 
 def _one_class(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str, pa.Array]:
-    ids = pc.coalesce(classes.column(own), nfc_column(pc.if_else(rows["accepted"], rows["prediction"], None)))
+    ids = pc.coalesce(own, nfc_column(pc.if_else(rows["accepted"], rows["prediction"], None)))
     ids = pc.if_else(pc.equal(ids, NONE_OF_THESE), None, ids)
     chances = pc.if_else(pc.and_(rows["accepted"], own.is_null()), _rounded(rows["probability"]), None)
     answers = {"prediction": ids, "name": _names(ids, classes), "probability": chances}
@@ -85,7 +89,7 @@ def _several(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str
 
 
 def _names(ids: pa.Array, classes: Matcher) -> pa.Array:
-    """A class's first name. A label that is no class is its own name."""
+    """Each class's first name."""
     names = pa.array([name.partition("|")[0] for name in classes.classes.values()], TEXT)
     return pc.coalesce(names.take(pc.index_in(ids, pa.array(list(classes.classes), TEXT))), ids)
 
@@ -121,6 +125,7 @@ class AnswersFile:
     columns: list[str]
     others: list[str]  # the columns that it was written with, besides those of its kind
     tree: Tree
+    question: str
 
     @property
     def all_names(self) -> dict[str, str]:
@@ -138,7 +143,12 @@ class AnswersFile:
         read_parquet(file := absolute(location), [], fix="Expected a .parquet file that classify or tag wrote.")
         with open_parquet(file) as opened:
             schema = opened.schema_arrow
-        kind = KINDS.get((schema.metadata or {}).get(b"kind", b"").decode(), PREDICTIONS)
+        name = (schema.metadata or {}).get(b"kind", b"").decode()
+        if name == SEVERAL_QUESTIONS:
+            raise EmbedstoreError(
+                f"{location} answers several questions. For this, classify with one --index at a time."
+            )
+        kind = KINDS.get(name, PREDICTIONS)
         space, footer = read_footer(schema, kind.name, file)
         classes = {nfc(key): name for key, name in json.loads(footer["classes"]).items()}
         return cls(
@@ -150,7 +160,11 @@ class AnswersFile:
             schema.names,
             json.loads(footer.get("others", "[]")),
             Tree.of(footer),
+            footer.get("question", LABEL),
         )
+
+    def labels(self) -> set[str]:
+        return {label for rows in self.scan(["label"]) for label in rows[0].unique().drop_null().to_pylist()}
 
     def scan(self, columns: list[str]) -> Iterator[pa.Table]:
         with open_parquet(self.file) as opened:

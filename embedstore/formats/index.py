@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute, storage_for
+from embedstore.files.locations import Location, absolute, listed, storage_for
 from embedstore.files.parquet import parse_parquet, serialise
 from embedstore.formats.footer import Space, read_footer, write_footer
+from embedstore.formats.store.labels import LABEL
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.tree import Tree
@@ -61,6 +62,8 @@ class Index:
     tree: Tree = field(default_factory=Tree)
     none_rule: NoneRule | None = None
     allow_none: bool = False  # otherwise the rule only gives a hint
+    question: str = LABEL  # the store's column that holds the labels for these classes
+    suggested: frozenset[str] = frozenset()  # those of the examples that were picked, and so are no random sample
     checksum: str = ""  # of the file that it was read from
 
     @property
@@ -121,8 +124,34 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         tree=Tree.of(footer),
         none_rule=NoneRule(*rule) if (rule := json.loads(footer.get("none_rule", "null"))) else None,
         allow_none=footer.get("allow_none") == "true",
+        question=footer.get("question", LABEL),
+        suggested=frozenset(footer.get("suggested", "").split()),
         checksum=hashlib.sha256(data).hexdigest(),
     )
+
+
+def open_with_index(store: Location, index: Location) -> tuple[Store, Index]:
+    """The store, with the labels of the index's question, and the index."""
+    opened = Store.open(store)
+    classes = read_index(index, opened)
+    return opened.asking(classes.question), classes
+
+
+def read_indexes(locations: Location | Sequence[Location], store: Store | None = None) -> list[Index]:
+    """One or more indexes of one model, each for a question of its own."""
+    indexes: dict[str, Index] = {}
+    places = listed(locations)
+    if not places:
+        raise EmbedstoreError("No index is given.")
+    for location in places:
+        index = read_index(location, store)
+        first = next(iter(indexes.values()), index)
+        first.space.require(index.space, ours=str(places[0]), theirs=str(location), fix="Build both with one model.")
+        if index.question.lower() in indexes:
+            fix = "Give each its own with: build-prototypes --question NAME"
+            raise EmbedstoreError(f"Two of the indexes answer the question {index.question!r}. {fix}")
+        indexes[index.question.lower()] = index
+    return list(indexes.values())
 
 
 def write_index(index: Index, location: Location) -> None:
@@ -141,6 +170,8 @@ def write_index(index: Index, location: Location) -> None:
         vocabulary="" if index.vocabulary is None else base64.b64encode(index.vocabulary.astype("<f2").data).decode(),
         none_rule=json.dumps(index.none_rule),
         allow_none=json.dumps(index.allow_none),
+        question=index.question,
+        suggested=" ".join(sorted(index.suggested)),
         **index.tree.footer(),
     )
     columns = {

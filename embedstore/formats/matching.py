@@ -1,7 +1,8 @@
 """Which class a label or a tag means. Everything that sets labels against classes asks here."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
 from itertools import takewhile
 
 import pyarrow as pa
@@ -9,14 +10,17 @@ import pyarrow.compute as pc
 
 from embedstore.errors import a_few
 from embedstore.files.tables import nfc
+from embedstore.formats.store.labels import NONE_OF_THESE
 
 
 class Matcher:
     """A label means the class with that id. Failing that, the only class with that id or name in any letter case."""
 
-    def __init__(self, classes: Mapping[str, str]) -> None:
-        """`classes` go from id to names."""
-        self.classes, by_id, by_name = classes, defaultdict(set), defaultdict(set)
+    def __init__(self, classes: Mapping[str, str], collection: Callable[[], Iterable[str]] | None = None) -> None:
+        """`classes` go from id to names. `collection` gives all the labels, for a matcher that meets them in pieces."""
+        self.classes = classes
+        self._collection = collection
+        by_id, by_name = defaultdict(set), defaultdict(set)
         for key, names in classes.items():
             by_id[key.casefold()].add(key)
             for name in names.split("|"):
@@ -27,22 +31,39 @@ class Matcher:
         return label if (label := nfc(label)) in self.classes else self._folded.get(label.casefold())
 
     def ids(self, labels: Iterable[str]) -> dict[str, str]:
-        """Those of a collection's labels that mean a class. Folders that they all start with may be left out."""
+        """Those of these labels that mean a class. Folders that a whole collection's start with may be left out."""
         found = {label: self(label) for label in labels}
-        nested = [label for label in found if "/" in label]
-        if nested and not any(map(found.get, nested)) and (len(nested) > 1 or len(found) == 1):
-            shared = list(
-                takewhile(lambda names: len({*names}) == 1, zip(*(x.split("/")[:-1] for x in nested), strict=False))
-            )
-            tries = ({each: self(each.split("/", n + 1)[-1]) for each in nested} for n in range(len(shared)))
-            found |= max(tries, key=lambda ids: sum(map(bool, ids.values())), default={})
+        unknown = [label for label, key in found.items() if "/" in label and not key]
+        if unknown:
+            nested = self._nested_in_collection if self._collection else self._nested(found)
+            found |= {label: nested.get(label) for label in unknown}
         return {label: key for label, key in found.items() if key}
+
+    @cached_property
+    def _nested_in_collection(self) -> dict[str, str | None]:
+        assert self._collection
+        return self._nested(list(self._collection()))
+
+    def _nested(self, labels: Collection[str]) -> dict[str, str | None]:
+        """The class of each label such as `photos/glass`, once the folders that all of them start with are left out."""
+        nested = [label for label in labels if "/" in label]
+        if any(map(self, nested)) or (len(nested) == 1 and len(labels) > 1):
+            return {}
+        levels = zip(*(label.split("/")[:-1] for label in nested), strict=False)
+        shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+        tries = ({label: self(label.split("/", n + 1)[-1]) for label in nested} for n in range(shared))
+        return max(tries, key=lambda ids: sum(map(bool, ids.values())), default={})
 
     def column(self, labels: pa.ChunkedArray) -> pa.ChunkedArray:
         """Each label as its class's id, or else as it is."""
         ids = self.ids(labels.unique().drop_null().to_pylist())
         olds, news = (pa.array(list(each), pa.string()) for each in (ids, ids.values()))
         return pc.coalesce(news.take(pc.index_in(labels, olds)), labels)
+
+    def answers(self, labels: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Labels as answers: each is a class's id or NONE_OF_THESE. Any other becomes null."""
+        ids = self.column(labels)
+        return pc.if_else(pc.is_in(ids, pa.array([*self.classes, NONE_OF_THESE])), ids, None)
 
     def mismatch(self, labels: Collection[str]) -> str:
         return (

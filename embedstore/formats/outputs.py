@@ -15,12 +15,12 @@ from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.disk import sweep
 from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.files.records import as_records
+from embedstore.files.sealed import is_intact, is_sealed, write_sealed
 from embedstore.files.tables import read_rows
 from embedstore.formats.answers import AnswersFile
 from embedstore.formats.index import Index, read_index
@@ -76,9 +76,9 @@ class Output:
         storage, first = storage_for(self.file), next(rest := iter(tables))
         with storage.writing(self.file) as stream:
             if not self.is_records:
-                with pq.ParquetWriter(stream, first.schema) as writer:
-                    for table in chain([first], rest):
-                        writer.write_table(table)
+                if storage.exists(self.file) and self._is_from_earlier_release():
+                    self._keep_copy(self._digest())
+                write_sealed(stream, chain([first], rest))
                 return
             digest = hashlib.sha256()
             for chunk in as_records(self.file, chain([first], rest)):
@@ -103,11 +103,18 @@ class Output:
             return str(hashlib.file_digest(stream, "sha256").hexdigest())  # type: ignore[call-overload]
 
     def _keep_copy(self, digest: str) -> None:
-        """Without a receipt, an earlier release's table cannot be told from one that the user has corrected."""
+        """Without a checksum, an earlier release's table cannot be told from one that the user has corrected."""
         (stem, _, ending), storage = self.file.rpartition("."), storage_for(self.file)
         with storage.open(self.file) as old, storage.writing(name := f"{stem}.{digest[:8]}.{ending}") as copy:
             shutil.copyfileobj(old, copy)
         log.warning("%s may have held changes of yours, so its old contents are kept as %s.", self.file, name)
+
+    def _is_from_earlier_release(self) -> bool:
+        """Such a Parquet file of answers has no checksum."""
+        with suppress(EmbedstoreError):
+            answers = AnswersFile.open(self.file)
+            return not is_sealed(self.file) and {*answers.columns} <= {*answers.kind.columns.names, *answers.others}
+        return False
 
     def _is_ours(self) -> bool:
         storage = storage_for(self.file)
@@ -117,10 +124,7 @@ class Output:
             if self.file.lower().endswith(PAGES):
                 return " · embedstore</title>".encode() in head and b"default-src 'none'" in head
             if not self.is_records:
-                return {*(answers := AnswersFile.open(self.file)).columns} <= {
-                    *answers.kind.columns.names,
-                    *answers.others,
-                }
+                return is_intact(self.file) or self._is_from_earlier_release()
             if storage.exists(self._receipt):
                 return self._digest().encode() in storage.read(self._receipt).split()
             header = head.partition(b"\n")[0].decode()
@@ -136,11 +140,12 @@ def claim_index(
     keeping: Collection[str] = (),
     store: Store | None = None,
     calibration: bool = False,
+    made_from: Index | None = None,
     names: Iterable[str] = (),
 ) -> str:
     """An index holds the user's labels. Each must be among the contents that the new one is `keeping`, or in `store`.
 
-    With `calibration`, the new index has a threshold of its own, or is made from the old one. The names that
+    A calibration is replaced only by a new `calibration`, or by an index `made_from` one that has it. The names that
     the user gave to the groups of `discover` must be among its `names`.
     """
     storage = storage_for(root := absolute(out))
@@ -155,7 +160,7 @@ def claim_index(
             return root
         if lost := _unsaved(old, old.fitted_on.difference(keeping), store):
             raise Occupied(out, f"it holds {len(lost):,} labels that would be lost")
-        if old.calibrated_on and not calibration:
+        if old.calibrated_on and not calibration and not (made_from and _has_calibration_of(made_from, old)):
             raise Occupied(out, "it is calibrated")
         renamed = {key for key, name in old.class_names.items() if "|" in name and not old.templates}
         if renamed := renamed.difference(*(name.split("|") for name in names)):
@@ -164,10 +169,19 @@ def claim_index(
     return root
 
 
+def _has_calibration_of(index: Index, old: Index) -> bool:
+    """An index that was refined since its calibration has no threshold left to lose."""
+    is_same = (index.temperature, index.min_probability) == (old.temperature, old.min_probability)
+    return old.calibrated_on <= index.calibrated_on and (is_same or (bool(old.unrefined) and not old.min_probability))
+
+
 def _unsaved(index: Index, contents: frozenset[str], store: Store | None) -> frozenset[str]:
     """Without those for which the store has the same label, or one that the user has set."""
-    classes, saved = Matcher(index.all_names), set()
-    for part in store.scan(["content_hash", "label", "origin"]) if contents and store else ():
+    if not (contents and store):
+        return contents
+    store = store.asking(index.question)
+    classes, saved = Matcher(index.all_names, store.labels), set()
+    for part in store.scan(["content_hash", "label", "origin"]):
         rows = with_columns(part, label=classes.column(part["label"]))
         rows = rows.filter(pc.field("label").is_valid() & pc.field("content_hash").isin(list(contents)))
         for key, label, origin in zip(*rows.to_pydict().values(), strict=True):

@@ -8,17 +8,17 @@ from scipy.special import softmax
 
 from embedstore.errors import check_share
 from embedstore.files.locations import Location
-from embedstore.formats.index import read_index, write_index
+from embedstore.formats.index import open_with_index, write_index
 from embedstore.formats.outputs import claim_index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.suggested import suggested
 from embedstore.methods.belonging import HINT_ROWS, Belonging, tuned
 from embedstore.methods.calibration import Answers, fit_temperature, for_ancestors
 from embedstore.methods.climbing import Climber
 from embedstore.methods.learner import examples_of, held_out_scores
-from embedstore.methods.sample import OTHER, classes_of, sample_all
-from embedstore.methods.suggestions import suggested
+from embedstore.methods.sample import OTHER, classes_of, keep_labels, sample_all
 from embedstore.sources.columns import Columns
-from embedstore.sources.labels import open_labels
+from embedstore.sources.labels import FileLabels, open_labels
+from embedstore.sources.suggested import suggested_in
 from embedstore.vectors import from_column
 
 
@@ -53,12 +53,17 @@ def calibrate(
     """
     check_share("The target accuracy", precision, ends=False)
     check_share("min-probability", min_probability)
-    before = read_index(index, opened := Store.open(store))
-    rows, everything = held_out_scores(opened, before, open_labels(labels, Columns(path_column, label_column)))
+    opened, before = open_with_index(store, index)
+    given = open_labels(labels, Columns(path_column, label_column, question=before.question))
+    rows, everything = held_out_scores(opened, before, given)
     contents, classes = rows["content_hash"].to_pylist(), classes_of(rows, before.class_names, "count as none of them")
     claim_index(
         out, overwrite, keeping=[*contents, *before.refined_on], store=opened, calibration=True, names=before.names
     )
+    picked = suggested(opened) | before.suggested
+    if isinstance(given, FileLabels):
+        keep_labels(opened, given, "calibrate")
+        picked |= suggested_in(given.file)
     scores = everything[:, ~before.background]
     temperature = fit_temperature(scores[classes != OTHER], classes[classes != OTHER])
     probabilities = np.where(scores.max(1) < everything.max(1), -1, softmax(scores / temperature, axis=1).max(1))
@@ -70,7 +75,7 @@ def calibrate(
     answers = Answers(probabilities, scores.argmax(1) == classes)
 
     if min_probability is None:
-        fair = ~np.isin(contents, list(suggested(opened)))
+        fair = ~np.isin(contents, list(picked))
         fair |= fair.mean() >= 0.9  # so few can hardly tilt the rest
         threshold, accepted = answers.promise(fair, precision), answers.cross_fitted(fair, precision)
         if before.tree:
@@ -84,6 +89,6 @@ def calibrate(
     ids, examples = before.class_ids, {key: each for key, each in before.examples.items() if key in before.refined_on}
     examples |= examples_of(rows, [ids[n] for n in scores.argmax(1)], accepted)
     after = replace(before, temperature=temperature, min_probability=threshold, calibrated_on=frozenset(contents))
-    write_index(replace(after, examples=examples), out)
+    write_index(replace(after, examples=examples, suggested=frozenset(picked & examples.keys())), out)
     coverage = float((probabilities >= threshold).mean())
     return Calibration(len(rows), temperature, threshold, coverage, answers.trade_off())

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embedstore.files.locations import Location
-from embedstore.formats.index import read_index
+from embedstore.errors import EmbedstoreError
+from embedstore.files.locations import Location, listed
+from embedstore.formats.index import read_indexes
+from embedstore.formats.questions import SUFFIXES
 from embedstore.methods.nearest import Ranker
 from embedstore.methods.tagging import Tagger
 from embedstore.models.checkpoint import choose_checkpoint
@@ -24,11 +26,12 @@ class Classifier:
 
     An image is a path, bytes, an open file, a PIL image or an array. One that cannot be used gets no answer, and its
     row's `error` says why. With `index`, `model` only says where the index's model is, if it has moved.
+    `index` may be a list, with one index for each question.
     """
 
     def __init__(
         self,
-        index: Location | None = None,
+        index: Location | Sequence[Location] | None = None,
         *,
         classes: Location | Sequence[str] | None = None,
         class_names: Sequence[str] = (),
@@ -45,11 +48,13 @@ class Classifier:
             self._model = (
                 model if isinstance(model, LoadedModel) else LoadedModel(choose_checkpoint(model, None), **options)
             )
-            self._index = prompts.index(self._model.checkpoint.space, Ensemble(self._model.prompts))
+            self._indexes = [prompts.index(self._model.checkpoint.space, Ensemble(self._model.prompts))]
         else:
-            self._index = read_index(str(index))
-            self._model = loaded_for(self._index.space, model, str(index), device=device, precision=precision)
-        self._ranker = lru_cache(4)(lambda *options: Ranker(self._index, *options))
+            places = listed(index or ())
+            self._indexes = read_indexes(places)
+            self._model = loaded_for(self._indexes[0].space, model, str(places[0]), device=device, precision=precision)
+        self._index = self._indexes[0]
+        self._rankers = lru_cache(4)(lambda *options: [Ranker(each, *options) for each in self._indexes])
         self._tagger = lru_cache(4)(
             lambda *options: Tagger(self._index, vocabulary_of(self._index, lambda: self._model.prompts), *options)
         )
@@ -57,18 +62,36 @@ class Classifier:
     def predict(
         self, images: ImageInput | Iterable[ImageInput], *, top_k: int = 5, min_probability: float | None = None
     ) -> pa.Table:
-        """A row for each image, in order: prediction, score, probability, top_k, accepted, error."""
-        table = self._answers(images, self._ranker(top_k, min_probability))
-        return with_columns(table, accepted=table["accepted"].fill_null(False))
+        """A row for each image, in order: prediction, score, probability, top_k, accepted, error.
+
+        With several indexes: QUESTION, QUESTION_probability and QUESTION_accepted for each, and error.
+        """
+        rankers = self._rankers(top_k, min_probability)
+        tables, errors = self._answers(images, rankers)
+        tables = [with_columns(table, accepted=table["accepted"].fill_null(False)) for table in tables]
+        if len(tables) == 1:
+            return tables[0].append_column("error", errors)
+        columns = {
+            ranker.index.question + SUFFIXES[name]: table[name]
+            for ranker, table in zip(rankers, tables, strict=True)
+            for name in ("prediction", "probability", "accepted")
+        }
+        return pa.table(columns).append_column("error", errors)
 
     def tag(
         self, images: ImageInput | Iterable[ImageInput], *, top_k: int = 5, min_probability: float = 0.5
     ) -> pa.Table:
         """A row for each image, in order: tags, tag_probabilities, top_k, error."""
-        return self._answers(images, self._tagger(top_k, min_probability))
+        if len(self._indexes) > 1:
+            raise EmbedstoreError("tag takes one index, and this Classifier has several.")
+        (table,), errors = self._answers(images, [self._tagger(top_k, min_probability)])
+        return table.append_column("error", errors)
 
-    def _answers(self, images: ImageInput | Iterable[ImageInput], method: Ranker | Tagger) -> pa.Table:
+    def _answers(
+        self, images: ImageInput | Iterable[ImageInput], methods: Sequence[Ranker | Tagger]
+    ) -> tuple[list[pa.Table], pa.Array]:
+        """Each method's answers, and for each image the reason why it has none."""
         vectors, errors = self._model.images(as_images(images))
         reasons = pa.array([errors.get(n) for n in range(len(vectors))], pa.string())
         rows = pa.array(np.arange(len(vectors)), mask=np.asarray(reasons.is_valid()))
-        return method.answers(vectors).take(rows).append_column("error", reasons)
+        return [method.answers(vectors).take(rows) for method in methods], reasons

@@ -7,14 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from embedstore.delivery.folders import folder_names, sort_into
-from embedstore.errors import EmbedstoreError, a_few
+from embedstore.errors import EmbedstoreError, a_few, check_choice
 from embedstore.files.locations import Location, absolute, listed, scheme_of
+from embedstore.formats import questions
 from embedstore.formats.answers import NONE, NOT_SURE, AnswersFile
 from embedstore.formats.matching import Matcher
 from embedstore.formats.outputs import RECORDS, Output
+from embedstore.formats.store.metadata import RECORDED
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +55,13 @@ def export(
         raise EmbedstoreError("Give --out FILE, or --folders DIR with or without --link, or both.")
     if folders and scheme_of(absolute(folders)):
         raise EmbedstoreError(f"--folders is {folders}. Expected a folder on a local disk.")
+    if questions.has_several(absolute(predictions)) and out and not folders:
+        return _export_several(
+            absolute(predictions), Output.claim(out, overwrite, RECORDS), user_labels, listed(column)
+        )
     run, output = AnswersFile.open(predictions), Output.claim(out, overwrite, RECORDS) if out else None
-    classes, counts, answers, sources, given = (
-        Matcher(run.all_names),
+    classes, counts, answers, sources, unknown = (
+        Matcher(run.all_names, run.labels),
         Counter[str](),
         dict[str, list[str]](),
         set[str](),
@@ -72,7 +80,10 @@ def export(
             reasons = table["reason"].to_pylist() if "reason" in table.column_names else [None] * len(ids)
             counts.update(images=len(ids), by_user=table["answered_by"].to_pylist().count("user"))
             counts.update(not_sure=ids.count([]) - reasons.count(NONE), none_of_these=reasons.count(NONE))
-            given.update(*ids)
+            if user_labels and "user_label" in rows.column_names:
+                unknown.update(
+                    rows["user_label"].filter(pc.equal(table["answered_by"], "model")).drop_null().to_pylist()
+                )
             if folders:
                 images = rows["uris"].to_pylist() if "uris" in run.columns else [[x] for x in rows["uri"].to_pylist()]
                 answers.update((uri, own) for uris, own in zip(images, ids, strict=True) for uri in uris)
@@ -80,9 +91,11 @@ def export(
                 sources.update(_sources(rows))
 
     (output.write if output else partial(deque, maxlen=0))(tables())
-    if unknown := sorted(given - run.all_names.keys()):
-        log.warning("Some of your labels are not classes, and are delivered as typed: %s.", a_few(unknown))
-    names = folder_names({key: key for key in given} | run.all_names, run.tree)
+    if unknown:
+        log.warning(
+            "Some of your labels are not classes, so the model answers for those images: %s.", a_few(sorted(unknown))
+        )
+    names = folder_names(run.all_names, run.tree)
     wanted = {
         uri: [names[key] for key in ids] or [NONE if uri in turned_away else NOT_SURE] for uri, ids in answers.items()
     }
@@ -93,6 +106,26 @@ def export(
             raise EmbedstoreError(message)
         log.warning("%s", message)
     return ExportSummary(**counts, unreadable=len(unreadable))
+
+
+def _export_several(file: str, output: Output, user_labels: bool, asked: Sequence[str]) -> ExportSummary:
+    """An image counts as not sure, or as the user's, if any of its answers is."""
+    counts: Counter[str] = Counter()
+    for name in asked:
+        check_choice("column", name, RECORDED.names)
+
+    def tables() -> Iterator[pa.Table]:
+        for rows in questions.scan(file):
+            table = questions.delivered(rows, user_labels=user_labels, asked=asked)
+            names = questions.questions_of(rows)
+            is_missing = np.array([table[name].is_null() for name in names])
+            has_no_probability = np.array([table[f"{name}_probability"].is_null() for name in names])
+            by_user = int((has_no_probability & ~is_missing).any(0).sum())
+            counts.update(images=len(table), not_sure=int(is_missing.any(0).sum()), by_user=by_user)
+            yield table
+
+    output.write(tables())
+    return ExportSummary(**counts, unreadable=0)
 
 
 def _sources(rows: pa.Table) -> list[str]:

@@ -51,6 +51,7 @@ class IndexInfo:
     approximate: bool = False
     """Whether it was built with --fast."""
     allow_none: bool = False
+    question: str = "label"
 
 
 def info(location: Location) -> StoreInfo | IndexInfo:
@@ -95,4 +96,5 @@ def _of_index(index: Index) -> IndexInfo:
         fitted_on=len(index.fitted_on),
         approximate=index.approximate,
         allow_none=index.allow_none,
+        question=index.question,
     )

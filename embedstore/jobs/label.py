@@ -4,10 +4,14 @@ import logging
 from dataclasses import dataclass
 
 from embedstore.files.locations import Location
-from embedstore.formats.store.changes import change_labels, writing
+from embedstore.formats.store.change import About
+from embedstore.formats.store.folding import writing
+from embedstore.formats.store.labelling import offers_of, set_labels
+from embedstore.formats.store.labels import LABEL, Rule
 from embedstore.formats.store.reader import Store
 from embedstore.sources.columns import Columns
-from embedstore.sources.labels import open_labels
+from embedstore.sources.labels import FileLabels, FolderLabels, Labels
+from embedstore.sources.suggested import question_in
 
 log = logging.getLogger(__name__)
 
@@ -20,14 +24,32 @@ class LabelSummary:
 
 
 def label(
-    store: Location, file: Location, *, path_column: str | None = None, label_column: str | None = None
+    store: Location,
+    file: Location,
+    *,
+    question: str | None = None,
+    clear_empty: bool = False,
+    path_column: str | None = None,
+    label_column: str | None = None,
 ) -> LabelSummary:
-    """Give the images that the table `file` names its labels. They stay until the user changes them."""
-    opened, labels = Store.open(store), open_labels(file, Columns(path_column, label_column))
-    assert labels
+    """Give the images that the table `file` names its labels, as one change. They stay until the user changes them.
+
+    The labels for a `question` go into the column of that name. An empty cell changes nothing, unless `clear_empty`.
+    """
+    opened = Store.open(store)
+    if question is None:
+        question = LABEL if file == "folders" else question_in(file)
+    columns = Columns(path_column, label_column, question=question)
+    labels: Labels = FolderLabels() if file == "folders" else FileLabels(file, columns, clear_empty=clear_empty)
+    rule = Rule.BY_RANK if file == "folders" else Rule.CORRECTING
+
     with writing(opened.root, opened.space) as writer:
-        counts = change_labels(writer, labels.of, labels.origin, correcting=file != "folders")
-    labels.report()
+        snapshot = writer.store.asking(question)
+        offers = offers_of(snapshot, labels.cells)
+        labels.report()
+        counts = set_labels(snapshot, offers, rule, About("label", labels.name))
     if counts["overruled"]:
         log.warning("%d images keep a label that you set earlier, and not their folder's.", counts["overruled"])
+    if isinstance(labels, FileLabels) and labels.empty:
+        log.info("%d rows have no label, and change nothing. To clear those labels, add --clear-empty.", labels.empty)
     return LabelSummary(counts["changed"], counts["same"])

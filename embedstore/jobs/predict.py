@@ -10,15 +10,17 @@ import pyarrow as pa
 from embedstore.encoding.coordinator import Progress
 from embedstore.encoding.messages import Settings
 from embedstore.encoding.run import Run
-from embedstore.errors import Locked
+from embedstore.errors import Locked, check_share
 from embedstore.files.cache import cache_path
 from embedstore.files.locations import Location, absolute, listed
-from embedstore.formats.index import read_index
+from embedstore.formats import questions
+from embedstore.formats.index import Index, read_indexes
 from embedstore.formats.matching import Matcher
 from embedstore.formats.outputs import RECORDS, Output
 from embedstore.formats.store.reader import Store
 from embedstore.methods.answering import answered, columns_for, named_rows
 from embedstore.methods.nearest import Ranker
+from embedstore.methods.questions import Questions
 from embedstore.models.checkpoint import checkpoint_for, choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.ensemble import Ensemble
@@ -31,7 +33,7 @@ log = logging.getLogger(__name__)
 def predict(
     sources: Sequence[Location] | Location,
     *,
-    index: Location | None = None,
+    index: Location | Sequence[Location] | None = None,
     classes: Location | Sequence[str] | None = None,
     class_names: Sequence[str] = (),
     templates: Location | None = None,
@@ -53,7 +55,8 @@ def predict(
 
     The classes are those of `index`, or are named as for `build_prototypes`. The vectors are kept in `store`, by
     default one in the cache, so no image is encoded twice. `out` is a .csv or .jsonl file to save the rows in.
-    `fast` is that of both `build_prototypes` and `encode_images`.
+    `fast` is that of both `build_prototypes` and `encode_images`. With several indexes, there are the columns
+    QUESTION and QUESTION_probability for each.
     """
     prompts = Prompts.unless(index, classes, class_names, templates, template, background, allow_none)
     output, found = Output.claim(out, overwrite, RECORDS) if out else None, find_sources(listed(sources))
@@ -62,28 +65,48 @@ def predict(
     existing = Store.find(store) if store else None
     if prompts:
         checkpoint = choose_checkpoint(model, existing)
-        prototypes = prompts.index(checkpoint.space, Ensemble(PromptEncoder(checkpoint, device=device)), fast=fast)
+        indexes = [prompts.index(checkpoint.space, Ensemble(PromptEncoder(checkpoint, device=device)), fast=fast)]
     else:
-        prototypes = read_index(str(index), existing)
-    rank = Ranker(prototypes, 1, min_probability)
+        indexes = read_indexes(index or (), existing)
+    check_share("min-probability", min_probability)
+    prototypes = indexes[0]
     if len(prototypes.ids) == 1 and not prototypes.allow_none:
         log.warning("There is only one class, so it is every image's answer. Repeat --class, or add --allow-none.")
 
     root, space = absolute(store or cache_path("stores", prototypes.space.id)), (existing or prototypes).space
     space = checkpoint_for(space, model, holder=root).space if model else space
     paths = _in_turn(Run(found, root, Settings(space, "auto", fast, None), device), progress)
-    opened, names = Store.open(root), Matcher(prototypes.all_names)
+    opened = Store.open(root)
     group_by = group_by and opened.column(group_by)
-    answers = answered(named_rows(opened, paths, columns_for(opened, group_by)), rank, group_by)
-    table = pa.concat_tables(rank.kind.delivered(each, names, user_labels=user_labels) for each in answers)
+    table = _answers(opened, paths, indexes, min_probability, group_by, user_labels=user_labels)
     if not store:  # the cache's store also has the columns of other runs' sources
-        table = table.drop_columns(
-            [x for x in opened.users_columns if x != group_by and table[x].null_count == len(table)]
-        )
+        kept = {group_by, *(each.question for each in indexes if len(indexes) > 1)}
+        others = [name for name in opened.users_columns if name in table.column_names and name not in kept]
+        table = table.drop_columns([name for name in others if table[name].null_count == len(table)])
     table = table.sort_by([("path", "ascending"), ("uri", "ascending")])
     if output:
         output.write([table])
     return table
+
+
+def _answers(
+    store: Store,
+    paths: dict[str, str],
+    indexes: list[Index],
+    min_probability: float | None,
+    group_by: str | None,
+    *,
+    user_labels: bool,
+) -> pa.Table:
+    if len(indexes) > 1:
+        asked = Questions(store, indexes, min_probability, group_by)
+        tables = asked.answered(named_rows(store, paths, asked.columns))
+        return pa.concat_tables(questions.delivered(each, user_labels=user_labels) for each in tables)
+    ranker = Ranker(indexes[0], 1, min_probability)
+    store = store.asking(ranker.index.question)
+    classes = Matcher(ranker.index.all_names, store.labels)
+    tables = answered(named_rows(store, paths, columns_for(store, group_by)), ranker, group_by)
+    return pa.concat_tables(ranker.kind.delivered(each, classes, user_labels=user_labels) for each in tables)
 
 
 def _in_turn(run: Run, progress: Progress | None) -> dict[str, str]:

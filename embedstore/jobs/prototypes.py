@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from embedstore.errors import a_few, check_choice
 from embedstore.files.locations import Location
 from embedstore.formats.index import write_index
 from embedstore.formats.outputs import claim_index
+from embedstore.formats.store.labels import LABEL
+from embedstore.formats.store.metadata import question_name
 from embedstore.formats.store.reader import Progress, Store
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import choose_checkpoint
@@ -37,6 +39,7 @@ def build_prototypes(
     templates: Location | None = None,
     template: Sequence[str] = (),
     background: Sequence[str] = (),
+    question: str = LABEL,
     model: Location | None = None,
     average: str = "unit",
     allow_none: bool = False,
@@ -53,17 +56,19 @@ def build_prototypes(
     also decides the model. `templates` is a set's name or a file, and `template` adds single ones. An image that is
     nearer to a `background` than to every class is not `accepted`. With `fast`, most classes are put into only a few
     templates, and the mean of all is estimated. With `tree`, `men` is the parent of `men/shoes`.
-    With `allow_none`, an image that looks like none of the classes is not `accepted` either.
+    With `allow_none`, an image that looks like none of the classes is not `accepted` either. The labels for
+    the index are those in the store's column `question`.
     """
     check_choice("average", average, ("unit", "raw"))
     check_choice("precision", precision, PRECISIONS)
     claim_index(out, overwrite)
-    opened = Store.open(store) if store else None
+    opened = Store.open(store).asking(question) if store else None
+    question = opened.question if opened else question_name(question)
     prompts = Prompts.gather(classes, class_names, templates, template, background, store=opened, tree=tree)
     encoder = PromptEncoder(checkpoint := choose_checkpoint(model, opened), device=device, precision=precision)
     log.info("Prompts such as %s", a_few(prompts.examples()))
     ensemble = Ensemble(encoder, average == "raw", progress)
-    index = prompts.index(checkpoint.space, ensemble, fast=fast)
+    index = replace(prompts.index(checkpoint.space, ensemble, fast=fast), question=question)
     summary = PrototypeSummary(len(prompts.classes), len(prompts.templates), ensemble.used, encoder.encoded)
     write_index(with_vocabulary(index, encoder, allow_none=allow_none), out)
     return summary

@@ -1,23 +1,23 @@
 """refine: a better index from the vectors that are already stored."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import Location, absolute
-from embedstore.formats.index import Index, read_index, write_index
+from embedstore.files.locations import Location
+from embedstore.formats.index import Index, open_with_index, write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.labels import NONE_OF_THESE
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.suggested import suggested
 from embedstore.methods.learner import Learner, most_rows, remembered
 from embedstore.methods.nearest import Ranker
-from embedstore.methods.sample import classes_of, sample_all, sample_labelled
-from embedstore.methods.suggestions import suggested
+from embedstore.methods.sample import classes_of, keep_labels, sample_all, sample_labelled
 from embedstore.sources.columns import Columns
 from embedstore.sources.labels import FileLabels
+from embedstore.sources.suggested import suggested_in
 from embedstore.vectors import Vectors, from_column
 
 log = logging.getLogger(__name__)
@@ -53,30 +53,30 @@ def refine(
     """Write `index`, fitted to the store's own structure and to any labels, to `out`.
 
     The labels are those of the table `labels`, then with `store_labels` the store's own, then those that `index` was
-    refined on before. Their images become `used_for_fit`.
+    refined on before. Their images become `used_for_fit`. The table's labels are saved in the store too.
     """
     if labels == "folders":
         raise EmbedstoreError("refine takes a file of labels. To learn from all the stored ones, use --store-labels.")
-    before = read_index(index, opened := Store.open(store))
-    sources = [*([FileLabels(labels, Columns(path_column, label_column))] if labels else []), *[None] * store_labels]
+    opened, before = open_with_index(store, index)
+    from_file = FileLabels(labels, Columns(path_column, label_column, question=before.question)) if labels else None
+    sources = [*([from_file] if from_file else []), *[None] * store_labels]
     given = [sample_labelled(opened, each, most_rows(before), before.class_names) for each in sources]
     if given and not (before.allow_none and NONE_OF_THESE in pa.concat_tables(given)["label"].to_pylist()):
         classes_of(pa.concat_tables(given), before.class_names, "are left out")
-    labelled, in_place = pa.concat_tables([*given, remembered(opened, before)]), absolute(out) == absolute(index)
-    claim_index(
-        out,
-        overwrite,
-        keeping=labelled["content_hash"].to_pylist(),
-        store=opened,
-        calibration=in_place or bool(before.calibrated_on),
-        names=before.names,
-    )
+    labelled = pa.concat_tables([*given, remembered(opened, before)])
+    contents = labelled["content_hash"].to_pylist()
+    claim_index(out, overwrite, keeping=contents, store=opened, made_from=before, names=before.names)
+    if from_file:
+        keep_labels(opened, from_file, "refine")
     vectors = from_column(sample_all(opened, most_rows(before))["embedding"])
     refined = Learner(before, vectors).refined(labelled)
-    write_index(after := refined.index, out)
+    picked = suggested(opened) | before.suggested | (suggested_in(labels) if labels else set())
+    after = replace(refined.index, suggested=frozenset(picked & refined.index.examples.keys()))
+    write_index(after, out)
     changed = _compare(before, after, vectors)
-    picked = len(suggested(opened) & after.examples.keys())
-    return RefineSummary(len(vectors), len(after.examples), changed, refined.before, refined.after, picked)
+    return RefineSummary(
+        len(vectors), len(after.examples), changed, refined.before, refined.after, len(after.suggested)
+    )
 
 
 def _compare(before: Index, after: Index, vectors: Vectors) -> float:

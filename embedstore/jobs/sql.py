@@ -59,7 +59,13 @@ def _versions(store: Location | None) -> object:
 
 
 def _run(
-    query: str, store: Location | None, predictions: Location | None, labels: Location | None, columns: Columns
+    query: str,
+    store: Location | None,
+    predictions: Location | None,
+    labels: Location | None,
+    columns: Columns,
+    *,
+    pinned: bool = False,
 ) -> pa.Table:
     try:
         with Database() as db:
@@ -70,8 +76,12 @@ def _run(
                     log.warning("No image can be scored, because none has a label among the classes. Try --truth.")
             if store:  # the true tags of a tags file are no labels
                 are_labels = not scoring or isinstance(scoring, ClassScoring)
-                add_store(db, Store.open(store), open_labels(labels, columns) if are_labels else None, query)
-            return db.query(query)
+                opened = Store.open(store)
+                add_store(db, opened, open_labels(labels, columns) if are_labels else None, query, pinned=pinned)
+            result = db.query(query)
+        if store and not pinned and opened.log.later():  # DuckDB may have seen a part of that change
+            return _run(query, store, predictions, labels, columns, pinned=True)
+        return result
     except EmbedstoreError as error:
         if (missing := re.search(r"Table with name \"?(\w+)\"? does not exist", str(error))) and missing[1] in NEEDS:
             raise EmbedstoreError(f"The view {missing[1]} needs {NEEDS[missing[1]]}.") from None

@@ -8,15 +8,16 @@ import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few, check_count
 from embedstore.files.locations import Location
-from embedstore.formats.index import read_index
+from embedstore.formats.index import open_with_index
 from embedstore.formats.matching import Matcher
 from embedstore.formats.outputs import RECORDS, Output
-from embedstore.formats.store.labels import NONE_OF_THESE
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.labels import LABEL, NONE_OF_THESE
+from embedstore.formats.store.suggested import note_suggested
 from embedstore.methods.learner import MOST_ROWS
 from embedstore.methods.nearest import Ranker
-from embedstore.methods.sample import labels_in, sample
-from embedstore.methods.suggestions import POOL, note_suggested, suggest_rows
+from embedstore.methods.sample import sample
+from embedstore.methods.suggestions import POOL, suggest_rows
+from embedstore.sources.suggested import PICKED, QUESTION
 from embedstore.vectors import from_column
 
 log = logging.getLogger(__name__)
@@ -43,8 +44,8 @@ def suggest(
     if count > MOST_SUGGESTIONS:
         raise EmbedstoreError(f"count is {count:,}, and the limit is {MOST_SUGGESTIONS:,}. Label them in rounds.")
     output = Output.claim(out, overwrite, RECORDS) if out else None
-    prototypes = read_index(index, opened := Store.open(store))
-    labels = labels_in(opened)
+    opened, prototypes = open_with_index(store, index)
+    labels = opened.labels()
     known, fitted = (
         {NONE_OF_THESE, *Matcher(prototypes.all_names).ids(labels)},
         pa.array(prototypes.fitted_on, pa.string()),
@@ -58,14 +59,19 @@ def suggest(
     if not len(rows):
         raise EmbedstoreError(f"Every image of {store} has a label already. To check those labels, use review.")
 
+    is_noted = True
     if not random:
         rows = rows.take(suggest_rows(prototypes, rows, labelled, count))
-        note_suggested(opened, rows["content_hash"].to_pylist())
+        is_noted = note_suggested(opened, rows["content_hash"].to_pylist())
     if len(rows) < count:
         log.warning("Only %d images are left that have no label and are not near copies.", len(rows))
     answers = Ranker(prototypes, 1).answers(from_column(rows["embedding"]))
     chances, empty = answers["probability"].to_numpy().astype(np.float64).round(4), pa.nulls(len(rows), pa.string())
     table = pa.table([rows["path"], empty, answers["prediction"], chances, rows["uri"]], COLUMNS)
+    if opened.question != LABEL:  # so that `label` puts the answers into the right column
+        table = table.append_column(QUESTION, pa.repeat(opened.question, len(table)))
+    if not is_noted:
+        table = table.append_column(PICKED, rows["content_hash"])
     if output:
         output.write([table])
     return table

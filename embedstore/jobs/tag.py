@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.files.locations import Location
-from embedstore.formats.index import read_index
+from embedstore.formats.index import open_with_index
 from embedstore.formats.outputs import Output
-from embedstore.formats.store.reader import Progress, Store
+from embedstore.formats.store.reader import Progress
 from embedstore.methods.answering import answer_store
 from embedstore.methods.tagging import Tagger
 from embedstore.models.checkpoint import checkpoint_for
@@ -49,7 +49,8 @@ def tag(
     which become `used_for_fit`. `model` is needed only for an index of the first release whose model has moved.
     With `group_by`, each value of that column gets the tags that any of its images has.
     """
-    prototypes, output = read_index(index, opened := Store.open(store)), Output.claim(out, overwrite)
+    opened, prototypes = open_with_index(store, index)
+    output = Output.claim(out, overwrite)
     words = vocabulary_of(prototypes, lambda: PromptEncoder(checkpoint_for(prototypes.space, model, holder=str(index))))
     tagger = Tagger(prototypes, words, top_k, min_probability)
     if labels:

@@ -25,7 +25,7 @@ class Verification:
 def verify(store: Location, *, drop: bool = False, progress: Progress | None = None) -> Verification:
     """Read the whole store. With `drop`, empty each part at fault, so that the next run encodes its images again.
 
-    A dropped part's bytes are kept in `STORE/dropped/`, since its labels may exist nowhere else.
+    Whatever can still be read of its labels and columns returns with them. Its bytes are kept in `STORE/dropped/`.
     """
     if not parquet_files(f"{(root := absolute(store))}/embeddings"):
         raise EmbedstoreError(f"{store} is not a store: it has no embeddings/*.parquet.")
@@ -40,16 +40,19 @@ def verify(store: Location, *, drop: bool = False, progress: Progress | None = N
             if progress:
                 progress(done, len(parts))
         failures, beside = check_failures(f"{root}/failures"), check_tables(f"{root}/metadata")
-        regions = check_tables(f"{root}/regions", "regions")
+        beside |= check_tables(f"{root}/departed")
+        regions, changes = check_tables(f"{root}/regions", "regions"), check_tables(f"{root}/history")
 
         if lock:
             with Writer(root, space, lock, check=False) as writer:
                 for file in regions:
-                    writer.drop_regions(file)
+                    writer.drop_sidecar(file, keep_copy=False)
+                for file in beside:
+                    writer.drop_sidecar(file)
+                for file in changes:
+                    writer.drop_change(file)
                 for part in faults:
                     writer.drop(parts.index(part))
-                for file in beside:
-                    writer.drop_metadata(file)
                 for file in failures:
                     writer.write_failures(file, FAILURES.empty_table())
-    return Verification(len(parts), images, faults | failures | beside | regions)
+    return Verification(len(parts), images, faults | failures | beside | regions | changes)

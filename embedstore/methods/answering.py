@@ -1,6 +1,7 @@
 """What `classify`, `tag` and `predict` have in common: a store's rows go in, and rows of answers come out."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Protocol
 
 import pyarrow as pa
@@ -10,10 +11,10 @@ from embedstore.formats.answers import TAGS, Kind
 from embedstore.formats.index import Index
 from embedstore.formats.matching import Matcher
 from embedstore.formats.outputs import Output
-from embedstore.formats.store.metadata import conformed
 from embedstore.formats.store.reader import Progress, Store
-from embedstore.methods.groups import in_groups
-from embedstore.vectors import Indices, Vectors, from_column, with_columns
+from embedstore.formats.store.value_types import conformed
+from embedstore.methods.groups import Batch, GroupVectors, in_groups
+from embedstore.vectors import Indices, from_column, with_columns
 
 COLUMNS = ["uri", "source", "path", "label", "origin", "content_hash", "embedding"]
 CANDIDATES_AT_ONCE = 1 << 21  # rows x k, so that a large --top-k needs no more memory
@@ -26,7 +27,7 @@ class Method(Protocol):
 
     fitted: pa.Array  # the contents whose labels shaped it
 
-    def rows(self, stored: pa.Table, vectors: Vectors, starts: Indices | None = None) -> pa.Table:
+    def rows(self, stored: pa.Table, vectors: GroupVectors, starts: Indices | None = None) -> pa.Table:
         """`stored`, with its kind's columns. Each row has one vector or, given `starts`, several."""
 
 
@@ -35,13 +36,25 @@ def columns_for(store: Store, group_by: str | None) -> list[str]:
     return list(dict.fromkeys([*COLUMNS, *([store.column(group_by)] if group_by else []), *store.metadata.names]))
 
 
-def answered(parts: Iterable[pa.Table], method: Method, group_by: str | None = None) -> Iterator[pa.Table]:
-    """Rows with `columns_for` -> rows as the method's file has them."""
-    step = max(1, CANDIDATES_AT_ONCE // method.k)
-    slices = (part.slice(start, step) for part in parts for start in range(0, max(1, len(part)), step))
-    singles = ((rows.drop_columns("embedding"), from_column(rows["embedding"]), None) for rows in slices)
-    for batch in in_groups(parts, group_by, method.fitted) if group_by else singles:
+def batches(parts: Iterable[pa.Table], group_by: str | None, fitted: pa.Array, step: int = 1 << 20) -> Iterator[Batch]:
+    """Rows with their vectors: at most `step` images at a time, or else a row for each group."""
+    if group_by:
+        yield from in_groups(parts, group_by, fitted)
+        return
+    for part in parts:
+        for start in range(0, max(1, len(part)), step):
+            rows = part.slice(start, step)
+            yield rows.drop_columns("embedding"), from_column(rows["embedding"]), None
+
+
+def answered(
+    parts: Iterable[pa.Table], method: Method, group_by: str | None = None, classes: Matcher | None = None
+) -> Iterator[pa.Table]:
+    """Rows with `columns_for` -> rows as the method's file has them. `classes` spell a user's label as its class."""
+    for batch in batches(parts, group_by, method.fitted, max(1, CANDIDATES_AT_ONCE // method.k)):
         rows = method.rows(*batch).drop_columns(["origin", "content_hash", *["content_hashes"] * bool(group_by)])
+        if classes and "user_label" in rows.column_names:
+            rows = with_columns(rows, user_label=classes.column(rows["user_label"]))
         yield conformed(rows, method.kind.schema(method.index, method.k, rows.schema, group_by))
 
 
@@ -56,17 +69,31 @@ def answer_store(
     progress: Progress | None,
 ) -> list[int]:
     """Gives the number of rows, and then the sum of each `count`. A table of records gets what `export` writes."""
-    counts, classes, group_by = [], Matcher(method.index.all_names), group_by and store.column(group_by)
+    classes = Matcher(method.index.all_names, store.labels)
+    group_by = group_by and store.column(group_by)
+    regions = ["regions"] if method.kind is TAGS and store.regions else []
+    parts = store.scan(columns_for(store, group_by) + regions, where, progress)
+    deliver = partial(method.kind.delivered, classes=classes)
+    return write_answers(out, answered(parts, method, group_by, classes), deliver, count, store.no_image(where))
 
-    def tables() -> Iterator[pa.Table]:
-        regions = ["regions"] * bool(method.kind is TAGS and store.regions)
-        for table in answered(store.scan(columns_for(store, group_by) + regions, where, progress), method, group_by):
+
+def write_answers(
+    out: Output,
+    tables: Iterable[pa.Table],
+    deliver: Callable[[pa.Table], pa.Table],
+    count: Callable[[pa.Table], list[int]],
+    if_empty: Exception,
+) -> list[int]:
+    counts = []
+
+    def counted() -> Iterator[pa.Table]:
+        for table in tables:
             counts.append([len(table), *count(table)])
-            yield method.kind.delivered(table, classes) if out.is_records else table
+            yield deliver(table) if out.is_records else table
         if not counts:
-            raise store.no_image(where)
+            raise if_empty
 
-    out.write(tables())
+    out.write(counted())
     return list(map(sum, zip(*counts, strict=True)))
 
 

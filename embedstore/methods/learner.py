@@ -95,8 +95,9 @@ class Learner:
         index, ids, found = refined.index, pa.array(self._index.ids), []
         wanted = pc.field("label").isin(index.class_ids) & ~pc.field("content_hash").isin(pa.array(but, pa.string()))
         wanted &= pc.field("origin") != Origin.CORRECTION.value
+        classes = Matcher(index.class_names, store.labels)
         for part in store.scan([*COLUMNS, "embedding"]):
-            rows = with_columns(part, label=Matcher(index.class_names).column(part["label"])).filter(wanted)
+            rows = with_columns(part, label=classes.column(part["label"])).filter(wanted)
             scores = np.where(index.background, -np.inf, refined.scores(rows, index))
             gaps = scores.max(1) - scores[np.arange(len(rows)), pc.index_in(rows["label"], ids).to_numpy()]
             rows = with_columns(rows, prediction=ids.take(scores.argmax(1)), gap=gaps)

@@ -15,10 +15,11 @@ from embedstore.formats.index import Index
 from embedstore.formats.store.labels import is_users
 from embedstore.methods.belonging import Belonging, hint_at_none
 from embedstore.methods.climbing import NOWHERE, Climber
-from embedstore.methods.groups import given_to
+from embedstore.methods.groups import GroupVectors, blocks_of, given_to, group_sums
 from embedstore.vectors import Indices, Vectors, with_columns
 
 BLOCK = 1 << 21  # scores in memory at once
+ROWS_FOR_HINT = 16_384
 DOUBT = 4  # logits by which an image is behind when its weight in a group has fallen to 1 / e
 
 
@@ -84,31 +85,32 @@ class Ranker:
         ancestors = pa.array(self._climber.ids).take(pa.array(reached, mask=(reached == NOWHERE) | found.is_none))
         return with_columns(answers, ancestor=ancestors)
 
-    def rows(self, stored: pa.Table, vectors: Vectors, starts: Indices | None = None) -> pa.Table:
+    def rows(self, stored: pa.Table, vectors: GroupVectors, starts: Indices | None = None) -> pa.Table:
         if not self._has_hinted:
             self._has_hinted = True
-            hint_at_none(self.index, vectors)
+            hint_at_none(self.index, vectors[:ROWS_FOR_HINT])
         contents, held_out, taught = self._examples
         example = pc.index_in(stored["content_hash"], contents)
         own = pc.if_else(is_users(stored["origin"]), stored["label"], None)
-        fitted_on = given_to(stored, lambda images: taught.take(pc.index_in(images["content_hash"], contents)))
-        answers = self.answers(vectors if starts is None else self.pooled(vectors, starts))
+        if len(contents):
+            fitted_on = given_to(stored, lambda images: taught.take(pc.index_in(images["content_hash"], contents)))
+            own = pc.coalesce(own, fitted_on)
+        answers = self.answers(vectors[:] if starts is None else self.pooled(vectors, starts))
         return with_columns(
             stored,
             **dict(zip(answers.column_names, answers.columns, strict=True)),
             used_for_fit=pc.is_in(stored["content_hash"], self.fitted),
-            user_label=pc.coalesce(own, fitted_on),
+            user_label=own,
             held_out=held_out.take(example),
         )
 
-    def pooled(self, vectors: Vectors, starts: Indices) -> Vectors:
+    def pooled(self, vectors: GroupVectors, starts: Indices) -> Vectors:
         """Each group's mean. An image counts for less the further its best class is behind that of its group's
         clearest image, so that a size chart among product photos has little say."""
-        best, sizes = self(vectors).scores[:, 0], np.diff(starts, append=len(vectors))
+        best = np.concatenate([self(block).scores[:, 0] for _, block in blocks_of(vectors)])
+        sizes = np.diff(starts, append=len(vectors))
         weights = np.exp((best - np.maximum.reduceat(best, starts).repeat(sizes)) / (DOUBT * self._temperature))
-        return np.asarray(
-            np.add.reduceat(vectors * weights[:, None], starts) / np.add.reduceat(weights, starts)[:, None]
-        )
+        return np.asarray(group_sums(vectors, starts, weights) / np.add.reduceat(weights, starts)[:, None])
 
     @cached_property
     def _examples(self) -> list[pa.Array]:

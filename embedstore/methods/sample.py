@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +13,12 @@ import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.matching import Matcher
-from embedstore.formats.store.labels import NONE_OF_THESE, is_users
+from embedstore.formats.store.change import About
+from embedstore.formats.store.folding import fold_if_free
+from embedstore.formats.store.labelling import offers_of, set_labels
+from embedstore.formats.store.labels import NONE_OF_THESE, Rule, is_users
 from embedstore.formats.store.reader import Store, condition_of
-from embedstore.sources.labels import Labels
+from embedstore.sources.labels import FileLabels, Labels
 from embedstore.vectors import Indices, with_columns
 
 log = logging.getLogger(__name__)
@@ -63,12 +67,14 @@ def sample_all(store: Store, limit: int, where: str | None = None) -> pa.Table:
 
 def sample_labelled(store: Store, labels: Labels | None, limit: int, classes: Mapping[str, str]) -> pa.Table:
     """Rows with a label, which is an id of `classes` where it means one. Given `labels`, the store's are not used."""
-    disputed, matcher = list[str](), Matcher(classes)
+    disputed: list[str] = []
+    stored = Matcher(classes, store.labels)
+    matcher = Matcher(classes, partial(labels_in, store, labels)) if labels else stored
 
     def labelled(part: pa.Table) -> pa.Table:
         if labels:
             given = labels.of(part)
-            differs = pc.not_equal(*map(matcher.column, (part["label"], given)))
+            differs = pc.not_equal(stored.column(part["label"]), matcher.column(given))
             disputed.extend(part["path"].filter(pc.and_(is_users(part["origin"]), differs)).to_pylist())
             part = with_columns(part, label=given, origin=np.full(len(part), labels.origin, np.int8))
         return part.filter(part["label"].is_valid())
@@ -95,10 +101,22 @@ def classes_of(rows: pa.Table, classes: Mapping[str, str], fate: str) -> Indices
 
 def labels_in(store: Store, labels: Labels | None = None) -> list[str]:
     """Every label that an image of the store has, or is given."""
-    found = (
-        labels.of(part) if labels else part["label"] for part in store.scan(["uri", "path"] if labels else ["label"])
-    )
+    if not labels:
+        return store.labels()
+    found = (labels.of(part) for part in store.scan(["uri", "path"]))
     return sorted({label for part in found for label in part.unique().drop_null().to_pylist()})
+
+
+def keep_labels(store: Store, labels: FileLabels, command: str) -> None:
+    """Saves in the store the labels that an index is fitted on, for each image that the user has not labelled there."""
+    try:
+        counts = set_labels(store, offers_of(store, labels.cells), Rule.UNLESS_USERS, About(command, labels.name))
+    except EmbedstoreError as error:
+        log.warning("%s So these labels are only in %s and in the index.", error, labels.file)
+        return
+    fold_if_free(store.root)
+    if counts["changed"]:
+        log.info("%d labels are now saved in the store too. `undo` takes that back.", counts["changed"])
 
 
 def once_each(rows: pa.Table) -> pa.Table:

@@ -7,15 +7,11 @@ typical image of each cluster. Where it is sure of most, the picks go to the few
 
 import heapq
 import logging
-from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 
-from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index
-from embedstore.formats.store.inbox import post, posted
-from embedstore.formats.store.reader import Store
 from embedstore.methods.nearest import Ranker
 from embedstore.vectors import Indices, Vectors, from_column
 
@@ -52,19 +48,6 @@ def suggest_rows(index: Index, pool: pa.Table, done: pa.Table, count: int) -> In
             settled = np.maximum(settled, likeness[row])
             picks.append(row)
     return np.array(picks, np.int64)
-
-
-def note_suggested(store: Store, contents: Iterable[str]) -> None:
-    """They are no random sample, which whatever later rests on their labels has to know."""
-    try:
-        if new := set(contents) - suggested(store):
-            post(store.root, new, "suggested")
-    except EmbedstoreError as error:
-        log.warning("%s So `calibrate` will take these images for a random sample, which they are not.", error)
-
-
-def suggested(store: Store) -> set[str]:
-    return {key for contents in posted(store.root, "suggested").values() for key in contents}
 
 
 def _directions(vectors: Vectors) -> Vectors:

@@ -21,7 +21,7 @@ from embedstore.formats.answers import TAGS, TEXTS
 from embedstore.formats.index import Index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.regions import COUNT, boxes_in, records_of, vectors_in
-from embedstore.methods.groups import given_to
+from embedstore.methods.groups import GroupVectors, given_to
 from embedstore.methods.nearest import candidate_lists, top_k
 from embedstore.methods.sample import sample
 from embedstore.sources.truth import Truth
@@ -65,7 +65,7 @@ class Tagger:
         self.k = min(k, len(self._ids))
 
     def answers(
-        self, vectors: Vectors, starts: Indices | None = None, regions: pa.ChunkedArray | None = None
+        self, vectors: GroupVectors, starts: Indices | None = None, regions: pa.ChunkedArray | None = None
     ) -> pa.Table:
         """With `starts`, there is a row for each run of vectors, in which a class scores as in its best vector.
         Without them, `regions` add the column `boxes`."""
@@ -97,7 +97,7 @@ class Tagger:
         needed = (self._bar - self._offsets) / self._slope - 0.01
         return np.asarray(((leads >= needed * np.linalg.norm(spreads, axis=1, keepdims=True)) | (needed <= 0)).any(1))
 
-    def rows(self, stored: pa.Table, vectors: Vectors, starts: Indices | None = None) -> pa.Table:
+    def rows(self, stored: pa.Table, vectors: GroupVectors, starts: Indices | None = None) -> pa.Table:
         answers = self.answers(vectors, starts, regions := _regions(stored))
         return with_columns(
             stored if regions is None else stored.drop_columns("regions"),

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, listed
+from embedstore.files.locations import Location, absolute, listed
 from embedstore.formats.footer import Space
-from embedstore.formats.index import Index, read_index
+from embedstore.formats.index import Index, is_index, read_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.tree import Tree
 from embedstore.prompts.classes import Class, backgrounds, gather_classes
@@ -48,7 +48,7 @@ class Prompts:
     @classmethod
     def unless(
         cls,
-        index: Location | None,
+        index: Location | Sequence[Location] | None,
         classes: Location | Sequence[str] | None,
         class_names: Sequence[str],
         templates: Location | None,
@@ -57,12 +57,14 @@ class Prompts:
         allow_none: bool,
     ) -> "Prompts | None":
         """For those who take either an index or what to build one from."""
-        if isinstance(index, list | tuple):
-            raise EmbedstoreError("index is a path. Give a list of names as classes.")
+        indexes = listed(index) if index else []
+        if isinstance(index, list | tuple) and indexes and not any(is_index(absolute(each)) for each in indexes):
+            raise EmbedstoreError(f"{indexes[0]} is not an index. An index is a path: give a list of names as classes.")
         if bool(index) == bool(classes or class_names) or (index and (templates or template or background)):
             raise EmbedstoreError("Give either --index, or classes: --class NAME for each, or --classes FILE.")
-        if index and allow_none and not read_index(index).allow_none:
-            raise EmbedstoreError(f"{index} was built without --allow-none. Give that to build-prototypes.")
+        for each in indexes if allow_none else ():
+            if not read_index(each).allow_none:
+                raise EmbedstoreError(f"{each} was built without --allow-none. Give that to build-prototypes.")
         return (
             None if index else cls.gather(classes, class_names, templates, template, background, allow_none=allow_none)
         )

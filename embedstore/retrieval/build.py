@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from embedstore.faiss_library import faiss
 from embedstore.files.locations import storage_for
-from embedstore.formats.store.reader import Part, PartChanged, Store
+from embedstore.formats.store.reader import Part, Store
 from embedstore.retrieval.candidates import candidates
 from embedstore.retrieval.segment import Effort, Segment, digest_of, vectors_of
 from embedstore.vectors import Indices, Vectors
@@ -99,9 +98,11 @@ def _rotation(sample: Vectors, codes: int) -> Any:
 
 
 def _read(store: Store, uri: str) -> tuple[Part, Vectors]:
-    while True:
-        with suppress(PartChanged):
-            return (part := Part(*storage_for(uri).stat(uri))), vectors_of(store, part)
+    def read(snapshot: Store) -> tuple[Part, Vectors]:
+        part = Part(*storage_for(uri).stat(uri))
+        return part, vectors_of(snapshot, part)
+
+    return store.retrying(read)
 
 
 def _tune(segment: Segment, queries: Vectors, truths: list[Indices], *, skip: int) -> Effort:

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Index
-from embedstore.formats.store.metadata import conformed
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.regions import boxes_in, records_of, vectors_in
+from embedstore.formats.store.value_types import conformed
 from embedstore.methods.answering import answered, columns_for
 from embedstore.methods.groups import group_numbers, members
 from embedstore.methods.tagging import Tagger

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
 
@@ -12,7 +12,7 @@ import numpy as np
 from embedstore.errors import EmbedstoreError, Locked
 from embedstore.files.locations import storage_for
 from embedstore.files.parquet import read_parquet
-from embedstore.formats.store.reader import PartChanged, Progress, Store
+from embedstore.formats.store.reader import Progress, Store
 from embedstore.formats.store.regions import COUNT, is_regions
 from embedstore.retrieval.build import FEWEST_ROWS, build_segment
 from embedstore.retrieval.segment import Assignment, Segment, Segments, index_folders
@@ -71,9 +71,7 @@ def update_index(store: Store, test_texts: Callable[[], Vectors], progress: Prog
 
 
 def _assigned(store: Store) -> Assignment:
-    while True:
-        with suppress(PartChanged):
-            return Segments(store).assign(store.now())
+    return store.now().retrying(Segments(store).assign)
 
 
 def _of_images(segments: Assignment) -> Assignment:

@@ -1,23 +1,22 @@
-"""A user's table of other columns, joined to a store's images."""
+"""A user's table of other columns: reading it, and finding the row that names each image."""
 
+import json
 import logging
-from collections.abc import Collection, Sequence
-from functools import partial
+from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
+from embedstore.files.links import public
 from embedstore.files.parquet import read_parquet
-from embedstore.files.tables import Column, NoHeader, in_chunks, is_parquet, read_all, read_table
+from embedstore.files.tables import Column, NoHeader, in_chunks, is_json_lines, is_parquet, read_all, read_table
 from embedstore.formats.store.hash_index import ABSENT
-from embedstore.formats.store.history import History
-from embedstore.formats.store.metadata import common_type, in_microseconds, own_name, plain
+from embedstore.formats.store.metadata import own_name
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.rows import public_column
-from embedstore.formats.store.writer import Writer
-from embedstore.sources.cells import typed
+from embedstore.formats.store.value_types import column_of, in_microseconds
 from embedstore.sources.datasets import holds_bytes
 from embedstore.sources.names import Names, spelled
 from embedstore.vectors import Indices, with_columns
@@ -28,9 +27,12 @@ log = logging.getLogger(__name__)
 class Attachment:
     def __init__(self, file: str, key: Column, without: Sequence[str] = ()) -> None:
         """`key` is the column that names the images. `without` are headings to leave out, in lower case."""
-        self.file, self._has_semicolons, self._is_text = file, False, not is_parquet(file)
+        self.file = file
+        self.name = public(file).rpartition("/")[2]
+        self.has_semicolons = False
+        self.is_text = not is_parquet(file)  # so that its columns still have to be typed
         try:
-            headings, columns = self._read_text(key) if self._is_text else self._read_parquet(key)
+            headings, columns = self._read_text(key) if self.is_text else self._read_parquet(key)
         except NoHeader as error:
             raise NoHeader(f"{error} Name another column with --path-column.") from None
         lower = [heading.lower() for heading in headings]
@@ -49,6 +51,10 @@ class Attachment:
             for n, (heading, column) in enumerate(zip(headings, columns, strict=True))
             if n and lower[n] not in without and (heading or column.null_count < len(column))
         }
+        if self._of_copies:  # any other image is kept, by one more row
+            self.columns = {
+                key: pa.chunked_array([*each.cast(pa.bool_()).chunks, [True]]) for key, each in self.columns.items()
+            }
         names = [pa.array(map(spelled, each.to_pylist()), pa.string()) for each in columns[0].drop_null().chunks]
         self.names = Names(pa.chunked_array(names or [[]], pa.string()), file, lower[0])
 
@@ -73,40 +79,6 @@ class Attachment:
         found = list(map(named, store.parts))
         return [np.where(rows == ABSENT, len(self.names.names), rows) for rows in found] if self._of_copies else found
 
-    def join(self, writer: Writer, found: list[Indices], only_empty: Collection[str] = ()) -> list[str]:
-        """Gives the names of its columns in the store. Of those in `only_empty`, no value is replaced."""
-        store, columns = writer.store, {}
-        for heading, name in self.names_in(store).items():
-            if name.lower() != heading.lower():
-                log.warning("embedstore has a column %r of its own, so yours is called %r.", heading, name)
-            old = store.metadata.field(name).type if name in store.metadata.names else None
-            others_stay = old and any(
-                (np.asarray(store.read(part, [name])[0].is_valid()) & ((rows == ABSENT) | (name in only_empty))).any()
-                for part, rows in zip(store.parts, found, strict=True)
-            )
-            column = self.columns.pop(heading)
-            if self._of_copies:  # any other image is kept, by one more row
-                column = pa.chunked_array([*column.cast(pa.bool_()).chunks, [True]])
-            elif self._is_text and not (others_stay and old == pa.string()):
-                column = typed(column, name, has_semicolons=self._has_semicolons)
-            if others_stay and old != common_type([old, column.type]) == pa.string():
-                log.warning("The column %r becomes text, because the values in %s are not %s.", name, self.file, old)
-            columns[name] = public_column(column.combine_chunks())
-        for part, rows in enumerate(found):
-            if (rows != ABSENT).any():
-                writer.change_columns(part, partial(_updated, columns, rows, only_empty))
-        return list(columns)
-
-    def join_as_manifest(self, writer: Writer, history: History) -> None:
-        """It brings back no column that was dropped, and only fills the gaps of one that was attached."""
-        names = self.names_in(store := writer.store)
-        self.columns = {key: each for key, each in self.columns.items() if not history.was("dropped", names[key])}
-        if attached := [name for name in names.values() if history.was("attached", name)]:
-            message = "You have attached %s, so %s only fills the gaps. To replace the values, `attach` it."
-            log.warning(message, a_few(attached), self.file)
-        if self.columns:
-            self.join(writer, self.match(store, is_manifest=True), attached)
-
     def names_in(self, store: Store) -> dict[str, str]:
         names = {heading: own_name(heading, store.users_columns) for heading in self.columns}
         lower = {heading.lower() for heading in names}
@@ -116,30 +88,33 @@ class Attachment:
         }
 
     def _read_text(self, key: Column) -> tuple[list[str], list[pa.ChunkedArray]]:
-        headings, rows, self._has_semicolons = read_all(self.file, [key])
+        headings, rows, self.has_semicolons = read_all(self.file, [key])
         chunks = [[pa.array(cells) for cells in zip(*chunk, strict=True)] for chunk in in_chunks(rows, 1 << 14)]
         columns = (pa.chunked_array([chunk[n] for chunk in chunks], pa.string()) for n in range(len(headings)))
-        return headings, [pc.if_else(pc.equal(column, ""), None, column) for column in columns]
+        texts = [pc.if_else(pc.equal(column, ""), None, column) for column in columns]
+        return headings, [texts[0], *map(_with_lists, texts[1:])] if is_json_lines(self.file) else texts
 
     def _read_parquet(self, key: Column) -> tuple[list[str], list[pa.ChunkedArray]]:
         (heading,), table = read_table(self.file, [key])[0], read_parquet(self.file)
         names = sorted(table.column_names, key=lambda name: name.strip().lower() != heading)
         if binary := [name for name in names if holds_bytes(table[name].type)]:
             log.warning("The binary columns of %s are left out: %s.", self.file, a_few(binary))
-        kept, usual = [name for name in names[1:] if name not in binary], (pa.string(), pa.int64(), pa.float64())
-        others = [table[name].cast(in_microseconds(table[name].type), safe=False) for name in kept]
-        others = [each if each.type in usual else pa.chunked_array([plain(each.to_pylist())]) for each in others]
-        return [names[0].strip(), *kept], [table[names[0]].cast(pa.string()), *others]
+        kept = [name for name in names[1:] if name not in binary]
+        return [names[0].strip(), *kept], [table[names[0]].cast(pa.string()), *(_storable(table[x]) for x in kept)]
 
 
-def _updated(columns: dict[str, pa.Array], rows: Indices, only_empty: Collection[str], old: pa.Table) -> pa.Table:
-    for name, column in columns.items():
-        new = column.take(pa.array(rows, mask=rows == ABSENT))
-        if (
-            name in old.column_names
-            and (kept := pc.and_(old[name].is_valid(), (rows == ABSENT) | (name in only_empty))).to_numpy().any()
-        ):
-            kind = common_type([old[name].type, new.type])
-            new = pc.if_else(kept, old[name].cast(kind, safe=False), new.cast(kind, safe=False))
-        old = with_columns(old, **{name: new})
-    return old
+def _storable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A Parquet column in one of the types that a store holds."""
+    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    kind = column.type.value_type if is_list else column.type
+    if kind in (pa.string(), pa.int64(), pa.float64(), pa.float32()):
+        return column.cast(pa.list_(kind)) if is_list else column
+    return pa.chunked_array([column_of(column.cast(in_microseconds(column.type), safe=False).to_pylist())])
+
+
+def _with_lists(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A column of JSON Lines as lists, if each of its cells is one."""
+    if pc.all(pc.starts_with(texts, "[")).as_py():
+        with suppress(ValueError):
+            return pa.chunked_array([column_of([text and json.loads(text) for text in texts.to_pylist()])])
+    return texts

@@ -19,6 +19,7 @@ class Columns:
     path: str | None = None
     label: str | None = None
     image: str | None = None
+    question: str = "label"  # whose name may head the labels too
 
     @property
     def addresses(self) -> Column:
@@ -30,11 +31,16 @@ class Columns:
 
     @property
     def labels(self) -> Column:
-        return (self.label,) if self.label else ("label", "labelname", "choice")
+        return (
+            (self.label,)
+            if self.label
+            else tuple(dict.fromkeys([self.question.lower(), "label", "labelname", "choice"]))
+        )
 
     @property
     def given(self) -> list[str]:
-        return [f"{role}={quote(name, safe='')}" for role, name in vars(self).items() if name]
+        names = {"path": self.path, "label": self.label, "image": self.image}
+        return [f"{role}={quote(name, safe='')}" for role, name in names.items() if name]
 
     @property
     def uri_prefix(self) -> str:

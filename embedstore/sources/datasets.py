@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.parquet import open_parquet
-from embedstore.formats.store.metadata import in_microseconds
+from embedstore.files.records import with_short_floats
+from embedstore.formats.store.value_types import in_microseconds
 from embedstore.sources.archives import Member
 from embedstore.sources.columns import Columns
 
@@ -69,7 +70,7 @@ def holds_bytes(kind: pa.DataType) -> bool:
 
 def _records(batch: pa.RecordBatch) -> list[Any]:
     schema = pa.schema(field.with_type(in_microseconds(field.type)) for field in batch.schema)
-    return list(batch.cast(schema, safe=False).to_pylist())
+    return list(with_short_floats(pa.table(batch.cast(schema, safe=False))).to_pylist())
 
 
 def _pictures(cell: Any, name: str) -> list[tuple[str, bytes | None]]:

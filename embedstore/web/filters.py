@@ -29,6 +29,11 @@ class Test(NamedTuple):
         if self.value is None:
             return np.asarray(values.is_null() if self.op == "=" else values.is_valid(), bool)
         text = self.value if isinstance(self.value, str) else json.dumps(self.value)
+        if pa.types.is_list(values.type):  # it meets the test if any item does, or for != if none is equal
+            of_items = self._replace(op="=") if self.op == "!=" else self
+            owners = np.asarray(pc.list_parent_indices(values))[of_items(pc.list_flatten(values))]
+            has_item = np.isin(np.arange(len(values)), owners)
+            return np.asarray(~has_item & np.asarray(values.is_valid(), bool) if self.op == "!=" else has_item)
         if self.op == "contains" or values.type == pa.null():
             meets = pc.match_substring(values.cast(pa.string()), text, ignore_case=True)
         else:

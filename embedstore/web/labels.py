@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError
 from embedstore.files.tables import valid_text
-from embedstore.formats.store.inbox import Correction
-from embedstore.formats.store.labels import NONE_OF_THESE, is_users
+from embedstore.formats.store.labelling import OFFER
+from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_users
+from embedstore.formats.store.rows import Row
 from embedstore.web.collection import Collection
 from embedstore.web.saving import Saver
 
@@ -33,7 +34,7 @@ class Labels:
     def __init__(self, collection: Collection) -> None:
         self.collection = collection
         self.given: dict[str, tuple[str, pa.Table]] = {}  # by content: its label and a row. Replaced, never changed.
-        self._before: dict[str, Correction] = {}  # by uri
+        self._before: dict[str, Row] = {}  # by uri: its label and origin
         self._saver, self._lock = Saver(collection.store), threading.Lock()
 
     def set(self, changes: Sequence[Change]) -> dict[str, str | None]:
@@ -49,19 +50,26 @@ class Labels:
             if stale := {each.uri: now[each.uri] for each in changes if each.replaces != now[each.uri]}:
                 raise Conflict(stale)
             wanted = {rows[each.uri]["content_hash"][0].as_py(): (each.label, rows[each.uri]) for each in changes}
-            copies = self.collection.find("content_hash", list(wanted)).select(Correction._fields).to_pylist()
-            corrections, seen = [], {row["content_hash"][0].as_py(): now[uri] for uri, row in rows.items()}
-            for copy in (Correction(**each) for each in copies):
-                if copy.uri not in now and is_users(copy.origin) and copy.label != seen[copy.content_hash]:
-                    continue  # someone gave it a label of its own
-                if copy.content_hash not in self.given:
-                    self._before[copy.uri] = copy
-                before, label = self._before.setdefault(copy.uri, copy), wanted[copy.content_hash][0]
-                corrections.append(before if label is None else copy._replace(label=label, origin=None))
-            if corrections:
-                self._saver.save(corrections)
+            seen = {row["content_hash"][0].as_py(): now[uri] for uri, row in rows.items()}
+            offers = {}
+            for part, copies in self.collection.copies(list(wanted)).items():
+                # Where someone gave a copy a label of its own, that stays.
+                same = [
+                    x
+                    for x in copies
+                    if x["uri"] in now or not is_users(x["origin"]) or x["label"] == seen[x["content_hash"]]
+                ]
+                offers[part] = pa.Table.from_pylist([self._offer(x, wanted[x["content_hash"]][0]) for x in same], OFFER)
+            if offers:
+                self._saver.save(offers)
             self.given = {key: (label, row) for key, (label, row) in {**self.given, **wanted}.items() if label}
-            return {each.uri: each.label for each in corrections}
+            return {row["uri"]: row["label"] for table in offers.values() for row in table.to_pylist()}
+
+    def _offer(self, copy: Row, label: str | None) -> Row:
+        if copy["content_hash"] not in self.given:
+            self._before[copy["uri"]] = copy
+        before = self._before.setdefault(copy["uri"], copy)
+        return before if label is None else {"uri": copy["uri"], "label": label, "origin": Origin.CORRECTION}
 
     def close(self) -> None:
         self._saver.close()

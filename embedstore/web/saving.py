@@ -1,12 +1,12 @@
-"""Labels go to the store's inbox at once, and from there into its parts whenever its lock is free."""
+"""Labels go to the store's history at once, and from there into its parts whenever its lock is free."""
 
 import logging
 import threading
-from collections.abc import Sequence
 
-from embedstore.errors import EmbedstoreError, Locked, first_line
-from embedstore.formats.store.changes import writing
-from embedstore.formats.store.inbox import Correction, Inbox, post
+from embedstore.formats.store.change import About
+from embedstore.formats.store.folding import fold_if_free
+from embedstore.formats.store.labelling import Offers, set_labels
+from embedstore.formats.store.labels import Rule
 from embedstore.formats.store.reader import Store
 
 log = logging.getLogger(__name__)
@@ -19,8 +19,8 @@ class Saver:
         self._store, self._closing, self._posted = store, threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="saver", daemon=True)
 
-    def save(self, corrections: Sequence[Correction]) -> None:
-        post(self._store.root, corrections)
+    def save(self, offers: Offers) -> None:
+        set_labels(self._store.now(), offers, Rule.ALWAYS, About("page"))
         self._posted.set()
         if not self._thread.ident:
             self._thread.start()
@@ -30,7 +30,7 @@ class Saver:
             return
         self._closing.set()
         self._thread.join()
-        if not self._merge():
+        if not fold_if_free(self._store.root):
             log.info("The labels are saved. They join the store's Parquet files when the next run writes to it.")
 
     def _run(self) -> None:
@@ -38,17 +38,4 @@ class Saver:
             if self._posted.is_set():
                 self._posted.clear()
             else:
-                self._merge()
-
-    def _merge(self) -> bool:
-        root = self._store.root
-        try:
-            if Inbox(root):
-                with writing(root, Store.open(root).space):
-                    pass
-        except Locked:
-            return False
-        except (EmbedstoreError, OSError) as error:
-            log.warning("The labels stay in %s/inbox for now: %s", root, first_line(error))
-            return False
-        return True
+                fold_if_free(self._store.root)

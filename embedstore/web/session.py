@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 from embedstore.files.locations import Location
 from embedstore.formats.index import Index, write_index
 from embedstore.formats.store.labels import Origin
+from embedstore.formats.store.suggested import note_suggested, suggested
 from embedstore.methods.learner import Learner, Refined, remembered
 from embedstore.methods.nearest import Ranker
 from embedstore.methods.sample import COLUMNS, sample, sample_all, sample_labelled
-from embedstore.methods.suggestions import POOL, note_suggested, suggest_rows, suggested
+from embedstore.methods.suggestions import POOL, suggest_rows
 from embedstore.vectors import from_column, with_columns
 from embedstore.web.labels import Labels
 
@@ -68,9 +69,10 @@ class Session:
         with self._lock:
             if not self._latest or self._latest[0] is not self._labels.given:
                 given, refined = self._labels.given, self._learner.refined(self._labelled())
+                picked = frozenset((suggested(self._store) | refined.index.suggested) & refined.index.examples.keys())
                 if given or self._latest:
-                    write_index(refined.index, self._out)
-                self._latest, self.status = (given, refined), _status(refined, suggested(self._store))
+                    write_index(replace(refined.index, suggested=picked), self._out)
+                self._latest, self.status = (given, refined), _status(refined, len(picked))
             return self._latest[1]
 
     def _labelled(self) -> pa.Table:
@@ -95,10 +97,10 @@ class Session:
         ]
 
 
-def _status(refined: Refined, suggestions: set[str]) -> str:
+def _status(refined: Refined, picked: int) -> str:
     if refined.before is None or refined.after is None:
         return "Confirm or correct a screenful to start."
-    count, picked = len(refined.index.examples), len(suggestions & refined.index.examples.keys())
+    count = len(refined.index.examples)
     caveat = f" {picked:,} were suggested, not drawn at random, so the collection's figure will differ." * bool(picked)
     return (
         f"Accuracy on {count:,} labelled images, cross-validated: "

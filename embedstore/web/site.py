@@ -33,7 +33,9 @@ class Site:
         model: Location | None = None,
         device: str = "auto",
     ) -> None:
-        self.store, self.read_only, self.index = store, read_only, read_index(index, store) if index else None
+        self.index = read_index(index, store) if index else None
+        self.store = store = store.asking(self.index.question) if self.index else store
+        self.read_only = read_only
         self.out = absolute(out or f"{absolute(index)}-reviewed") if index else ""
         self.collection, self.pictures = Collection(store, self.index), Pictures(store)
         self.labels = Labels(self.collection)
@@ -70,6 +72,7 @@ class Site:
         self.model.prompts.load()
         self.model.sound_images([Image.linear_gradient("L"), Image.radial_gradient("L")])
         self.searcher.search("a photo", 1)
+        self.collection.warm_up()
         if self.index:
             _ = self.classifier
 

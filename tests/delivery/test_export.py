@@ -135,7 +135,7 @@ def test_labels_that_would_surprise_are_reported(run, store, tmp_path, caplog):
     label(store, put(tmp_path / "l.csv", "path,label\n000000.jpg,=ELK"))
     classify(store, index=tmp_path / "index", out=run)
     export(run, out=tmp_path / "a.csv")
-    assert "delivered as typed: '=ELK'" in caplog.text
+    assert "the model answers for those images: '=ELK'" in caplog.text
     newer = put(tmp_path / "l.csv", "path,label\n000000.jpg,007\n000002.jpg,007")
     refine(store, index=tmp_path / "index", labels=newer, out=tmp_path / "refined")
     assert "1 of these images keep another label" in caplog.text

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from support import MEMBERS, column, image_bytes, put, run, write_tar
 
-from embedstore import Classifier, EmbedstoreError, build_prototypes, classify, label, predict, tag
+from embedstore import Classifier, EmbedstoreError, build_prototypes, classify, info, label, predict, tag
 
 NAMES = ["birds", "foxes", "elks"]
 
@@ -55,9 +55,10 @@ def test_only_the_named_images_are_answered_for(batch, photos, store, tmp_path):
 
 
 def test_the_users_label_is_preferred_unless_told_not_to(batch, photos, store, tmp_path):
-    label(store, put(tmp_path / "l.csv", "path,label\nbirds/hen.jpg,mine\nbirds/owl.jpg,(none)\n"))
+    mine = next(name for name in info(tmp_path / "index").classes if name != batch["prediction"][0].as_py())
+    label(store, put(tmp_path / "l.csv", f"path,label\nbirds/hen.jpg,{mine}\nbirds/owl.jpg,(none)\n"))
     table = predict(photos, index=tmp_path / "index", store=store)
-    assert table["prediction"].to_pylist() == ["mine", None, batch["prediction"][2].as_py()]
+    assert table["prediction"].to_pylist() == [mine, None, batch["prediction"][2].as_py()]
     assert table["answered_by"].to_pylist() == ["user", "user", "model"]
     assert predict(photos, index=tmp_path / "index", store=store, user_labels=False)["prediction"].equals(
         batch["prediction"]

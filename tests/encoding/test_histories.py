@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -62,6 +63,7 @@ class World:
         self.root, self.store, self.clock = folder / "root-0", folder / "store", itertools.count(1)
         self.files, self.new_labels = {}, {}  # path -> content, and path -> label
         self.stored = {}  # path -> content, label
+        self.labels_ever = defaultdict(set)  # by path, and by content
         for n in range(5):
             self.write(f"a/{n}.jpg", n)
 
@@ -100,25 +102,28 @@ class World:
         found = {row["path"]: row for row in rows}
         assert [row["uri"] for row in rows] == [f"{self.root}/{path}" for path in found]  # so no path is there twice
 
-        # A new file with the bytes of a deleted one is that one, renamed. Among equals, the store may choose.
+        # With so many copies, the store may choose among equals. test_work_histories is exact, on distinct pictures.
         deleted = {path: self.stored[path] for path in self.stored.keys() - self.files.keys()}
         for path, content in self.files.items():
-            inherited = {None} | {label for other, label in deleted.values() if other == content}
+            is_same = self.stored.get(path, [None])[0] == content
             allowed = (
                 {self.new_labels[path]}
                 if path in self.new_labels
-                else {self.stored[path][1]}
-                if path in self.stored
-                else inherited
+                else self.labels_ever[content] | self.labels_ever[path] | {None}
+                if not is_same or not self.stored[path][1]
+                else self.labels_ever[content]
             )
             assert found[path]["label"] in allowed
             np.testing.assert_allclose(found[path]["embedding"], self.expected[content], atol=1e-5)
-        added = {content for path, content in self.files.items() if path not in self.stored}
+        added = {content for path, content in self.files.items() if self.stored.get(path, [None])[0] != content}
         kept = set() if pruned else {path for path, (content, _) in deleted.items() if content not in added}
         assert kept <= found.keys() - self.files.keys() <= (set() if pruned else deleted.keys())
         self.stored = {
             path: (self.files.get(path, deleted.get(path, [None])[0]), row["label"]) for path, row in found.items()
         }
+        for path, (content, label) in self.stored.items():
+            self.labels_ever[path].add(label)
+            self.labels_ever[content].add(label)
         self.new_labels = {}
 
 
@@ -131,7 +136,14 @@ def test_every_history_leaves_the_store_that_it_should(tiny_model, tmp_path, mon
     once = Store.open(tmp_path / "once")
     expected = {int(row["path"][0]): row["embedding"] for part in once.scan(once.columns) for row in part.to_pylist()}
 
-    @settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=40,
+        deadline=None,
+        derandomize=True,
+        database=None,
+        phases=["generate"],
+        suppress_health_check=list(HealthCheck),
+    )
     @given(st.lists(STEPS, min_size=6, max_size=16))
     def play(history):
         world = World(Path(tempfile.mkdtemp(dir=tmp_path)), tiny_model, expected)

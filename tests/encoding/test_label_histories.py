@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 from hypothesis import HealthCheck, given, settings, strategies as st
-from support import image_bytes, put, write_tar
+from support import image_bytes, label_on_the_page, put, write_tar
 from test_histories import LoaderInProcess
 
 import embedstore
-from embedstore.formats.store.inbox import Correction, post
 
 FILES, MEMBERS = ["a/0.jpg", "a/1.jpg", "b/2.jpg"], ["3.jpg", "4.jpg"]
 CONTAINER, MANIFEST, FOLDERS, FILE, CORRECTION = range(5)
@@ -60,7 +59,7 @@ class World:
         self.offer("3.jpg", label, CONTAINER)
 
     def review(self, path, label):
-        post(str(self.store), [Correction(self.uri(path), "", label)])
+        label_on_the_page(self.store, {self.uri(path): label})
         self.offer(path, label, CORRECTION)
 
     def label(self, path, label):
@@ -116,7 +115,14 @@ def test_every_command_sees_the_labels_that_the_rule_gives(tiny_model, tmp_path,
     monkeypatch.setattr("embedstore.encoding.workers.loaders.Child", LoaderInProcess)
     embedstore.build_prototypes(classes=["a", "b"], templates="bare", model=tiny_model, out=tmp_path / "index")
 
-    @settings(max_examples=7, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=7,
+        deadline=None,
+        derandomize=True,
+        database=None,
+        phases=["generate"],
+        suppress_health_check=list(HealthCheck),
+    )
     @given(st.lists(STEPS, min_size=8, max_size=14))
     def play(history):
         world = World(Path(tempfile.mkdtemp(dir=tmp_path)), tiny_model, tmp_path / "index")

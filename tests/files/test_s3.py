@@ -181,3 +181,20 @@ def test_a_store_in_a_bucket_is_indexed_and_searched_through_the_cache(bucket, t
     assert embedstore.build_search(remote).indexed == 400
     hits = embedstore.Searcher(remote).search(matrix[5], 3, where="width = 1")
     assert hits["path"].to_pylist() == [f"{n:06}.jpg" for n in np.argsort(-matrix @ matrix[5])[:3]]
+
+
+@needs_moto
+@pytest.mark.parametrize("header", ["HTTP_IF_MATCH", "HTTP_IF_NONE_MATCH"])
+def test_a_bucket_that_ignores_a_condition_is_refused_before_any_write(header, server, bucket, encode, monkeypatch):
+    monkeypatch.setattr(server, "ignored", [header])
+    with pytest.raises(EmbedstoreError, match="ignores conditional writes"):
+        encode(bucket / "photos", out=bucket / "store")
+    written = bucket.client.list_objects_v2(Bucket=bucket.name, Prefix="store/")["Contents"]
+    assert [each["Key"] for each in written] == ["store/.probe"]
+
+
+def test_labels_in_a_bucket_have_a_history(bucket, encode):
+    encode(bucket / "photos", out=(remote := bucket / "store"))
+    embedstore.label(remote, "folders")
+    assert embedstore.info(remote).labels == {"birds": 2, "foxes": 1}
+    assert (embedstore.undo(remote).images, embedstore.info(remote).labels) == (3, {})

@@ -21,6 +21,7 @@ from embedstore import (
     report,
     review,
     suggest,
+    undo,
 )
 from embedstore.files.disk import Disk
 
@@ -96,6 +97,7 @@ def test_an_index_is_replaced_only_if_none_of_its_labels_is_lost(photos, encode,
     options = {"index": index, "out": tmp_path / "index-reviewed"}
     for _ in range(2):
         refine(store, **options, labels=put(tmp_path / "l.csv", "path,label\nbirds/hen.jpg,a\nfoxes/fox.jpg,b"))
+    undo(store)  # so that the labels are only in the index
     before = (options["out"] / "classes.parquet").read_bytes()
     for write in (
         lambda: build_prototypes(**classes, out=options["out"]),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import World, labels_of, make_index, make_store, put, run, unit
 
-from embedstore import EmbedstoreError, calibrate, label, refine, suggest
+from embedstore import EmbedstoreError, calibrate, label, refine, suggest, undo
 
 
 @pytest.fixture
@@ -67,6 +67,7 @@ def test_only_a_random_sample_supports_a_promise(world, blind, tmp_path):
         return calibrate(blind, index=tmp_path / "refined", out=tmp_path / "sure", precision=0.9, overwrite=True)
 
     assert calibrated(random=True).rows == 150
+    undo(blind)
     with pytest.raises(EmbedstoreError, match="150 more were suggested"):
         calibrated(random=False)
 

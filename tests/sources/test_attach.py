@@ -123,7 +123,7 @@ def test_sources_bring_their_columns_and_undo_no_attach(small_parts, photos, enc
     attach(store, put(tmp_path / "c.csv", "path,price\nc.jpg,9"), drop="txt")
     os.utime(shard, (1, 1))
     encode(put(manifest, "path,price,txt,sku\nbirds/hen.jpg,,a,x\nbirds/owl.jpg,20,b,y\n"), shard)
-    assert values(store, "price")[:3] == [7, 2, 9] and "txt" not in embedstore.info(store).columns
+    assert values(store, "price")[:3] == [7, 20, 9] and "txt" not in embedstore.info(store).columns
     encode(put(manifest, "path,sku\nbirds/owl.jpg,new\n"))
     assert values(store, "sku")[:2] == ["x", "new"]
 

@@ -1,5 +1,6 @@
 """Label files as they come, and labels that stay."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import unicodedata
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import SHARED, World, column, image_bytes, labels_of, needs_shared, put, rows, write_tar
+from support import SHARED, World, column, image_bytes, label_on_the_page, labels_of, needs_shared, put, rows, write_tar
 
 from embedstore import (
     EmbedstoreError,
@@ -23,7 +24,6 @@ from embedstore import (
     suggest,
 )
 from embedstore.formats.matching import Matcher
-from embedstore.formats.store.inbox import Correction, post
 
 NAMED = {"path_column": "photo", "label_column": "kind"}
 WAGON = "Müllwagen"
@@ -91,12 +91,12 @@ def test_a_correction_passes_to_the_copy_of_a_shard_that_is_gone(encode, store, 
     assert (column(store, "label"), column(store, "source")) == (["8", "7"], [str(copy)] * 2)
 
 
-def test_a_label_in_the_inbox_follows_its_own_image_and_no_copy(photos, encode, store, tmp_path):
+def test_a_label_in_an_earlier_releases_inbox_follows_its_own_image_and_no_copy(photos, encode, store, tmp_path):
     shutil.copy(photos / "birds/hen.jpg", photos / "copy.jpg")
     encode(photos)
     [row] = [row for row in rows(store) if row["path"] == "birds/hen.jpg"]
     encode(moved := photos.rename(tmp_path / "moved"))
-    post(str(store), [Correction(row["uri"], row["content_hash"], "hen")])
+    put(store / "inbox/1.json", json.dumps([[row["uri"], row["content_hash"], "hen", None]]))
     encode(moved)
     assert column(store, "label") == ["hen", None, None, None]
 
@@ -104,9 +104,10 @@ def test_a_label_in_the_inbox_follows_its_own_image_and_no_copy(photos, encode, 
 def test_a_labelled_name_with_other_bytes_is_reported(photos, encode, tmp_path, caplog):
     encode(photos, labels=put(tmp_path / "labels.csv", "path,label\nbirds/hen.jpg,hen\nbirds/owl.jpg,owl"))
     os.utime(photos / "birds/owl.jpg", (1, 1))
-    (photos / "foxes/fox.jpg").replace(photos / "birds/hen.jpg")
+    put(photos / "birds/hen.jpg", 10)
     encode(photos)
-    assert "1 images have changed since you labelled them, such as 'birds/hen.jpg'" in caplog.text
+    assert "1 images have changed since you labelled them, and keep their labels" in caplog.text
+    assert "birds/hen.jpg" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -149,19 +150,21 @@ def test_a_refused_file_has_written_nothing_though_its_second_match_came_late(
 
 def test_neither_folders_nor_a_file_replace_a_first_label_from_review(photos, encode, store, tmp_path, caplog):
     encode(photos)
-    post(str(store), [Correction(rows(store)[0]["uri"], "", "mine")])
+    label_on_the_page(store, {rows(store)[0]["uri"]: "mine"})
     encode(photos, labels=put(tmp_path / "l.csv", "path,label\nbirds/hen.jpg,x\nbirds/owl.jpg,x"))
     assert label(store, "folders") == LabelSummary(changed=1, unchanged=0)
     assert column(store, "label") == ["mine", "x", "foxes"]
     assert "2 images keep a label" in caplog.text
 
 
-def test_a_label_in_the_inbox_for_no_row_is_kept_and_reported(photos, encode, store, caplog):
+def test_a_label_in_an_earlier_releases_inbox_waits_for_its_image(photos, encode, store):
     encode(photos)
-    post(str(store), [Correction("/gone.jpg", "0" * 64, "owl")])
+    put(store / "inbox/1.json", json.dumps([["/gone.jpg", hashlib.sha256(image_bytes(10)).hexdigest(), "owl"]]))
     encode(photos)
-    [kept] = store.glob("dropped/*.csv")
-    assert (kept.read_text(), str(kept) in caplog.text) == ("uri,label\n/gone.jpg,owl\n", True)
+    assert not list(store.glob("inbox/*"))
+    put(photos / "back.jpg", 10)
+    encode(photos)
+    assert labels_of(store)["back.jpg"] == "owl"
 
 
 def test_names_in_a_file_may_start_at_a_named_subfolder(photos, encode, store, tmp_path):

@@ -1,29 +1,110 @@
-"""What the values of the user's columns cannot tell: which of them `attach` has set or dropped, and which manifests
-have been joined. As with labels, a source never undoes what the user did."""
+"""`STORE/history/`: the changes, numbered from 1, and how far they have been folded into the parts.
+
+A change is committed by creating the file with the next number, which only one writer can do. That needs no lock, so
+the page can save a label while an encode is running. Whoever holds the store's lock folds the new changes in.
+"""
 
 import json
+import re
+import threading
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 from embedstore.files.locations import storage_for
+from embedstore.formats.store import legacy
+from embedstore.formats.store.change import Change
+
+# A change is deleted once it is both older than this, and not among so many of the latest.
+KEPT_FOR = timedelta(days=90)
+KEPT_CHANGES = 1000
 
 
 @dataclass
-class History:
-    columns: dict[str, str] = field(default_factory=dict)  # name in lower case -> "attached" or "dropped"
-    manifests: dict[str, list[str | int]] = field(default_factory=dict)  # uri -> its stamp, and its number of rows
+class State:
+    """What the holders of the store's lock hand on to each other."""
+
+    folded: int = 0  # the parts and `metadata/` show every change up to this one
+    dropped: list[str] = field(default_factory=list)  # columns that no source may bring back, in lower case
+    manifests: dict[str, list[str | int]] = field(default_factory=dict)  # uri -> its stamp and rows when last joined
+    last_run: str = "1970-01-01T00:00:00+00:00"  # when encode-images last ran to its end
+    reunited: str = ""  # a digest of the store's listing when departed work was last matched with its rows
 
     @classmethod
-    def of(cls, root: str) -> "History":
-        storage, file = storage_for(root), _file(root)
-        return cls(**json.loads(storage.read(file))) if storage.exists(file) else cls()
+    def read(cls, root: str) -> "State":
+        try:
+            return cls(**json.loads(storage_for(root).read(state_file(root))))
+        except FileNotFoundError:
+            return cls(dropped=legacy.columns_that_were("dropped", root), manifests=legacy.joined_manifests(root))
 
-    def was(self, fate: str, name: str) -> bool:
-        return self.columns.get(name.lower()) == fate
+    @property
+    def last_run_time(self) -> datetime:
+        return datetime.fromisoformat(self.last_run)
 
-    def save(self, root: str) -> None:
-        with storage_for(root).writing(_file(root)) as stream:
-            stream.write(json.dumps(asdict(self)).encode())
+    def serialised(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
 
 
-def _file(root: str) -> str:
-    return f"{root}/metadata/.history.json"
+class Log:
+    """The changes as one snapshot of the store sees them."""
+
+    def __init__(self, root: str, folded: int) -> None:
+        self._root = root
+        self.pending = changes_after(root, folded)  # which the files may or may not show yet
+        self.number = folded + len(self.pending)  # of the latest change in the snapshot
+        self._later: list[Change] = []
+        self._lock = threading.Lock()
+
+    def later(self) -> list[Change]:
+        """The changes since the snapshot. Ask after reading a file, which may show any of them."""
+        with self._lock:
+            self._later += changes_after(self._root, self.number + len(self._later))
+            return list(self._later)
+
+    def affecting(self, sheet: str, columns: Collection[str]) -> list[Change]:
+        return [change for change in self.pending if change.affects(sheet, columns)]
+
+
+def state_file(root: str) -> str:
+    return f"{root}/history/state.json"
+
+
+def change_file(root: str, number: int) -> str:
+    return f"{root}/history/{number:08}.parquet"
+
+
+def changes_after(root: str, number: int) -> list[Change]:
+    """Asks for each next number in turn, which is quicker than listing the whole history."""
+    changes: list[Change] = []
+    while True:
+        number += 1
+        try:
+            changes.append(_opened(number, *storage_for(root).stat(change_file(root, number))))
+        except (FileNotFoundError, NotADirectoryError):
+            return changes
+
+
+def kept_changes(root: str) -> list[Change]:
+    """Oldest first."""
+    changes = []
+    for file, size, version in storage_for(root).files_in(f"{root}/history"):
+        if match := re.search(r"/(\d{8,})\.parquet$", file):
+            changes.append(_opened(int(match[1]), file, size, version))
+    return changes
+
+
+def delete_old_changes(root: str, folded: int) -> None:
+    if folded <= KEPT_CHANGES:
+        return
+    storage = storage_for(root)
+    newest_to_go = change_file(root, folded - KEPT_CHANGES)
+    for file, _, _ in storage.files_in(f"{root}/history"):
+        if file > newest_to_go or datetime.fromisoformat(Change(0, file).about.time) > datetime.now(UTC) - KEPT_FOR:
+            return
+        storage.remove(file)
+
+
+@lru_cache(4096)
+def _opened(number: int, file: str, _size: int, _version: str) -> Change:
+    return Change(number, file)

@@ -1,11 +1,16 @@
-"""The one way to read a store. It needs no lock: each part is whole at every moment, and no row moves between parts."""
+"""The one way to read a store. It needs no lock: each part is whole at every moment, and no row moves between parts.
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+A `Store` is a snapshot of the user's work. It lays the changes that are not folded in yet over the files, and takes
+later ones out again. So every change is whole or absent, however long the reading takes.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -13,17 +18,23 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.files.parquet import open_parquet, read_parquet
 from embedstore.formats.footer import Space, read_footer
-from embedstore.formats.store.inbox import Inbox, corrected
-from embedstore.formats.store.labels import with_origins
-from embedstore.formats.store.metadata import RECORDED, aligned, common_schema, conformed
+from embedstore.formats.store import legacy
+from embedstore.formats.store.change import KEYS, Change
+from embedstore.formats.store.history import Log, State
+from embedstore.formats.store.labels import LABEL, Cells, column_behind, origin_column
+from embedstore.formats.store.metadata import DEPARTURE, RECORDED, aligned, question_name, unpacked, work_columns
 from embedstore.formats.store.regions import regions_file
 from embedstore.formats.store.rows import embeddings_schema, nfc_column
+from embedstore.formats.store.value_types import common_type, conformed, converted, exact_type
 from embedstore.vectors import with_columns
 
 if TYPE_CHECKING:
     from embedstore.formats.store.conditions import Condition
 
 Progress = Callable[[int, int], None]  # done, total
+Result = TypeVar("Result")
+
+ATTEMPTS = 50  # after so many writes in the middle of one piece of work, it is given up
 
 
 def parquet_files(folder: str) -> list[str]:
@@ -32,6 +43,11 @@ def parquet_files(folder: str) -> list[str]:
 
 def metadata_file(part: str) -> str:
     return "/metadata/".join(part.rsplit("/embeddings/", 1))
+
+
+def sheet_of(file: str) -> str:
+    """The name by which a change knows a part or a file of departed rows, wherever the store is."""
+    return "/".join(file.rsplit("/", 2)[1:])
 
 
 class Part(NamedTuple):
@@ -55,7 +71,7 @@ class Part(NamedTuple):
 
 
 class PartChanged(Exception):
-    """A writer replaced the part while it was in use. Whoever was using it starts again from a fresh listing."""
+    """A writer replaced a part whose row numbers were in use. `Store.retrying` starts again from a fresh snapshot."""
 
 
 @dataclass(frozen=True)
@@ -63,16 +79,20 @@ class Store:
     root: str
     space: Space
     files: tuple[Part, ...]  # the parts, as they were when it was opened
-    inbox: Inbox
+    sidecars: dict[str, Part]  # the files of `metadata/`, by uri
+    log: Log
+    inbox: legacy.Inbox
+    question: str = LABEL  # the column that is read as `label`
 
     @classmethod
     def find(cls, location: Location) -> "Store | None":
-        inbox = Inbox(root := absolute(location))
-        if not (files := _listed(root)):
+        root = absolute(location)
+        files = _listed(root, "embeddings")
+        if not files:
             return None
         # The last part is the one that new rows go to, so it knows where the model was last seen.
         space, _ = read_footer(_read(root, files[-1].uri, []).schema, "store", files[-1].uri)
-        return cls(root, space, files, inbox)
+        return cls.snapshot(root, space)
 
     @classmethod
     def open(cls, location: Location) -> "Store":
@@ -80,13 +100,52 @@ class Store:
             return store
         raise EmbedstoreError(f"{location} is not a store: it has no embeddings/*.parquet. Run encode-images first.")
 
+    @classmethod
+    def snapshot(cls, root: str, space: Space, question: str = LABEL) -> "Store":
+        # In this order, each listed file shows all that was folded before, and nothing that is newer than the log.
+        inbox = legacy.Inbox(root)
+        folded = State.read(root).folded
+        files = _listed(root, "embeddings")
+        sidecars = {file.uri: file for file in _listed(root, "metadata")}
+        return cls(root, space, files, sidecars, Log(root, folded), inbox, question)
+
     def now(self) -> "Store":
-        """With the labels and the parts that have come since it was opened."""
-        return replace(self, inbox=Inbox(self.root), files=_listed(self.root))
+        """A fresh snapshot."""
+        return self.snapshot(self.root, self.space, self.question)
+
+    def asking(self, question: str) -> "Store":
+        """The same snapshot, whose `label` and `origin` are that question's. A `where` still sees the real ones."""
+        taken = () if question == LABEL else self.users_columns
+        return replace(self, question=question_name(question, taken))
+
+    def retrying(self, work: Callable[["Store"], Result]) -> Result:
+        """Does work that goes by row numbers, and does it again on a fresh snapshot if a writer replaces a part."""
+        store = self
+        for _ in range(ATTEMPTS):
+            with suppress(PartChanged):
+                return work(store)
+            store = store.now()
+        raise EmbedstoreError(f"{self.root} changes faster than it can be read. Try again when it is quiet.")
 
     @cached_property
     def parts(self) -> list[str]:
         return [each.uri for each in self.files]
+
+    @cached_property
+    def departed(self) -> list[str]:
+        return parquet_files(f"{self.root}/departed")
+
+    @cached_property
+    def regions(self) -> dict[Part, Part]:
+        """Each file of regions, with its part."""
+        files = _listed(self.root, "regions")
+        parts = {regions_file(part.uri): part for part in self.files} if files else {}
+        return {file: parts[file.uri] for file in files if file.uri in parts}
+
+    @cached_property
+    def searched(self) -> list[Part]:
+        """Every file that holds vectors."""
+        return [*self.files, *self.regions]
 
     @cached_property
     def columns(self) -> list[str]:
@@ -94,74 +153,69 @@ class Store:
 
     @cached_property
     def metadata(self) -> pa.Schema:
-        """The columns that some file beside a part has."""
-        return common_schema(
-            [field for field in _schema(self.root, file) if field.name != "uri"] for file in self._beside.values()
-        )
+        """The columns of `metadata/`, as of this snapshot."""
+        types = dict(_column_types(self.root, tuple(self.sidecars.values())))
+        for change in self.log.pending:
+            types |= {name: each.after for name, each in change.types.items() if each.differ}
+        for change in reversed(self.log.later()):
+            types |= {name: each.before for name, each in change.types.items() if each.differ}
+        return pa.schema({name: kind for name, kind in types.items() if kind != pa.null()})
 
     @property
     def users_columns(self) -> list[str]:
         return [name for name in self.metadata.names if name not in RECORDED.names]
 
+    def type_of(self, column: str) -> pa.DataType:
+        """The type of `label` or of a column of `metadata/`. It is null if there is no such column."""
+        if column == LABEL:
+            return pa.string()
+        if column in RECORDED.names:
+            return RECORDED.field(column).type
+        return self.metadata.field(column).type if column in self.metadata.names else pa.null()
+
     def column(self, name: str) -> str:
-        """As the store spells it."""
-        if not (found := [each for each in self.columns if each.lower() == name.lower() and each != "embedding"]):
-            known = a_few([*self.users_columns, *RECORDED.names], 12)
-            raise EmbedstoreError(f"{self.root} has no column {name!r}. It has {known}. `attach` adds others.")
-        return found[0]
-
-    @cached_property
-    def _beside(self) -> dict[str, Part]:
-        return {file.uri: file for file in _listed(self.root, "metadata")}
-
-    @cached_property
-    def regions(self) -> dict[Part, Part]:
-        """Each file of regions, with its part."""
-        parts = {regions_file(part.uri): part for part in self.files}
-        return {file: parts[file.uri] for file in _listed(self.root, "regions") if file.uri in parts}
-
-    @cached_property
-    def searched(self) -> list[Part]:
-        """Every file that holds vectors."""
-        return [*self.files, *self.regions]
+        """A column's name as the store spells it."""
+        for column in self.columns:
+            if column.lower() == name.lower() and column != "embedding":
+                return column
+        known = a_few([*self.users_columns, *RECORDED.names], 12)
+        raise EmbedstoreError(f"{self.root} has no column {name!r}. It has {known}. `attach` adds others.")
 
     def read(self, part: str, columns: Sequence[str], where: "Condition | None" = None) -> pa.Table:
-        """One part's rows, with the labels of the inbox. Besides the store's `columns` there are `origin`,
-        `regions` and `has_regions`."""
-        own = embeddings_schema(self.space).names
-        wanted = {*columns, *(where.needs(self.columns) if where else ())}
-        if has_labels := bool(wanted & {"label", "origin"}):
-            wanted |= {"label", "uri"} if self.inbox else {"label"}
-        if of_regions := wanted & {"regions", "has_regions"}:
-            wanted.add("content_hash")
-        if others := wanted - {*own, "origin", *of_regions}:
-            wanted.add("uri")
-        for _ in range(3):  # a writer may move a row between the two reads
-            rows = _read(self.root, part, [name for name in own if name in wanted])
-            beside = self._read_beside(part, rows["uri"], others) if others else {}
-            if not beside or not beside.pop("uri").null_count or metadata_file(part) not in self._beside:
-                break
-        rows = with_columns(rows, **beside, **(self._read_regions(part, rows, of_regions) if of_regions else {}))
-        space, _ = read_footer(rows.schema, "store", part)
-        self.space.require(space, ours=self.root, theirs=part, fix=f"Run: embedstore verify {self.root}")
-        if has_labels:
-            rows = corrected(with_origins(with_columns(rows, label=nfc_column(rows["label"]))), self.inbox)
-        chosen = rows.select(columns)
-        return chosen if where is None or len(meeting := where(rows)) == len(rows) else chosen.take(meeting)
+        """One part's rows.
 
-    def version(self, part: Part, columns: Sequence[str]) -> Hashable:
-        """It changes whenever those columns of the part may have."""
-        kinds = tuple(self.metadata.field(name).type for name in columns if name in self.metadata.names)
-        return (
-            part,
-            tuple(self.inbox.files if "label" in columns else ()),
-            kinds and (kinds, self._beside.get(metadata_file(part.uri))),
-        )
+        Besides the store's `columns`, there are `regions`, `has_regions`, and the `origin_column` of each column.
+        """
+        stored_names = self._stored_names(columns)
+        rows = self._read_part(part, {*stored_names, *(where.needs(self.columns) if where else ())})
+        chosen = rows.select(stored_names).rename_columns(columns)
+        if LABEL in columns:
+            labels = nfc_column(pa.chunked_array(converted(chosen[LABEL].combine_chunks(), pa.string())))
+            chosen = with_columns(chosen, label=labels)
+        if where is None or len(meeting := where(rows)) == len(rows):
+            return chosen
+        return chosen.take(meeting)
 
     def read_version(self, part: Part, columns: Sequence[str]) -> pa.Table:
-        """For those who go by row numbers."""
+        """As `read`, for those who go by row numbers."""
         with part.unchanged():
             return self.read(part.uri, columns)
+
+    def read_work(self, file: str, columns: Collection[str]) -> pa.Table:
+        """The keys of a part or of a file of departed rows, with those columns and their origins."""
+        if file in self.departed:
+            rows = unpacked(_read(self.root, file, [*KEYS, DEPARTURE, *columns]))
+            return self._as_of_snapshot(rows, sheet_of(file), columns, self.log.later())
+        return self._read_part(file, {*KEYS, *columns})
+
+    def version(self, part: Part, columns: Sequence[str]) -> Hashable:
+        """A value that changes whenever those columns of the part may have."""
+        names = {column_behind(name) for name in self._stored_names(columns)}
+        others = sorted(names.difference(embeddings_schema(self.space).names))
+        changes = tuple(self.log.affecting(sheet_of(part.uri), names))
+        inbox = tuple(self.inbox.files) if LABEL in names else ()
+        sidecar = self.sidecars.get(metadata_file(part.uri)) if others else None
+        return part, changes, inbox, sidecar, tuple(map(self.type_of, others))
 
     def scan(
         self, columns: Sequence[str], where: "str | Condition | None" = None, progress: Progress | None = None
@@ -178,31 +232,91 @@ class Store:
             current = next(reads, None)
             for done in range(1, len(self.parts) + 1):
                 assert current
-                table, current = current.result(), next(reads, None)
-                yield from [table] * bool(len(table))
+                table = current.result()
+                current = next(reads, None)
+                if len(table):
+                    yield table
                 if progress:
                     progress(done, len(self.parts))
 
-    def _read_beside(self, part: str, uris: pa.ChunkedArray, names: set[str]) -> dict[str, pa.ChunkedArray]:
-        schema = pa.schema(
-            [("uri", pa.string()), *(f for f in common_schema([RECORDED, self.metadata]) if f.name in names)]
-        )
-        has_file = (file := metadata_file(part)) in self._beside
-        table = conformed(
-            aligned(_read(self.root, file, schema.names) if has_file else schema.empty_table(), uris), schema
-        )
-        return dict(zip(schema.names, table.columns, strict=True))
-
-    def _read_regions(self, part: str, rows: pa.Table, names: set[str]) -> dict[str, pa.ChunkedArray]:
-        schema = pa.schema([("content_hash", pa.string()), *[("regions", pa.binary())] * ("regions" in names)])
-        has_file = any(each.uri == part for each in self.regions.values())
-        table = _read(self.root, regions_file(part), schema.names) if has_file else schema.empty_table()
-        table = conformed(aligned(table, rows["content_hash"], "content_hash"), schema)
-        return {x: table[x] if x == "regions" else table["content_hash"].is_valid() for x in names}
+    def labels(self) -> list[str]:
+        """Every label that some image has."""
+        return sorted({label for rows in self.scan([LABEL]) for label in rows[LABEL].unique().drop_null().to_pylist()})
 
     def no_image(self, where: str | None = None) -> EmbedstoreError:
         reason = "Run encode-images first." if where is None else f"None meets --where {where!r}."
         return EmbedstoreError(f"{self.root} holds no image to answer for. {reason}")
+
+    def _stored_names(self, columns: Sequence[str]) -> list[str]:
+        renames = {LABEL: self.question, "origin": origin_column(self.question)}
+        return [renames.get(name, name) for name in columns]
+
+    def _read_part(self, part: str, wanted: set[str]) -> pa.Table:
+        """At least those columns, under the names that they are stored by."""
+        own_names = embeddings_schema(self.space).names
+        of_regions = wanted & {"regions", "has_regions"}
+        names = {column_behind(name) for name in wanted} - of_regions
+        of_sidecar = names.difference(own_names)
+        changeable = of_sidecar | (names & {LABEL})
+        sheet = sheet_of(part)
+
+        keys = {"uri"} if of_sidecar else set()
+        if of_regions or self.log.affecting(sheet, changeable) or (LABEL in names and self.inbox.files):
+            keys = set(KEYS)
+        for attempt in range(3):
+            rows = unpacked(_read(self.root, part, [name for name in own_names if name in names | keys]))
+            is_whole = True
+            if of_sidecar:
+                rows, is_whole = self._with_sidecar(part, rows, of_sidecar)
+            later = [change for change in self.log.later() if change.affects(sheet, changeable)] if changeable else []
+            if later and keys != set(KEYS):
+                keys = set(KEYS)
+            elif is_whole or attempt:  # otherwise a writer has moved a row between the two reads
+                break
+
+        space, _ = read_footer(rows.schema, "store", part)
+        self.space.require(space, ours=self.root, theirs=part, fix=f"Run: embedstore verify {self.root}")
+        if of_regions:
+            rows = with_columns(rows, **self._read_regions(part, rows, of_regions))
+        if LABEL in names:
+            rows = with_columns(rows, label=nfc_column(rows[LABEL]))
+            if self.inbox.files:
+                rows = self.inbox.applied(rows)
+        return self._as_of_snapshot(rows, sheet, changeable, later)
+
+    def _as_of_snapshot(self, rows: pa.Table, sheet: str, columns: Collection[str], later: list[Change]) -> pa.Table:
+        """Rows as they were just read, with those columns as this snapshot has them."""
+        for change in self.log.affecting(sheet, columns):
+            rows = change.applied(rows, sheet, columns)
+        for change in reversed(later):
+            rows = change.applied(rows, sheet, columns, backward=True)
+        for name in columns:
+            cells, kind = Cells.of(rows, name), self.type_of(name)
+            try:
+                cells = cells.as_type(kind)
+            except pa.ArrowException:  # a source has brought the column, or another type of it, since the snapshot
+                cells = Cells.empty(len(rows), kind)
+            rows = cells.put_into(rows, name)
+        return rows
+
+    def _with_sidecar(self, part: str, rows: pa.Table, names: set[str]) -> tuple[pa.Table, bool]:
+        """The rows with those of these columns that the part's file in `metadata/` has, and whether it had each row."""
+        file = metadata_file(part)
+        if file not in self.sidecars:
+            return rows, True
+        table = _read(self.root, file, ["uri", *names])
+        if work_columns(table.column_names):
+            table = unpacked(legacy.with_origins_footer(table, self.root))
+        table = aligned(table, rows["uri"])
+        columns = {name: table[name] for name in table.column_names if name != "uri"}
+        return with_columns(rows, **columns), not table["uri"].null_count
+
+    def _read_regions(self, part: str, rows: pa.Table, names: set[str]) -> dict[str, pa.ChunkedArray]:
+        schema = pa.schema({"content_hash": pa.string()} | ({"regions": pa.binary()} if "regions" in names else {}))
+        has_file = any(each.uri == part for each in self.regions.values())
+        table = _read(self.root, regions_file(part), schema.names) if has_file else schema.empty_table()
+        table = conformed(aligned(table, rows["content_hash"], "content_hash"), schema)
+        return {name: table[name] if name == "regions" else table["content_hash"].is_valid() for name in names}
 
 
 def condition_of(where: str | None, answers: str | None = None) -> "Condition | None":
@@ -213,6 +327,22 @@ def condition_of(where: str | None, answers: str | None = None) -> "Condition | 
     return Condition(where, answers)
 
 
+@lru_cache(8)
+def _column_types(root: str, sidecars: tuple[Part, ...]) -> dict[str, pa.DataType]:
+    """Each column's type over all the files, which may differ where several sources have brought it."""
+    kinds: dict[str, set[pa.DataType]] = defaultdict(set)
+    for file in sidecars:
+        for field in _schema(root, file):
+            kinds[field.name].add(field.type)
+    kinds.pop("uri", None)
+    types = {name: common_type(each) for name, each in kinds.items()}
+    for name in types:
+        if len(kinds[name] - {pa.null()}) > 1 and types[name] != pa.string():
+            tables = (_read(root, file.uri, [name]) for file in sidecars)
+            types[name] = exact_type(table[name] for table in tables if table.num_columns)
+    return types
+
+
 @lru_cache(1 << 14)
 def _schema(root: str, file: Part) -> pa.Schema:
     _read(root, file.uri, [])  # which says what is wrong with it
@@ -220,7 +350,7 @@ def _schema(root: str, file: Part) -> pa.Schema:
         return opened.schema_arrow
 
 
-def _listed(root: str, folder: str = "embeddings") -> tuple[Part, ...]:
+def _listed(root: str, folder: str) -> tuple[Part, ...]:
     entries = storage_for(root).files_in(f"{root}/{folder}")
     return tuple(Part(*entry) for entry in entries if entry[0].endswith(".parquet"))
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from embedstore.files.links import MAY_BE_SECRET, public
 from embedstore.files.tables import nfc
 from embedstore.formats.footer import Space, write_footer
-from embedstore.formats.store.metadata import EXIF, columns_of
+from embedstore.formats.store.metadata import EXIF
+from embedstore.formats.store.value_types import columns_of
 from embedstore.vectors import Vectors, from_column, to_column, with_columns
 
 Row = dict[str, Any]  # by column name, with `embedding` as a NumPy vector

@@ -1,0 +1,71 @@
+"""history and undo: the changes to a store's labels and columns, and taking one back."""
+
+import logging
+from dataclasses import dataclass
+from datetime import datetime
+
+import pyarrow as pa
+
+from embedstore.files.locations import Location
+from embedstore.formats.store.folding import writing
+from embedstore.formats.store.history import kept_changes
+from embedstore.formats.store.reader import Store
+from embedstore.formats.store.undo import change_to_undo, take_back, undone_by
+
+log = logging.getLogger(__name__)
+
+HISTORY = pa.schema(
+    {
+        "change": pa.int64(),
+        "time": pa.timestamp("s", "UTC"),
+        "user": pa.string(),
+        "command": pa.string(),
+        "detail": pa.string(),
+        "columns": pa.list_(pa.string()),
+        "images": pa.int64(),
+        "undoes": pa.int64(),
+        "undone_by": pa.int64(),
+    }
+)
+
+
+@dataclass(frozen=True)
+class UndoSummary:
+    change: int
+    """The number of the change that was taken back."""
+    command: str
+    images: int
+
+
+def history(store: Location) -> pa.Table:
+    """A row for each change, oldest first: change, time, user, command, detail, columns, images, undoes, undone_by."""
+    changes = [change for change in kept_changes(Store.open(store).root) if change.about.is_listed]
+    undos = undone_by(changes)
+    rows = [
+        vars(change.about)
+        | {
+            "change": change.number,
+            "time": datetime.fromisoformat(change.about.time).replace(microsecond=0),
+            "columns": list(change.types),
+            "images": change.images,
+            "undone_by": undos.get(change.number),
+        }
+        for change in changes
+    ]
+    return pa.Table.from_pylist(rows, HISTORY)
+
+
+def undo(store: Location, change: int | None = None) -> UndoSummary:
+    """Take back a change: by default the latest one that is not an undo, and has not been undone.
+
+    A value that a later change has replaced stays as it is. The undo is itself a change, which can be undone.
+    """
+    opened = Store.open(store)
+    with writing(opened.root, opened.space) as writer:
+        chosen = change_to_undo(opened.root, change)
+        images, changed_since = take_back(writer.store, chosen)
+    if changed_since:
+        log.warning("%d values have been changed again since, and stay as they are.", changed_since)
+    if chosen.about.command == "remove":
+        log.info("Run encode-images to bring those images back. They will have their labels and columns again.")
+    return UndoSummary(chosen.number, chosen.about.command, images)
