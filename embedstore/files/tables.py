@@ -116,12 +116,17 @@ def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] |
     positions = _wanted(header, required, optional)
     yield ["" if n is None else header[n] for n in positions]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    width = len(header)
+    places = [width if position is None else position for position in positions]  # at `width` lies an empty cell
     try:
         for cells in reader:
-            if any(map(str.strip, cells[len(header) :])):
-                raise csv.Error(f"{len(cells)} cells under {len(header)} headings. Quote a value with {delimiter!r}")
-            if cells != header:  # as it is again where two files were joined
-                yield [unmarked(cells[n].strip()) if n is not None and n < len(cells) else "" for n in positions]
+            if cells == header:  # as it is again where two files were joined
+                continue
+            if len(cells) > width and any(map(str.strip, cells[width:])):
+                raise csv.Error(f"{len(cells)} cells under {width} headings. Quote a value with {delimiter!r}")
+            cells.extend([""] * (width + 1 - len(cells)))
+            row = [cells[place].strip() for place in places]
+            yield list(map(unmarked, row)) if "'" in "".join(row) else row
     except csv.Error as error:
         raise EmbedstoreError(f"{uri}, line {above + reader.line_num}: {error}.") from None
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,17 @@ import urllib3
 from playwright.sync_api import sync_playwright
 
 import embedstore
+from embedstore.formats.index import read_index, write_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import to_rows, to_table
 from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.vectors import unit
+from embedstore.web.collection import Collection
+from embedstore.web.labels import Change, Labels
 from pipelines.bench.scale import command, compare
 from pipelines.report import machine
 
+GROUP = 200_000
 ROWS, TOKEN = 10**6, "a-token-for-the-benchmark"
 PAINTED = (
     "() => (x => x.length && x.every(y => y.naturalWidth))([...document.querySelectorAll('.card img')].slice(0, 28))"
@@ -76,10 +81,47 @@ def commands(store: Path, index: Path, work: Path) -> None:
         "discover": lambda: command("discover", store, "--out", work / "groups"),
         "tag": lambda: command("tag", *classify[1:-1], work / "tags.parquet"),
         "label": lambda: command("label", store, work / "labels.csv"),
+        "undo of label": lambda: command("undo", store),
         "attach": lambda: command("attach", store, work / "table.csv"),
+        "undo of attach": lambda: command("undo", store),
+        "attach again": lambda: command("attach", store, work / "table.csv"),
     }
     compare("Once each", programs, 1)
     compare("With ten columns", asking("price"), 3)
+
+
+def questions(store: Path, index: Path, work: Path) -> None:
+    """Three questions in one pass, and one large group."""
+    asked = []
+    for name in ("category", "colour", "background"):
+        write_index(replace(read_index(index), question=name), work / name)
+        asked += ["--index", work / name]
+    (work / "group.csv").write_text("path,batch\n" + "".join(f"{n}.jpg,large\n" for n in range(5000, 5000 + GROUP)))
+    command("attach", store, work / "group.csv")
+    classify = ["classify", store, "--out", work / "q.parquet"]
+    of_group = [*classify, *asked[:2], "--where", "batch = 'large'"]
+    programs = {
+        "one question": lambda: command(*classify, *asked[:2]),
+        "three questions": lambda: command(*classify, *asked),
+        f"{GROUP:,} images": lambda: command(*of_group),
+        "the same as one group": lambda: command(*of_group, "--group-by", "batch"),
+    }
+    compare("Questions and groups", programs, 3)
+
+
+def page_labels(store: Path, index: Path) -> None:
+    """From a click to the stored label, and on until it is read back, without the HTTP around it."""
+    labels = Labels(collection := Collection(Store.open(store), classes := read_index(index)))
+    collection.warm_up()
+    seconds = []
+    for uri in (f"/x/{n}.jpg" for n in np.random.default_rng(0).integers(5000, ROWS, 100)):
+        shown = collection.find("uri", [uri])["label"][0].as_py()
+        started = time.perf_counter()
+        labels.set([Change(uri, classes.class_ids[0], shown)])
+        assert collection.find("uri", [uri])["label"][0].as_py() == classes.class_ids[0]
+        seconds.append(time.perf_counter() - started)
+    labels.close()
+    print(f"\nA label from the page: {1000 * np.median(seconds):.0f} ms, and at most {1000 * max(seconds):.0f} ms")
 
 
 def median_ms(attempt) -> float:
@@ -129,7 +171,7 @@ def server(store: Path, index: Path, photos: list[bytes], seconds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
-    parser.add_argument("--only", choices=["commands", "server"])
+    parser.add_argument("--only", choices=["commands", "questions", "page", "server"])
     parser.add_argument("--seconds", type=int, default=600, help="of classifying by HTTP")
     parser.add_argument("--work", type=Path, default=Path("build/serving"))
     options = parser.parse_args()
@@ -139,9 +181,13 @@ if __name__ == "__main__":
         fill(real, store)
         embedstore.build_prototypes(store=real.root, out=work / "index")
         embedstore.build_search(store)
-    if options.only != "server":
+    if options.only in (None, "commands"):
         commands(store, work / "index", work)
-    if options.only != "commands":
+    if options.only in (None, "questions"):
+        questions(store, work / "index", work)
+    if options.only in (None, "page"):
+        page_labels(store, work / "index")
+    if options.only in (None, "server"):
         uris = real.read(real.parts[0], ["uri"])[0].to_pylist()
         shutil.rmtree(work / "again", ignore_errors=True)
         again = command("encode-images", real.read(real.parts[0], ["source"])[0][0], "--out", work / "again")

@@ -17,19 +17,25 @@ class Publisher:
     def __init__(self, lock: Lock) -> None:
         self._lock = lock
         self._thread = ThreadPoolExecutor(1, "publish")
-        self._writes: deque[Future[None]] = deque()
+        self._writes: deque[tuple[str, Future[None]]] = deque()
         self._failure: BaseException | None = None
 
     def publish(self, uri: str, table: pa.Table) -> None:
         self.wait(leaving=IN_FLIGHT - 1)
-        self._writes.append(self._thread.submit(self._write, uri, table))
+        self._writes.append((uri, self._thread.submit(self._write, uri, table)))
 
     def wait(self, leaving: int = 0) -> None:
         while len(self._writes) > leaving:
-            self._writes[0].result()
+            _, oldest = self._writes[0]
+            oldest.result()
             self._writes.popleft()
         if self._failure:
             raise self._failure
+
+    def wait_for(self, uri: str) -> None:
+        """Waits only if that file is about to change."""
+        if any(uri == waiting for waiting, _ in self._writes):
+            self.wait()
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -24,7 +24,7 @@ from embedstore.formats.store.history import Log, State
 from embedstore.formats.store.labels import LABEL, Cells, column_behind, origin_column
 from embedstore.formats.store.metadata import DEPARTURE, RECORDED, aligned, question_name, unpacked, work_columns
 from embedstore.formats.store.regions import regions_file
-from embedstore.formats.store.rows import embeddings_schema, nfc_column
+from embedstore.formats.store.rows import PART_COLUMNS, nfc_column
 from embedstore.formats.store.value_types import common_type, conformed, converted, exact_type
 from embedstore.vectors import with_columns
 
@@ -149,7 +149,7 @@ class Store:
 
     @cached_property
     def columns(self) -> list[str]:
-        return [*embeddings_schema(self.space).names, *dict.fromkeys([*RECORDED.names, *self.metadata.names])]
+        return [*PART_COLUMNS, *dict.fromkeys([*RECORDED.names, *self.metadata.names])]
 
     @cached_property
     def metadata(self) -> pa.Schema:
@@ -211,7 +211,7 @@ class Store:
     def version(self, part: Part, columns: Sequence[str]) -> Hashable:
         """A value that changes whenever those columns of the part may have."""
         names = {column_behind(name) for name in self._stored_names(columns)}
-        others = sorted(names.difference(embeddings_schema(self.space).names))
+        others = sorted(names.difference(PART_COLUMNS))
         changes = tuple(self.log.affecting(sheet_of(part.uri), names))
         inbox = tuple(self.inbox.files) if LABEL in names else ()
         sidecar = self.sidecars.get(metadata_file(part.uri)) if others else None
@@ -253,10 +253,9 @@ class Store:
 
     def _read_part(self, part: str, wanted: set[str]) -> pa.Table:
         """At least those columns, under the names that they are stored by."""
-        own_names = embeddings_schema(self.space).names
         of_regions = wanted & {"regions", "has_regions"}
         names = {column_behind(name) for name in wanted} - of_regions
-        of_sidecar = names.difference(own_names)
+        of_sidecar = names.difference(PART_COLUMNS)
         changeable = of_sidecar | (names & {LABEL})
         sheet = sheet_of(part)
 
@@ -264,7 +263,7 @@ class Store:
         if of_regions or self.log.affecting(sheet, changeable) or (LABEL in names and self.inbox.files):
             keys = set(KEYS)
         for attempt in range(3):
-            rows = unpacked(_read(self.root, part, [name for name in own_names if name in names | keys]))
+            rows = unpacked(_read(self.root, part, [name for name in PART_COLUMNS if name in names | keys]))
             is_whole = True
             if of_sidecar:
                 rows, is_whole = self._with_sidecar(part, rows, of_sidecar)

@@ -51,6 +51,9 @@ def embeddings_schema(space: Space) -> pa.Schema:
     )
 
 
+PART_COLUMNS: list[str] = embeddings_schema(Space("", "", None, 1)).names
+
+
 def made_from_bytes(
     vectors: Vectors,
     sizes: Sequence[tuple[int, int]],

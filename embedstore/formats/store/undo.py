@@ -12,7 +12,7 @@ from embedstore.formats.store.commit import Proposal, commit
 from embedstore.formats.store.heirs import MOST_COMPARED
 from embedstore.formats.store.history import kept_changes
 from embedstore.formats.store.identity import likeness
-from embedstore.formats.store.labels import LABEL, Cells, Mask
+from embedstore.formats.store.labels import Cells, Mask
 from embedstore.formats.store.metadata import DEPARTURE
 from embedstore.formats.store.reader import Store, sheet_of
 from embedstore.formats.store.value_types import exact_type
@@ -61,7 +61,7 @@ class Reversal:
         self._wanderers = Wanderers(store, change)
         everything = [*store.parts, *store.departed]
         self._files = [file for file in everything if self._wanderers.exist or sheet_of(file) in change.sheets]
-        self._types = {name: self._type_afterwards(name, everything) for name in change.types}
+        self._types = self._types_afterwards(everything)
 
     def proposal(self) -> Proposal:
         return Proposal(self._types, self._decide, self._files)
@@ -78,24 +78,31 @@ class Reversal:
             wanted[name] = present.without(is_restored).as_type(kind).where(is_restored, restored)
         return wanted
 
-    def _type_afterwards(self, name: str, files: list[str]) -> pa.DataType:
-        """The type that the column had before the change, unless later values stay in it and need another."""
-        types, present_type = self._change.types[name], self._store.type_of(name)
-        if name == LABEL or types.before == present_type:
-            return present_type
-        pieces, restores_any = [], False
-        for file in files:
-            rows = self._store.read_work(file, [name])
-            entries, positions = self._entries_for(file, rows, [name])
-            present = Cells.of(rows, name)
-            before, _, is_restored = _compare(present, Edit.of(entries, name), positions)
-            restores_any |= bool(is_restored.any())
-            for cells in (present.without(is_restored), before.without(~is_restored)):
-                if cells.is_set.any():
-                    pieces.append(cells.values)
-        if pieces:
-            return exact_type(pieces)
-        return types.before if types.differ and (restores_any or types.after == present_type) else present_type
+    def _types_afterwards(self, files: list[str]) -> dict[str, pa.DataType]:
+        """The type that each column had before the change, unless later values stay in it and need another."""
+        present_types = {name: self._store.type_of(name) for name in self._change.types}
+        retyped = [name for name, types in self._change.types.items() if types.before != present_types[name]]
+        pieces: dict[str, list[pa.Array]] = defaultdict(list)  # the values that each column would hold
+        restored: set[str] = set()
+        for file in files if retyped else ():
+            rows = self._store.read_work(file, retyped)
+            entries, positions = self._entries_for(file, rows, retyped)
+            for name in retyped:
+                present = Cells.of(rows, name)
+                before, _, is_restored = _compare(present, Edit.of(entries, name), positions)
+                if is_restored.any():
+                    restored.add(name)
+                kept = (present.without(is_restored), before.without(~is_restored))
+                pieces[name] += [cells.values for cells in kept if cells.is_set.any()]
+
+        found = dict(present_types)
+        for name in retyped:
+            types = self._change.types[name]
+            if pieces[name]:
+                found[name] = exact_type(pieces[name])
+            elif types.differ and (name in restored or types.after == present_types[name]):
+                found[name] = types.before
+        return found
 
     def _entries_for(self, file: str, rows: pa.Table, columns: list[str] | None = None) -> tuple[pa.Table, Indices]:
         """Some of the change's entries, and for each row the position of its own, or -1."""

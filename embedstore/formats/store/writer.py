@@ -197,7 +197,8 @@ class Writer:
 
     def change_columns(self, part: int, change: Callable[[pa.Table], pa.Table]) -> None:
         """`change` is given the part's keys and its columns in `metadata/`. No vector is written."""
-        keys = self.store.read(self.parts[part], ["uri", "content_hash"])
+        self._publisher.wait_for(self.parts[part])
+        keys = read_parquet(self.parts[part], KEYS, fix=f"Run: embedstore verify {self.root}")
         file = metadata_file(self.parts[part])
         columns = aligned(self._read_sidecar(file), keys["uri"])
         changed = change(with_columns(columns, uri=keys["uri"], content_hash=keys["content_hash"]))
@@ -266,7 +267,7 @@ class Writer:
             copy.write(self._lock.read(file))
 
     def _parse(self, file: str) -> pa.Table:
-        self.wait()
+        self._publisher.wait_for(file)
         return parse_parquet(self._lock.read(file), file, fix=f"Run: embedstore verify {self.root}")
 
     def _read_sidecar(self, file: str) -> pa.Table:
