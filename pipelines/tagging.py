@@ -29,7 +29,7 @@ def main(coco: Path, work: Path, regions: bool) -> None:
     }
 
     def tag(classes: list[str], **options: object) -> None:
-        embedstore.build_prototypes(store=store, class_names=classes, templates="openai-7", out=index)
+        embedstore.build_prototypes(store=store, classes=classes, templates="openai-7", out=index)
         embedstore.tag(store, index=index, out=out, top_k=len(classes), **options)
 
     def scores(file: Path) -> list[float]:

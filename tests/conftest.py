@@ -122,3 +122,12 @@ def visit():
         yield visit
         own = ("http://127.0.0.1:", "file:", "data:")
         assert not errors and all(url.removeprefix("blob:").startswith(own) for url in requests)
+
+
+@pytest.fixture
+def new_user(tiny_model, tmp_path, monkeypatch):
+    """In an empty folder, with a tiny default model, which gives all images nearly one vector."""
+    monkeypatch.chdir(tmp_path)
+    for module in ("jobs.encode", "models.checkpoint"):
+        monkeypatch.setattr(f"embedstore.{module}.DEFAULT_MODEL", str(tiny_model))
+    monkeypatch.setattr("embedstore.methods.suggestions.NEAR_COPY", 2)

@@ -99,10 +99,9 @@ class ClassScoring(Scoring):
             ids = Matcher(run.all_names).ids(
                 self.db.query(f"SELECT DISTINCT label FROM {rows}")[0].drop_null().to_pylist()
             )
-            # The first release wrote accents as the disk had them.
-            if any(label != key for label, key in ids.items()) or not "".join(run.classes).isascii():
+            if any(label != key for label, key in ids.items()):
                 self.db.add_texts(f"meant{n}", label=list(ids), meant=list(ids.values()))
-                replaced = "coalesce(meant, label) AS label, nfc_normalize(prediction) AS prediction"
+                replaced = "coalesce(meant, label) AS label"
                 rows = f"(SELECT * EXCLUDE (meant) REPLACE ({replaced}) FROM {rows} LEFT JOIN meant{n} USING (label))"
             self.db.query(f"CREATE VIEW run{n} AS FROM {rows}")
             lines = pa.array([run.tree.line(key) for key in run.classes] if run.tree else [], pa.list_(pa.string()))
@@ -114,7 +113,7 @@ class ClassScoring(Scoring):
 
     def _count(self) -> tuple[dict[str, int], dict[str, int]]:
         counts = self.tally()
-        if "scored" not in counts and "fit" in counts and "held_out" in self.runs[-1].columns:
+        if "scored" not in counts and "fit" in counts:
             self._create_images(held_out=True)
             if "scored" in (counts := self.tally()):
                 self._note(CROSS_VALIDATED)
@@ -157,10 +156,10 @@ class ClassScoring(Scoring):
 
     def _create_images(self, *, held_out: bool = False) -> None:
         numbers = range(len(self.runs))
-        runs = [HELD_OUT.format(n=n) if held_out and "held_out" in self.runs[n].columns else f"run{n}" for n in numbers]
+        runs = [HELD_OUT.format(n=n) if held_out else f"run{n}" for n in numbers]
         joins = "".join(f" JOIN {runs[n]} ON run{n}.uri = run0.uri" for n in numbers[1:])
         label = [f"run{n}.label" for n in numbers]
-        label += [f"run{n}.held_out.label" for n in numbers if "held_out" in self.runs[n].columns]
+        label += [f"run{n}.held_out.label" for n in numbers]
         answers = ""
         for n, run in enumerate(self.runs):
             # A label may name an inner class. Any leaf below that is then the right answer.

@@ -38,6 +38,5 @@ def write_report(scoring: Scoring, out: Output, by: str | None) -> None:
         common.update({each["id"]: each["share"] * group["images"] for each in group["mix"]})
     contents |= {"by": by, "groups": groups, "colours": dict(zip(dict(common.most_common()), COLOURS, strict=False))}
     contents["unused"] = len(run.classes) - len(classes)
-    if "source" in run.columns:
-        recall_credentials(scoring.db.query("SELECT DISTINCT source FROM run0 WHERE uri LIKE 'http%'")[0].to_pylist())
+    recall_credentials(scoring.db.query("SELECT DISTINCT source FROM run0 WHERE uri LIKE 'http%'")[0].to_pylist())
     write_page(out, scoring.template, contents, uris | {image["uri"] for image in contents.get("also_shown", ())})

@@ -65,7 +65,7 @@ class Scoring(ABC):
         common = {key: name for key, name in runs[0].all_names.items() if key in shared}
         db.add_texts("classes", id=list(common), name=list(common.values()))
         for n, run in enumerate(runs):
-            db.read_parquet([run.file]).create_view(f"written{n}")
+            db.read_parquet([run.file]).select(run.select_list).create_view(f"written{n}")
         self._create_views(labels, columns)
 
     @abstractmethod

@@ -32,7 +32,6 @@ clear_empty_option = click.option("--clear-empty", is_flag=True, help="An empty 
     "--exclude", metavar="GLOB", multiple=True, help="Leave out these paths, as a .gitignore would. Repeat it."
 )
 @click.option("--strict", is_flag=True, help="Exit with an error if any picture failed or cannot be read.")
-@click.option("--refresh", is_flag=True, help="Encode again the images that an earlier release may have misread.")
 @column_options
 @click.option("--image-column", metavar="NAME", help="The column of a Parquet source that holds the images.")
 def encode_images(**options: Any) -> None:

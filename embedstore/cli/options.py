@@ -1,6 +1,8 @@
 """The options that several commands have."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import click
@@ -10,12 +12,14 @@ from embedstore.models import PRECISIONS
 Command = Callable[..., Any]
 
 
-class Renamed(click.Option):
-    """An option whose later names are earlier ones. They still work, but --help leaves them out."""
+@dataclass(frozen=True)
+class FileName:
+    """Marks a text as the name of a file. A `Path` would do that too, but it mangles addresses such as s3://."""
 
-    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
-        names, text = super().get_help_record(ctx) or ("", "")
-        return f"{self.opts[0]} {names.rpartition(' ')[2]}", text
+    name: str
+
+    def __fspath__(self) -> str:
+        return self.name
 
 
 format_option = click.option(
@@ -51,13 +55,11 @@ def column_options(command: Command) -> Command:
 
 def truth_options(command: Command) -> Command:
     text = "The true classes to score against, in place of the stored labels."
-    return click.option("--truth", "--labels", "labels", cls=Renamed, metavar="folders|FILE", help=text)(
-        column_options(command)
-    )
+    return click.option("--truth", "labels", metavar="folders|FILE", help=text)(column_options(command))
 
 
 def fit_options(text: str) -> Callable[[Command], Command]:
-    option = click.option("--fit-on", "--labels", "labels", cls=Renamed, metavar="FILE", help=text)
+    option = click.option("--fit-on", "labels", metavar="FILE", help=text)
     return lambda command: option(column_options(command))
 
 
@@ -79,6 +81,14 @@ def class_options(command: Command) -> Command:
         click.option("--background", metavar="TEXT", multiple=True, help="Something that is none of the classes."),
         click.option("--allow-none", is_flag=True, help="Do not accept images that look like none of the classes."),
     ]
+
+    @functools.wraps(command)
+    def with_one_list(classes: str | None, class_names: tuple[str, ...], **others: Any) -> Any:
+        """The library takes the file and the single names together, as `classes`."""
+        files = [] if classes is None else [FileName(classes)]
+        return command(classes=[*files, *class_names] or None, **others)
+
+    decorated: Command = with_one_list
     for option in reversed(options):
-        command = option(command)
-    return command
+        decorated = option(decorated)
+    return decorated

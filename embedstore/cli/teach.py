@@ -6,7 +6,6 @@ import click
 
 import embedstore
 from embedstore.cli.options import (
-    Renamed,
     fit_options,
     index_option,
     overwrite_option,
@@ -86,9 +85,7 @@ def refine(**options: Any) -> None:
 @click.option("--out", metavar="INDEX2", required=True, help="The folder to write.")
 @click.option(
     "--target-accuracy",
-    "--precision",
     "precision",
-    cls=Renamed,
     default=0.95,
     show_default=True,
     help="Of the accepted answers.",

@@ -13,7 +13,6 @@ from contextlib import suppress
 import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
-from embedstore.files.links import public
 from embedstore.files.locations import storage_for
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.identity import file_exists, inode
@@ -21,7 +20,6 @@ from embedstore.formats.store.labels import LABEL, origin_column
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import Row, Standard
 from embedstore.formats.store.writer import Writer
-from embedstore.sources.archives import as_utf8
 from embedstore.sources.source import Source, kind_by_name
 
 log = logging.getLogger(__name__)
@@ -32,10 +30,6 @@ SAMPLED_PARTS, SAMPLED_ROWS = 4, 16
 def update_addresses(sources: Sequence[Source], writer: Writer, standard: Standard) -> tuple[Catalog, dict[str, int]]:
     """Returns the catalog of the store as it then is, and the number of rows that left each source that has moved."""
     catalog, named, moved = Catalog(writer.store, standard), {source.root for source in sources}, {}
-    if _drop_credentials(catalog, writer):
-        catalog = Catalog(writer.store, standard)
-    if [part for source in sources if source.kind == "zip" for part in _mend_zip_names(source.root, catalog, writer)]:
-        catalog = Catalog(writer.store, standard)
     folders = [source.root for source in sources if source.kind == "folder"]
     for old in [root for root in catalog.sources if root not in named and kind_by_name(root) == "file"]:
         candidates = [new for new in folders if inode(old) == inode(new)] if _is_in_place(old) else folders
@@ -69,41 +63,6 @@ def _copied_containers(sources: Sequence[Source], catalog: Catalog) -> dict[str,
     by_name = {root.rpartition("/")[2]: root for root in stored}
     alike = {old: new for old in catalog.sources if old not in stored and (new := by_name.get(old.rpartition("/")[2]))}
     return {old: new for old, new in alike.items() if not file_exists(old) and members(old) <= members(new)}
-
-
-def _drop_credentials(catalog: Catalog, writer: Writer) -> bool:
-    """Earlier releases stored signed links whole. The rows of one image become one, which inherits their work."""
-    public_uris: set[str] = set()
-    for part in catalog.may_hold_secrets:
-        edits: dict[str, Row] = {}
-        heirs: dict[str, str] = {}
-        for row in catalog.store.read(writer.parts[part], ["uri", "source", "path"]).to_pylist():
-            new = {name: public(value) for name, value in row.items()}
-            if new == row:
-                continue
-            if new["uri"] != row["uri"] and (new["uri"] in public_uris or catalog.find([new["uri"]])[0] != ABSENT):
-                heirs[row["uri"]] = new["uri"]
-            else:
-                edits[row["uri"]] = new
-            public_uris.add(new["uri"])
-        writer.edit(part, edits)
-        writer.remove(part, heirs, heirs)
-    return bool(public_uris)
-
-
-def _mend_zip_names(root: str, catalog: Catalog, writer: Writer) -> list[int]:
-    """The first release read `Müllwagen` as `M├╝llwagen` in a zip without the UTF-8 flag. Gives the edited parts."""
-    edited = []
-    for part in catalog.parts_of.get(root, ()):
-        table = catalog.store.read(catalog.store.parts[part], ["source", "path"])
-        paths = table.filter((pc.field("source") == root) & ~pc.string_is_ascii(pc.field("path")))["path"].to_pylist()
-        mended = {
-            old: new for old in paths if (new := as_utf8(old)) != old and catalog.find([f"{root}#{new}"])[0] == ABSENT
-        }
-        if mended:
-            writer.edit(part, {f"{root}#{old}": {"uri": f"{root}#{new}", "path": new} for old, new in mended.items()})
-            edited.append(part)
-    return edited
 
 
 def _is_in_place(root: str) -> bool:

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.files.links import MAY_BE_SECRET
 from embedstore.formats.store.hash_index import ABSENT, NOTHING, HashIndex, hashes, uri_keys
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import Standard
@@ -31,7 +30,6 @@ class Catalog:
         self.store = store
         self.standard = standard
         self.sources: list[str] = []
-        self.may_hold_secrets: list[int] = []  # parts
         self.parts_of: dict[str, list[int]] = defaultdict(list)
         self._codes: dict[str, int] = {}
         keys, rows = zip(*(self._read(part) for part in range(len(store.parts))), strict=True)
@@ -99,8 +97,6 @@ class Catalog:
         versions = pc.if_else(pc.starts_with(table["version"], UNVERSIONED), UNVERSIONED, table["version"])
         rows["stamp"] = stamps(table["size"].to_numpy(), versions.to_pylist())
         rows["part"] = part
-        if any(pc.any(pc.match_substring_regex(table[name], MAY_BE_SECRET)).as_py() for name in ("uri", "source")):
-            self.may_hold_secrets.append(part)
         rows["origin"] = table["origin"].to_numpy()
         rows["outdated"], rows["needs_vector"] = self.standard.outdated(table), self.standard.needs_vector(table)
         labels, which = _distinct(table["label"].fill_null(""))

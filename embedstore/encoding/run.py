@@ -54,7 +54,6 @@ class Run:
     device: str
     ray: str | None = None
     labels: Labels | None = None
-    refresh: bool = False
     prune: bool = False
     strict: bool = False
 
@@ -62,9 +61,7 @@ class Run:
         """`paths` is as for `Planner`. Afterwards it has only the images that did not fail."""
         settings = self._checked()
         with writing(self.root, settings.space) as writer:
-            catalog, moved = update_addresses(
-                self.sources, writer, Standard(self.settings.fast, self.refresh, settings.regions)
-            )
+            catalog, moved = update_addresses(self.sources, writer, Standard(self.settings.fast, settings.regions))
             ledger, failures = Ledger(writer, catalog, Departures(catalog, self.sources)), FailureLog(writer)
             planner = Planner(catalog, label_by_folder=isinstance(self.labels, FolderLabels), paths=paths)
             with self._workers(settings) as workers:

@@ -19,7 +19,7 @@ def as_records(file: str, tables: Iterable["pa.Table"]) -> Iterator[bytes]:
     """In the format that the suffix names. In a CSV, the items of a list are joined by |."""
     for n, table in enumerate(tables):
         text, rows = io.StringIO(), with_short_floats(table).to_pylist()
-        for row in rows:  # a store of an earlier release may hold signed links
+        for row in rows:  # whatever gave the rows, no credential is written
             row |= {name: public(row[name]) for name in ("path", "uri") if row.get(name)}
         if file.lower().endswith(".csv"):
             write_csv(text, [table.column_names] * (n == 0) + [list(map(_joined, row.values())) for row in rows])

@@ -14,10 +14,10 @@ from embedstore.files.parquet import open_parquet, read_parquet
 from embedstore.files.tables import nfc
 from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.index import Index
+from embedstore.formats.legacy import answers as legacy
 from embedstore.formats.matching import Matcher
 from embedstore.formats.store.labels import LABEL, NONE_OF_THESE
 from embedstore.formats.store.metadata import RECORDED
-from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.tree import Tree
 
 TEXT, TEXTS, NUMBER, FLAG = pa.string(), pa.list_(pa.string()), pa.float32(), pa.bool_()
@@ -67,7 +67,7 @@ class Kind:
 
 
 def _one_class(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str, pa.Array]:
-    ids = pc.coalesce(own, nfc_column(pc.if_else(rows["accepted"], rows["prediction"], None)))
+    ids = pc.coalesce(own, pc.if_else(rows["accepted"], rows["prediction"], None))
     ids = pc.if_else(pc.equal(ids, NONE_OF_THESE), None, ids)
     chances = pc.if_else(pc.and_(rows["accepted"], own.is_null()), _rounded(rows["probability"]), None)
     answers = {"prediction": ids, "name": _names(ids, classes), "probability": chances}
@@ -126,6 +126,7 @@ class AnswersFile:
     others: list[str]  # the columns that it was written with, besides those of its kind
     tree: Tree
     question: str
+    is_outdated: bool  # it lacks some of `columns`, which reading it fills in
 
     @property
     def all_names(self) -> dict[str, str]:
@@ -151,23 +152,35 @@ class AnswersFile:
         kind = KINDS.get(name, PREDICTIONS)
         space, footer = read_footer(schema, kind.name, file)
         classes = {nfc(key): name for key, name in json.loads(footer["classes"]).items()}
+        is_outdated = legacy.is_outdated(schema.names)
         return cls(
             file,
             kind,
             space,
             classes,
             int(footer["top_k"]),
-            schema.names,
+            list(dict.fromkeys([*schema.names, *kind.columns.names])) if is_outdated else schema.names,
             json.loads(footer.get("others", "[]")),
             Tree.of(footer),
             footer.get("question", LABEL),
+            is_outdated,
         )
+
+    @property
+    def select_list(self) -> str:
+        """What DuckDB should select from the file, to see all of `columns`."""
+        return legacy.UP_TO_DATE_SQL if self.is_outdated else "*"
 
     def labels(self) -> set[str]:
         return {label for rows in self.scan(["label"]) for label in rows[0].unique().drop_null().to_pylist()}
 
     def scan(self, columns: list[str]) -> Iterator[pa.Table]:
         with open_parquet(self.file) as opened:
-            nothing = opened.schema_arrow.empty_table().select(columns)
-            for batch in opened.iter_batches(16_384, columns=columns) if opened.metadata.num_rows else [nothing]:
-                yield pa.table(batch).replace_schema_metadata(opened.schema_arrow.metadata)
+            schema = opened.schema_arrow
+            stored = schema.names if self.is_outdated else columns
+            batches = (
+                opened.iter_batches(16_384, columns=stored) if opened.metadata.num_rows else [schema.empty_table()]
+            )
+            for batch in batches:
+                rows = legacy.up_to_date(pa.table(batch), self.kind.columns) if self.is_outdated else pa.table(batch)
+                yield rows.select(columns).replace_schema_metadata(schema.metadata)

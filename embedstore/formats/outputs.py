@@ -5,7 +5,6 @@ work starts, so that a refusal costs nothing.
 """
 
 import hashlib
-import json
 import logging
 import shutil
 from collections.abc import Collection, Iterable
@@ -20,10 +19,9 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.disk import sweep
 from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.files.records import as_records
-from embedstore.files.sealed import is_intact, is_sealed, write_sealed
-from embedstore.files.tables import read_rows
-from embedstore.formats.answers import AnswersFile
+from embedstore.files.sealed import is_intact, write_sealed
 from embedstore.formats.index import Index, read_index
+from embedstore.formats.legacy.outputs import looks_like_our_parquet, looks_like_our_records
 from embedstore.formats.matching import Matcher
 from embedstore.formats.store.labels import is_users
 from embedstore.formats.store.reader import Store
@@ -34,12 +32,6 @@ log = logging.getLogger(__name__)
 
 RECORDS, PAGES = (".csv", ".jsonl"), (".html", ".htm")
 OTHER_FORMATS = (".tsv", ".txt", ".json", ".ndjson", ".xls", ".xlsx", ".arrow", ".feather", ".gz", ".npy", *PAGES)
-# A table of ours is known by the digest in a hidden file beside it. Without that file, it is known by these.
-HEADERS = (
-    "path,prediction,name,probability,answered_by,uri",
-    "path,tags,names,probabilities,answered_by,uri",
-    "path,label,prediction,probability,uri",
-)
 
 
 class Occupied(EmbedstoreError):
@@ -76,7 +68,7 @@ class Output:
         storage, first = storage_for(self.file), next(rest := iter(tables))
         with storage.writing(self.file) as stream:
             if not self.is_records:
-                if storage.exists(self.file) and self._is_from_earlier_release():
+                if storage.exists(self.file) and looks_like_our_parquet(self.file):
                     self._keep_copy(self._digest())
                 write_sealed(stream, chain([first], rest))
                 return
@@ -103,18 +95,11 @@ class Output:
             return str(hashlib.file_digest(stream, "sha256").hexdigest())  # type: ignore[call-overload]
 
     def _keep_copy(self, digest: str) -> None:
-        """Without a checksum, an earlier release's table cannot be told from one that the user has corrected."""
+        """Without a checksum, a table of ours cannot be told from one that the user has corrected."""
         (stem, _, ending), storage = self.file.rpartition("."), storage_for(self.file)
         with storage.open(self.file) as old, storage.writing(name := f"{stem}.{digest[:8]}.{ending}") as copy:
             shutil.copyfileobj(old, copy)
         log.warning("%s may have held changes of yours, so its old contents are kept as %s.", self.file, name)
-
-    def _is_from_earlier_release(self) -> bool:
-        """Such a Parquet file of answers has no checksum."""
-        with suppress(EmbedstoreError):
-            answers = AnswersFile.open(self.file)
-            return not is_sealed(self.file) and {*answers.columns} <= {*answers.kind.columns.names, *answers.others}
-        return False
 
     def _is_ours(self) -> bool:
         storage = storage_for(self.file)
@@ -124,12 +109,10 @@ class Output:
             if self.file.lower().endswith(PAGES):
                 return " · embedstore</title>".encode() in head and b"default-src 'none'" in head
             if not self.is_records:
-                return is_intact(self.file) or self._is_from_earlier_release()
+                return is_intact(self.file) or looks_like_our_parquet(self.file)
             if storage.exists(self._receipt):
                 return self._digest().encode() in storage.read(self._receipt).split()
-            header = head.partition(b"\n")[0].decode()
-            header = header if self.file.lower().endswith(".csv") else ",".join(json.loads(header))
-            return header in HEADERS and not any(label for _, label in read_rows(self.file, [("uri",)], [("label",)]))
+            return looks_like_our_records(self.file)
         return False
 
 

@@ -29,7 +29,7 @@ TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # With less, a photo's vector falls below a cosine of 0.9995 to that of a full decode.
 DRAFT_MARGIN = 3
 JXL_MAGIC = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
-PILLOW, TIFFFILE = "pillow-v3", "tifffile-v2"  # --refresh tells by these names which rules a row was decoded under
+PILLOW, TIFFFILE = "pillow-v3", "tifffile-v2"  # these names say which rules a row was decoded under
 
 pillow_heif.register_heif_opener(thumbnails=False)
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS) if Image.MAX_IMAGE_PIXELS else None

@@ -33,8 +33,7 @@ class Classifier:
         self,
         index: Location | Sequence[Location] | None = None,
         *,
-        classes: Location | Sequence[str] | None = None,
-        class_names: Sequence[str] = (),
+        classes: Location | Sequence[Location] | None = None,
         templates: Location | None = None,
         template: Sequence[str] = (),
         background: Sequence[str] = (),
@@ -43,7 +42,7 @@ class Classifier:
         device: str = "auto",
         precision: str = "auto",
     ) -> None:
-        if prompts := Prompts.unless(index, classes, class_names, templates, template, background, allow_none):
+        if prompts := Prompts.unless(index, classes, templates, template, background, allow_none):
             options: dict[str, Any] = {"device": device, "precision": precision}
             self._model = (
                 model if isinstance(model, LoadedModel) else LoadedModel(choose_checkpoint(model, None), **options)

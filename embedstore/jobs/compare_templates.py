@@ -57,7 +57,7 @@ def compare_templates(
 ) -> TemplateComparison:
     """Rank the built-in template sets, each file of `templates`, and those of `template` as one more set."""
     opened, columns = Store.open(store), Columns(path_column, label_column)
-    chosen = arrange(gather_classes(classes, (), opened, open_labels(labels, columns)), listed(template))[0]
+    chosen = arrange(gather_classes(classes, opened, open_labels(labels, columns)), listed(template))[0]
     if len(chosen) < 2:
         raise EmbedstoreError("With one class every template is always right. Give two or more.")
     sets = {name: gather_templates(name) for name in [*SETS, *listed(templates)]}

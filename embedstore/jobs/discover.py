@@ -54,7 +54,7 @@ def discover(
     claim_index(
         out, overwrite, names=[*(earlier.names if earlier else ()), *(x.partition("=")[2].strip() for x in changes)]
     )
-    given = [each.names[0] for each in gather_classes(vocabulary, [], None)] if vocabulary else WORDS
+    given = [each.names[0] for each in gather_classes(vocabulary, None)] if vocabulary else WORDS
     words = list({word.casefold(): word for word in given}.values())
     vectors = from_column((rows := sample_all(opened, MOST_ROWS, where))["embedding"])
     if len(rows) < 2 or not (count is None or 1 <= count <= min(len(rows), MOST_GROUPS)):

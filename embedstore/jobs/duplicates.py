@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from embedstore.errors import EmbedstoreError
 from embedstore.files.database import Database
 from embedstore.files.locations import Location
+from embedstore.formats.legacy.store import is_misread
 from embedstore.formats.store.hash_index import digest_keys
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.rows import FRAMES, PAGES, Standard
+from embedstore.formats.store.rows import FRAMES, PAGES
 from embedstore.methods.near_copies import near_groups
 from embedstore.vectors import from_column
 
@@ -61,7 +62,7 @@ def duplicates(store: Location, *, threshold: float = 0.97) -> pa.Table:
         if threshold < 1:
             vectors = np.memmap(spool, np.float16, "r", shape=(len(rows), opened.space.dimension))
             if partly := len(firsts) - len(compared := np.sort(firsts[np.concatenate(whole)[firsts]])):
-                kinds = "animations, files of several pages, very long images, or GIFs and TIFFs that need --refresh"
+                kinds = "animations, files of several pages, very long images, or outdated GIFs and TIFFs"
                 log.info("%d files count only as exact copies. They are %s.", partly, kinds)
             component = near_groups(vectors, compared, threshold)[firsts][component]
 
@@ -74,6 +75,6 @@ def duplicates(store: Location, *, threshold: float = 0.97) -> pa.Table:
 def _is_seen_whole(rows: pa.Table) -> np.ndarray:
     sides = np.sort([rows["width"], rows["height"]], axis=0)
     may_have_more = pc.match_substring_regex(rows["path"], r"(?i)\.(gif|tiff?)$").to_numpy()
-    unchecked = may_have_more & Standard(fast=True, refresh=True).needs_vector(rows)
+    unchecked = may_have_more & is_misread(rows)
     has_more = pc.match_substring_regex(rows["encoder"], f"{FRAMES}|{PAGES}").to_numpy()
     return np.asarray((sides[1] <= LONGEST * sides[0]) & ~has_more & ~unchecked)

@@ -35,7 +35,6 @@ def encode_images(
     ray: str | None = None,
     prune: bool = False,
     strict: bool = False,
-    refresh: bool = False,
     path_column: str | None = None,
     label_column: str | None = None,
     image_column: str | None = None,
@@ -59,7 +58,7 @@ def encode_images(
     settings = Settings(
         _space_for(root, None if model is None else str(model), found), precision, fast, compile, regions
     )
-    summary = Run(found, root, settings, device, ray, given, refresh, prune, strict)(progress)
+    summary = Run(found, root, settings, device, ray, given, prune, strict)(progress)
     if summary.encoded and not given:
         _hint_at_labels(found)
     return summary

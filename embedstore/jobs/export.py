@@ -88,7 +88,7 @@ def export(
                 images = rows["uris"].to_pylist() if "uris" in run.columns else [[x] for x in rows["uri"].to_pylist()]
                 answers.update((uri, own) for uris, own in zip(images, ids, strict=True) for uri in uris)
                 turned_away.update(*(uris for uris, why in zip(images, reasons, strict=True) if why == NONE))
-                sources.update(_sources(rows))
+                sources.update(rows["source"].unique().to_pylist())
 
     (output.write if output else partial(deque, maxlen=0))(tables())
     if unknown:
@@ -126,9 +126,3 @@ def _export_several(file: str, output: Output, user_labels: bool, asked: Sequenc
 
     output.write(tables())
     return ExportSummary(**counts, unreadable=0)
-
-
-def _sources(rows: pa.Table) -> list[str]:
-    if "source" in rows.column_names:  # the first release wrote none
-        return list(rows["source"].unique().to_pylist())
-    return [row["uri"].removesuffix(f"/{row['path']}") for row in rows.select(["uri", "path"]).to_pylist()]

@@ -34,8 +34,7 @@ def predict(
     sources: Sequence[Location] | Location,
     *,
     index: Location | Sequence[Location] | None = None,
-    classes: Location | Sequence[str] | None = None,
-    class_names: Sequence[str] = (),
+    classes: Location | Sequence[Location] | None = None,
     templates: Location | None = None,
     template: Sequence[str] = (),
     background: Sequence[str] = (),
@@ -58,7 +57,7 @@ def predict(
     `fast` is that of both `build_prototypes` and `encode_images`. With several indexes, there are the columns
     QUESTION and QUESTION_probability for each.
     """
-    prompts = Prompts.unless(index, classes, class_names, templates, template, background, allow_none)
+    prompts = Prompts.unless(index, classes, templates, template, background, allow_none)
     output, found = Output.claim(out, overwrite, RECORDS) if out else None, find_sources(listed(sources))
     if not any(source.has_files() for source in found):
         raise no_image_error(found)

@@ -33,8 +33,7 @@ class PrototypeSummary:
 def build_prototypes(
     *,
     out: Location,
-    classes: Location | Sequence[str] | None = None,
-    class_names: Sequence[str] = (),
+    classes: Location | Sequence[Location] | None = None,
     store: Location | None = None,
     templates: Location | None = None,
     template: Sequence[str] = (),
@@ -52,8 +51,9 @@ def build_prototypes(
 ) -> PrototypeSummary:
     """Write the index `out`, with a prototype for each class: the mean of its names in every template.
 
-    The classes are those of `classes` (a file or a list) and of `class_names`, or else the labels of `store`, which
-    also decides the model. `templates` is a set's name or a file, and `template` adds single ones. An image that is
+    The classes are those of `classes` (a file, or a list of names and `Path`s to files), or else the labels of
+    `store`, which also decides the model.
+    `templates` is a set's name or a file, and `template` adds single ones. An image that is
     nearer to a `background` than to every class is not `accepted`. With `fast`, most classes are put into only a few
     templates, and the mean of all is estimated. With `tree`, `men` is the parent of `men/shoes`.
     With `allow_none`, an image that looks like none of the classes is not `accepted` either. The labels for
@@ -64,7 +64,7 @@ def build_prototypes(
     claim_index(out, overwrite)
     opened = Store.open(store).asking(question) if store else None
     question = opened.question if opened else question_name(question)
-    prompts = Prompts.gather(classes, class_names, templates, template, background, store=opened, tree=tree)
+    prompts = Prompts.gather(classes, templates, template, background, store=opened, tree=tree)
     encoder = PromptEncoder(checkpoint := choose_checkpoint(model, opened), device=device, precision=precision)
     log.info("Prompts such as %s", a_few(prompts.examples()))
     ensemble = Ensemble(encoder, average == "raw", progress)

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 MOST_CLASSES = 100_000
 
+Classes = Location | Sequence[Location]  # a file, or a list in which each string is a name and each path is a file
+
 
 @dataclass(frozen=True)
 class Class:
@@ -29,16 +31,14 @@ class Class:
     parent: str = ""  # its id as read, and its name once `arrange` has found it
 
 
-def gather_classes(
-    file: Location | Sequence[str] | None, given: Sequence[str], store: Store | None, labels: Labels | None = None
-) -> list[Class]:
-    """Those of the file, or list, and those given; with neither, the labels of the store's images."""
-    if file is not None and not isinstance(file, str | os.PathLike):
-        given = [*file, *given]
-        file = None
-    classes = [*islice(_read(absolute(file)) if file else [], MOST_CLASSES + 1), *map(_from_names, given)]
-    if file and not classes:
-        raise EmbedstoreError(f"{file} lists no class.")
+def gather_classes(given: Classes | None, store: Store | None, labels: Labels | None = None) -> list[Class]:
+    """Reads the classes of a file or a list. If there are none, the labels of the store's images become the classes."""
+    if isinstance(given, str | os.PathLike):
+        classes = _from_file(given) if given else []
+    else:
+        classes = []
+        for item in given or ():
+            classes += [_from_names(item)] if isinstance(item, str) else _from_file(item)
     if not classes and store:
         found = [label for label in labels_in(store, labels) if label != NONE_OF_THESE]
         classes = [Class(label, (folder_words(label),)) for label in found[: MOST_CLASSES + 1]]
@@ -47,6 +47,13 @@ def gather_classes(
     if not classes:
         reason = f"{store.root} has no labels to take classes from" if store else "No class is given"
         raise EmbedstoreError(f"{reason}. Name them with --class NAME or --classes FILE.")
+    return classes
+
+
+def _from_file(file: Location) -> list[Class]:
+    classes = list(islice(_read(absolute(file)), MOST_CLASSES + 1))
+    if not classes:
+        raise EmbedstoreError(f"{os.fspath(file)} lists no class.")
     return classes
 
 

@@ -29,8 +29,7 @@ class Prompts:
     @classmethod
     def gather(
         cls,
-        classes: Location | Sequence[str] | None,
-        class_names: Sequence[str],
+        classes: Location | Sequence[Location] | None,
         templates: Location | None,
         template: Sequence[str],
         background: Sequence[str],
@@ -40,7 +39,7 @@ class Prompts:
         allow_none: bool = False,
     ) -> "Prompts":
         texts = gather_templates(templates, listed(template))
-        chosen, above = arrange(gather_classes(classes, listed(class_names), store), texts, by_slashes=tree)
+        chosen, above = arrange(gather_classes(classes, store), texts, by_slashes=tree)
         others = backgrounds(listed(background), chosen)
         count_prompts(chosen + others, texts)
         return cls(chosen, others, texts, above, allow_none)
@@ -49,8 +48,7 @@ class Prompts:
     def unless(
         cls,
         index: Location | Sequence[Location] | None,
-        classes: Location | Sequence[str] | None,
-        class_names: Sequence[str],
+        classes: Location | Sequence[Location] | None,
         templates: Location | None,
         template: Sequence[str],
         background: Sequence[str],
@@ -60,14 +58,12 @@ class Prompts:
         indexes = listed(index) if index else []
         if isinstance(index, list | tuple) and indexes and not any(is_index(absolute(each)) for each in indexes):
             raise EmbedstoreError(f"{indexes[0]} is not an index. An index is a path: give a list of names as classes.")
-        if bool(index) == bool(classes or class_names) or (index and (templates or template or background)):
+        if bool(index) == bool(classes) or (index and (templates or template or background)):
             raise EmbedstoreError("Give either --index, or classes: --class NAME for each, or --classes FILE.")
         for each in indexes if allow_none else ():
             if not read_index(each).allow_none:
                 raise EmbedstoreError(f"{each} was built without --allow-none. Give that to build-prototypes.")
-        return (
-            None if index else cls.gather(classes, class_names, templates, template, background, allow_none=allow_none)
-        )
+        return None if index else cls.gather(classes, templates, template, background, allow_none=allow_none)
 
     def examples(self) -> list[str]:
         texts = self.templates

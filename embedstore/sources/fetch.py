@@ -10,8 +10,8 @@ from embedstore.errors import EmbedstoreError
 from embedstore.files.links import public
 from embedstore.files.locations import absolute, request_each, storage_for
 from embedstore.files.tables import NoHeader, in_chunks, read_all, read_lines, read_rows
+from embedstore.formats.legacy.store import zip_name
 from embedstore.sources import containers
-from embedstore.sources.archives import as_utf8
 from embedstore.sources.columns import ADDRESSES, USUAL, Columns
 from embedstore.sources.items import MAX_BYTES, Item, suffix
 from embedstore.sources.source import kind_by_name
@@ -43,12 +43,12 @@ def _read(uri: str) -> bytes | None:
 def _members(root: str, uris: list[str]) -> Iterator[tuple[str, bytes]]:
     kind, start, readings = kind_by_name(root), len(root) + 1, defaultdict[Columns, dict[str, str]](dict)
     for uri in uris:
-        member = as_utf8(uri[start:])  # the first release misspelt some names in zip files
+        member = zip_name(uri[start:])
         readings[Columns.of_member(member) if kind == "dataset" else USUAL][member] = uri
     for columns, wanted in readings.items():
         with suppress(EmbedstoreError):  # a named column is gone
             for item in containers.list_container(root, kind, columns):
-                if isinstance(item, Item) and item.data and (member := as_utf8(item.uri[start:])) in wanted:
+                if isinstance(item, Item) and item.data and (member := zip_name(item.uri[start:])) in wanted:
                     yield wanted.pop(member), item.data
                 if not wanted:
                     break

@@ -21,8 +21,8 @@ if __name__ == "__main__":
     pipeline = transformers.pipeline("zero-shot-image-classification", DEFAULT_MODEL)
     calls = {
         "transformers' pipeline, 10 classes": lambda path: pipeline(str(path), candidate_labels=names[:10]),
-        "Classifier, 10 classes": embedstore.Classifier(class_names=names[:10], templates="single").predict,
-        "Classifier, 1,000 classes": embedstore.Classifier(class_names=names, templates="single").predict,
+        "Classifier, 10 classes": embedstore.Classifier(classes=names[:10], templates="single").predict,
+        "Classifier, 1,000 classes": embedstore.Classifier(classes=names, templates="single").predict,
     }
     times = defaultdict(list)
     for path in jpegs_in(parser.parse_args().images, 23):

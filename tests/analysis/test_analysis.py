@@ -82,7 +82,7 @@ def test_folders_label_predictions_afterwards(photos, encode, store, tmp_path):
     from embedstore import build_prototypes
 
     encode(photos)
-    build_prototypes(store=store, class_names=["birds", "foxes"], templates="bare", out=tmp_path / "index")
+    build_prototypes(store=store, classes=["birds", "foxes"], templates="bare", out=tmp_path / "index")
     classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
     with pytest.raises(EmbedstoreError, match="3 have no label"):
         evaluate(tmp_path / "p.parquet")

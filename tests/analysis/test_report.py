@@ -29,9 +29,7 @@ def test_pictures_load_names_stay_text_and_the_table_sorts_and_filters(labels, p
     encode(photos, write_tar(tmp_path / "a#1.tar", {"foxes/in#side.jpg": image_bytes(11)}))
     (photos / "birds/owl.jpg").unlink()
     for templates in ("bare", "single"):
-        build_prototypes(
-            store=store, class_names=["birds", "foxes", HOSTILE], templates=templates, out=tmp_path / "index"
-        )
+        build_prototypes(store=store, classes=["birds", "foxes", HOSTILE], templates=templates, out=tmp_path / "index")
         classify(store, index=tmp_path / "index", out=tmp_path / f"{templates}.parquet")
     report([tmp_path / "bare.parquet", tmp_path / "single.parquet"], out=tmp_path / "report.html", labels=labels)
 

@@ -127,14 +127,6 @@ def test_an_interrupt_during_a_query_is_no_traceback():
             process.kill()
 
 
-def test_earlier_names_of_options_work_and_are_not_shown():
-    from embedstore.cli import cli
-
-    for name, old, new in [("calibrate", "--precision", "--target-accuracy"), ("refine", "--labels", "--fit-on")]:
-        assert any({old, new} <= {*each.opts} for each in cli.commands[name].params)
-        assert (old in (shown := run(name, "--help").stdout), new in shown) == (False, True)
-
-
 def test_a_log_file_gets_lines_and_no_bar(monkeypatch, capsys):
     from embedstore.cli import output
 

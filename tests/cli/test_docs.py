@@ -1,51 +1,23 @@
 import importlib
 import re
-import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import duckdb
 import pytest
-from support import ROOT, picture, put
+from examples import code_blocks, run_python_examples, run_tutorial
+from support import ROOT, put
 
 from embedstore import build_prototypes, classify, sql
-from embedstore.cli import run
 
 
-def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def page_of(name):
+    return (ROOT / name).read_text()
 
 
-@pytest.fixture
-def new_user(tiny_model, tmp_path, monkeypatch):
-    """In an empty folder, with a tiny default model, which gives all images nearly one vector."""
-    monkeypatch.chdir(tmp_path)
-    for module in ("jobs.encode", "models.checkpoint"):
-        monkeypatch.setattr(f"embedstore.{module}.DEFAULT_MODEL", str(tiny_model))
-    monkeypatch.setattr("embedstore.methods.suggestions.NEAR_COPY", 2)
-
-
-def test_the_tutorial_runs_from_a_folder_to_delivered_answers(new_user, capsys):
-    for k, name in enumerate(["cardboard", "glass", "metal", "paper", "plastic", "trash"]):
-        for n in range(1, 11):
-            put(Path(f"waste/{name}/{name}{n}.jpg"), 10 * k + n)
-    for line in "".join(examples("docs/tutorial.md", "sh")).replace("\\\n", "").splitlines():
-        command, _, file = line.partition(" > ")
-        program, *arguments = shlex.split(command, comments=True)
-        if program == "embedstore" and arguments[0] != "review":  # which has its own tests, in a browser
-            assert run(arguments) == 0, line
-            Path(file or "output").write_text(capsys.readouterr().out)
-    assert Path("answers.csv").read_text().count(",user,") == 24
-    assert len(list(Path("sorted").glob("*/*.jpg"))) == 60
-
-
-def test_the_python_examples_run(new_user, capsys):
-    for n, name in enumerate(["cat", "dog"]):
-        picture(n).save(put(Path(f"photos/{name}/1.jpg"), b""))
-    exec("".join(examples("docs/python.md", "python")), names := {})
-    assert names["cosines"].shape == (1, 2)
-    assert "not an image" in capsys.readouterr().out
+@pytest.mark.parametrize("example", [run_tutorial, run_python_examples])
+def test_the_examples_run(example, new_user, capsys):
+    example(page_of, capsys)
 
 
 def test_each_sql_recipe_gives_the_same_in_plain_duckdb(photos, encode, store, tmp_path, monkeypatch):
@@ -53,9 +25,9 @@ def test_each_sql_recipe_gives_the_same_in_plain_duckdb(photos, encode, store, t
     put(photos / "empty.jpg", b"")
     put(photos / "elks/elk.jpg", 10)
     encode(photos, labels="folders")
-    build_prototypes(store=store, class_names=["birds", "foxes", "owls"], templates="bare", out="index")
+    build_prototypes(store=store, classes=["birds", "foxes", "owls"], templates="bare", out="index")
     classify(store, index="index", out="predictions.parquet")
-    views, *queries = examples("docs/sql.md", "sql")
+    views, *queries = code_blocks(page_of("docs/sql.md"), "sql")
     with duckdb.connect() as shell:
         shell.execute(views)
         for query in queries:

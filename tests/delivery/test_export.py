@@ -75,7 +75,7 @@ def test_folders_lose_nothing_stay_inside_and_can_be_made_again(link, encode, st
     for n, name in enumerate(["a/1.jpg", "b/1.jpg"]):
         put(tmp_path / "in" / name, n)
     encode(tmp_path / "in", write_tar(tmp_path / "a.tar", {"1.jpg": image_bytes(2)}))
-    build_prototypes(store=store, class_names=["../x"], templates="bare", out=tmp_path / "index")
+    build_prototypes(store=store, classes=["../x"], templates="bare", out=tmp_path / "index")
     classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
     out, sources = tmp_path / "out/sorted", files_in(tmp_path / "in")
     export(tmp_path / "p.parquet", folders=out, link=link)
@@ -97,7 +97,7 @@ def sort_as(store, tmp_path):
     """Exports the whole store as one class, and gives the files in sorted/."""
 
     def sort(name):
-        build_prototypes(store=store, class_names=[name], templates="bare", out=tmp_path / "index")
+        build_prototypes(store=store, classes=[name], templates="bare", out=tmp_path / "index")
         classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
         export(tmp_path / "p.parquet", folders=tmp_path / "sorted")
         return files_in(tmp_path / "sorted")

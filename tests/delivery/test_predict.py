@@ -20,7 +20,7 @@ NAMES = ["birds", "foxes", "elks"]
 @pytest.fixture
 def batch(photos, encode, store, tmp_path):
     encode(photos)
-    build_prototypes(store=store, class_names=NAMES, templates="bare", out=tmp_path / "index")
+    build_prototypes(store=store, classes=NAMES, templates="bare", out=tmp_path / "index")
     classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
     return pq.read_table(tmp_path / "p.parquet").sort_by("path")
 
@@ -37,12 +37,9 @@ def test_predict_gives_the_batch_jobs_answers_and_saves_what_it_prints(batch, ph
 
 
 def test_other_classes_encode_no_image_again(photos, tiny_model, monkeypatch):
-    predict(photos, class_names=NAMES, templates="bare", model=tiny_model)
+    predict(photos, classes=NAMES, templates="bare", model=tiny_model)
     monkeypatch.setattr("embedstore.models.image_encoder.ImageEncoder.embed", None)
-    assert (
-        predict(photos, class_names=["owl"], templates="bare", model=tiny_model)["prediction"].to_pylist()
-        == ["owl"] * 3
-    )
+    assert predict(photos, classes=["owl"], templates="bare", model=tiny_model)["prediction"].to_pylist() == ["owl"] * 3
 
 
 def test_only_the_named_images_are_answered_for(batch, photos, store, tmp_path):
@@ -79,18 +76,18 @@ def test_predict_takes_no_row_from_its_source(named, changed, batch, photos, sto
 
 def test_classes_may_be_a_list(photos, tiny_model):
     options = {"templates": "bare", "model": tiny_model}
-    assert predict(photos, classes=NAMES, **options).equals(predict(photos, class_names=NAMES, **options))
+    assert predict(photos, classes=NAMES, **options).equals(predict(photos, classes=tuple(NAMES), **options))
 
 
 def test_predict_looks_for_the_model_where_the_store_last_saw_it(photos, encode, store, tiny_model, tmp_path, caplog):
     encode(photos, model=(model := shutil.copytree(tiny_model, tmp_path / "old")))
-    build_prototypes(store=store, class_names=["owl"], templates="bare", out=tmp_path / "index")
+    build_prototypes(store=store, classes=["owl"], templates="bare", out=tmp_path / "index")
     encode(put(tmp_path / "elk.jpg", 10), model=model.rename(tmp_path / "new"))
     assert len(predict(put(tmp_path / "yak.jpg", 11), index=tmp_path / "index", store=store)) == 1
     assert "only one class" in caplog.text
 
 
-@pytest.mark.parametrize("options", [{}, {"index": "x", "class_names": ["a"]}, {"index": ["a", "b"]}])
+@pytest.mark.parametrize("options", [{}, {"index": "x", "classes": ["a"]}, {"index": ["a", "b"]}])
 def test_either_an_index_or_classes(options, photos):
     with pytest.raises(EmbedstoreError, match=r"either --index|list of names"):
         predict(photos, **options)
@@ -122,7 +119,7 @@ def test_a_classifier_takes_any_kind_of_image_and_reports_a_bad_one_alone(batch,
 def test_a_classifier_from_names_tags_as_the_job_does_from_several_threads(batch, photos, store, tiny_model, tmp_path):
     tag(store, index=tmp_path / "index", out=tmp_path / "t.parquet", min_probability=0.01)
     expected = pq.read_table(tmp_path / "t.parquet").sort_by("path").to_pylist() * 3
-    classifier = Classifier(class_names=NAMES, templates="bare", model=tiny_model)
+    classifier = Classifier(classes=NAMES, templates="bare", model=tiny_model)
     with ThreadPoolExecutor(4) as threads:
         found = threads.map(lambda n: classifier.tag(image_bytes(n % 3), min_probability=0.01).to_pylist()[0], range(9))
     for ours, theirs in zip(found, expected, strict=True):

@@ -125,6 +125,7 @@ def test_rows_that_were_stored_with_their_signatures_become_one(small_parts, sit
         pq.write_table(
             with_columns(old, **{x: pc.replace_substring(old[x], "gis", "sig") for x in ("uri", "path")}), file
         )
+    (store / "history/state.json").unlink()  # which no earlier release wrote
     assert encode(put(tmp_path / "urls.txt", links[6])) == {"unchanged": 1}
     assert labels_of(store) == {f"{site.url}/a.jpg": "mine"}
 

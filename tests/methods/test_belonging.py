@@ -85,7 +85,7 @@ def test_a_background_is_none_of_these_too(pile):
 
 def test_every_way_of_naming_classes_takes_it(photos, tiny_model, encode, store, tmp_path, monkeypatch):
     monkeypatch.setattr("embedstore.methods.belonging.BAR_WITH_SIGMOID", 1e4)
-    options = {"class_names": ["hen"], "templates": "bare", "model": tiny_model, "allow_none": True}
+    options = {"classes": ["hen"], "templates": "bare", "model": tiny_model, "allow_none": True}
     assert predict(photos, **options)["reason"].to_pylist() == ["none of these"] * 3
     assert Classifier(**options).predict(photos / "foxes/fox.jpg")["accepted"].to_pylist() == [False]
     encode(photos)

@@ -129,10 +129,8 @@ def test_a_background_or_a_low_probability_withholds_an_answer_but_never_is_one(
 
 
 def test_a_background_is_built_as_a_class_is(tiny_model, tmp_path):
-    build_prototypes(
-        out=tmp_path / "a", class_names=["owl"], background=["sky"], model=tiny_model, templates="openai-7"
-    )
-    build_prototypes(out=tmp_path / "b", class_names=["owl", "sky"], model=tiny_model, templates="openai-7")
+    build_prototypes(out=tmp_path / "a", classes=["owl"], background=["sky"], model=tiny_model, templates="openai-7")
+    build_prototypes(out=tmp_path / "b", classes=["owl", "sky"], model=tiny_model, templates="openai-7")
     assert (prototypes(tmp_path / "a") == prototypes(tmp_path / "b")).all()
     assert (info(tmp_path / "a").classes, info(tmp_path / "a").backgrounds) == (["owl"], ["sky"])
 

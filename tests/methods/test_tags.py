@@ -152,7 +152,7 @@ def test_a_few_labels_fit_the_thresholds_and_are_left_out(tmp_path):
 
 def test_the_commands_and_the_report_take_tags(tmp_path):
     file = (scenes := Scenes(tmp_path)).tag()
-    assert "micro F1" in run("evaluate", file, "--labels", scenes.table(), check=True).stdout
+    assert "micro F1" in run("evaluate", file, "--truth", scenes.table(), check=True).stdout
     for labels in (None, scenes.table()):
         report(file, out=tmp_path / "r.html", labels=labels)
         page = (tmp_path / "r.html").read_text()
@@ -161,7 +161,7 @@ def test_the_commands_and_the_report_take_tags(tmp_path):
 
 def test_an_index_of_the_first_release_tags_the_same(photos, encode, store, tmp_path):
     encode(photos)
-    build_prototypes(store=store, class_names=IDS, templates="bare", out=tmp_path / "new")
+    build_prototypes(store=store, classes=IDS, templates="bare", out=tmp_path / "new")
     write_index(replace(read_index(tmp_path / "new"), vocabulary=None), tmp_path / "old")
     for name in ("new", "old"):
         tag(store, index=tmp_path / name, out=tmp_path / f"{name}.parquet")

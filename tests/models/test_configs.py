@@ -103,15 +103,13 @@ def test_an_open_clip_text_tower_from_the_hub_is_not_needed_for_images(build_mod
     encode(photos, model=original, out=tmp_path / "original")
     assert cosines(vectors(store), vectors(tmp_path / "original")).min() > 0.9999
     with pytest.raises(EmbedstoreError, match="no tokenizer files"):
-        build_prototypes(store=store, class_names=["owl"], out=tmp_path / "index")
+        build_prototypes(store=store, classes=["owl"], out=tmp_path / "index")
 
 
 def test_the_library_prints_nothing_of_transformers_warnings(tiny_model, tmp_path):
     text = json.loads((tiny_model / "config.json").read_text())["text_config"] | {"bos_token_id": 49406}
     folder = edited(tiny_model, tmp_path / "m", "config.json", text_config=text)
-    script = (
-        f"import embedstore; embedstore.build_prototypes(model='{folder}', class_names=['owl'], out='{tmp_path}/i')"
-    )
+    script = f"import embedstore; embedstore.build_prototypes(model='{folder}', classes=['owl'], out='{tmp_path}/i')"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 

@@ -71,7 +71,7 @@ def test_both_towers_agree_with_open_clip(build_model, pictures, tmp_path, caplo
     assert cosines(texts, expected_texts).min() > 0.99998
     assert temperature == pytest.approx(1 / model.logit_scale.exp().item())
     assert "cut short" not in caplog.text
-    build_prototypes(out=tmp_path / "long", class_names=["owl " * 15], templates="bare", model=build_model("open_clip"))
+    build_prototypes(out=tmp_path / "long", classes=["owl " * 15], templates="bare", model=build_model("open_clip"))
     assert "cut short" in caplog.text
 
 
@@ -88,7 +88,7 @@ def test_the_default_model_gives_the_reference_vectors(tmp_path):
 
     names = pq.read_table(SHARED / "reference" / "imagenet-prototypes.parquet").to_pylist()[::125]
     shouted = [row["name"].upper() for row in names]
-    build_prototypes(out=tmp_path / "index", class_names=shouted, templates="single", store=tmp_path / "store")
+    build_prototypes(out=tmp_path / "index", classes=shouted, templates="single", store=tmp_path / "store")
     assert cosines(prototypes(tmp_path / "index"), [row["embedding"] for row in names]).min() > 0.999
 
 

@@ -26,7 +26,7 @@ def ids_and_names(index):
 
 @pytest.mark.parametrize("average", ["unit", "raw"])
 def test_a_prototype_is_the_mean_over_names_and_templates(average, build, tiny_model, tmp_path):
-    build(class_names=["car|auto", "owl"], template=["a {}", "{c} by night"], average=average)
+    build(classes=["car|auto", "owl"], template=["a {}", "{c} by night"], average=average)
     prompts = ["a car", "car by night", "a auto", "auto by night", "a owl", "owl by night"]
     ids = tf.AutoTokenizer.from_pretrained(tiny_model)(prompts, padding="max_length", max_length=64)["input_ids"]
     with torch.no_grad():
@@ -37,22 +37,22 @@ def test_a_prototype_is_the_mean_over_names_and_templates(average, build, tiny_m
 
 
 def test_faiss_opens_the_index_with_the_same_rows(build, tmp_path):
-    build(class_names=["owl", "hen", "fox"], templates="openai-7")
+    build(classes=["owl", "hen", "fox"], templates="openai-7")
     flat = faiss.read_index(str(tmp_path / "index" / "index.faiss"))
     assert isinstance(flat, faiss.IndexFlatIP)
     assert (flat.reconstruct_n() == prototypes(tmp_path / "index")).all()
 
 
 def test_only_new_prompts_are_encoded(build, build_model):
-    assert build(class_names=["owl", "hen"]).encoded == 160
-    assert build(class_names=["owl", "hen", "fox"]).encoded == 80
-    assert build(class_names=["owl", "hen"], templates="openai-80", template=["{} again"]).encoded == 2
-    assert build(class_names=["owl"], model=build_model("siglip", seed=1)).encoded == 80
+    assert build(classes=["owl", "hen"]).encoded == 160
+    assert build(classes=["owl", "hen", "fox"]).encoded == 80
+    assert build(classes=["owl", "hen"], templates="openai-80", template=["{} again"]).encoded == 2
+    assert build(classes=["owl"], model=build_model("siglip", seed=1)).encoded == 80
 
 
 def test_a_cache_that_cannot_be_written_stops_nothing(build, tmp_path, monkeypatch):
     monkeypatch.setenv("EMBEDSTORE_CACHE", str(put(tmp_path / "a-file", "")))
-    assert build(class_names=["owl"], templates="bare").encoded == 1
+    assert build(classes=["owl"], templates="bare").encoded == 1
 
 
 def test_a_store_gives_its_model_and_its_labels(photos, encode, store, tmp_path):
@@ -98,9 +98,9 @@ def test_any_run_of_spaces_is_one_space():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"class_names": ["owl"], "template": ["a photo of {name}"]}, "no place for the class name"),
-        ({"class_names": ["owl"], "templates": "openai-8"}, "neither a file nor a template set"),
-        ({"class_names": ["owl", "owl"]}, "Listed twice: 'owl'"),
+        ({"classes": ["owl"], "template": ["a photo of {name}"]}, "no place for the class name"),
+        ({"classes": ["owl"], "templates": "openai-8"}, "neither a file nor a template set"),
+        ({"classes": ["owl", "owl"]}, "Listed twice: 'owl'"),
         ({}, "No class is given"),
     ],
 )
@@ -122,9 +122,9 @@ def test_shared_names_and_long_prompts_get_a_warning_even_from_the_cache(build, 
 def test_fast_prototypes_are_near_the_exact_ones_and_say_what_they_are(build, tmp_path):
     names = [f"{a}{b}x" for a in "abcd" for b in "efgh"]
     templates = [f"{{}} {a}{b}" for a in "abcde" for b in "vwxyz"]
-    assert build(class_names=names, template=templates, out=tmp_path / "fast", fast=True).encoded == 4 * 25 + 12 * 6
-    build(class_names=names, template=templates)
-    build(class_names=names, template=templates[:6], out=tmp_path / "few", fast=True)
+    assert build(classes=names, template=templates, out=tmp_path / "fast", fast=True).encoded == 4 * 25 + 12 * 6
+    build(classes=names, template=templates)
+    build(classes=names, template=templates[:6], out=tmp_path / "few", fast=True)
     exact, fast, few = (prototypes(tmp_path / name) for name in ("index", "fast", "few"))
     assert np.linalg.norm(fast - exact) < np.linalg.norm(few - exact) / 3
     assert [info(tmp_path / name).approximate for name in ("index", "fast", "few")] == [False, True, False]
@@ -134,12 +134,12 @@ def test_fast_prototypes_are_near_the_exact_ones_and_say_what_they_are(build, tm
 def test_a_long_build_is_announced_unless_it_is_cached(build, monkeypatch, caplog):
     monkeypatch.setattr("embedstore.prompts.ensemble.LONG_BUILD", 0)
     for _ in range(2):
-        build(class_names=list("abcde"))
+        build(classes=list("abcde"))
     assert caplog.text.count("Encoding 400 prompts will take about 2 minutes. It is quicker with --fast") == 1
 
 
 def test_prompts_of_one_arithmetic_never_stand_in_for_anothers(build, build_model, monkeypatch):
-    options = {"class_names": ["owl"], "model": build_model("siglip", width=64)}
+    options = {"classes": ["owl"], "model": build_model("siglip", width=64)}
     monkeypatch.setattr("embedstore.models.engine._has_bfloat16_units", lambda: False)
     if Engine(torch.device("cpu")).has_eight_bits:
         monkeypatch.setattr("embedstore.models.engine.INT8_FROM_WIDTH", 64)

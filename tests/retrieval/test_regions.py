@@ -84,7 +84,7 @@ def test_an_archive_gains_regions_and_resumes(encode, store, tmp_path):
 def test_a_group_has_the_best_of_its_images_regions(encode, many, photos, store, small_parts, tmp_path):
     encode(photos)  # which stay without regions
     encode(many, regions=True)
-    build_prototypes(store=store, class_names=["an owl"], templates="openai-7", out=tmp_path / "index")
+    build_prototypes(store=store, classes=["an owl"], templates="openai-7", out=tmp_path / "index")
     options, best = {"min_probability": 1e-9, "out": tmp_path / "tags.parquet"}, {}
     tag(store, index=tmp_path / "index", **options)
     for row in pq.read_table(options["out"]).to_pylist():
@@ -126,7 +126,7 @@ def test_an_image_is_found_once_by_its_best_region(indexed, encode, many, photos
 @pytest.mark.parametrize("has_regions", [False, True])
 def test_all_the_matches_are_the_tags_of_one_class(has_regions, encode, many, store, tmp_path):
     encode(many, regions=has_regions)
-    build_prototypes(store=store, class_names=["an owl"], templates="openai-7", out=tmp_path / "index")
+    build_prototypes(store=store, classes=["an owl"], templates="openai-7", out=tmp_path / "index")
     tag(store, index=tmp_path / "index", out=tmp_path / "tags.parquet", min_probability=1e-9)
     tags = {row["path"]: row for row in pq.read_table(tmp_path / "tags.parquet").to_pylist()}
     chances = {path: row["tag_probabilities"][0] for path, row in tags.items()}

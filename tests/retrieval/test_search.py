@@ -192,7 +192,7 @@ def test_a_text_is_found_exactly_across_parts(small_parts, photos, encode, store
     for seed in range(10, 25):
         put(photos / f"{seed}.jpg", seed)
     encode(photos)
-    embedstore.build_prototypes(store=store, class_names=["a red bicycle"], templates="bare", out=tmp_path / "index")
+    embedstore.build_prototypes(store=store, classes=["a red bicycle"], templates="bare", out=tmp_path / "index")
     scores = vectors(store) @ prototypes(tmp_path / "index")[0]
     found = search(store, "a red bicycle", top_k=6)
     assert found.column_names == ["score", "path", "label", "uri", "probability"]

@@ -235,7 +235,7 @@ def test_both_forms_of_an_accent_are_one_name(on_disk, typed, encode, store, tmp
 
 def test_sql_takes_labels_and_says_when_it_has_none(photos, encode, store, tmp_path, caplog):
     encode(photos)
-    build_prototypes(store=store, class_names=["birds", "foxes"], templates="bare", out=tmp_path / "index")
+    build_prototypes(store=store, classes=["birds", "foxes"], templates="bare", out=tmp_path / "index")
     classify(store, index=tmp_path / "index", out=(file := tmp_path / "p.parquet"))
     assert len(sql("FROM class_accuracy", predictions=file)) == 0
     assert "Try --truth" in caplog.text

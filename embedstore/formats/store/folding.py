@@ -7,16 +7,14 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, Locked, first_line
-from embedstore.files.locations import storage_for
 from embedstore.formats.footer import Space
+from embedstore.formats.legacy.migration import migrate
 from embedstore.formats.store.change import KEYS, Change, Edit, matching
 from embedstore.formats.store.departed import Status
 from embedstore.formats.store.history import changes_after, delete_old_changes
 from embedstore.formats.store.labels import LABEL
-from embedstore.formats.store.legacy import Inbox
 from embedstore.formats.store.reader import Store, parquet_files, sheet_of
 from embedstore.formats.store.reunion import reunite
 from embedstore.formats.store.writer import Writer, lock_store
@@ -28,7 +26,7 @@ log = logging.getLogger(__name__)
 def writing(root: str, space: Space) -> Iterator[Writer]:
     """A writer under the store's lock. Whatever is committed, before or inside the block, is folded in."""
     with lock_store(root) as lock, Writer(root, space, lock) as writer:
-        has_strays = _fold_inbox(writer)
+        has_strays = migrate(writer)
         if fold(writer) or has_strays:
             reunite(writer, fold)
         yield writer
@@ -111,21 +109,3 @@ def _applied(changes: list[Change], sheet: str, rows: pa.Table, strays: list[pa.
                     found = edit.after.without(~edit.is_touched).put_into(found, name)
             strays.append(found)
     return rows
-
-
-def _fold_inbox(writer: Writer) -> bool:
-    """Moves an earlier release's inbox into the parts. True if some of its labels name no row."""
-    inbox = Inbox(writer.root)
-    if not inbox.files:
-        return False
-    store, strays = writer.store, inbox.rows()
-    for part, file in enumerate(store.parts):
-        is_here = pc.is_in(strays["uri"], store.read(file, ["uri"])["uri"].combine_chunks())
-        if pc.any(is_here).as_py():
-            writer.replace(part, inbox.applied(writer.read(part)))
-            strays = strays.filter(pc.invert(is_here))
-    writer.keep_work(0, strays, Status.OVERDUE, for_any_row=True)
-    writer.wait()
-    for file in inbox.files:  # oldest first, so that after a crash no older label is left to replace a newer one
-        storage_for(file).remove(file)
-    return bool(len(strays))

@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
 from embedstore.files.locations import storage_for
-from embedstore.formats.store import legacy
+from embedstore.formats.legacy import store as legacy
 from embedstore.formats.store.change import Change
 
 # A change is deleted once it is both older than this, and not among so many of the latest.
@@ -25,6 +25,7 @@ KEPT_CHANGES = 1000
 class State:
     """What the holders of the store's lock hand on to each other."""
 
+    is_migrated: bool = False  # nothing in it is as only an earlier release wrote it
     folded: int = 0  # the parts and `metadata/` show every change up to this one
     dropped: list[str] = field(default_factory=list)  # columns that no source may bring back, in lower case
     manifests: dict[str, list[str | int]] = field(default_factory=dict)  # uri -> its stamp and rows when last joined

@@ -18,7 +18,7 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.files.parquet import open_parquet, read_parquet
 from embedstore.formats.footer import Space, read_footer
-from embedstore.formats.store import legacy
+from embedstore.formats.legacy import store as legacy
 from embedstore.formats.store.change import KEYS, Change
 from embedstore.formats.store.history import Log, State
 from embedstore.formats.store.labels import LABEL, Cells, column_behind, origin_column

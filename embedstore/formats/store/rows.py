@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from embedstore.files.links import MAY_BE_SECRET, public
 from embedstore.files.tables import nfc
 from embedstore.formats.footer import Space, write_footer
+from embedstore.formats.legacy.store import is_misread
 from embedstore.formats.store.metadata import EXIF
 from embedstore.formats.store.value_types import columns_of
 from embedstore.vectors import Vectors, from_column, to_column, with_columns
@@ -78,12 +79,11 @@ class Standard:
     """Which stored vectors are good enough for a run."""
 
     fast: bool = False  # those made with --fast are
-    refresh: bool = False  # those that an earlier release may have misread are not
     regions: bool = False  # those without regions are not
 
     @property
     def columns(self) -> list[str]:
-        return ["encoder", *["path"] * self.refresh, *["has_regions"] * self.regions]
+        return ["encoder", "path", *["has_regions"] * self.regions]
 
     def outdated(self, rows: pa.Table) -> NDArray[np.bool_]:
         if not self.regions:
@@ -93,11 +93,7 @@ class Standard:
 
     def needs_vector(self, rows: pa.Table) -> NDArray[np.bool_]:
         outdated = pc.ends_with(rows["encoder"], FAST).to_numpy() & (not self.fast)
-        if self.refresh:
-            is_old = pc.match_substring_regex(rows["encoder"], "/pillow(-draft|-exact)?(/|$)").to_numpy()
-            outdated |= is_old & ~pc.match_substring_regex(rows["path"], r"(?i)\.jpe?g$").to_numpy()
-            outdated |= pc.match_substring_regex(rows["encoder"], "/(pillow-v2|tifffile)(/|$)").to_numpy()
-        return np.asarray(outdated, bool)
+        return np.asarray(outdated | is_misread(rows), bool)
 
 
 def nfc_column(texts: pa.ChunkedArray) -> pa.ChunkedArray:

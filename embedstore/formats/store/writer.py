@@ -22,7 +22,7 @@ from embedstore.files.locations import storage_for
 from embedstore.files.parquet import parse_parquet, read_parquet
 from embedstore.files.storage import Lock
 from embedstore.formats.footer import Space, write_footer
-from embedstore.formats.store import legacy
+from embedstore.formats.legacy import store as legacy
 from embedstore.formats.store.change import KEYS, About, Draft
 from embedstore.formats.store.departed import Status, departed_file, has_work, records_of
 from embedstore.formats.store.edits import edited
@@ -71,6 +71,7 @@ class Writer:
         if (failures := f"{root}/failures/failures.parquet") not in parquet_files(f"{root}/failures"):
             self.write_failures(failures, FAILURES.empty_table())
         if not self.parts:
+            self.state.is_migrated = True
             self._start_part(self.schema.empty_table())
 
     def __enter__(self) -> Self:

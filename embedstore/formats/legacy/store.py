@@ -1,4 +1,4 @@
-"""Where earlier releases kept the user's work. It is read as it lies, until a writer brings it up to date."""
+"""Reads the stores of earlier releases as they are. `migration` rewrites them when they are next written to."""
 
 import json
 from contextlib import suppress
@@ -7,9 +7,33 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from embedstore.files.locations import storage_for
 from embedstore.formats.store.labels import COLUMN_ORIGINS, LABEL, Cells, Origin, origins_footer
+
+FIRST_DECODERS = ("pillow", "pillow-draft", "pillow-exact")  # which read only JPEGs as today's do
+SECOND_DECODERS = ("pillow-v2", "tifffile")  # which were never used for a plain JPEG
+
+
+def is_misread(rows: pa.Table) -> NDArray[np.bool_]:
+    """Whether each row, given by `encoder` and `path`, was decoded by rules that have since been corrected."""
+    words = {word for name in rows["encoder"].unique().to_pylist() for word in name.split("/")}
+    if words.isdisjoint([*FIRST_DECODERS, *SECOND_DECODERS]):
+        return np.zeros(len(rows), bool)
+
+    def decoded_by(names: tuple[str, ...]) -> NDArray[np.bool_]:
+        return np.asarray(pc.match_substring_regex(rows["encoder"], f"/({'|'.join(names)})(/|$)"), bool)
+
+    is_jpeg = np.asarray(pc.match_substring_regex(rows["path"], r"(?i)\.jpe?g$"), bool)
+    return np.asarray((decoded_by(FIRST_DECODERS) & ~is_jpeg) | decoded_by(SECOND_DECODERS))
+
+
+def zip_name(name: str) -> str:
+    """Corrects a zip member's name. The first release read `Müllwagen` as `M├╝llwagen` without the UTF-8 flag."""
+    with suppress(UnicodeError):
+        return name.encode("cp437").decode()
+    return name
 
 
 class Inbox:
