@@ -32,7 +32,7 @@ from .jobs.suggest import suggest as suggest
 from .jobs.tag import TagSummary as TagSummary, tag as tag
 from .jobs.train import train as train
 from .jobs.verify import Verification as Verification, verify as verify
+from .retrieval.maintenance import SearchSummary as SearchSummary
 from .retrieval.queries import Like as Like
-from .retrieval.upkeep import SearchSummary as SearchSummary
 from .training.run import TrainingSummary as TrainingSummary
 from .web.commands import ReviewSummary as ReviewSummary, review as review, serve as serve

@@ -6,8 +6,8 @@ import numpy as np
 from sklearn.cluster import KMeans
 
 import embedstore
+from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import read_index
-from embedstore.methods.nearest import Ranker
 from pipelines.public_sets import load, parser
 from pipelines.report import print_table
 

@@ -19,7 +19,7 @@ from PIL import Image
 import embedstore
 from embedstore.formats.index import Index, read_index
 from embedstore.formats.store.labels import Origin
-from embedstore.methods.linear import Linear
+from embedstore.learning.linear import Linear
 from embedstore.vectors import to_column
 
 # Images taken from each class: as they are, and shrunk to 32 pixels.

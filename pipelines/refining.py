@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import embedstore
+from embedstore.classification.sampling import sample_labelled
 from embedstore.formats.index import read_index
 from embedstore.formats.store.reader import Store
-from embedstore.methods.learner import MOST_ROWS, Learner
-from embedstore.methods.sample import sample_labelled
-from embedstore.methods.suggestions import suggest_rows
+from embedstore.learning.learner import MOST_ROWS, Learner
+from embedstore.learning.suggestions import suggest_rows
 from embedstore.vectors import from_column
 from pipelines.public_sets import CHOSEN_ON, Collection, load, parser, sets_in
 from pipelines.report import print_table
@@ -167,7 +167,7 @@ def first_labels(options: argparse.Namespace) -> None:
             for draw in (whole.only(np.concatenate(each)) for each in draws):
                 learner, is_given = Learner(draw.index, draw.vectors), np.arange(len(draw.classes)) % 20 < 3
                 rest, labels = draw.only(~is_given), draw.labelled(np.flatnonzero(is_given))
-                with mock.patch.multiple("embedstore.methods.labelled", KEPT_OF_TEXT=0, KEPT_OF_START=0):
+                with mock.patch.multiple("embedstore.learning.few_shot", KEPT_OF_TEXT=0, KEPT_OF_START=0):
                     without = learner.refined(labels).index
                 gains = [rest.by_class(x) - rest.by_class(draw.index) for x in (without, learner.refined(labels).index)]
                 found.append([figure for each in gains for figure in (each.mean(), max(0, -each.min()))])

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import embedstore
+from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import read_index
-from embedstore.methods.nearest import Ranker
 from embedstore.prompts.classes import folder_words
 from embedstore.vectors import from_column
 from pipelines.report import print_table

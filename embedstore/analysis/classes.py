@@ -8,10 +8,10 @@ import pyarrow as pa
 from embedstore.analysis.findings import findings
 from embedstore.analysis.scoring import Record, Scoring
 from embedstore.errors import a_few
-from embedstore.files.locations import Location
-from embedstore.formats.matching import Matcher
-from embedstore.sources.columns import Columns
+from embedstore.formats.matching import ClassMatcher
+from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import open_labels
+from embedstore.storage.locations import Location
 
 CONFUSION = "SELECT label, prediction, sum(count)::BIGINT AS count FROM scored GROUP BY ALL ORDER BY 3 DESC, 1, 2"
 
@@ -87,7 +87,7 @@ class ClassScoring(Scoring):
         FROM images
     """
 
-    def _create_views(self, labels: Location | None, columns: Columns) -> None:
+    def _create_views(self, labels: Location | None, columns: ColumnNames) -> None:
         if given := open_labels(labels, replace(columns, question=self.runs[0].question)):
             self._add_given(given.of)
             given.report()
@@ -96,7 +96,7 @@ class ClassScoring(Scoring):
             if given and not n:
                 replaced = "* EXCLUDE (given) REPLACE (coalesce(given, label) AS label)"
                 rows = f"(SELECT {replaced} FROM written0 LEFT JOIN given USING (uri))"
-            ids = Matcher(run.all_names).ids(
+            ids = ClassMatcher(run.all_names).ids(
                 self.db.query(f"SELECT DISTINCT label FROM {rows}")[0].drop_null().to_pylist()
             )
             if any(label != key for label, key in ids.items()):
@@ -122,7 +122,7 @@ class ClassScoring(Scoring):
         reason = f"have a label that is not among the classes ({a_few(labels)})"
         if turned_away := self.db.value(f"SELECT {unknown} AND NOT accepted{len(self.runs) - 1}"):
             reason += f", of which {turned_away:,} were rightly not accepted"
-        self._note_left_out(counts, Matcher(self.runs[0].classes).mismatch(labels) * bool(labels), unknown=reason)
+        self._note_left_out(counts, ClassMatcher(self.runs[0].classes).mismatch(labels) * bool(labels), unknown=reason)
         return counts, labels
 
     def findings(self, *, is_scored: bool) -> tuple[list[Record], Record]:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from embedstore.analysis.pages import data_uri, pictures_each
+from embedstore.analysis.html_pages import data_uri, pictures_each
 from embedstore.analysis.scoring import Record
-from embedstore.files.database import Database
+from embedstore.tables.database import Database
 
 SUSPECTS, TOP_CONFUSIONS = 24, 20
 GRID_UP_TO = 30  # classes. Past that a confusion matrix is a picture, with a pixel for each cell.

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.database import Database
+from embedstore.tables.database import Database
 from embedstore.vectors import with_columns
 
 MOST_VALUES, MOST_IN_A_MIX = 100_000, 10

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from embedstore.analysis.pages import MOST_THUMBNAILS, write_page
+from embedstore.analysis.html_pages import MOST_THUMBNAILS, write_page
 from embedstore.analysis.scoring import NothingToScore, Record, Scoring
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.outputs import Output

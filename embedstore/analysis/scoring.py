@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from embedstore.analysis.groups import by_group
+from embedstore.classification.group_by import matched_per_group
 from embedstore.errors import EmbedstoreError
-from embedstore.files.database import Database, quoted
-from embedstore.files.locations import Location
 from embedstore.formats.answers import AnswersFile
-from embedstore.methods.groups import given_to
-from embedstore.sources.columns import Columns
+from embedstore.sources.columns import ColumnNames
+from embedstore.storage.locations import Location
+from embedstore.tables.database import Database, quoted
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,9 @@ class Scoring(ABC):
     outcomes: str  # a query for each image of the run {n}: uri, the ids that it was given, and whether they are right
     measure: str  # by which the report puts the worst classes first
 
-    def __init__(self, db: Database, runs: Sequence[AnswersFile], labels: Location | None, columns: Columns) -> None:
+    def __init__(
+        self, db: Database, runs: Sequence[AnswersFile], labels: Location | None, columns: ColumnNames
+    ) -> None:
         self.db, self.runs, self.names = db, runs, _short_names([run.file for run in runs])
         self.notes: list[str] = []  # what was left out, once `evaluate` has run
         shared = set(runs[0].all_names).intersection(*(run.all_names for run in runs))
@@ -69,7 +71,7 @@ class Scoring(ABC):
         self._create_views(labels, columns)
 
     @abstractmethod
-    def _create_views(self, labels: Location | None, columns: Columns) -> None: ...
+    def _create_views(self, labels: Location | None, columns: ColumnNames) -> None: ...
 
     @abstractmethod
     def _count(self) -> tuple[dict[str, int], dict[str, int]]:
@@ -118,7 +120,7 @@ class Scoring(ABC):
     def _add_given(self, match: Callable[[pa.Table], pa.Array]) -> None:
         """The table `given`: uri, and what `match` says of the first run's images."""
         parts = self.runs[0].scan([name for name in self.runs[0].columns if name in ("uri", "path", "uris", "paths")])
-        found = (pa.table({"uri": rows["uri"], "given": given_to(rows, match)}) for rows in parts)
+        found = (pa.table({"uri": rows["uri"], "given": matched_per_group(rows, match)}) for rows in parts)
         self.db.add_rows("given", (table.drop_null() for table in found))
 
     def _note(self, text: str) -> None:

@@ -2,13 +2,13 @@
 
 import pyarrow as pa
 
-from embedstore.analysis.pages import pictures_each
+from embedstore.analysis.html_pages import pictures_each
 from embedstore.analysis.scoring import Record, Scoring
-from embedstore.files.locations import Location
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import NONE_OF_THESE
-from embedstore.sources.columns import Columns
-from embedstore.sources.truth import Truth
+from embedstore.sources.columns import ColumnNames
+from embedstore.sources.truth import TrueTags
+from embedstore.storage.locations import Location
 
 # Average precision is scikit-learn's: images with one probability count together. So, last of all, do those whose
 # list is too short to hold the class. Intervals are Wilson's, at 95%; that of AP counts the images that show the class.
@@ -84,15 +84,18 @@ class TagScoring(Scoring):
         FROM run{n} JOIN images USING (uri)
     """
 
-    def _create_views(self, labels: Location | None, columns: Columns) -> None:
+    def _create_views(self, labels: Location | None, columns: ColumnNames) -> None:
         numbers, self._unknown = range(len(self.runs)), {}
         if labels:
-            self._add_given((truth := Truth(labels, self.runs[0].classes, columns)).of)
+            self._add_given((truth := TrueTags(labels, self.runs[0].classes, columns)).of)
             truth.report()
             self._unknown = dict(truth.unknown.most_common())
         else:
             stored = self.db.query("SELECT DISTINCT label FROM written0")[0].drop_null().to_pylist()
-            tags = {NONE_OF_THESE: [], **{key: [one] for key, one in Matcher(self.runs[0].classes).ids(stored).items()}}
+            tags = {
+                NONE_OF_THESE: [],
+                **{key: [one] for key, one in ClassMatcher(self.runs[0].classes).ids(stored).items()},
+            }
             self.db.add_rows(
                 "given", [pa.table({"label": list(tags), "given": pa.array(tags.values(), pa.list_(pa.string()))})]
             )

@@ -9,19 +9,19 @@ from embedstore.analysis.classes import ClassScoring
 from embedstore.analysis.scoring import Scoring
 from embedstore.analysis.tags import TagScoring
 from embedstore.errors import EmbedstoreError
-from embedstore.files.database import Database, mentioned, quoted
-from embedstore.files.locations import Location, listed
 from embedstore.formats.answers import AnswersFile
 from embedstore.formats.store.reader import Store, parquet_files
-from embedstore.sources.columns import Columns
+from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import Labels
+from embedstore.storage.locations import Location, listed
+from embedstore.tables.database import Database, mentioned, quoted
 from embedstore.vectors import with_columns
 
 SCORINGS: dict[str, type[Scoring]] = {"predictions": ClassScoring, "tags": TagScoring}
 
 
 def open_scoring(
-    db: Database, files: Location | Sequence[Location], labels: Location | None, columns: Columns
+    db: Database, files: Location | Sequence[Location], labels: Location | None, columns: ColumnNames
 ) -> Scoring:
     if not (runs := list(map(AnswersFile.open, listed(files)))):
         raise EmbedstoreError("No predictions are given.")

@@ -13,8 +13,8 @@ import click
 from tabulate import tabulate
 from tqdm import tqdm
 
-from embedstore.files.links import redacted
-from embedstore.files.records import jsonable, write_csv
+from embedstore.storage.credentials import redacted
+from embedstore.tables.writing import jsonable, write_csv
 
 LOG_EVERY = 30  # seconds
 

@@ -17,13 +17,13 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.disk import Disk, sweep
-from embedstore.files.locations import scheme_of, storage_for
-from embedstore.files.tables import nfc
 from embedstore.formats.answers import NONE, NOT_SURE
 from embedstore.formats.tree import Tree
 from embedstore.sources.fetch import container_of, fetch, recall_credentials
 from embedstore.sources.items import HEAD_BYTES, IMAGE_MAGIC, named_as_image
+from embedstore.storage.disk import Disk, sweep
+from embedstore.storage.locations import scheme_of, storage_for
+from embedstore.tables.reading import nfc
 
 JOURNAL = ".embedstore-export.jsonl"
 LONGEST_NAME = 200  # bytes, of the 255 that file systems allow

@@ -13,21 +13,23 @@ from contextlib import suppress
 import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
-from embedstore.files.locations import storage_for
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.identity import file_exists, inode
 from embedstore.formats.store.labels import LABEL, origin_column
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.rows import Row, Standard
+from embedstore.formats.store.rows import Row, VectorRequirements
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.source import Source, kind_by_name
+from embedstore.storage.locations import storage_for
 
 log = logging.getLogger(__name__)
 
 SAMPLED_PARTS, SAMPLED_ROWS = 4, 16
 
 
-def update_addresses(sources: Sequence[Source], writer: Writer, standard: Standard) -> tuple[Catalog, dict[str, int]]:
+def update_addresses(
+    sources: Sequence[Source], writer: Writer, standard: VectorRequirements
+) -> tuple[Catalog, dict[str, int]]:
     """Returns the catalog of the store as it then is, and the number of rows that left each source that has moved."""
     catalog, named, moved = Catalog(writer.store, standard), {source.root for source in sources}, {}
     folders = [source.root for source in sources if source.kind == "folder"]

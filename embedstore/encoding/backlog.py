@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from embedstore.encoding.messages import Stretch, Worker
+from embedstore.encoding.messages import ShardRange, Worker
 from embedstore.sources.items import Item
 from embedstore.sources.source import Source
 
@@ -18,7 +18,7 @@ JOIN_BEFORE = 50_000  # a worker that joins others in a container must first rea
 @dataclass(frozen=True)
 class Job:
     items: list[Item] | None = None  # None for a stretch whose members have yet to be planned
-    stretch: Stretch | None = None
+    stretch: ShardRange | None = None
     force: bool = False  # encode it even if its bytes seem known
 
 
@@ -88,7 +88,7 @@ class Backlog:
                 self._changed.wait()
         return None
 
-    def note_read(self, worker: Worker, stretch: Stretch, *, has_ended: bool) -> None:
+    def note_read(self, worker: Worker, stretch: ShardRange, *, has_ended: bool) -> None:
         with self._changed:
             if container := self._open.get(stretch.source):
                 container.read_now_by.discard(worker)
@@ -136,4 +136,4 @@ class Backlog:
         container.opened_by.add(worker)
         container.read_now_by.add(worker)
         container.next += count
-        return Job(stretch=Stretch(container.source, container.next - count, count))
+        return Job(stretch=ShardRange(container.source, container.next - count, count))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from embedstore.formats.store.hash_index import ABSENT, NOTHING, HashIndex, hashes, uri_keys
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.rows import Standard
+from embedstore.formats.store.rows import VectorRequirements
 from embedstore.sources.items import UNVERSIONED
 from embedstore.vectors import Indices
 
@@ -26,7 +26,7 @@ def stamps(sizes: Sequence[int], versions: Sequence[str]) -> Indices:
 
 
 class Catalog:
-    def __init__(self, store: Store, standard: Standard) -> None:
+    def __init__(self, store: Store, standard: VectorRequirements) -> None:
         self.store = store
         self.standard = standard
         self.sources: list[str] = []

@@ -16,7 +16,7 @@ from embedstore.vectors import Indices
 REMEMBERED = 4096  # originals kept in memory, so that a picture that keeps recurring is read from the store once
 
 
-class Contents:
+class KnownContents:
     """Made before the run first changes which rows a part holds, since it goes by the catalog's row numbers."""
 
     def __init__(self, catalog: Catalog, writer: Writer) -> None:

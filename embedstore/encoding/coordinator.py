@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 
 from embedstore.encoding.backlog import Backlog
 from embedstore.encoding.dispatch import Dispatcher, Done
-from embedstore.encoding.ledger import Ledger
 from embedstore.encoding.messages import Worker
+from embedstore.encoding.pending_writes import PendingWrites
 from embedstore.encoding.plan import Plan, Planner
 from embedstore.formats.store.failures import FailureLog
 from embedstore.sources.items import Failure
@@ -25,7 +25,7 @@ Message = Plan | Done | Exception | None  # None: the listing is over
 
 
 class Coordinator:
-    def __init__(self, planner: Planner, ledger: Ledger, failures: FailureLog, workers: Workers) -> None:
+    def __init__(self, planner: Planner, ledger: PendingWrites, failures: FailureLog, workers: Workers) -> None:
         self.listed: Counter[Source] = Counter()
         self.incomplete: set[Source] = set()
         self.failed: dict[str, Failure] = {}

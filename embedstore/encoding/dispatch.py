@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from embedstore.encoding.backlog import Backlog, Job
+from embedstore.encoding.batch_sizer import BatchSizer
 from embedstore.encoding.messages import Encoded, Read, Worker, WorkerLost
-from embedstore.encoding.pace import Pace
 from embedstore.errors import EmbedstoreError
 from embedstore.sources.items import Failure, Item
 
@@ -41,24 +41,24 @@ class Dispatcher:
     def __init__(self, backlog: Backlog, claim: Claim, deliver: Callable[[Done | Exception], None]) -> None:
         self._backlog, self._claim, self._deliver = backlog, claim, deliver
         self._lock = threading.Lock()
-        self._paces: dict[Worker, Pace] = {}
+        self._paces: dict[Worker, BatchSizer] = {}
         self._threads: dict[Worker, int] = defaultdict(int)
         self._losses = self._most_workers = 0
 
     def add(self, worker: Worker) -> None:
         with self._lock:
-            self._paces[worker] = Pace()
+            self._paces[worker] = BatchSizer()
             self._most_workers = max(self._most_workers, len(self._paces))
         if self._backlog.closed:
             worker.close()
-        self._set_pace(worker, Pace())
+        self._set_pace(worker, BatchSizer())
 
     def close(self) -> None:
         self._backlog.close()
         for worker in list(self._paces):
             worker.close()
 
-    def _set_pace(self, worker: Worker, pace: Pace) -> None:
+    def _set_pace(self, worker: Worker, pace: BatchSizer) -> None:
         with self._lock:
             if worker in self._paces:
                 self._paces[worker] = pace
@@ -85,13 +85,13 @@ class Dispatcher:
         wanted = list(range(len(read.items))) if job.force else self._claim(read.content_hashes)
         done, count = Done(job, read, [], defaultdict(float, read=read.seconds)), len(wanted)
         while wanted:
-            size = self._paces.get(worker, Pace()).encode
+            size = self._paces.get(worker, BatchSizer()).encode
             left = len(wanted) + self._backlog.images_left // max(1, len(self._paces))
             done.encoded.append(encoded := worker.encode(slot, wanted[:size], left))
             wanted = wanted[size:]
             for stage, spent in encoded.seconds.items():
                 done.seconds[stage] += spent
-        self._set_pace(worker, self._paces.get(worker, Pace()).after(read, count, done.seconds, worker.cores))
+        self._set_pace(worker, self._paces.get(worker, BatchSizer()).after(read, count, done.seconds, worker.cores))
         return done
 
     def _lose(self, worker: Worker, job: Job | None, loss: WorkerLost) -> None:

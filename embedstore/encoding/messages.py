@@ -23,7 +23,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ShardRange:
     """Some consecutive entries of a container's listing."""
 
     source: Source
@@ -67,7 +67,7 @@ class Worker(Protocol):
     def is_ready(self) -> bool:
         """It is given no work until it is. The call may wait for a moment."""
 
-    def read(self, slot: int, what: Sequence[Item] | Stretch) -> Read: ...
+    def read(self, slot: int, what: Sequence[Item] | ShardRange) -> Read: ...
 
     def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:
         """Of `Read.items`. `images_left` is a guess at this worker's share of the rest of the job."""

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
-from embedstore.encoding.contents import Contents
+from embedstore.encoding.contents import KnownContents
 from embedstore.formats.store.identity import file_exists, inode, likeness
 from embedstore.formats.store.rows import Row
 from embedstore.sources.items import UNVERSIONED
@@ -18,7 +18,7 @@ from embedstore.vectors import Indices
 MOST_COMPARED = 1000  # of the rows with one content, since a placeholder may have a million
 
 
-class Departures:
+class MoveDetector:
     """The stored rows whose file is gone, looked for when a new image turns up with their bytes."""
 
     def __init__(self, catalog: Catalog, sources: Sequence[Source]) -> None:
@@ -28,7 +28,7 @@ class Departures:
         self._exists = cache(file_exists)  # all the members of a container ask after the same file
         self._left: dict[str, list[Row]] = {}  # by content, so that a picture that recurs is looked into once
 
-    def claim(self, rows: pa.Table, positions: Indices, contents: Contents) -> dict[int, tuple[int, str]]:
+    def claim(self, rows: pa.Table, positions: Indices, contents: KnownContents) -> dict[int, tuple[int, str]]:
         """For those of the new rows at `positions` that have moved: the part and the uri of the row that each was."""
         if not len(self._catalog.rows):
             return {}

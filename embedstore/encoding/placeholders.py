@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
-from embedstore.encoding.ledger import Ledger
+from embedstore.encoding.pending_writes import PendingWrites
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import is_users
 from embedstore.formats.store.writer import Writer
@@ -17,7 +17,7 @@ MANY = 5  # links that end at one address, and get the same bytes there
 REASON = "it redirects to {}, as many other links do"
 
 
-def drop_placeholders(writer: Writer, catalog: Catalog, ledger: Ledger, errors: Iterable[str]) -> list[Failure]:
+def drop_placeholders(writer: Writer, catalog: Catalog, ledger: PendingWrites, errors: Iterable[str]) -> list[Failure]:
     """Their rows become failures, and leave the run's counts. A row that the user has labelled stays.
 
     An address that the `errors` of earlier runs name is a placeholder already.

@@ -10,8 +10,6 @@ import numpy as np
 from embedstore.encoding.backlog import Job
 from embedstore.encoding.catalog import REPEATED, Catalog, stamps
 from embedstore.encoding.messages import Read
-from embedstore.files.locations import request_each, storage_for
-from embedstore.files.tables import in_chunks
 from embedstore.formats.store.hash_index import ABSENT, hashes
 from embedstore.formats.store.identity import file_exists
 from embedstore.formats.store.labels import Origin, outranks
@@ -29,8 +27,10 @@ from embedstore.sources.items import (
     skipped_file,
 )
 from embedstore.sources.labels import folder_of
-from embedstore.sources.sieve import Sieve
+from embedstore.sources.path_filter import PathFilter
 from embedstore.sources.source import Listing, Source
+from embedstore.storage.locations import request_each, storage_for
+from embedstore.tables.reading import in_chunks
 from embedstore.vectors import Indices
 
 AT_ONCE = 4096
@@ -139,7 +139,7 @@ class Planner:
             return None
         items = map(Item, *(rows[column].to_pylist() for column in columns))
         current = (item for item in items if item.version.partition("/")[0] == stamp)
-        return Sieve(source.root, source.exclude).sift(current, is_container=True)
+        return PathFilter(source.root, source.exclude).sift(current, is_container=True)
 
 
 def _checked(entries: Sequence[Item | Failure], plan: Plan) -> list[Item]:

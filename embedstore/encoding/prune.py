@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.coordinator import Coordinator
-from embedstore.files.links import public
 from embedstore.formats.store.failures import FailureLog
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.source import Source
+from embedstore.storage.credentials import without_credentials
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,6 @@ def prune_failures(failures: FailureLog, roots: Collection[str], run: Coordinato
     """Those of earlier runs that this one has tried again, or would have if they were still below `roots`."""
     below, earlier = tuple(f"{root}{mark}" for root in roots for mark in "/#"), list(failures.uris - run.failed.keys())
     for uri, listed in zip(earlier, catalog.was_listed(earlier), strict=True):
-        if listed or public(uri) != uri or f"{uri}/".startswith(below):
+        if listed or without_credentials(uri) != uri or f"{uri}/".startswith(below):
             failures.remove(uri)
     failures.publish()

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, fields, replace
 from embedstore.encoding.addresses import update_addresses
 from embedstore.encoding.coordinator import Coordinator, Progress, Workers
 from embedstore.encoding.given import join_manifests, label_by_sources, label_from_file
-from embedstore.encoding.ledger import Ledger
 from embedstore.encoding.messages import Settings
-from embedstore.encoding.moves import Departures
+from embedstore.encoding.moves import MoveDetector
+from embedstore.encoding.pending_writes import PendingWrites
 from embedstore.encoding.placeholders import drop_placeholders
 from embedstore.encoding.plan import Planner
 from embedstore.encoding.prune import prune_failures, prune_rows
@@ -19,8 +19,8 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.failures import FailureLog
 from embedstore.formats.store.folding import fold, writing
 from embedstore.formats.store.reader import parquet_files
-from embedstore.formats.store.reunion import reunite
-from embedstore.formats.store.rows import Standard
+from embedstore.formats.store.restore import restore_work
+from embedstore.formats.store.rows import VectorRequirements
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.items import UNREADABLE_SUFFIXES
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
@@ -61,15 +61,17 @@ class Run:
         """`paths` is as for `Planner`. Afterwards it has only the images that did not fail."""
         settings = self._checked()
         with writing(self.root, settings.space) as writer:
-            catalog, moved = update_addresses(self.sources, writer, Standard(self.settings.fast, settings.regions))
-            ledger, failures = Ledger(writer, catalog, Departures(catalog, self.sources)), FailureLog(writer)
+            catalog, moved = update_addresses(
+                self.sources, writer, VectorRequirements(self.settings.fast, settings.regions)
+            )
+            ledger, failures = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources)), FailureLog(writer)
             planner = Planner(catalog, label_by_folder=isinstance(self.labels, FolderLabels), paths=paths)
             with self._workers(settings) as workers:
                 run = Coordinator(planner, ledger, failures, workers)
                 try:
                     run.run(self.sources, progress)
                 except KeyboardInterrupt:
-                    reunite(writer, fold)
+                    restore_work(writer, fold)
                     raise
             if ledger.counts["redirected"]:
                 run.fail(drop_placeholders(writer, catalog, ledger, failures.errors))
@@ -78,7 +80,7 @@ class Run:
                 failures, [*(each.root for each in read if each not in run.incomplete), *moved], run, catalog
             )
             pruned = prune_rows(self.sources, run, catalog, writer) if self.prune else 0
-            edited = reunite(writer, fold, ends_run=True)
+            edited = restore_work(writer, fold, ends_run=True)
             label_by_sources(writer, ledger.offers)
             if isinstance(self.labels, FileLabels):
                 ledger.counts.update(label_from_file(writer, self.labels, catalog))
@@ -113,7 +115,7 @@ class Run:
             with closing(Cluster(self.ray, settings, self.device)) as cluster:
                 yield cluster.workers
 
-    def _report(self, run: Coordinator, ledger: Ledger, edited: list[str]) -> None:
+    def _report(self, run: Coordinator, ledger: PendingWrites, edited: list[str]) -> None:
         """`edited` are the uris whose new bytes have kept a label of the user's."""
         how = "To change a label, run: embedstore label STORE FILE"
         if count := ledger.counts["overruled"]:

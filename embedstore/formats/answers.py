@@ -1,4 +1,4 @@
-"""The PREDICTIONS and TAGS files. All that sets the two apart, in a file and when handed over, is in their `Kind`."""
+"""The PREDICTIONS and TAGS files. An `AnswerKind` holds all that differs between the two."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import Location, absolute
-from embedstore.files.parquet import open_parquet, read_parquet
-from embedstore.files.tables import nfc
 from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.index import Index
 from embedstore.formats.legacy import answers as legacy
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import LABEL, NONE_OF_THESE
 from embedstore.formats.store.metadata import RECORDED
 from embedstore.formats.tree import Tree
+from embedstore.storage.locations import Location, absolute
+from embedstore.tables.parquet import open_parquet, read_parquet
+from embedstore.tables.reading import nfc
 
 TEXT, TEXTS, NUMBER, FLAG = pa.string(), pa.list_(pa.string()), pa.float32(), pa.bool_()
 NONE, NOT_SURE = "none of these", "not sure"  # why an answer is not accepted
@@ -28,11 +28,11 @@ HELD_OUT = pa.struct({"label": TEXT, "prediction": TEXT, "accepted": FLAG})
 
 
 @dataclass(frozen=True)
-class Kind:
+class AnswerKind:
     name: str  # as in the footer
     answers: pa.Schema  # what the model says
     from_user: pa.Schema  # what the labels say. The first column is the user's own answer.
-    handed_over: Callable[[pa.Table, pa.ChunkedArray, Matcher], dict[str, pa.Array]]  # the first holds the ids
+    handed_over: Callable[[pa.Table, pa.ChunkedArray, ClassMatcher], dict[str, pa.Array]]  # the first holds the ids
 
     @property
     def columns(self) -> pa.Schema:
@@ -48,7 +48,7 @@ class Kind:
         return pa.schema([*self.columns, *others], write_footer(self.name, index.space, **about, **index.tree.footer()))
 
     def delivered(
-        self, rows: pa.Table, classes: Matcher, *, user_labels: bool = True, asked: Sequence[str] = ()
+        self, rows: pa.Table, classes: ClassMatcher, *, user_labels: bool = True, asked: Sequence[str] = ()
     ) -> pa.Table:
         """An answer that is not accepted has no class, and the user's own has no probability. The columns that
         encode-images recorded are left out unless `asked` for, since a place can be private."""
@@ -66,7 +66,7 @@ class Kind:
         return pa.table({"path": rows["path"], **first, "answered_by": by, "uri": rows["uri"]} | answers | others)
 
 
-def _one_class(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str, pa.Array]:
+def _one_class(rows: pa.Table, own: pa.ChunkedArray, classes: ClassMatcher) -> dict[str, pa.Array]:
     ids = pc.coalesce(own, pc.if_else(rows["accepted"], rows["prediction"], None))
     ids = pc.if_else(pc.equal(ids, NONE_OF_THESE), None, ids)
     chances = pc.if_else(pc.and_(rows["accepted"], own.is_null()), _rounded(rows["probability"]), None)
@@ -77,7 +77,7 @@ def _one_class(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[s
     return answers | {"ancestor": pc.if_else(own.is_valid(), ids, rows["ancestor"])} if has_tree else answers
 
 
-def _several(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str, pa.Array]:
+def _several(rows: pa.Table, own: pa.ChunkedArray, classes: ClassMatcher) -> dict[str, pa.Array]:
     tags = pc.coalesce(own, rows["tags"]).combine_chunks()
     chances = pc.if_else(own.is_valid(), None, rows["tag_probabilities"]).combine_chunks()
     boxes = {"boxes": pc.if_else(own.is_valid(), None, rows["boxes"])} if "boxes" in rows.column_names else {}
@@ -88,7 +88,7 @@ def _several(rows: pa.Table, own: pa.ChunkedArray, classes: Matcher) -> dict[str
     } | boxes
 
 
-def _names(ids: pa.Array, classes: Matcher) -> pa.Array:
+def _names(ids: pa.Array, classes: ClassMatcher) -> pa.Array:
     """Each class's first name."""
     names = pa.array([name.partition("|")[0] for name in classes.classes.values()], TEXT)
     return pc.coalesce(names.take(pc.index_in(ids, pa.array(list(classes.classes), TEXT))), ids)
@@ -98,7 +98,7 @@ def _rounded(probabilities: pa.Array) -> pa.Array:
     return pa.array(probabilities.to_numpy().astype(float).round(4))
 
 
-PREDICTIONS = Kind(
+PREDICTIONS = AnswerKind(
     "predictions",
     pa.schema(
         {"prediction": TEXT, "score": NUMBER, "probability": NUMBER, "top_k": pa.list_(CANDIDATE), "accepted": FLAG}
@@ -106,7 +106,7 @@ PREDICTIONS = Kind(
     pa.schema({"user_label": TEXT, "held_out": HELD_OUT}),
     _one_class,
 )
-TAGS = Kind(
+TAGS = AnswerKind(
     "tags",
     pa.schema({"tags": TEXTS, "tag_probabilities": pa.list_(NUMBER), "top_k": pa.list_(CANDIDATE)}),
     pa.schema({"user_tags": TEXTS}),
@@ -118,7 +118,7 @@ KINDS = {each.name: each for each in (PREDICTIONS, TAGS)}
 @dataclass(frozen=True)
 class AnswersFile:
     file: str
-    kind: Kind
+    kind: AnswerKind
     space: Space
     classes: dict[str, str]  # id -> names
     top_k: int

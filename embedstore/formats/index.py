@@ -12,13 +12,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute, listed, storage_for
-from embedstore.files.parquet import parse_parquet, serialise
 from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.store.labels import LABEL
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.tree import Tree
+from embedstore.storage.locations import Location, absolute, listed, storage_for
+from embedstore.tables.parquet import parse_parquet, serialise
 from embedstore.vectors import Vectors, from_column, to_column, unit
 
 
@@ -32,7 +32,7 @@ class Example(NamedTuple):
 
 
 class NoneRule(NamedTuple):
-    """An image is of no class if its `belonging` (see methods/belonging.py) is below `bar`."""
+    """An image is of no class if its `belonging` (see classification/open_set.py) is below `bar`."""
 
     temperature: float  # the model's own, which `calibrate` leaves alone
     weight: float

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import a_few
-from embedstore.files.tables import nfc
 from embedstore.formats.store.labels import NONE_OF_THESE
+from embedstore.tables.reading import nfc
 
 
-class Matcher:
+class ClassMatcher:
     """A label means the class with that id. Failing that, the only class with that id or name in any letter case."""
 
     def __init__(self, classes: Mapping[str, str], collection: Callable[[], Iterable[str]] | None = None) -> None:

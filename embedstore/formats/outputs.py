@@ -16,16 +16,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.disk import sweep
-from embedstore.files.locations import Location, absolute, storage_for
-from embedstore.files.records import as_records
-from embedstore.files.sealed import is_intact, write_sealed
 from embedstore.formats.index import Index, read_index
 from embedstore.formats.legacy.outputs import looks_like_our_parquet, looks_like_our_records
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import is_users
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import FOLDERS
+from embedstore.storage.disk import sweep
+from embedstore.storage.locations import Location, absolute, storage_for
+from embedstore.tables.checksummed import is_intact, write_checksummed
+from embedstore.tables.writing import as_records
 from embedstore.vectors import with_columns
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ RECORDS, PAGES = (".csv", ".jsonl"), (".html", ".htm")
 OTHER_FORMATS = (".tsv", ".txt", ".json", ".ndjson", ".xls", ".xlsx", ".arrow", ".feather", ".gz", ".npy", *PAGES)
 
 
-class Occupied(EmbedstoreError):
+class WouldOverwrite(EmbedstoreError):
     def __init__(self, out: Location, reason: str) -> None:
         self.cause = f"{out} is not replaced, because {reason}."
         super().__init__(f"{self.cause} Choose another name, or add --overwrite.")
@@ -55,7 +55,7 @@ class Output:
         if name in FOLDERS and storage.exists(f"{above}/failures/failures.parquet"):
             raise EmbedstoreError(f"{out} belongs to the store {above}. Write it elsewhere.")
         if not overwrite and storage.exists(file) and not output._is_ours():
-            raise Occupied(out, "embedstore did not write it, or it has been changed since")
+            raise WouldOverwrite(out, "embedstore did not write it, or it has been changed since")
         sweep(folder)
         return output
 
@@ -70,7 +70,7 @@ class Output:
             if not self.is_records:
                 if storage.exists(self.file) and looks_like_our_parquet(self.file):
                     self._keep_copy(self._digest())
-                write_sealed(stream, chain([first], rest))
+                write_checksummed(stream, chain([first], rest))
                 return
             digest = hashlib.sha256()
             for chunk in as_records(self.file, chain([first], rest)):
@@ -137,17 +137,17 @@ def claim_index(
             old = read_index(root)
         except EmbedstoreError:
             if storage.exists(f"{root}/classes.parquet") or not any(sweep(root)):  # unless a first write was killed
-                raise Occupied(
+                raise WouldOverwrite(
                     out, "it holds a classes.parquet or an index.faiss that embedstore cannot read"
                 ) from None
             return root
         if lost := _unsaved(old, old.fitted_on.difference(keeping), store):
-            raise Occupied(out, f"it holds {len(lost):,} labels that would be lost")
+            raise WouldOverwrite(out, f"it holds {len(lost):,} labels that would be lost")
         if old.calibrated_on and not calibration and not (made_from and _has_calibration_of(made_from, old)):
-            raise Occupied(out, "it is calibrated")
+            raise WouldOverwrite(out, "it is calibrated")
         renamed = {key for key, name in old.class_names.items() if "|" in name and not old.templates}
         if renamed := renamed.difference(*(name.split("|") for name in names)):
-            raise Occupied(out, f"it holds your names for the groups {a_few(renamed)}")
+            raise WouldOverwrite(out, f"it holds your names for the groups {a_few(renamed)}")
     sweep(root)
     return root
 
@@ -163,7 +163,7 @@ def _unsaved(index: Index, contents: frozenset[str], store: Store | None) -> fro
     if not (contents and store):
         return contents
     store = store.asking(index.question)
-    classes, saved = Matcher(index.all_names, store.labels), set()
+    classes, saved = ClassMatcher(index.all_names, store.labels), set()
     for part in store.scan(["content_hash", "label", "origin"]):
         rows = with_columns(part, label=classes.column(part["label"]))
         rows = rows.filter(pc.field("label").is_valid() & pc.field("content_hash").isin(list(contents)))

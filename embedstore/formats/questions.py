@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.parquet import open_parquet, read_parquet
 from embedstore.formats.answers import PREDICTIONS, SEVERAL_QUESTIONS
 from embedstore.formats.footer import read_footer, write_footer
 from embedstore.formats.index import Index
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.metadata import RECORDED
+from embedstore.tables.parquet import open_parquet, read_parquet
 
 SUFFIXES = {"prediction": "", "probability": "_probability", "accepted": "_accepted", "user_label": "_user_label"}
 
@@ -44,7 +44,7 @@ def delivered(rows: pa.Table, *, user_labels: bool = True, asked: Sequence[str] 
     for question, classes in json.loads(footer[b"questions"]).items():
         one = {name: rows[question + suffix] for name, suffix in SUFFIXES.items()}
         table = pa.table(one | {"uri": rows["uri"], "path": rows["path"]}, metadata={"group_by": ""})
-        answers = PREDICTIONS.delivered(table, Matcher(classes), user_labels=user_labels)
+        answers = PREDICTIONS.delivered(table, ClassMatcher(classes), user_labels=user_labels)
         columns |= {question: answers["prediction"], f"{question}_probability": answers["probability"]}
         hidden.update(question + suffix for suffix in SUFFIXES.values())
     return pa.table(columns | {name: rows[name] for name in rows.column_names if name not in hidden})

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute, listed
 from embedstore.formats.store.change import About
 from embedstore.formats.store.folding import writing
 from embedstore.formats.store.hash_index import ABSENT
@@ -13,8 +12,9 @@ from embedstore.formats.store.metadata import RECORDED
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.attachments import Attachment
-from embedstore.sources.columns import Columns
+from embedstore.sources.columns import ColumnNames
 from embedstore.sources.joining import Join, join
+from embedstore.storage.locations import Location, absolute, listed
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def attach(
     An empty cell changes nothing, unless `clear_empty`. It is all one change, which `undo` takes back.
     """
     opened = Store.open(store)
-    table = Attachment(absolute(file), Columns(path_column).names) if file else None
+    table = Attachment(absolute(file), ColumnNames(path_column).names) if file else None
     if not (table.columns if table else drop):
         raise EmbedstoreError(f"{file} has no other column to attach." if file else "Give a FILE, or --drop COLUMN.")
     if table:

@@ -5,12 +5,12 @@ import logging
 import numpy as np
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.locations import Location
 from embedstore.formats.store.reader import Progress, Store
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.loaded import LoadedModel
 from embedstore.prompts.imagenet import imagenet_names
-from embedstore.retrieval.upkeep import SearchSummary, update_index
+from embedstore.retrieval.maintenance import SearchSummary, update_index
+from embedstore.storage.locations import Location
 from embedstore.vectors import Vectors
 
 log = logging.getLogger(__name__)

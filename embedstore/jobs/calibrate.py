@@ -6,19 +6,19 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import softmax
 
+from embedstore.classification.hierarchy import Hierarchy
+from embedstore.classification.open_set import HINT_ROWS, OpenSetRule, tuned
+from embedstore.classification.sampling import OTHER, classes_of, keep_labels, sample_all
 from embedstore.errors import check_share
-from embedstore.files.locations import Location
 from embedstore.formats.index import open_with_index, write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.suggested import suggested
-from embedstore.methods.belonging import HINT_ROWS, Belonging, tuned
-from embedstore.methods.calibration import Answers, fit_temperature, for_ancestors
-from embedstore.methods.climbing import Climber
-from embedstore.methods.learner import examples_of, held_out_scores
-from embedstore.methods.sample import OTHER, classes_of, keep_labels, sample_all
-from embedstore.sources.columns import Columns
+from embedstore.learning.calibration import Answers, fit_temperature, for_ancestors
+from embedstore.learning.learner import examples_of, held_out_scores
+from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels, open_labels
 from embedstore.sources.suggested import suggested_in
+from embedstore.storage.locations import Location
 from embedstore.vectors import from_column
 
 
@@ -54,7 +54,7 @@ def calibrate(
     check_share("The target accuracy", precision, ends=False)
     check_share("min-probability", min_probability)
     opened, before = open_with_index(store, index)
-    given = open_labels(labels, Columns(path_column, label_column, question=before.question))
+    given = open_labels(labels, ColumnNames(path_column, label_column, question=before.question))
     rows, everything = held_out_scores(opened, before, given)
     contents, classes = rows["content_hash"].to_pylist(), classes_of(rows, before.class_names, "count as none of them")
     claim_index(
@@ -71,7 +71,7 @@ def calibrate(
     if before.allow_none and OTHER in classes:
         before = tuned(before, vectors, classes == OTHER, from_column(sample_all(opened, HINT_ROWS)["embedding"]))
     if before.allow_none:
-        probabilities[Belonging(before).is_none(vectors)] = -1
+        probabilities[OpenSetRule(before).is_none(vectors)] = -1
     answers = Answers(probabilities, scores.argmax(1) == classes)
 
     if min_probability is None:
@@ -81,7 +81,7 @@ def calibrate(
         if before.tree:
             usable = fair & (probabilities >= 0)
             threshold = for_ancestors(
-                Climber(before), softmax(scores[usable] / temperature, axis=1), classes[usable], threshold, precision
+                Hierarchy(before), softmax(scores[usable] / temperature, axis=1), classes[usable], threshold, precision
             )
             accepted &= probabilities >= threshold
     else:

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from embedstore.classification.ranker import Ranker
+from embedstore.classification.tagger import Tagger
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, listed
 from embedstore.formats.index import read_indexes
 from embedstore.formats.questions import SUFFIXES
-from embedstore.methods.nearest import Ranker
-from embedstore.methods.tagging import Tagger
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.loaded import ImageInput, LoadedModel, as_images, loaded_for
 from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.prompts.vocabulary import vocabulary_of
+from embedstore.storage.locations import Location, listed
 from embedstore.vectors import with_columns
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.files.locations import Location
+from embedstore.classification.batch import answer_store, write_answers
+from embedstore.classification.questions import Questions
+from embedstore.classification.ranker import Ranker
 from embedstore.formats import questions
 from embedstore.formats.index import read_indexes
 from embedstore.formats.outputs import Output
 from embedstore.formats.store.reader import Progress, Store
-from embedstore.methods.answering import answer_store, write_answers
-from embedstore.methods.nearest import Ranker
-from embedstore.methods.questions import Questions
+from embedstore.storage.locations import Location
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from embedstore.analysis.classes import mcnemar
+from embedstore.classification.sampling import OTHER, classes_of, sample_labelled
 from embedstore.errors import EmbedstoreError
-from embedstore.files.database import Database
-from embedstore.files.locations import Location, listed
 from embedstore.formats.store.reader import Progress, Store
-from embedstore.methods.sample import OTHER, classes_of, sample_labelled
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import gather_classes
 from embedstore.prompts.ensemble import Ensemble, count_prompts
 from embedstore.prompts.templates import SETS, gather_templates
 from embedstore.prompts.trees import arrange
-from embedstore.sources.columns import Columns
+from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import open_labels
+from embedstore.storage.locations import Location, listed
+from embedstore.tables.database import Database
 from embedstore.vectors import Vectors, from_column, unit
 
 MOST_ROWS = 20_000
@@ -56,7 +56,7 @@ def compare_templates(
     progress: Progress | None = None,
 ) -> TemplateComparison:
     """Rank the built-in template sets, each file of `templates`, and those of `template` as one more set."""
-    opened, columns = Store.open(store), Columns(path_column, label_column)
+    opened, columns = Store.open(store), ColumnNames(path_column, label_column)
     chosen = arrange(gather_classes(classes, opened, open_labels(labels, columns)), listed(template))[0]
     if len(chosen) < 2:
         raise EmbedstoreError("With one class every template is always right. Give two or more.")

@@ -7,19 +7,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedstore.classification.ranker import Ranker
+from embedstore.classification.sampling import sample_all
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, listed
+from embedstore.exploration.clusters import ODD, centres_of, fit_of
+from embedstore.exploration.naming import names_for, renamed
 from embedstore.formats.index import Index, read_index, write_index
 from embedstore.formats.outputs import PAGES, Output, claim_index
 from embedstore.formats.store.reader import Store
-from embedstore.methods.clusters import ODD, centres_of, fit_of
-from embedstore.methods.naming import names_for, renamed
-from embedstore.methods.nearest import Ranker
-from embedstore.methods.sample import sample_all
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import gather_classes
 from embedstore.prompts.vocabulary import WORDS, embed_vocabulary
+from embedstore.storage.locations import Location, listed
 from embedstore.vectors import from_column
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def discover(
     if len(odd):
         log.info("%.1f%% of the images fit no group well. They count toward the nearest.", 100 * len(odd) / len(rows))
     if page:
-        from embedstore.analysis.pages import write_groups
+        from embedstore.analysis.html_pages import write_groups
 
         titles = [f"{row['name']} ({row['images']:,})" for row in table.to_pylist()] + ["These fit no group"]
         shown = [rows.select(["path", "uri"]).take(each) for each in [*(x[:PICTURED] for x in members), odd[:48]]]

@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.database import Database
-from embedstore.files.locations import Location
+from embedstore.exploration.near_duplicates import near_groups
 from embedstore.formats.legacy.store import is_misread
 from embedstore.formats.store.hash_index import digest_keys
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import FRAMES, PAGES
-from embedstore.methods.near_copies import near_groups
+from embedstore.storage.locations import Location
+from embedstore.tables.database import Database
 from embedstore.vectors import from_column
 
 log = logging.getLogger(__name__)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from embedstore.files.locations import Location
 from embedstore.formats.store.reader import Store
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.loaded import ImageInput, LoadedModel, as_images
+from embedstore.storage.locations import Location
 from embedstore.vectors import Vectors
 
 

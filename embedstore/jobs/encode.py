@@ -7,14 +7,14 @@ from embedstore.encoding.coordinator import Progress
 from embedstore.encoding.messages import Settings
 from embedstore.encoding.run import EncodeSummary, Run
 from embedstore.errors import check_choice
-from embedstore.files.locations import Location, absolute, listed, scheme_of, storage_for
 from embedstore.formats.footer import Space
 from embedstore.formats.store.reader import Store
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import DEFAULT_MODEL, checkpoint_for, open_checkpoint
-from embedstore.sources.columns import Columns
+from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels, open_labels
 from embedstore.sources.source import Source, find_sources, no_image_error
+from embedstore.storage.locations import Location, absolute, listed, scheme_of, storage_for
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +49,10 @@ def encode_images(
     After an error or an interrupt, what was encoded is kept, and the same call resumes.
     """
     check_choice("precision", precision, PRECISIONS)
-    columns = Columns(path_column, label_column, image_column)
+    columns = ColumnNames(path_column, label_column, image_column)
     # The path and label columns are those of the label file if there is one, and else those of the sources.
     is_file, root = labels not in (None, "folders"), absolute(out)
-    found = find_sources(listed(sources), Columns(image=image_column) if is_file else columns, listed(exclude))
+    found = find_sources(listed(sources), ColumnNames(image=image_column) if is_file else columns, listed(exclude))
     folders = [each.root if each.kind == "folder" else each.root.rpartition("/")[0] for each in found[:8]]
     given = FileLabels(str(labels), columns, folders) if is_file else open_labels(labels)
     settings = Settings(

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from embedstore.analysis.scoring import Evaluation
 from embedstore.analysis.views import open_scoring
-from embedstore.files.database import Database
-from embedstore.files.locations import Location
-from embedstore.sources.columns import Columns
+from embedstore.sources.columns import ColumnNames
+from embedstore.storage.locations import Location
+from embedstore.tables.database import Database
 
 
 def evaluate(
@@ -24,4 +24,4 @@ def evaluate(
     `by` names a column, and each of its values is then scored apart.
     """
     with Database(memory_limit="400MB") as db:
-        return open_scoring(db, predictions, labels, Columns(path_column, label_column)).evaluate(by)
+        return open_scoring(db, predictions, labels, ColumnNames(path_column, label_column)).evaluate(by)

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 
 from embedstore.delivery.folders import folder_names, sort_into
 from embedstore.errors import EmbedstoreError, a_few, check_choice
-from embedstore.files.locations import Location, absolute, listed, scheme_of
 from embedstore.formats import questions
 from embedstore.formats.answers import NONE, NOT_SURE, AnswersFile
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import RECORDS, Output
 from embedstore.formats.store.metadata import RECORDED
+from embedstore.storage.locations import Location, absolute, listed, scheme_of
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def export(
         )
     run, output = AnswersFile.open(predictions), Output.claim(out, overwrite, RECORDS) if out else None
     classes, counts, answers, sources, unknown = (
-        Matcher(run.all_names, run.labels),
+        ClassMatcher(run.all_names, run.labels),
         Counter[str](),
         dict[str, list[str]](),
         set[str](),

@@ -6,11 +6,11 @@ from datetime import datetime
 
 import pyarrow as pa
 
-from embedstore.files.locations import Location
 from embedstore.formats.store.folding import writing
 from embedstore.formats.store.history import kept_changes
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.undo import change_to_undo, take_back, undone_by
+from embedstore.storage.locations import Location
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute, storage_for
-from embedstore.files.parquet import read_parquet
 from embedstore.formats.index import Index, is_index, read_index
 from embedstore.formats.store.reader import Store, parquet_files
+from embedstore.retrieval.maintenance import SearchSummary, summarise
 from embedstore.retrieval.segment import index_folders
-from embedstore.retrieval.upkeep import SearchSummary, summarise
+from embedstore.storage.locations import Location, absolute, storage_for
+from embedstore.tables.parquet import read_parquet
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,15 @@
 import logging
 from dataclasses import dataclass
 
-from embedstore.files.locations import Location
 from embedstore.formats.store.change import About
 from embedstore.formats.store.folding import writing
 from embedstore.formats.store.labelling import offers_of, set_labels
 from embedstore.formats.store.labels import LABEL, Rule
 from embedstore.formats.store.reader import Store
-from embedstore.sources.columns import Columns
+from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
 from embedstore.sources.suggested import question_in
+from embedstore.storage.locations import Location
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def label(
     opened = Store.open(store)
     if question is None:
         question = LABEL if file == "folders" else question_in(file)
-    columns = Columns(path_column, label_column, question=question)
+    columns = ColumnNames(path_column, label_column, question=question)
     labels: Labels = FolderLabels() if file == "folders" else FileLabels(file, columns, clear_empty=clear_empty)
     rule = Rule.BY_RANK if file == "folders" else Rule.CORRECTING
 

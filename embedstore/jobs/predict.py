@@ -7,25 +7,25 @@ from itertools import count
 
 import pyarrow as pa
 
+from embedstore.classification.batch import answered, columns_for, named_rows
+from embedstore.classification.questions import Questions
+from embedstore.classification.ranker import Ranker
 from embedstore.encoding.coordinator import Progress
 from embedstore.encoding.messages import Settings
 from embedstore.encoding.run import Run
 from embedstore.errors import Locked, check_share
-from embedstore.files.cache import cache_path
-from embedstore.files.locations import Location, absolute, listed
 from embedstore.formats import questions
 from embedstore.formats.index import Index, read_indexes
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import RECORDS, Output
 from embedstore.formats.store.reader import Store
-from embedstore.methods.answering import answered, columns_for, named_rows
-from embedstore.methods.nearest import Ranker
-from embedstore.methods.questions import Questions
 from embedstore.models.checkpoint import checkpoint_for, choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.sources.source import find_sources, no_image_error
+from embedstore.storage.cache import cache_path
+from embedstore.storage.locations import Location, absolute, listed
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _answers(
         return pa.concat_tables(questions.delivered(each, user_labels=user_labels) for each in tables)
     ranker = Ranker(indexes[0], 1, min_probability)
     store = store.asking(ranker.index.question)
-    classes = Matcher(ranker.index.all_names, store.labels)
+    classes = ClassMatcher(ranker.index.all_names, store.labels)
     tables = answered(named_rows(store, paths, columns_for(store, group_by)), ranker, group_by)
     return pa.concat_tables(ranker.kind.delivered(each, classes, user_labels=user_labels) for each in tables)
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from embedstore.errors import a_few, check_choice
-from embedstore.files.locations import Location
 from embedstore.formats.index import write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.labels import LABEL
@@ -17,6 +16,7 @@ from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.prompts.vocabulary import with_vocabulary
+from embedstore.storage.locations import Location
 
 log = logging.getLogger(__name__)
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from embedstore.classification.ranker import Ranker
+from embedstore.classification.sampling import classes_of, keep_labels, sample_all, sample_labelled
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import Location
 from embedstore.formats.index import Index, open_with_index, write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.labels import NONE_OF_THESE
 from embedstore.formats.store.suggested import suggested
-from embedstore.methods.learner import Learner, most_rows, remembered
-from embedstore.methods.nearest import Ranker
-from embedstore.methods.sample import classes_of, keep_labels, sample_all, sample_labelled
-from embedstore.sources.columns import Columns
+from embedstore.learning.learner import Learner, most_rows, remembered
+from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels
 from embedstore.sources.suggested import suggested_in
+from embedstore.storage.locations import Location
 from embedstore.vectors import Vectors, from_column
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def refine(
     if labels == "folders":
         raise EmbedstoreError("refine takes a file of labels. To learn from all the stored ones, use --store-labels.")
     opened, before = open_with_index(store, index)
-    from_file = FileLabels(labels, Columns(path_column, label_column, question=before.question)) if labels else None
+    from_file = FileLabels(labels, ColumnNames(path_column, label_column, question=before.question)) if labels else None
     sources = [*([from_file] if from_file else []), *[None] * store_labels]
     given = [sample_labelled(opened, each, most_rows(before), before.class_names) for each in sources]
     if given and not (before.allow_none and NONE_OF_THESE in pa.concat_tables(given)["label"].to_pylist()):

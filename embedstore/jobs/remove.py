@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from embedstore.files.locations import Location
 from embedstore.formats.store.change import About, Draft
 from embedstore.formats.store.commit import publish
 from embedstore.formats.store.folding import fold, writing
 from embedstore.formats.store.reader import Store, condition_of
-from embedstore.formats.store.reunion import reunite
+from embedstore.formats.store.restore import restore_work
+from embedstore.storage.locations import Location
 
 
 @dataclass(frozen=True)
@@ -28,5 +28,5 @@ def remove(store: Location, *, where: str) -> RemoveSummary:
             publish(snapshot, note)
             for part, uris in enumerate(leaving):
                 writer.remove(part, uris.to_pylist())
-            reunite(writer, fold)
+            restore_work(writer, fold)
     return RemoveSummary(note.images)

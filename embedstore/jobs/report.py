@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from embedstore.analysis.report import write_report
 from embedstore.analysis.views import open_scoring
-from embedstore.files.database import Database
-from embedstore.files.locations import Location
 from embedstore.formats.outputs import PAGES, Output
-from embedstore.sources.columns import Columns
+from embedstore.sources.columns import ColumnNames
+from embedstore.storage.locations import Location
+from embedstore.tables.database import Database
 
 
 def report(
@@ -23,4 +23,4 @@ def report(
     """Write the page `out`. Labels are optional; with several files, the pictures are those of the last."""
     page = Output.claim(out, overwrite, PAGES)
     with Database(memory_limit="1GB") as db:
-        write_report(open_scoring(db, predictions, labels, Columns(path_column, label_column)), page, by)
+        write_report(open_scoring(db, predictions, labels, ColumnNames(path_column, label_column)), page, by)

@@ -6,21 +6,21 @@ from functools import cached_property, lru_cache, partial
 
 import pyarrow as pa
 
+from embedstore.classification.tagger import Tagger
 from embedstore.errors import EmbedstoreError, check_count
-from embedstore.files.locations import Location, absolute, listed, storage_for
-from embedstore.files.tables import read_lines
 from embedstore.formats.answers import AnswersFile
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import PAGES, Output
 from embedstore.formats.store.reader import Store, condition_of
-from embedstore.methods.tagging import Tagger
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.loaded import LoadedModel, loaded_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.retrieval.filters import Filter, Selection
-from embedstore.retrieval.matches import Matching, all_matches, as_hits, described
-from embedstore.retrieval.nearest import Nearest, best_of_groups
+from embedstore.retrieval.matches import TextMatcher, all_matches, as_hits, described
+from embedstore.retrieval.nearest_rows import NearestRows, best_of_groups
 from embedstore.retrieval.queries import Like, Named, Query, Text, embed_queries, likes_of, text_of
+from embedstore.storage.locations import Location, absolute, listed, storage_for
+from embedstore.tables.reading import read_lines
 
 
 class Searcher:
@@ -31,7 +31,7 @@ class Searcher:
 
     def __init__(self, store: Location, *, model: Location | LoadedModel | None = None, device: str = "auto") -> None:
         self._store = Store.open(store)
-        self._nearest = Nearest(self._store)
+        self._nearest = NearestRows(self._store)
         self._model_name, self._device = model, device
         self._loaded: LoadedModel | None = None
         self._loading = threading.Lock()
@@ -70,7 +70,7 @@ class Searcher:
 
     @cached_property
     def _tagger(self) -> Callable[[str], Tagger]:
-        return lru_cache(16)(Matching(self._model().prompts, self._store.space).tagger)
+        return lru_cache(16)(TextMatcher(self._model().prompts, self._store.space).tagger)
 
     def _model(self) -> LoadedModel:
         with self._loading:
@@ -127,10 +127,12 @@ def search(
         output, opened = Output.claim(out, overwrite) if out else None, Store.open(store)
         condition = condition_of(where, AnswersFile.open(predictions).file if predictions else None)
         encoder = PromptEncoder(checkpoint_for(opened.space, model, holder=opened.root), device=device)
-        tagger = Matching(encoder, opened.space).tagger(texts[0], 0.5 if min_probability is None else min_probability)
+        tagger = TextMatcher(encoder, opened.space).tagger(
+            texts[0], 0.5 if min_probability is None else min_probability
+        )
         matches = all_matches(opened, tagger, condition, group_by and opened.column(group_by))
         if output:
-            classes = Matcher(tagger.index.class_names)
+            classes = ClassMatcher(tagger.index.class_names)
             output.write([tagger.kind.delivered(matches, classes) if output.is_records else matches])
         hits = as_hits(matches, opened.users_columns)
         hits = hits.add_column(0, "query", pa.repeat(0, len(hits)))
@@ -138,7 +140,7 @@ def search(
         searcher = Searcher(store, model=model, device=device)
         hits = searcher.search(asked, top_k, where, exact, predictions=predictions, group_by=group_by)
     if page:
-        from embedstore.analysis.pages import write_hits
+        from embedstore.analysis.html_pages import write_hits
 
         write_hits(page, titles, hits)
     return hits.add_column(1, "text", pa.array(titles).take(hits["query"])) if queries else hits.drop_columns("query")

@@ -9,12 +9,12 @@ import pyarrow as pa
 from embedstore.analysis.classes import ClassScoring
 from embedstore.analysis.views import add_store, open_scoring
 from embedstore.errors import EmbedstoreError
-from embedstore.files.database import Database
-from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import FOLDERS
-from embedstore.sources.columns import Columns
+from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import open_labels
+from embedstore.storage.locations import Location, absolute, storage_for
+from embedstore.tables.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def sql(
     `predictions`, `class_accuracy` and `confusion`. `labels` takes the place of the stored labels in all of them."""
     if labels and not (store or predictions):
         raise EmbedstoreError("--truth needs --store or --predictions, whose images it labels.")
-    run = partial(_run, query, store, predictions, labels, Columns(path_column, label_column))
+    run = partial(_run, query, store, predictions, labels, ColumnNames(path_column, label_column))
     if not query.strip("; \n\t"):
         raise EmbedstoreError("The query is empty.")
     # A part that is replaced under DuckDB fails the query, which then runs again.
@@ -63,7 +63,7 @@ def _run(
     store: Location | None,
     predictions: Location | None,
     labels: Location | None,
-    columns: Columns,
+    columns: ColumnNames,
     *,
     pinned: bool = False,
 ) -> pa.Table:

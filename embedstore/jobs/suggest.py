@@ -6,18 +6,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedstore.classification.ranker import Ranker
+from embedstore.classification.sampling import sample
 from embedstore.errors import EmbedstoreError, a_few, check_count
-from embedstore.files.locations import Location
 from embedstore.formats.index import open_with_index
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import RECORDS, Output
 from embedstore.formats.store.labels import LABEL, NONE_OF_THESE
 from embedstore.formats.store.suggested import note_suggested
-from embedstore.methods.learner import MOST_ROWS
-from embedstore.methods.nearest import Ranker
-from embedstore.methods.sample import sample
-from embedstore.methods.suggestions import POOL, suggest_rows
+from embedstore.learning.learner import MOST_ROWS
+from embedstore.learning.suggestions import POOL, suggest_rows
 from embedstore.sources.suggested import PICKED, QUESTION
+from embedstore.storage.locations import Location
 from embedstore.vectors import from_column
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def suggest(
     opened, prototypes = open_with_index(store, index)
     labels = opened.labels()
     known, fitted = (
-        {NONE_OF_THESE, *Matcher(prototypes.all_names).ids(labels)},
+        {NONE_OF_THESE, *ClassMatcher(prototypes.all_names).ids(labels)},
         pa.array(prototypes.fitted_on, pa.string()),
     )
     if unknown := [label for label in labels if label not in known]:

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.files.locations import Location
+from embedstore.classification.batch import answer_store
+from embedstore.classification.tagger import Tagger
 from embedstore.formats.index import open_with_index
 from embedstore.formats.outputs import Output
 from embedstore.formats.store.reader import Progress
-from embedstore.methods.answering import answer_store
-from embedstore.methods.tagging import Tagger
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.vocabulary import vocabulary_of
-from embedstore.sources.columns import Columns
-from embedstore.sources.truth import Truth
+from embedstore.sources.columns import ColumnNames
+from embedstore.sources.truth import TrueTags
+from embedstore.storage.locations import Location
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def tag(
     words = vocabulary_of(prototypes, lambda: PromptEncoder(checkpoint_for(prototypes.space, model, holder=str(index))))
     tagger = Tagger(prototypes, words, top_k, min_probability)
     if labels:
-        tagger.learn(opened, Truth(labels, prototypes.class_names, Columns(path_column, label_column)))
+        tagger.learn(opened, TrueTags(labels, prototypes.class_names, ColumnNames(path_column, label_column)))
     images, *counts = answer_store(opened, tagger, output, _count, where=where, group_by=group_by, progress=progress)
     return TagSummary(images, len(prototypes.class_ids), *counts)
 

@@ -1,9 +1,9 @@
 """train: a small CLIP of one's own, from images and captions."""
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute, scheme_of
 from embedstore.formats.store.reader import Progress
 from embedstore.sources.source import find_sources
+from embedstore.storage.locations import Location, absolute, scheme_of
 from embedstore.training.captions import read_captions
 from embedstore.training.run import Options, TrainingSummary, run_training
 

@@ -4,13 +4,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from embedstore.errors import Damaged, EmbedstoreError
-from embedstore.files.locations import Location, absolute
-from embedstore.files.parquet import read_parquet
 from embedstore.formats.store.faults import check_failures, check_part, check_tables, usual_space
 from embedstore.formats.store.hash_index import HashIndex
 from embedstore.formats.store.reader import Progress, parquet_files
 from embedstore.formats.store.rows import FAILURES
 from embedstore.formats.store.writer import Writer, lock_store
+from embedstore.storage.locations import Location, absolute
+from embedstore.tables.parquet import read_parquet
 
 
 @dataclass(frozen=True)

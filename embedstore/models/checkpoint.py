@@ -8,13 +8,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from embedstore.errors import EmbedstoreError, SpaceMismatch
-from embedstore.files.cache import Cache
-from embedstore.files.locations import Location
 from embedstore.formats.footer import Space
 from embedstore.formats.store.reader import Store
 from embedstore.models.families import FAMILIES, clip
 from embedstore.models.family import Checkpoint, Description, Family, read_json
 from embedstore.models.hub import from_hub, weight_files
+from embedstore.storage.cache import Cache
+from embedstore.storage.locations import Location
 
 DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 # The version of what happens to an ordinary image or prompt before the model: EXIF, alpha, resizing, text cleaning.

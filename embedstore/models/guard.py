@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.cache import Cache
 from embedstore.models.engine import Engine, is_out_of_memory
+from embedstore.storage.cache import Cache
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import fnmatch
 from pathlib import Path
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.cache import Cache
 from embedstore.models.families import FAMILIES
 from embedstore.models.family import Family, read_json
+from embedstore.storage.cache import Cache
 
 SMALL_FILES = ("*.json", "*.model", "*.txt")
 USUAL_FILES = ("model.safetensors", "preprocessor_config.json", "tokenizer.json", "tokenizer_config.json")

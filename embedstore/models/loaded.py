@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from embedstore.errors import EmbedstoreError, check_choice, first_line
-from embedstore.files.locations import Location, absolute, storage_for
 from embedstore.formats.footer import Space
 from embedstore.images.decode import Undecodable, decode
 from embedstore.images.deep import from_array
@@ -23,6 +22,7 @@ from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.family import Checkpoint
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.resources import usable_cores
+from embedstore.storage.locations import Location, absolute, storage_for
 from embedstore.vectors import Vectors, unit
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.cache import Cache
 from embedstore.models.family import Checkpoint, TextTower
 from embedstore.models.networks.weights import numpy_can_read
 from embedstore.models.numpy_engine import NumpyEngine
 from embedstore.resources import usable_cores, visible_cores
+from embedstore.storage.cache import Cache
 from embedstore.threads import ForkSafePool
 from embedstore.vectors import Vectors
 

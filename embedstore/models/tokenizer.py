@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.cache import Cache
 from embedstore.models.family import Tokenizer, read_json, require_tokenizer
+from embedstore.storage.cache import Cache
 
 Clean = Callable[[str], str]
 

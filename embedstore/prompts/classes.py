@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from embedstore.classification.sampling import labels_in
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import Location, absolute
-from embedstore.files.tables import nfc, read_lines, read_rows
 from embedstore.formats.store.labels import NONE_OF_THESE
 from embedstore.formats.store.reader import Store
-from embedstore.methods.sample import labels_in
 from embedstore.prompts.imagenet import wordnet_names
 from embedstore.sources.labels import Labels
+from embedstore.storage.locations import Location, absolute
+from embedstore.tables.reading import nfc, read_lines, read_rows
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute, listed
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Index, is_index, read_index
 from embedstore.formats.store.reader import Store
@@ -16,6 +15,7 @@ from embedstore.prompts.ensemble import Ensemble, can_approximate, count_prompts
 from embedstore.prompts.templates import gather_templates
 from embedstore.prompts.trees import arrange
 from embedstore.prompts.vocabulary import with_vocabulary
+from embedstore.storage.locations import Location, absolute, listed
 
 
 @dataclass(frozen=True)

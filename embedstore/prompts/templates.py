@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute, storage_for
-from embedstore.files.tables import read_lines
 from embedstore.prompts.imagenet import openai_templates
+from embedstore.storage.locations import Location, absolute, storage_for
+from embedstore.tables.reading import read_lines
 
 PLACEHOLDER = re.compile(r"\{(?:label|c|)\}", re.IGNORECASE)
 PARENT = re.compile(r"\{parent\}", re.IGNORECASE)

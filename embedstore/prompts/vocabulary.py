@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from embedstore.classification.open_set import none_rule
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index
-from embedstore.methods.belonging import none_rule
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.vectors import Vectors, unit
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from embedstore.faiss_library import faiss
-from embedstore.files.locations import storage_for
 from embedstore.formats.store.reader import Part, Store
 from embedstore.retrieval.candidates import candidates
-from embedstore.retrieval.segment import Effort, Segment, digest_of, vectors_of
+from embedstore.retrieval.segment import SearchParams, Segment, digest_of, vectors_of
+from embedstore.storage.locations import storage_for
 from embedstore.vectors import Indices, Vectors
 
 FEWEST_ROWS = 256  # to learn codes from
@@ -105,10 +105,10 @@ def _read(store: Store, uri: str) -> tuple[Part, Vectors]:
     return store.retrying(read)
 
 
-def _tune(segment: Segment, queries: Vectors, truths: list[Indices], *, skip: int) -> Effort:
+def _tune(segment: Segment, queries: Vectors, truths: list[Indices], *, skip: int) -> SearchParams:
     """Chosen on half of the queries and measured on the others. A hit is any row as good as the true tenth."""
 
-    def recalls(effort: Effort, which: slice, counts: Sequence[int]) -> list[float]:
+    def recalls(effort: SearchParams, which: slice, counts: Sequence[int]) -> list[float]:
         hits = np.zeros(len(counts))
         for query, truth in zip(queries[which], truths[which], strict=True):
             is_hit = np.isin(candidates(segment, query, 10, None, effort=effort)[1], truth)
@@ -117,9 +117,9 @@ def _tune(segment: Segment, queries: Vectors, truths: list[Indices], *, skip: in
 
     lists, even, odd = segment.lists.nlist, slice(0, None, 2), slice(1, None, 2)
     steps = sorted({math.ceil(lists / 2 ** (n / 2)) for n in range(15)})
-    for effort in [*(Effort(probes, 640) for probes in steps), Effort(lists, CANDIDATES[-1])]:
+    for effort in [*(SearchParams(probes, 640) for probes in steps), SearchParams(lists, CANDIDATES[-1])]:
         if (found := recalls(effort, even, CANDIDATES))[-1] >= RECALL:
             break
     enough = next(count for count, recall in zip(CANDIDATES, found, strict=True) if recall >= min(RECALL, found[-1]))
-    effort = Effort(min(lists, max(FEWEST_PROBES, math.ceil(MARGIN * effort.probes))), math.ceil(MARGIN * enough))
+    effort = SearchParams(min(lists, max(FEWEST_PROBES, math.ceil(MARGIN * effort.probes))), math.ceil(MARGIN * enough))
     return replace(effort, recall=recalls(effort, odd, [effort.candidates])[0])

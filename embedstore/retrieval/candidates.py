@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedstore.faiss_library import faiss
-from embedstore.retrieval.segment import Effort, Segment, dots
+from embedstore.retrieval.segment import SearchParams, Segment, dots
 from embedstore.vectors import Indices, Vectors
 
 FEW_ROWS = 2000  # that are quicker to read than to look for
@@ -20,7 +20,7 @@ def candidates(
     allowed: NDArray[np.bool_] | None,
     *,
     filtered: bool = False,
-    effort: Effort | None = None,
+    effort: SearchParams | None = None,
 ) -> tuple[Vectors, Indices]:
     """For one query [dim]: estimated scores and their rows, best first. The estimate is infinite if none was made."""
     count = len(segment) if allowed is None else int(np.count_nonzero(allowed))
@@ -42,8 +42,8 @@ def candidates(
     return scores[rows >= 0], rows[rows >= 0]
 
 
-def _effort_for(segment: Segment, rotated: Vectors) -> Effort:
+def _effort_for(segment: Segment, rotated: Vectors) -> SearchParams:
     """A text lies far from every image, so that its best rows are spread over many more lists."""
     nearest = segment.lists.quantizer.search(rotated, 1)[0].item()
     kind = "image" if nearest > LIKE_AN_IMAGE else "text"
-    return segment.efforts.get(kind, Effort(segment.lists.nlist, 1000))
+    return segment.efforts.get(kind, SearchParams(segment.lists.nlist, 1000))

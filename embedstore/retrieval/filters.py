@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from embedstore.files.tables import in_chunks
 from embedstore.formats.store.reader import Part, Store
+from embedstore.tables.reading import in_chunks
 from embedstore.vectors import Indices
 
 if TYPE_CHECKING:

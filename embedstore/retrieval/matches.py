@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedstore.classification.batch import answered, columns_for
+from embedstore.classification.group_by import group_numbers, members
+from embedstore.classification.tagger import Tagger
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.regions import boxes_in, records_of, vectors_in
 from embedstore.formats.store.value_types import conformed
-from embedstore.methods.answering import answered, columns_for
-from embedstore.methods.groups import group_numbers, members
-from embedstore.methods.tagging import Tagger
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import Class
 from embedstore.prompts.ensemble import Ensemble
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 TEMPLATES = "openai-7"  # on coco128 these gave 3 points more F1 than the bare text
 
 
-class Matching:
+class TextMatcher:
     def __init__(self, encoder: PromptEncoder, space: Space) -> None:
         self._encoder, self._space, self._templates = encoder, space, gather_templates(TEMPLATES, [])
         self._words = embed_vocabulary(encoder)

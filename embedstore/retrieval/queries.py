@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import absolute, storage_for
 from embedstore.formats.store.reader import Store
 from embedstore.models.loaded import ImageInput, LoadedModel
 from embedstore.sources.items import named_as_image
 from embedstore.sources.names import images_named, spelled, spellings_of
+from embedstore.storage.locations import absolute, storage_for
 from embedstore.vectors import Vectors, unit
 
 TEXT_WEIGHT = 3.0  # beside an image, whose scores spread three or four times as widely over a collection

@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.files.parquet import read_parquet
 from embedstore.formats.store.reader import Part, Store
 from embedstore.formats.store.regions import COUNT, vectors_in
-from embedstore.retrieval.pages import read_rows
+from embedstore.retrieval.parquet_pages import read_rows
 from embedstore.retrieval.segment import vectors_of
+from embedstore.tables.parquet import read_parquet
 from embedstore.vectors import Indices, Vectors
 
 KEPT_BYTES = 1 << 30  # of vectors, and again of names
 
 
-class Kept:
+class PartCache:
     def __init__(self) -> None:
         self._values: dict[str, tuple[Hashable, Any]] = {}
 
@@ -36,7 +36,7 @@ class Rows:
     """Each method raises `PartChanged` if the file is no longer that version."""
 
     def __init__(self) -> None:
-        self._vectors, self._names = Kept(), Kept()
+        self._vectors, self._names = PartCache(), PartCache()
 
     def names(self, store: Store, part: Part, rows: Indices | None, columns: Sequence[str]) -> pa.Table:
         version = (store.version(part, columns), *columns)

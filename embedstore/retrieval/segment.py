@@ -18,20 +18,20 @@ import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.faiss_library import faiss
-from embedstore.files.cache import Cache, cache_path
-from embedstore.files.locations import storage_for
-from embedstore.files.parquet import read_parquet
 from embedstore.formats.footer import read_footer, write_footer
 from embedstore.formats.store.reader import Part, Store
 from embedstore.formats.store.regions import is_regions, records_of, vectors_in
-from embedstore.retrieval.pages import local_copy
+from embedstore.retrieval.parquet_pages import local_copy
+from embedstore.storage.cache import Cache, cache_path
+from embedstore.storage.locations import storage_for
+from embedstore.tables.parquet import read_parquet
 from embedstore.vectors import Indices, Vectors, from_column
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Effort:
+class SearchParams:
     """What a top 10 takes, and the recall that it gave on queries that were not used to choose it."""
 
     probes: int
@@ -44,7 +44,7 @@ class Segment:
     parts: list[Part]  # as they were. While a part is still that file, its digest need not be computed.
     digests: list[str]
     starts: Indices  # [parts + 1] the first row of each part
-    efforts: dict[str, Effort] = field(default_factory=dict)  # for "text" and for "image" queries
+    efforts: dict[str, SearchParams] = field(default_factory=dict)  # for "text" and for "image" queries
     name: str = ""  # its uri, without a suffix
     codes_file: Part | None = None
 
@@ -100,7 +100,7 @@ class Segment:
             Part(f"{store.root}/{'embeddings/' * ('/' not in name)}{name}", *rest) for name, *rest in about["parts"]
         ]
         digests, starts = about.get("digests", [""] * len(parts)), np.array(about["starts"])
-        efforts = {kind: Effort(**effort) for kind, effort in about["efforts"].items()}
+        efforts = {kind: SearchParams(**effort) for kind, effort in about["efforts"].items()}
         return cls(parts, digests, starts, efforts, file.uri.removesuffix(".arrow"), codes_file)
 
 

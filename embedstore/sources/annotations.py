@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.tables import read_lines, typed_path
 from embedstore.sources.items import named_as_image
 from embedstore.sources.names import SPLIT
+from embedstore.tables.reading import read_lines, typed_path
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
-from embedstore.files.locations import storage_for
-from embedstore.files.storage import is_hidden
 from embedstore.sources.items import (
     HEAD_BYTES,
     MAX_BYTES,
@@ -24,6 +22,8 @@ from embedstore.sources.items import (
     suffix,
     unreadable,
 )
+from embedstore.storage.interface import is_hidden
+from embedstore.storage.locations import storage_for
 
 log = logging.getLogger(__name__)
 

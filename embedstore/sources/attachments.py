@@ -10,15 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.links import public
-from embedstore.files.parquet import read_parquet
-from embedstore.files.tables import Column, NoHeader, in_chunks, is_json_lines, is_parquet, read_all, read_table
 from embedstore.formats.store.hash_index import ABSENT
-from embedstore.formats.store.metadata import own_name
+from embedstore.formats.store.metadata import stored_name
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.value_types import column_of, in_microseconds
 from embedstore.sources.datasets import holds_bytes
-from embedstore.sources.names import Names, spelled
+from embedstore.sources.names import NameMatcher, spelled
+from embedstore.storage.credentials import without_credentials
+from embedstore.tables.parquet import read_parquet
+from embedstore.tables.reading import Column, NoHeader, in_chunks, is_json_lines, is_parquet, read_all, read_table
 from embedstore.vectors import Indices, with_columns
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Attachment:
     def __init__(self, file: str, key: Column, without: Sequence[str] = ()) -> None:
         """`key` is the column that names the images. `without` are headings to leave out, in lower case."""
         self.file = file
-        self.name = public(file).rpartition("/")[2]
+        self.name = without_credentials(file).rpartition("/")[2]
         self.has_semicolons = False
         self.is_text = not is_parquet(file)  # so that its columns still have to be typed
         try:
@@ -56,7 +56,7 @@ class Attachment:
                 key: pa.chunked_array([*each.cast(pa.bool_()).chunks, [True]]) for key, each in self.columns.items()
             }
         names = [pa.array(map(spelled, each.to_pylist()), pa.string()) for each in columns[0].drop_null().chunks]
-        self.names = Names(pa.chunked_array(names or [[]], pa.string()), file, lower[0])
+        self.names = NameMatcher(pa.chunked_array(names or [[]], pa.string()), file, lower[0])
 
     def refuse_conflicts(self) -> None:
         again = np.flatnonzero(self.names.firsts != np.arange(len(self.names.firsts)))
@@ -80,10 +80,10 @@ class Attachment:
         return [np.where(rows == ABSENT, len(self.names.names), rows) for rows in found] if self._of_copies else found
 
     def names_in(self, store: Store) -> dict[str, str]:
-        names = {heading: own_name(heading, store.users_columns) for heading in self.columns}
+        names = {heading: stored_name(heading, store.users_columns) for heading in self.columns}
         lower = {heading.lower() for heading in names}
         return {
-            heading: own_name(f"{name}_2", store.users_columns) if heading.lower() != name.lower() in lower else name
+            heading: stored_name(f"{name}_2", store.users_columns) if heading.lower() != name.lower() in lower else name
             for heading, name in names.items()
         }
 

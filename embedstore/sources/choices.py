@@ -7,16 +7,16 @@ from contextlib import suppress
 from typing import Any
 
 from embedstore.errors import EmbedstoreError, a_few, first_line
-from embedstore.files.locations import storage_for
-from embedstore.files.tables import Column, nfc
-from embedstore.sources.columns import Columns, read_users_table
+from embedstore.sources.columns import ColumnNames, read_users_table
 from embedstore.sources.items import suffix
+from embedstore.storage.locations import storage_for
+from embedstore.tables.reading import Column, nfc
 
 ABSENT = "[]"  # the cell of an image that was looked at, and got no choice
 ZERO = re.compile(r"0+([.,]0*)?")
 
 
-def read_choices(file: str, columns: Columns, headings: Column) -> tuple[list[str], Iterator[tuple[str, str]]]:
+def read_choices(file: str, columns: ColumnNames, headings: Column) -> tuple[list[str], Iterator[tuple[str, str]]]:
     """The headings of the names and the labels, and then each row's name and cell."""
     if suffix(file) == "json":
         return ["image", "choice"], _tasks(read_json(file), file, columns)
@@ -58,7 +58,7 @@ def _choices(value: Any) -> Iterator[str]:
         yield str(value).strip()
 
 
-def _tasks(tasks: Any, file: str, columns: Columns) -> Iterator[tuple[str, str]]:
+def _tasks(tasks: Any, file: str, columns: ColumnNames) -> Iterator[tuple[str, str]]:
     """Label Studio's JSON, and its flat JSON-MIN. A task that was skipped, or not done yet, says nothing."""
     try:
         for task in tasks:

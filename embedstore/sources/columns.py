@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from embedstore.files.tables import Column, NoHeader, read_table
+from embedstore.tables.reading import Column, NoHeader, read_table
 
 ADDRESSES = ("uri", "path", "file_name", "url", "image_url", "filepath", "file_path", "image_path")
 # These may hold a file's name without its folder.
@@ -13,7 +13,7 @@ BARE_NAMES = ("filename", "image", "image_name", "image_id", "imageid", "id", "f
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnNames:
     """The names that the user gave. Where there is none, the usual ones are looked for."""
 
     path: str | None = None
@@ -48,14 +48,14 @@ class Columns:
         return "".join(f"{each}/" for each in self.given if not each.startswith("label="))
 
     @classmethod
-    def of_member(cls, member: str) -> "Columns":
+    def of_member(cls, member: str) -> "ColumnNames":
         """From the part of its uri after the `#`."""
         named = re.match(r"(path=(?P<path>[^/]+)/)?(image=(?P<image>[^/]+)/)?", member)
         assert named
         return cls(**{role: unquote(name) for role, name in named.groupdict().items() if name})
 
 
-USUAL = Columns()
+USUAL = ColumnNames()
 
 
 def read_users_table(

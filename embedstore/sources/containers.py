@@ -16,13 +16,13 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from embedstore.files.locations import storage_for
-from embedstore.files.tables import nfc
 from embedstore.formats.store.labels import Origin
 from embedstore.sources.archives import read_tar, read_zip
-from embedstore.sources.columns import USUAL, Columns
+from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.datasets import read_dataset
 from embedstore.sources.items import Failure, Item, skipped_file, unreadable
+from embedstore.storage.locations import storage_for
+from embedstore.tables.reading import nfc
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ KINDS = ("tar", "zip", "dataset")
 DAMAGE = (OSError, EOFError, KeyError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
-def list_container(root: str, kind: str, columns: Columns = USUAL) -> Iterator[Item | Failure]:
+def list_container(root: str, kind: str, columns: ColumnNames = USUAL) -> Iterator[Item | Failure]:
     held: Item | None = None  # the latest member, until it is known whether it is the last
     names, empty_rows = set(), 0
     try:
@@ -73,7 +73,7 @@ def list_container(root: str, kind: str, columns: Columns = USUAL) -> Iterator[I
         yield held
 
 
-def finished_version(root: str, versions: Sequence[str], columns: Columns) -> str | None:
+def finished_version(root: str, versions: Sequence[str], columns: ColumnNames) -> str | None:
     """Given the versions of a store's rows from this container: its stamp, if they include all that it now holds."""
     try:
         stamp = stamp_of(root)

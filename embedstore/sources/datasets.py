@@ -7,17 +7,17 @@ from typing import Any
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.parquet import open_parquet
-from embedstore.files.records import with_short_floats
 from embedstore.formats.store.value_types import in_microseconds
 from embedstore.sources.archives import Member
-from embedstore.sources.columns import Columns
+from embedstore.sources.columns import ColumnNames
+from embedstore.tables.parquet import open_parquet
+from embedstore.tables.writing import with_short_floats
 
 IMG2DATASET = ("jpg", "png", "webp")
 IMAGE_COLUMNS = (*IMG2DATASET, "jpeg", "image", "img", "images")
 
 
-def image_column(schema: pa.Schema, columns: Columns, uri: str) -> str | None:
+def image_column(schema: pa.Schema, columns: ColumnNames, uri: str) -> str | None:
     """The one named, or a usual one, or else the first struct with `bytes` in it."""
     types = {field.name: getattr(field.type, "value_type", field.type) for field in schema}  # a list's elements
     structs = [name for name, kind in types.items() if pa.types.is_struct(kind) and "bytes" in kind.names]
@@ -37,7 +37,7 @@ def image_column(schema: pa.Schema, columns: Columns, uri: str) -> str | None:
     return found
 
 
-def read_dataset(uri: str, columns: Columns) -> Iterator[Member]:
+def read_dataset(uri: str, columns: ColumnNames) -> Iterator[Member]:
     with open_parquet(uri) as file:
         schema = file.schema_arrow
         image, (label, classes) = image_column(schema, columns, uri), _label_column(schema, columns)
@@ -79,7 +79,7 @@ def _pictures(cell: Any, name: str) -> list[tuple[str, bytes | None]]:
     return [(cell.get("path") or name, cell["bytes"])] if isinstance(cell, dict) else [(name, cell)]
 
 
-def _label_column(schema: pa.Schema, columns: Columns) -> tuple[str | None, list[str]]:
+def _label_column(schema: pa.Schema, columns: ColumnNames) -> tuple[str | None, list[str]]:
     """The one named, or `label`, or else the first that the file's metadata gives class names for; and those names."""
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = metadata.get("info", {}).get("features", {})

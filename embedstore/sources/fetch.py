@@ -7,14 +7,14 @@ from contextlib import suppress
 from itertools import chain
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.links import public
-from embedstore.files.locations import absolute, request_each, storage_for
-from embedstore.files.tables import NoHeader, in_chunks, read_all, read_lines, read_rows
 from embedstore.formats.legacy.store import zip_name
 from embedstore.sources import containers
-from embedstore.sources.columns import ADDRESSES, USUAL, Columns
+from embedstore.sources.columns import ADDRESSES, USUAL, ColumnNames
 from embedstore.sources.items import MAX_BYTES, Item, suffix
 from embedstore.sources.source import kind_by_name
+from embedstore.storage.credentials import without_credentials
+from embedstore.storage.locations import absolute, request_each, storage_for
+from embedstore.tables.reading import NoHeader, in_chunks, read_all, read_lines, read_rows
 
 
 def container_of(uri: str) -> str | None:
@@ -41,10 +41,10 @@ def _read(uri: str) -> bytes | None:
 
 
 def _members(root: str, uris: list[str]) -> Iterator[tuple[str, bytes]]:
-    kind, start, readings = kind_by_name(root), len(root) + 1, defaultdict[Columns, dict[str, str]](dict)
+    kind, start, readings = kind_by_name(root), len(root) + 1, defaultdict[ColumnNames, dict[str, str]](dict)
     for uri in uris:
         member = zip_name(uri[start:])
-        readings[Columns.of_member(member) if kind == "dataset" else USUAL][member] = uri
+        readings[ColumnNames.of_member(member) if kind == "dataset" else USUAL][member] = uri
     for columns, wanted in readings.items():
         with suppress(EmbedstoreError):  # a named column is gone
             for item in containers.list_container(root, kind, columns):
@@ -59,7 +59,7 @@ def recall_credentials(sources: Iterable[str]) -> None:
     for root in (root for root in sources if kind_by_name(root) in ("manifest", "dataset") and "://" not in root):
         with suppress(EmbedstoreError):
             for link in read_lines(root) if suffix(root) == "txt" else chain.from_iterable(_rows(root)):
-                if public(link) != link:
+                if without_credentials(link) != link:
                     absolute(link)
 
 

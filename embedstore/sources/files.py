@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from embedstore.files.locations import storage_for
-from embedstore.files.storage import is_hidden
 from embedstore.sources.items import Failure, Item, may_be_image, named_as_image, skipped_file, unreadable
-from embedstore.sources.sieve import Sieve
+from embedstore.sources.path_filter import PathFilter
+from embedstore.storage.interface import is_hidden
+from embedstore.storage.locations import storage_for
 
 
-def list_folder(root: str, sieve: Sieve) -> Iterator[Item | Failure]:
+def list_folder(root: str, sieve: PathFilter) -> Iterator[Item | Failure]:
     below = len(root.rstrip("/")) + 1
     for entry in storage_for(root).walk(root, sieve):
         if isinstance(entry, tuple):

@@ -13,7 +13,7 @@ from embedstore.formats.store.commit import Proposal, commit
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import Cells, Mask, Origin, Rule, after_offer, outranks
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.rows import public_column
+from embedstore.formats.store.rows import column_without_credentials
 from embedstore.formats.store.value_types import are_equal, converted, exact_type
 from embedstore.sources.attachments import Attachment
 from embedstore.sources.cells import explain_text, typed
@@ -77,7 +77,7 @@ class ColumnUpdate:
         self._starts_empty = starts_empty
         self._retyped: tuple[pa.Array, pa.Array] | None = None  # the store's texts, and what each becomes
 
-        written = public_column(given.table.columns[heading].combine_chunks())
+        written = column_without_credentials(given.table.columns[heading].combine_chunks())
         self._texts = written if given.table.is_text and written.type == pa.string() else None
         self._values = written if self._texts is None else self._typed(written)
         if self._values.null_count == len(self._values):

@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.links import public
-from embedstore.files.locations import Location, absolute
-from embedstore.files.tables import in_chunks, nfc
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import Cells, Origin
 from embedstore.sources.choices import one_label, read_choices
-from embedstore.sources.columns import USUAL, Columns
-from embedstore.sources.names import Names, spelled
+from embedstore.sources.columns import USUAL, ColumnNames
+from embedstore.sources.names import NameMatcher, spelled
+from embedstore.storage.credentials import without_credentials
+from embedstore.storage.locations import Location, absolute
+from embedstore.tables.reading import in_chunks, nfc
 
 
 def folder_of(path: str) -> str | None:
@@ -45,10 +45,15 @@ class FileLabels:
     origin = Origin.FILE
 
     def __init__(
-        self, location: Location, columns: Columns = USUAL, folders: Sequence[str] = (), *, clear_empty: bool = False
+        self,
+        location: Location,
+        columns: ColumnNames = USUAL,
+        folders: Sequence[str] = (),
+        *,
+        clear_empty: bool = False,
     ) -> None:
         self.file = file = absolute(location)
-        self.name = public(file).rpartition("/")[2]
+        self.name = without_credentials(file).rpartition("/")[2]
         self.empty = 0  # the rows that were left out for having no label
         (column, _), rows = read_choices(file, columns, columns.labels)
         labelled = self._labelled(rows, clear_empty=clear_empty)
@@ -59,7 +64,7 @@ class FileLabels:
         if not names:
             raise EmbedstoreError(f"{file} has no row with a label.")
         self._labels, self._codes = pa.array(list(known), pa.string()), np.concatenate(codes)
-        self._names = Names(pa.chunked_array(names), file, column, folders)
+        self._names = NameMatcher(pa.chunked_array(names), file, column, folders)
         self.report = self._names.report
         for row in np.flatnonzero(self._codes != self._codes[self._names.firsts])[:1]:
             first, second = self._labels.take(self._codes[[self._names.firsts[row], row]]).to_pylist()
@@ -86,5 +91,5 @@ class FileLabels:
 Labels = FolderLabels | FileLabels
 
 
-def open_labels(labels: Location | None, columns: Columns = USUAL) -> Labels | None:
+def open_labels(labels: Location | None, columns: ColumnNames = USUAL) -> Labels | None:
     return None if labels is None else FolderLabels() if labels == "folders" else FileLabels(labels, columns)

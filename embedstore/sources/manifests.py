@@ -4,18 +4,18 @@ import os
 from collections.abc import Iterator
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.links import public
-from embedstore.files.locations import request_each, scheme_of
-from embedstore.files.tables import in_chunks, read_lines, typed_path
 from embedstore.formats.store.labels import Origin
 from embedstore.sources.choices import one_label
-from embedstore.sources.columns import Columns, read_users_table
+from embedstore.sources.columns import ColumnNames, read_users_table
 from embedstore.sources.files import describe
 from embedstore.sources.items import UNVERSIONED, Failure, Item, suffix
 from embedstore.sources.names import spellings_of
+from embedstore.storage.credentials import without_credentials
+from embedstore.storage.locations import request_each, scheme_of
+from embedstore.tables.reading import in_chunks, read_lines, typed_path
 
 
-def list_manifest(root: str, columns: Columns) -> Iterator[Item | Failure]:
+def list_manifest(root: str, columns: ColumnNames) -> Iterator[Item | Failure]:
     if suffix(root) == "txt":
         rows: Iterator[list[str]] = ([line, ""] for line in read_lines(root))
     else:
@@ -33,7 +33,14 @@ def list_manifest(root: str, columns: Columns) -> Iterator[Item | Failure]:
 
 def _find(path: str, manifest: str) -> Item | Failure:
     if scheme_of(uri := _resolve(path, manifest)) in ("http", "https"):
-        return Item(public(uri), manifest, public(path), 0, UNVERSIONED, link=uri if public(uri) != uri else None)
+        return Item(
+            without_credentials(uri),
+            manifest,
+            without_credentials(path),
+            0,
+            UNVERSIONED,
+            link=uri if without_credentials(uri) != uri else None,
+        )
     try:
         for spelling in spellings_of(path):
             if isinstance(found := describe(_resolve(spelling, manifest), source=manifest, path=path), Item):

@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.links import public
-from embedstore.files.tables import nfc, typed_path
 from embedstore.formats.store.hash_index import ABSENT, HashIndex, hashes
-from embedstore.formats.store.rows import nfc_column, public_column
+from embedstore.formats.store.rows import column_without_credentials, nfc_column
 from embedstore.sources.columns import ADDRESSES
+from embedstore.storage.credentials import without_credentials
+from embedstore.tables.reading import nfc, typed_path
 from embedstore.vectors import Indices
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def spelled(cell: str) -> str:
     name = nfc(typed_path(cell))
     if "/" in name and (rewritten := LABEL_STUDIO.fullmatch(name)):
         return nfc(unquote(rewritten[1] or rewritten[2]))
-    return public(name) if "://" in name else name
+    return without_credentials(name) if "://" in name else name
 
 
 def spellings_of(name: str) -> list[str]:
@@ -42,7 +42,7 @@ def spellings_of(name: str) -> list[str]:
     return list(dict.fromkeys([name, nfc(name), unicodedata.normalize("NFD", name)]))
 
 
-class Names:
+class NameMatcher:
     """The names stay in Arrow and are found by their hashes, which takes about 60 bytes a row."""
 
     def __init__(
@@ -139,7 +139,9 @@ def _beside(file: str, names: pa.Array) -> list[str]:
 
 
 def _images(table: pa.Table) -> list[tuple[str, str]]:
-    return list(zip(*(public_column(nfc_column(table[name])).to_pylist() for name in ("uri", "path")), strict=True))
+    return list(
+        zip(*(column_without_credentials(nfc_column(table[name])).to_pylist() for name in ("uri", "path")), strict=True)
+    )
 
 
 def _spellings(folders: Sequence[str], column: str, names: pa.Array) -> tuple[list[Spelling], list[Spelling]]:

@@ -13,28 +13,28 @@ import pyarrow as pa
 from braceexpand import UnbalancedBracesError, braceexpand
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.links import public
-from embedstore.files.locations import Location, absolute, request_each, storage_for
-from embedstore.files.parquet import open_parquet
 from embedstore.sources import containers, datasets, files, manifests
-from embedstore.sources.columns import USUAL, Columns
+from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.items import Failure, Item, Skipped, named_as_image, suffix
-from embedstore.sources.sieve import Sieve
+from embedstore.sources.path_filter import PathFilter
+from embedstore.storage.credentials import without_credentials
+from embedstore.storage.locations import Location, absolute, request_each, storage_for
+from embedstore.tables.parquet import open_parquet
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["folder", "file", "manifest", "tar", "zip", "dataset"]
+AnswerKind = Literal["folder", "file", "manifest", "tar", "zip", "dataset"]
 Listing = Iterator[Item | Failure]
 
-KINDS: dict[str, Kind] = {"zip": "zip", "parquet": "dataset"}
+KINDS: dict[str, AnswerKind] = {"zip": "zip", "parquet": "dataset"}
 KINDS |= dict.fromkeys(["csv", "tsv", "txt", "jsonl"], "manifest")
 
 
 @dataclass(frozen=True)
 class Source:
     root: str
-    kind: Kind
-    columns: Columns = USUAL
+    kind: AnswerKind
+    columns: ColumnNames = USUAL
     exclude: tuple[str, ...] = ()
     link: str | None = field(default=None, repr=False)  # the root with its credentials, for a process that lacks them
 
@@ -52,7 +52,7 @@ class Source:
         return self.kind != "folder" or any(not isinstance(each, Skipped) for each in self.list())
 
     def list(self) -> Listing:
-        root, sieve = absolute(self.link) if self.link else self.root, Sieve(self.root, self.exclude)
+        root, sieve = absolute(self.link) if self.link else self.root, PathFilter(self.root, self.exclude)
         if self.is_container:
             return sieve.sift(containers.list_container(root, self.kind, self.columns), is_container=True)
         if self.kind == "manifest":
@@ -60,10 +60,12 @@ class Source:
         return sieve.sift(files.list_folder(root, sieve) if self.kind == "folder" else files.list_file(root))
 
 
-def find_sources(locations: Sequence[Location], columns: Columns = USUAL, exclude: Sequence[str] = ()) -> list[Source]:
+def find_sources(
+    locations: Sequence[Location], columns: ColumnNames = USUAL, exclude: Sequence[str] = ()
+) -> list[Source]:
     """Globs and `{000..127}` ranges expanded, each source once, and all of them known to exist."""
     names = [name for location in locations for name in _expand(str(location))]
-    roots = {absolute(name): name if public(name) != name else None for name in names}
+    roots = {absolute(name): name if without_credentials(name) != name else None for name in names}
     sources = request_each(partial(_source, columns=columns), list(roots), list(roots))
     usable = (each for each in sources if each.kind != "manifest" or _is_manifest(each, alone=len(roots) == 1))
     return [replace(each, exclude=tuple(exclude), link=roots[each.root]) for each in usable]
@@ -80,7 +82,7 @@ def no_image_error(sources: Sequence[Source]) -> EmbedstoreError:
     return EmbedstoreError(message + f" These were skipped: {a_few(kinds, 6)}." * bool(kinds))
 
 
-def kind_by_name(name: str) -> Kind:
+def kind_by_name(name: str) -> AnswerKind:
     name = name.partition("?")[0] if name.startswith("http") else name  # a signed link
     if re.search(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", name.lower()):
         return "tar"
@@ -115,12 +117,12 @@ def _expand(location: str) -> list[str]:
     return names
 
 
-def _source(root: str, columns: Columns) -> Source:
+def _source(root: str, columns: ColumnNames) -> Source:
     kind = _kind(root, columns)
     return Source(root, kind, columns if kind in ("dataset", "manifest") else USUAL)
 
 
-def _kind(root: str, columns: Columns) -> Kind:
+def _kind(root: str, columns: ColumnNames) -> AnswerKind:
     storage = storage_for(root)
     if storage.is_folder(root):
         return "folder"

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute
-from embedstore.files.tables import read_rows
 from embedstore.formats.store.labels import LABEL
+from embedstore.storage.locations import Location, absolute
+from embedstore.tables.reading import read_rows
 
 QUESTION = "question"  # a column that is there if the question is not the default one
 PICKED = "suggested"  # a column of content hashes, which is there if the store could not note them

@@ -12,28 +12,28 @@ from pathlib import Path
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import Location, absolute
 from embedstore.formats.answers import TEXTS
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import NONE_OF_THESE
 from embedstore.sources.annotations import YAML, Annotations, coco, yolo
 from embedstore.sources.choices import choices_in, read_choices, read_json
-from embedstore.sources.columns import USUAL, Columns
-from embedstore.sources.names import Names, spelled
+from embedstore.sources.columns import USUAL, ColumnNames
+from embedstore.sources.names import NameMatcher, spelled
+from embedstore.storage.locations import Location, absolute
 
 log = logging.getLogger(__name__)
 
 PLURALS = ("labels", "tags")
 
 
-class Truth:
+class TrueTags:
     """From a table, a Label Studio export, COCO JSON or YOLO label files."""
 
-    def __init__(self, location: Location, classes: Mapping[str, str], columns: Columns = USUAL) -> None:
+    def __init__(self, location: Location, classes: Mapping[str, str], columns: ColumnNames = USUAL) -> None:
         if location == "folders":
             raise EmbedstoreError("A folder gives an image one class. Give its tags in a table, COCO or YOLO files.")
-        self.file, self._class = absolute(location), Matcher(classes)
+        self.file, self._class = absolute(location), ClassMatcher(classes)
         self.unknown = Counter[str]()  # the tags that are not classes, with their numbers of images
         self._shown: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)  # by an image's name and place
         if sets := list(_annotations(self.file)):
@@ -48,7 +48,7 @@ class Truth:
         uses = Counter(name for name, _ in self._shown)
         names = [name if uses[name] == 1 else f"{Path(place).parent.name}/{name}" for name, place in self._shown]
         places = [place if os.path.isfile(place) else "" for _, place in self._shown] if sets else []
-        self._names = Names(pa.chunked_array([names]), self.file, column, places=places)
+        self._names = NameMatcher(pa.chunked_array([names]), self.file, column, places=places)
         self._tags = pa.array(map(list, self._shown.values()), TEXTS)
 
     def of(self, rows: pa.Table) -> pa.ListArray:
@@ -78,7 +78,7 @@ class Truth:
         for name, place, numbers in found.images:
             self._add(name, str(place), {found.categories[number]: classes[number] for number in numbers})
 
-    def _add_table(self, columns: Columns) -> str:
+    def _add_table(self, columns: ColumnNames) -> str:
         headings = columns.labels if columns.label else (*PLURALS, *columns.labels, "tag")
         (column, heading), rows = read_choices(self.file, columns, headings)
         for name, cell in rows:

@@ -11,13 +11,13 @@ from safetensors.torch import save
 from transformers import AutoModel, AutoTokenizer
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.disk import Disk
 from embedstore.formats.footer import FORMAT_VERSION
 from embedstore.images.preprocess import BICUBIC, BILINEAR, Preprocess
 from embedstore.models.families.trained import MODEL_TYPE
 from embedstore.models.family import read_json
 from embedstore.models.networks.trained import DualEncoder, ImageSide, TextSide
 from embedstore.models.tokenizer import quiet_transformers
+from embedstore.storage.disk import Disk
 
 DIMENSION = 256
 

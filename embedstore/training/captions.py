@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import storage_for
-from embedstore.files.tables import read_lines, read_rows
+from embedstore.storage.locations import storage_for
+from embedstore.tables.reading import read_lines, read_rows
 
 TOKEN_LINE = re.compile(r"(?P<image>[^\t,;]+?\.\w+)#\d+(?:\s+(?P<caption>.*))?")
 

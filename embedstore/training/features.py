@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from embedstore.files.cache import Cache
 from embedstore.images.preprocess import Pixels, Preprocess
 from embedstore.models.checkpoint import RECIPE
 from embedstore.models.engine import Engine
 from embedstore.models.networks.trained import DualEncoder
 from embedstore.models.networks.vision import Normalise
+from embedstore.storage.cache import Cache
 from embedstore.training.pairs import Pairs, read_pixels
 from embedstore.vectors import Indices
 

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import storage_for
-from embedstore.files.tables import nfc
 from embedstore.images.decode import Undecodable, decode
 from embedstore.images.preprocess import Pixels, Preprocess
 from embedstore.sources.items import Item, named_as_image
 from embedstore.sources.names import images_named, spelled
 from embedstore.sources.source import Source
+from embedstore.storage.locations import storage_for
+from embedstore.tables.reading import nfc
 from embedstore.vectors import Indices
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,12 @@ import pyarrow as pa
 import torch
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.disk import Disk
-from embedstore.files.parquet import read_parquet, serialise
 from embedstore.formats.store.reader import Progress
 from embedstore.models.engine import Engine, find_device
 from embedstore.models.family import read_json
 from embedstore.sources.source import Source
+from embedstore.storage.disk import Disk
+from embedstore.tables.parquet import read_parquet, serialise
 from embedstore.training.backbones import pretrained, save_model
 from embedstore.training.features import FrozenFeatures, LiveFeatures
 from embedstore.training.pairs import Pairs, join

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.disk import Disk
 from embedstore.models.engine import Engine
 from embedstore.models.networks.trained import DualEncoder
+from embedstore.storage.disk import Disk
 from embedstore.training.features import Features
 from embedstore.training.objective import clip_loss, recall
 from embedstore.vectors import Indices

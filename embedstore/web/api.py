@@ -8,8 +8,8 @@ import pyarrow as pa
 import yaml
 from flask import Blueprint, abort
 
-from embedstore.files.records import jsonable
-from embedstore.web import asked
+from embedstore.tables.writing import jsonable
+from embedstore.web import request_params
 from embedstore.web.site import Site
 
 
@@ -27,8 +27,8 @@ def api(site: Site) -> Blueprint:
 
     @routes.route("/api/search", methods=["GET", "POST"])
     def search() -> Any:
-        with asked.turn():
-            hits = asked.hits(site, asked.number("top_k", 10, 1, asked.MOST_HITS))
+        with request_params.turn():
+            hits = request_params.hits(site, request_params.number("top_k", 10, 1, request_params.MOST_HITS))
         return (
             abort(400, "Give a text as q, or post a file named image.") if hits is None else jsonable(hits.to_pylist())
         )
@@ -42,11 +42,11 @@ def api(site: Site) -> Blueprint:
         return answer(site.classifier.tag)
 
     def answer(method: Callable[..., pa.Table]) -> Any:
-        with asked.turn():
-            options: dict[str, float] = {"top_k": asked.number("top_k", 5, 1, asked.MOST_HITS)}
-            if asked.value("min_probability") is not None:
-                options["min_probability"] = asked.number("min_probability", 0.0, 0.0, 1.0)
-            images = asked.images() or abort(400, "Post one or more multipart files named image.")
+        with request_params.turn():
+            options: dict[str, float] = {"top_k": request_params.number("top_k", 5, 1, request_params.MOST_HITS)}
+            if request_params.value("min_probability") is not None:
+                options["min_probability"] = request_params.number("min_probability", 0.0, 0.0, 1.0)
+            images = request_params.images() or abort(400, "Post one or more multipart files named image.")
             return jsonable(method(images, **options).to_pylist())
 
     return routes

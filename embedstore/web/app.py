@@ -10,9 +10,9 @@ from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.records import as_records, jsonable
-from embedstore.formats.outputs import Occupied
-from embedstore.web import asked
+from embedstore.formats.outputs import WouldOverwrite
+from embedstore.tables.writing import as_records, jsonable
+from embedstore.web import request_params
 from embedstore.web.api import api
 from embedstore.web.filters import OPERATORS
 from embedstore.web.labels import Conflict, changes_of
@@ -52,8 +52,8 @@ def application(site: Site, home: str) -> Flask:
 
     def ranked(start: int, count: int) -> tuple[pa.Table, pa.Table] | None:
         """The rows of those hits that are still in the store, and the hits."""
-        with asked.turn():
-            if (hits := asked.hits(site, min(start + count, asked.MOST_HITS))) is None:
+        with request_params.turn():
+            if (hits := request_params.hits(site, min(start + count, request_params.MOST_HITS))) is None:
                 return None
         rows = collection.find("uri", hits["uri"][start:].to_pylist())
         hits = hits.filter(pc.is_in(hits["uri"], rows["uri"]))
@@ -61,8 +61,8 @@ def application(site: Site, home: str) -> Flask:
 
     @app.post("/rows")
     def rows() -> Any:
-        start = asked.number("start", 0, 0, 1 << 40)
-        found, hits = ranked(start, PAGE) or (collection.page(asked.filters(site), start, PAGE), None)
+        start = request_params.number("start", 0, 0, 1 << 40)
+        found, hits = ranked(start, PAGE) or (collection.page(request_params.filters(site), start, PAGE), None)
         site.pictures.expect(found)
         cards = collection.delivered(found, everything=True).to_pylist()
         for card, hit in zip(cards, hits.to_pylist() if hits else [], strict=False):
@@ -71,8 +71,8 @@ def application(site: Site, home: str) -> Flask:
 
     @app.post("/selection.csv")
     def selection() -> Response:
-        found = ranked(0, asked.number("count", PAGE, 1, 1 << 40))
-        tables = map(collection.delivered, found[:1] if found else collection.everything(asked.filters(site)))
+        found = ranked(0, request_params.number("count", PAGE, 1, 1 << 40))
+        tables = map(collection.delivered, found[:1] if found else collection.everything(request_params.filters(site)))
         return Response(as_records(".csv", chain([next(tables)], tables)), mimetype="text/csv")
 
     @app.get("/pictures/<any('240', '900'):side>")
@@ -94,7 +94,7 @@ def application(site: Site, home: str) -> Flask:
     @app.post("/<any(suggested, suspects, status):view>")
     def screen(view: str) -> Any:
         may_label()
-        session, skipped = site.session(), asked.value("skipped") or []
+        session, skipped = site.session(), request_params.value("skipped") or []
         session.skip([each for each in skipped if isinstance(each, str)] if isinstance(skipped, list) else [])
         cards = session.suggested() if view == "suggested" else session.suspects() if view == "suspects" else []
         session.refined()
@@ -112,8 +112,8 @@ def application(site: Site, home: str) -> Flask:
     def mistaken(error: Exception) -> Any:
         return {"error": first_line(error)}, 400
 
-    @app.errorhandler(Occupied)
-    def occupied(error: Occupied) -> Any:
+    @app.errorhandler(WouldOverwrite)
+    def occupied(error: WouldOverwrite) -> Any:
         return {"error": f"{error.cause} Move it away, and reload this page."}, 409
 
     @app.errorhandler(MaxSizeExceeded)  # a body in chunks, whose length was not known before

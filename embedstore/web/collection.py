@@ -9,20 +9,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.files.records import with_short_floats
+from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import Index
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.hash_index import NOTHING, HashIndex, hashes
 from embedstore.formats.store.labels import NONE_OF_THESE, is_users
 from embedstore.formats.store.metadata import RECORDED
 from embedstore.formats.store.reader import Part, Store
 from embedstore.formats.store.rows import Row
 from embedstore.formats.store.value_types import stacked
-from embedstore.methods.nearest import Ranker
-from embedstore.retrieval.rows import Kept, Rows
+from embedstore.retrieval.rows import PartCache, Rows
 from embedstore.retrieval.segment import vectors_of
+from embedstore.tables.writing import with_short_floats
 from embedstore.vectors import Indices, from_column, to_column, with_columns
-from embedstore.web.filters import Test
+from embedstore.web.filters import ColumnFilter
 
 Result = TypeVar("Result")
 STORED = ["uri", "source", "path", "label", "origin", "content_hash", "width", "height"]
@@ -32,8 +32,8 @@ LABELS = ["label", "origin"]
 class Collection:
     def __init__(self, store: Store, index: Index | None) -> None:
         self.store, self._ranker = store, Ranker(index, 1) if index else None
-        self.classes = Matcher(index.all_names if index else {}, store.labels)
-        self._rows, self._columns, self._answers = Rows(), defaultdict[str, Rows](Rows), Kept()
+        self.classes = ClassMatcher(index.all_names if index else {}, store.labels)
+        self._rows, self._columns, self._answers = Rows(), defaultdict[str, Rows](Rows), PartCache()
         self._lookups: dict[tuple[str, str], tuple[Part, HashIndex]] = {}  # by column and part
 
     def filterable(self, store: Store) -> list[str]:
@@ -61,7 +61,7 @@ class Collection:
 
         return self._settled(attempt)
 
-    def page(self, tests: Sequence[Test], start: int, count: int) -> pa.Table:
+    def page(self, tests: Sequence[ColumnFilter], start: int, count: int) -> pa.Table:
         """In the store's order. Only as many parts are looked at as it takes."""
 
         def attempt(store: Store) -> pa.Table:
@@ -76,13 +76,13 @@ class Collection:
 
         return self._settled(attempt)
 
-    def everything(self, tests: Sequence[Test]) -> Iterator[pa.Table]:
+    def everything(self, tests: Sequence[ColumnFilter]) -> Iterator[pa.Table]:
         def attempt(n: int, store: Store) -> pa.Table:
             return self._take(store, store.files[n], self._meeting(store, store.files[n], tests))
 
         return (self._settled(partial(attempt, n)) for n in range(len(self.store.now().files)))
 
-    def selection(self, tests: Sequence[Test], store: Store) -> dict[Part, Indices]:
+    def selection(self, tests: Sequence[ColumnFilter], store: Store) -> dict[Part, Indices]:
         return {part: self._meeting(store, part, tests) for part in store.files}
 
     def delivered(self, rows: pa.Table, *, everything: bool = False) -> pa.Table:
@@ -129,7 +129,7 @@ class Collection:
         vectors = self._rows.vectors(store, np.full(len(rows), store.files.index(part)), rows)
         return self._names(store, part, rows).append_column("embedding", to_column(vectors))
 
-    def _meeting(self, store: Store, part: Part, tests: Sequence[Test]) -> Indices:
+    def _meeting(self, store: Store, part: Part, tests: Sequence[ColumnFilter]) -> Indices:
         meets = np.ones(len(self._column(store, part, "size")), bool)
         for test in tests:
             meets &= test(self._column(store, part, test.column))

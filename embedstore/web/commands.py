@@ -7,8 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute
 from embedstore.formats.store.reader import Store
+from embedstore.storage.locations import Location, absolute
 from embedstore.web.app import application
 from embedstore.web.server import Access, listening
 from embedstore.web.site import Site

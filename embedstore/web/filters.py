@@ -19,7 +19,7 @@ EXPECTED = (
 )
 
 
-class Test(NamedTuple):
+class ColumnFilter(NamedTuple):
     column: str
     op: str
     value: str | float | bool | None
@@ -54,11 +54,11 @@ class Test(NamedTuple):
             raise EmbedstoreError(f"{self.column} cannot be compared with {text!r}. Write it like {example}.") from None
 
 
-def tests_of(given: Any, columns: Sequence[str]) -> list[Test]:
+def filters_of(given: Any, columns: Sequence[str]) -> list[ColumnFilter]:
     """From a list, or its JSON."""
     try:
         listed = (json.loads(given or "[]") if isinstance(given, str) else given) or []
-        tests = [Test(each["column"], each["op"], each["value"]) for each in listed]
+        tests = [ColumnFilter(each["column"], each["op"], each["value"]) for each in listed]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise EmbedstoreError(EXPECTED) from None
     if len(tests) > MOST_FILTERS or any(isinstance(each.value, list | dict) for each in tests):

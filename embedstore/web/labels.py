@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.tables import valid_text
 from embedstore.formats.store.labelling import OFFER
 from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_users
 from embedstore.formats.store.rows import Row
+from embedstore.tables.reading import valid_text
 from embedstore.web.collection import Collection
 from embedstore.web.saving import Saver
 

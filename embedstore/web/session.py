@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.files.locations import Location
+from embedstore.classification.ranker import Ranker
+from embedstore.classification.sampling import COLUMNS, sample, sample_all, sample_labelled
 from embedstore.formats.index import Index, write_index
 from embedstore.formats.store.labels import Origin
 from embedstore.formats.store.suggested import note_suggested, suggested
-from embedstore.methods.learner import Learner, Refined, remembered
-from embedstore.methods.nearest import Ranker
-from embedstore.methods.sample import COLUMNS, sample, sample_all, sample_labelled
-from embedstore.methods.suggestions import POOL, suggest_rows
+from embedstore.learning.learner import Learner, Refined, remembered
+from embedstore.learning.suggestions import POOL, suggest_rows
+from embedstore.storage.locations import Location
 from embedstore.vectors import from_column, with_columns
 from embedstore.web.labels import Labels
 

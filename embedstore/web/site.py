@@ -6,13 +6,13 @@ from functools import cached_property
 from PIL import Image
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import Location, absolute
 from embedstore.formats.index import read_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.reader import Store
 from embedstore.jobs.classifier import Classifier
 from embedstore.jobs.search import Searcher
 from embedstore.models.loaded import LoadedModel, loaded_for
+from embedstore.storage.locations import Location, absolute
 from embedstore.web.collection import Collection
 from embedstore.web.labels import Labels
 from embedstore.web.pictures import Pictures

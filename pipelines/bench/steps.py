@@ -16,7 +16,6 @@ import transformers as tf
 from PIL import Image
 
 from embedstore.cli.tuning import tune_process
-from embedstore.files.tables import in_chunks
 from embedstore.images.decode import decode
 from embedstore.models.checkpoint import DEFAULT_MODEL, open_checkpoint
 from embedstore.models.engine import Engine, engine_for
@@ -24,6 +23,7 @@ from embedstore.models.image_encoder import ImageEncoder
 from embedstore.models.tokenizer import canonical
 from embedstore.prompts.imagenet import imagenet_names
 from embedstore.prompts.templates import fill, gather_templates
+from embedstore.tables.reading import in_chunks
 from embedstore.vectors import unit
 from pipelines.bench.inputs import random_model
 from pipelines.report import machine, print_table, spread

@@ -14,12 +14,12 @@ import numpy as np
 
 import embedstore
 from embedstore.cli.tuning import tune_process
-from embedstore.encoding.messages import Encoded, Read, Stretch
-from embedstore.files.disk import Disk
+from embedstore.encoding.messages import Encoded, Read, ShardRange
 from embedstore.formats.footer import Space
 from embedstore.formats.store.rows import made_from_bytes
 from embedstore.jobs import encode
 from embedstore.sources.items import Item
+from embedstore.storage.disk import Disk
 from embedstore.vectors import unit
 
 
@@ -37,7 +37,7 @@ class TrivialWorker:
 
     def read(self, slot, what):
         items, has_ended = what, False
-        if isinstance(what, Stretch):
+        if isinstance(what, ShardRange):
             root, numbers = what.source.root, range(self._members)[what.start : what.start + what.count]
             items = [Item(f"{root}#{n}.jpg", root, f"{n}.jpg", 100_000, "1:1", "7", 0) for n in numbers]
             has_ended = len(items) < what.count

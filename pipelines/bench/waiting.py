@@ -20,9 +20,9 @@ from embedstore.encoding import backlog
 from embedstore.encoding.messages import Read
 from embedstore.encoding.workers.devices import ProcessWorker
 from embedstore.encoding.workers.local import LocalWorker
-from embedstore.files.disk import Disk
 from embedstore.models.engine import Engine
 from embedstore.models.image_encoder import ImageEncoder
+from embedstore.storage.disk import Disk
 from pipelines.bench import inputs
 from pipelines.bench.trivial import made_up_listing
 from pipelines.report import machine, print_table, spread

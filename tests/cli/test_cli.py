@@ -14,7 +14,7 @@ from support import COMMAND, ROOT, put, run, wait_for
 
 import embedstore
 from embedstore.cli import cli, run as run_here
-from embedstore.files.tables import read_rows
+from embedstore.tables.reading import read_rows
 
 MANUAL = (ROOT / "docs" / "commands.md").read_text
 

@@ -14,8 +14,8 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from support import image_bytes, put
 
 from embedstore import encode_images, verify
-from embedstore.files.disk import Disk
 from embedstore.formats.store.reader import Store
+from embedstore.storage.disk import Disk
 
 NAMES = st.sampled_from([f"{folder}/{n}.jpg" for folder in "ab" for n in range(4)])
 STEPS = st.one_of(

@@ -16,9 +16,9 @@ from support import World, label_on_the_page, make_store, put, unit, work_of
 import embedstore
 from embedstore import EmbedstoreError, attach, classify, history, label, remove, sql, undo
 from embedstore.cli import run
-from embedstore.files.disk import Disk
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import lock_store
+from embedstore.storage.disk import Disk
 
 WORK = {"birds/hen.jpg": ("hen", 1), "birds/owl.jpg": ("owl", 2), "foxes/fox.jpg": ("fox", 3)}
 

@@ -23,7 +23,7 @@ from embedstore import (
     suggest,
     undo,
 )
-from embedstore.files.disk import Disk
+from embedstore.storage.disk import Disk
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_an_index_is_replaced_only_if_none_of_its_labels_is_lost(photos, encode,
 
 
 def test_a_killed_writers_file_is_swept_and_a_live_ones_is_not(world, tmp_path):
-    script = "import embedstore.files.disk as d, os, sys\nwith d.Disk().writing(sys.argv[1]): os.kill(os.getpid(), 9)"
+    script = "import embedstore.storage.disk as d, os, sys\nwith d.Disk().writing(sys.argv[1]): os.kill(os.getpid(), 9)"
     subprocess.run([sys.executable, "-c", script, tmp_path / "dead.csv"])
     [dead] = tmp_path.glob(".*.tmp")
     with Disk().writing(str(tmp_path / "live.txt")) as live:

@@ -17,7 +17,7 @@ from support import column, cosines, picture, put
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from embedstore import resources
-from embedstore.encoding.pace import Pace
+from embedstore.encoding.batch_sizer import BatchSizer
 from embedstore.images.plain_jpegs import plain_jpeg
 from embedstore.models import guard
 from embedstore.models.checkpoint import open_checkpoint
@@ -271,8 +271,8 @@ def gpu_decodes(tmp_path, monkeypatch):
         picture(seed, (90, 70)).save(tmp_path / f"images/{seed:02}.jpg", subsampling=seed % 2 * 2)
     monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED", ("cpu",))
     monkeypatch.setattr("embedstore.encoding.workers.loaders.Loaders.are_all_decoding", True)
-    monkeypatch.setattr(Pace, "after", lambda pace, *_: pace)
-    monkeypatch.setattr("embedstore.encoding.dispatch.Pace", partial(Pace, at_once=1))
+    monkeypatch.setattr(BatchSizer, "after", lambda pace, *_: pace)
+    monkeypatch.setattr("embedstore.encoding.dispatch.BatchSizer", partial(BatchSizer, at_once=1))
     return tmp_path / "images"
 
 

@@ -13,11 +13,11 @@ from support import column, image_bytes, make_index, make_store, prototypes, put
 
 import embedstore
 from embedstore import Embedder, EmbedstoreError, Like, Searcher, build_search, search
-from embedstore.files.disk import Disk
 from embedstore.formats.store.reader import Store
 from embedstore.retrieval.build import _rotation
-from embedstore.retrieval.pages import read_rows
-from embedstore.retrieval.segment import Effort
+from embedstore.retrieval.parquet_pages import read_rows
+from embedstore.retrieval.segment import SearchParams
+from embedstore.storage.disk import Disk
 
 ROWS = 9000
 
@@ -33,7 +33,7 @@ MATRIX, QUERIES = clustered(ROWS), np.concatenate([clustered(20, 1), unit(np.eye
 @pytest.fixture
 def indexed(store, monkeypatch):
     monkeypatch.setattr("embedstore.formats.store.writer.PART_ROWS", 2000)
-    monkeypatch.setattr("embedstore.retrieval.upkeep.SEGMENT_ROWS", 7000)
+    monkeypatch.setattr("embedstore.retrieval.maintenance.SEGMENT_ROWS", 7000)
     monkeypatch.setattr("embedstore.jobs.build_search._text_queries", lambda *_: unit(-np.eye(64)))
     make_store(store, MATRIX, ["rare" if n % 700 == 0 else "even" if n % 2 == 0 else None for n in range(ROWS)])
     assert build_search(store).indexed == ROWS
@@ -55,7 +55,7 @@ def test_the_index_finds_what_a_scan_finds_with_any_filter(indexed, monkeypatch)
     searcher, numbers = Searcher(indexed), np.arange(ROWS)
     assert recall(searcher.search(QUERIES, exact=True)) == 1
     assert len(searcher.search(QUERIES[0], top_k=np.int64(3), exact=True)) == 3
-    monkeypatch.delattr("embedstore.retrieval.nearest.Nearest._scan")
+    monkeypatch.delattr("embedstore.retrieval.nearest_rows.NearestRows._scan")
     assert recall(searcher.search(QUERIES)) >= 0.99
     assert recall(searcher.search(QUERIES, where="label IS NULL"), numbers % 2 == 1) >= 0.99
     assert recall(searcher.search(QUERIES, where="label = 'rare'"), numbers % 700 == 0) == 1
@@ -74,7 +74,7 @@ def test_the_index_reads_few_rows_and_its_recall_is_not_that_of_a_scan(indexed, 
     )
     assert recall(Searcher(indexed).search(QUERIES)) >= 0.99
     assert 0 < sum(read) < len(QUERIES) * ROWS / 10
-    monkeypatch.setattr("embedstore.retrieval.candidates._effort_for", lambda *_: Effort(1, 10))
+    monkeypatch.setattr("embedstore.retrieval.candidates._effort_for", lambda *_: SearchParams(1, 10))
     assert recall(Searcher(indexed).search(QUERIES)) < 0.9
 
 

@@ -22,7 +22,7 @@ def test_system_folders_are_skipped_and_counted_unless_named(tiny_model, encode,
 def test_rows_from_a_system_folder_are_pruned_only_when_it_is_excluded(photos, encode, monkeypatch, caplog):
     put(photos / "#recycle/old/1.jpg", 9)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("embedstore.sources.sieve._system_name", lambda _: None)
+        earlier_release.setattr("embedstore.sources.path_filter._system_name", lambda _: None)
         encode(photos)
     assert encode(photos, prune=True) == {"unchanged": 3}
     assert "1 rows are from recycle bins" in caplog.text

@@ -23,7 +23,7 @@ from embedstore import (
     sql,
     suggest,
 )
-from embedstore.formats.matching import Matcher
+from embedstore.formats.matching import ClassMatcher
 
 NAMED = {"path_column": "photo", "label_column": "kind"}
 WAGON = "Müllwagen"
@@ -186,7 +186,7 @@ def test_names_in_a_file_may_start_at_a_named_subfolder(photos, encode, store, t
     ],
 )
 def test_a_label_finds_its_class(labels, classes, expected):
-    assert Matcher(classes).ids(labels) == expected
+    assert ClassMatcher(classes).ids(labels) == expected
 
 
 def test_every_command_matches_labels_to_classes_alike(tmp_path, caplog):

@@ -12,7 +12,7 @@ from logging.handlers import QueueHandler
 from typing import Any
 
 from embedstore.encoding.backlog import Backlog
-from embedstore.encoding.messages import Encoded, Read, Settings, Stretch, WorkerLost, slots_for
+from embedstore.encoding.messages import Encoded, Read, Settings, ShardRange, WorkerLost, slots_for
 from embedstore.encoding.workers.local import LocalWorker
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.sources.items import Item
@@ -116,7 +116,7 @@ class RemoteWorker:
             self.has_started = self._get(self._started)
         return self.has_started
 
-    def read(self, slot: int, what: Sequence[Item] | Stretch) -> Read:
+    def read(self, slot: int, what: Sequence[Item] | ShardRange) -> Read:
         read: Read = self._get(self._actor.call.remote("read", slot, what))
         return read
 

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
-from embedstore.encoding.messages import Encoded, Read, Settings, Stretch, Worker
+from embedstore.encoding.messages import Encoded, Read, Settings, ShardRange, Worker
 from embedstore.encoding.workers.children import Child, ChildDied
 from embedstore.encoding.workers.local import LocalWorker
 from embedstore.errors import EmbedstoreError
@@ -41,7 +41,7 @@ class ProcessWorker:
     def is_ready(self) -> bool:
         return bool(self._call("is_ready"))
 
-    def read(self, slot: int, what: Sequence[Item] | Stretch) -> Read:
+    def read(self, slot: int, what: Sequence[Item] | ShardRange) -> Read:
         read: Read = self._call("read", slot, what)
         return read
 

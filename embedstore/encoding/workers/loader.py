@@ -10,17 +10,17 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, cast
 
-from embedstore.encoding.messages import Read, Stretch
+from embedstore.encoding.messages import Read, ShardRange
 from embedstore.encoding.workers.slots import Slot, Span
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import request_each, storage_for
 from embedstore.images.decode import Undecodable, decode
 from embedstore.images.plain_jpegs import PlainJpeg, plain_jpeg
 from embedstore.images.preprocess import Preprocess
 from embedstore.sources.items import MAX_BYTES, TOO_LARGE, UNVERSIONED, Failure, Item, unreadable
+from embedstore.storage.locations import request_each, storage_for
 
 if TYPE_CHECKING:
-    from embedstore.files.web import Web
+    from embedstore.storage.http import Web
 
 MAX_DOWNLOAD = 100 << 20  # from a web address, whose size is not known beforehand
 
@@ -38,7 +38,7 @@ class Loader:
         is_local = not any("://" in uri for uri in uris)
         return _lay_out(slot, offset, lambda: map(_read, items) if is_local else request_each(_read, items, uris))
 
-    def read_stretch(self, slot: Slot, stretch: Stretch) -> tuple[Read, list[Span]]:
+    def read_stretch(self, slot: Slot, stretch: ShardRange) -> tuple[Read, list[Span]]:
         root, position = self._at
         if root != stretch.source.root or position > stretch.start:
             self._listing, position = stretch.source.list(), 0

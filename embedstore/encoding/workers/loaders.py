@@ -8,16 +8,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from embedstore.encoding.messages import Read, Stretch, slots_for
+from embedstore.encoding.messages import Read, ShardRange, slots_for
 from embedstore.encoding.workers.children import Child, ChildDied
 from embedstore.encoding.workers.loader import Facts, Loader
 from embedstore.encoding.workers.slots import Slot, Span
-from embedstore.files.web import PROCESSES
 from embedstore.images.plain_jpegs import PlainJpeg
 from embedstore.images.preprocess import Preprocess
 from embedstore.resources import usable_cores, usable_memory
 from embedstore.sources.items import Failure, Item
 from embedstore.sources.source import Source
+from embedstore.storage.http import PROCESSES
 
 TIMEOUT = 120  # seconds to decode a batch, or to read eight files
 # glibc would hand each picture's memory back to the kernel, and take a page fault for every 4 kB of the next.
@@ -74,7 +74,7 @@ class Loaders:
                 spans += span
             return read, spans
 
-    def read_stretch(self, slot: Slot, stretch: Stretch, tries: int = 2) -> tuple[Read, list[Span]]:
+    def read_stretch(self, slot: Slot, stretch: ShardRange, tries: int = 2) -> tuple[Read, list[Span]]:
         source = stretch.source
         with self._lock:
             loader = self._in_containers.pop(source, None) or self._take()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from embedstore.encoding.messages import Encoded, Read, Settings, Stretch
+from embedstore.encoding.messages import Encoded, Read, Settings, ShardRange
 from embedstore.encoding.workers.decoders import CpuDecoder, Decoder
 from embedstore.encoding.workers.loaders import Loaders
 from embedstore.encoding.workers.slots import Span
@@ -51,10 +51,10 @@ class LocalWorker:
     def is_ready(self) -> bool:
         return True
 
-    def read(self, slot: int, what: Sequence[Item] | Stretch) -> Read:
+    def read(self, slot: int, what: Sequence[Item] | ShardRange) -> Read:
         loaders, memory = self._loaders, self._loaders.slots[slot]
         read, self._spans[slot] = (
-            loaders.read_stretch(memory, what) if isinstance(what, Stretch) else loaders.read_files(memory, what)
+            loaders.read_stretch(memory, what) if isinstance(what, ShardRange) else loaders.read_files(memory, what)
         )
         return read
 

@@ -3,12 +3,12 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.files.links import MAY_BE_SECRET, public
-from embedstore.files.locations import storage_for
 from embedstore.formats.legacy.store import Inbox, zip_name
 from embedstore.formats.store.departed import Status
 from embedstore.formats.store.rows import Row
 from embedstore.formats.store.writer import Writer
+from embedstore.storage.credentials import MAY_BE_SECRET, without_credentials
+from embedstore.storage.locations import storage_for
 
 ADDRESS = ["uri", "source", "path"]
 
@@ -78,7 +78,7 @@ def _corrections(rows: pa.Table) -> dict[str, Row]:
 
     corrections = {}
     for row in rows.filter(may_be_secret | may_be_misspelt).to_pylist():
-        right = {name: public(value) for name, value in row.items()}
+        right = {name: without_credentials(value) for name, value in row.items()}
         if right["uri"] == f"{right['source']}#{right['path']}" and right["source"].lower().endswith(".zip"):
             right["path"] = zip_name(right["path"])
             right["uri"] = f"{right['source']}#{right['path']}"

@@ -4,10 +4,10 @@ import json
 from contextlib import suppress
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import storage_for
-from embedstore.files.sealed import is_sealed
-from embedstore.files.tables import read_rows
 from embedstore.formats.answers import AnswersFile
+from embedstore.storage.locations import storage_for
+from embedstore.tables.checksummed import has_checksum
+from embedstore.tables.reading import read_rows
 
 HEADERS = (
     "path,prediction,name,probability,answered_by,uri",
@@ -21,7 +21,7 @@ def looks_like_our_parquet(file: str) -> bool:
     """Whether it holds answers, with no checksum and with no column that the user has added."""
     with suppress(EmbedstoreError):
         answers = AnswersFile.open(file)
-        return not is_sealed(file) and set(answers.columns) <= {*answers.kind.columns.names, *answers.others}
+        return not has_checksum(file) and set(answers.columns) <= {*answers.kind.columns.names, *answers.others}
     return False
 
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.files.locations import storage_for
 from embedstore.formats.store.labels import COLUMN_ORIGINS, LABEL, Cells, Origin, origins_footer
+from embedstore.storage.locations import storage_for
 
 FIRST_DECODERS = ("pillow", "pillow-draft", "pillow-exact")  # which read only JPEGs as today's do
 SECOND_DECODERS = ("pillow-v2", "tifffile")  # which were never used for a plain JPEG

@@ -19,9 +19,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from embedstore.errors import Damaged, first_line
-from embedstore.files.locations import storage_for
 from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.store.labels import Cells, Mask, Origin, origin_column
+from embedstore.storage.locations import storage_for
 from embedstore.vectors import Indices
 
 KEYS = ["uri", "content_hash"]

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import storage_for
 from embedstore.formats.store.change import About, Draft, Edit, Types
 from embedstore.formats.store.history import change_file, changes_after
 from embedstore.formats.store.labels import Cells
 from embedstore.formats.store.reader import Store, sheet_of
+from embedstore.storage.locations import storage_for
 
 ATTEMPTS = 20  # times that a change is worked out again because another one got in first
 

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.files.database import Database, mentioned, quoted
+from embedstore.tables.database import Database, mentioned, quoted
 from embedstore.vectors import Indices
 
 

@@ -4,10 +4,10 @@ from collections.abc import Set
 
 import pyarrow as pa
 
-from embedstore.files.parquet import read_parquet
 from embedstore.formats.store.reader import parquet_files
 from embedstore.formats.store.rows import FAILURES
 from embedstore.formats.store.writer import Writer
+from embedstore.tables.parquet import read_parquet
 
 FILE_ROWS = 16_384
 

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import Damaged, EmbedstoreError
-from embedstore.files.locations import storage_for
-from embedstore.files.parquet import read_parquet
 from embedstore.formats.footer import Space, read_footer
 from embedstore.formats.store.hash_index import HashIndex, uri_keys
 from embedstore.formats.store.reader import parquet_files
 from embedstore.formats.store.rows import embeddings_schema
+from embedstore.storage.locations import storage_for
+from embedstore.tables.parquet import read_parquet
 from embedstore.vectors import from_column
 
 

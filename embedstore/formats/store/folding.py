@@ -16,7 +16,7 @@ from embedstore.formats.store.departed import Status
 from embedstore.formats.store.history import changes_after, delete_old_changes
 from embedstore.formats.store.labels import LABEL
 from embedstore.formats.store.reader import Store, parquet_files, sheet_of
-from embedstore.formats.store.reunion import reunite
+from embedstore.formats.store.restore import restore_work
 from embedstore.formats.store.writer import Writer, lock_store
 
 log = logging.getLogger(__name__)
@@ -28,10 +28,10 @@ def writing(root: str, space: Space) -> Iterator[Writer]:
     with lock_store(root) as lock, Writer(root, space, lock) as writer:
         has_strays = migrate(writer)
         if fold(writer) or has_strays:
-            reunite(writer, fold)
+            restore_work(writer, fold)
         yield writer
         if fold(writer):
-            reunite(writer, fold)
+            restore_work(writer, fold)
 
 
 def fold_if_free(root: str) -> bool:

@@ -12,9 +12,9 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
-from embedstore.files.locations import storage_for
 from embedstore.formats.legacy import store as legacy
 from embedstore.formats.store.change import Change
+from embedstore.storage.locations import storage_for
 
 # A change is deleted once it is both older than this, and not among so many of the latest.
 KEPT_FOR = timedelta(days=90)

@@ -7,7 +7,7 @@ from itertools import takewhile
 from operator import eq
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.locations import storage_for
+from embedstore.storage.locations import storage_for
 
 
 def likeness(old: str, new: str) -> int:

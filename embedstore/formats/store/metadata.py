@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.tables import valid_text
 from embedstore.formats.store.labels import LABEL, column_behind, origins_footer, with_origins
 from embedstore.formats.store.value_types import UTC_TIME
+from embedstore.tables.reading import valid_text
 
 ADDED = pa.field("added", UTC_TIME)
 EXIF = pa.schema(
@@ -30,7 +30,7 @@ OURS = frozenset(RECORDED.names) | {
 }
 
 
-def own_name(heading: str, taken: Iterable[str] = ()) -> str:
+def stored_name(heading: str, taken: Iterable[str] = ()) -> str:
     """What a user's column is called in the store. SQL ignores letter case, so one of `taken` may be the same."""
     heading = valid_text(heading)
     name = f"{heading}_user" if heading.lower() in OURS else heading
@@ -42,7 +42,7 @@ def question_name(question: str, taken: Iterable[str] = ()) -> str:
     name = question.strip()
     if not name:
         raise EmbedstoreError("--question is empty. Expected a name, such as colour.")
-    return LABEL if name.lower() == LABEL else own_name(name, taken)
+    return LABEL if name.lower() == LABEL else stored_name(name, taken)
 
 
 def work_columns(names: Iterable[str]) -> list[str]:

@@ -5,8 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
 
-from embedstore.files.parquet import serialise
-from embedstore.files.storage import Lock
+from embedstore.storage.interface import Lock
+from embedstore.tables.parquet import serialise
 
 IN_FLIGHT = 3
 

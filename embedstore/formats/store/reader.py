@@ -15,8 +15,6 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.files.locations import Location, absolute, storage_for
-from embedstore.files.parquet import open_parquet, read_parquet
 from embedstore.formats.footer import Space, read_footer
 from embedstore.formats.legacy import store as legacy
 from embedstore.formats.store.change import KEYS, Change
@@ -26,6 +24,8 @@ from embedstore.formats.store.metadata import DEPARTURE, RECORDED, aligned, ques
 from embedstore.formats.store.regions import regions_file
 from embedstore.formats.store.rows import PART_COLUMNS, nfc_column
 from embedstore.formats.store.value_types import common_type, conformed, converted, exact_type
+from embedstore.storage.locations import Location, absolute, storage_for
+from embedstore.tables.parquet import open_parquet, read_parquet
 from embedstore.vectors import with_columns
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.files.links import MAY_BE_SECRET, public
-from embedstore.files.tables import nfc
 from embedstore.formats.footer import Space, write_footer
 from embedstore.formats.legacy.store import is_misread
 from embedstore.formats.store.metadata import EXIF
 from embedstore.formats.store.value_types import columns_of
+from embedstore.storage.credentials import MAY_BE_SECRET, without_credentials
+from embedstore.tables.reading import nfc
 from embedstore.vectors import Vectors, from_column, to_column, with_columns
 
 Row = dict[str, Any]  # by column name, with `embedding` as a NumPy vector
@@ -75,7 +75,7 @@ def encoder_name(engine: str, decoder: str, *, fast: bool) -> str:
 
 
 @dataclass(frozen=True)
-class Standard:
+class VectorRequirements:
     """Which stored vectors are good enough for a run."""
 
     fast: bool = False  # those made with --fast are
@@ -102,11 +102,11 @@ def nfc_column(texts: pa.ChunkedArray) -> pa.ChunkedArray:
     return pa.chunked_array([[text and nfc(text) for text in texts.to_pylist()]], pa.string())
 
 
-def public_column(values: pa.Array) -> pa.Array:
+def column_without_credentials(values: pa.Array) -> pa.Array:
     """Any link among them is left without its credentials."""
     if values.type != pa.string() or not pc.any(pc.match_substring_regex(values, MAY_BE_SECRET)).as_py():
         return values
-    return pa.array([each and public(each) for each in values.to_pylist()], pa.string())
+    return pa.array([each and without_credentials(each) for each in values.to_pylist()], pa.string())
 
 
 def to_rows(table: pa.Table) -> list[Row]:

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from embedstore.errors import EmbedstoreError
-from embedstore.files.cache import cache_path
-from embedstore.files.locations import storage_for
 from embedstore.formats.store.reader import Store
+from embedstore.storage.cache import cache_path
+from embedstore.storage.locations import storage_for
 
 
 def note_suggested(store: Store, content_hashes: Iterable[str]) -> bool:

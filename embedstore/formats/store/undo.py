@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.change import KEYS, About, Change, Edit, identities, matching
 from embedstore.formats.store.commit import Proposal, commit
-from embedstore.formats.store.heirs import MOST_COMPARED
 from embedstore.formats.store.history import kept_changes
 from embedstore.formats.store.identity import likeness
 from embedstore.formats.store.labels import Cells, Mask
 from embedstore.formats.store.metadata import DEPARTURE
 from embedstore.formats.store.reader import Store, sheet_of
+from embedstore.formats.store.restore_rules import MOST_COMPARED
 from embedstore.formats.store.value_types import exact_type
 from embedstore.vectors import Indices
 
@@ -58,7 +58,7 @@ class Reversal:
         self._store = store
         self._change = change
         self._counts = counts
-        self._wanderers = Wanderers(store, change)
+        self._wanderers = MovedEntries(store, change)
         everything = [*store.parts, *store.departed]
         self._files = [file for file in everything if self._wanderers.exist or sheet_of(file) in change.sheets]
         self._types = self._types_afterwards(everything)
@@ -115,7 +115,7 @@ class Reversal:
         return pa.concat_tables([entries, self._wanderers.entries.select(entries.column_names)]), positions
 
 
-class Wanderers:
+class MovedEntries:
     """The entries of a change whose rows have since moved, left, returned or been edited."""
 
     def __init__(self, store: Store, change: Change) -> None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.files.tables import valid_text
+from embedstore.tables.reading import valid_text
 
 UTC_TIME = pa.timestamp("us", "UTC")
 LARGEST_EXACT = 1 << 53  # a float64 holds every integer up to this

@@ -18,9 +18,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import Damaged
-from embedstore.files.locations import storage_for
-from embedstore.files.parquet import parse_parquet, read_parquet
-from embedstore.files.storage import Lock
 from embedstore.formats.footer import Space, write_footer
 from embedstore.formats.legacy import store as legacy
 from embedstore.formats.store.change import KEYS, About, Draft
@@ -34,6 +31,9 @@ from embedstore.formats.store.reader import Part, Store, metadata_file, parquet_
 from embedstore.formats.store.regions import COUNT, regions_file
 from embedstore.formats.store.rows import FAILURES, Row, embeddings_schema
 from embedstore.formats.store.value_types import conformed, stacked
+from embedstore.storage.interface import Lock
+from embedstore.storage.locations import storage_for
+from embedstore.tables.parquet import parse_parquet, read_parquet
 from embedstore.vectors import with_columns
 
 PART_ROWS = 16_384  # 50 MB at 768 dimensions: quick to rewrite, and 6,000 files for 100M images

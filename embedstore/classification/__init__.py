@@ -1,0 +1,1 @@
+"""Gives classes and tags to stored vectors."""

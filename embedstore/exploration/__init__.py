@@ -1,0 +1,1 @@
+"""Finds clusters and near duplicates among stored vectors."""

@@ -1,1 +1,0 @@
-"""Disks, buckets, locks, and the tables that users type."""

@@ -1,0 +1,1 @@
+"""Improves an index from a collection and from a few labels."""

@@ -1,0 +1,1 @@
+"""Reads, writes and locks files on disks, buckets and web servers."""
