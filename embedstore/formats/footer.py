@@ -1,4 +1,4 @@
-"""What every Parquet file of ours says about itself: its kind, its format version and its vector space."""
+"""The footer of every Parquet file that embedstore writes: its kind, its format version and its vector space."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,10 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Space:
-    """Vectors can be compared if, and only if, they have the same `id`. The rest says how to make more of them."""
+    """A vector space. Vectors can be compared if, and only if, their spaces have the same `id`.
+
+    The other fields say how to make more vectors of this space.
+    """
 
     id: str
     model: str
@@ -22,11 +25,13 @@ class Space:
         return f"{self.model} ({self.id[:12]})"
 
     def require(self, other: "Space", *, ours: str, theirs: str, fix: str) -> None:
+        """Raises SpaceMismatch unless `other` is this space. `ours` and `theirs` name the two in the message."""
         if self.id != other.id:
             raise SpaceMismatch(f"{ours} holds vectors of the model {self}, but {theirs} is {other}. {fix}")
 
 
 def check_version(version: int, location: str) -> None:
+    """Refuses a format that is newer than this release."""
     if version > FORMAT_VERSION:
         raise EmbedstoreError(
             f"{location} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
@@ -34,7 +39,8 @@ def check_version(version: int, location: str) -> None:
         )
 
 
-def write_footer(kind: str, space: Space, **more: str) -> dict[str, str]:
+def write_footer(kind: str, space: Space, **extra_fields: str) -> dict[str, str]:
+    """Returns the footer for a file of this kind."""
     return {
         "kind": kind,
         "format_version": str(FORMAT_VERSION),
@@ -42,15 +48,18 @@ def write_footer(kind: str, space: Space, **more: str) -> dict[str, str]:
         "model": space.model,
         "revision": space.revision or "",
         "dimension": str(space.dimension),
-        **more,
+        **extra_fields,
     }
 
 
 def read_footer(schema: pa.Schema, kind: str, location: str) -> tuple[Space, dict[str, str]]:
-    """The file's space and all its footer's fields, once it is known to be a `kind` that this release can read."""
-    fields = {key.decode(): value.decode(errors="replace") for key, value in (schema.metadata or {}).items()}
-    if (version := fields.get("format_version", "")).isdecimal():
+    """Returns a file's space and all the fields of its footer. Refuses another kind of file, or a newer format."""
+    metadata = schema.metadata or {}
+    fields = {key.decode(): value.decode(errors="replace") for key, value in metadata.items()}
+    version = fields.get("format_version", "")
+    if version.isdecimal():
         check_version(int(version), location)
     if fields.get("kind") != kind:
         raise Damaged(location, f"its footer is not that of an embedstore {kind} file")
-    return Space(fields["space_id"], fields["model"], fields["revision"] or None, int(fields["dimension"])), fields
+    space = Space(fields["space_id"], fields["model"], fields["revision"] or None, int(fields["dimension"]))
+    return space, fields

@@ -1,4 +1,7 @@
-"""The INDEX folder. `classes.parquet` is the truth; `index.faiss` is made from it for other programs to search."""
+"""Reads and writes the INDEX folder.
+
+`classes.parquet` holds the whole index. `index.faiss` is derived from it, for other programs to search.
+"""
 
 import base64
 import hashlib
@@ -32,16 +35,21 @@ class Example(NamedTuple):
 
 
 class NoneRule(NamedTuple):
-    """An image is of no class if its `belonging` (see classification/open_set.py) is below `bar`."""
+    """The rule for "none of these": an image is of no class if its open-set score is below the threshold `bar`.
+
+    classification/open_set.py computes the score.
+    """
 
     temperature: float  # the model's own, which `calibrate` leaves alone
     weight: float
-    usual_bar: float
-    bar: float  # after any labels
+    usual_bar: float  # the threshold without labels
+    bar: float  # the threshold after any labels
 
 
 @dataclass(frozen=True)
 class Index:
+    """A classifier: a prototype for each class, and all that labels have taught it."""
+
     space: Space
     ids: list[str]
     names: list[str]
@@ -68,20 +76,26 @@ class Index:
 
     @property
     def class_names(self) -> dict[str, str]:
-        return {key: name for key, name, other in zip(self.ids, self.names, self.background, strict=True) if not other}
+        """The names of the classes by id, without the background rows."""
+        rows = zip(self.ids, self.names, self.background, strict=True)
+        return {class_id: name for class_id, name, is_background in rows if not is_background}
 
     @property
     def all_names(self) -> dict[str, str]:
-        """With the inner classes of a tree, which a label may name too."""
+        """The names of the classes by id, including the inner classes of a tree, which a label may name too."""
         return {**self.tree.names, **self.class_names}
 
     @property
     def text_prototypes(self) -> Vectors:
-        """As they were before any `refine`, of unit length."""
-        return unit(self.unrefined[0] if self.unrefined else self.prototypes)
+        """The prototypes as they were before any `refine`, of unit length."""
+        if self.unrefined:
+            weights, _ = self.unrefined
+            return unit(weights)
+        return unit(self.prototypes)
 
     @property
     def fitted_on(self) -> frozenset[str]:
+        """The content hashes of all images whose labels shaped the index."""
         return self.refined_on | self.calibrated_on
 
     @property
@@ -94,15 +108,22 @@ def is_index(root: str) -> bool:
 
 
 def read_index(location: Location, store: Store | None = None) -> Index:
-    """With a store, only if both are of one model."""
-    if not is_index(root := absolute(location)):
+    """Reads an index. If a store is given, both must be of one model."""
+    root = absolute(location)
+    if not is_index(root):
         raise EmbedstoreError(f"{location} is not an index: it has no classes.parquet. Run build-prototypes first.")
-    data = storage_for(root).read(file := f"{root}/classes.parquet")
+    file = f"{root}/classes.parquet"
+    data = storage_for(root).read(file)
     table = parse_parquet(data, file, fix="Build the index again.")
     space, footer = read_footer(table.schema, "index", file)
     if store:
         store.space.require(space, ours=store.root, theirs=root, fix=f"Rebuild it with --store {store.root}.")
-    words = np.frombuffer(base64.b64decode(footer.get("vocabulary", "")), "<f2")
+
+    examples = json.loads(footer.get("examples", "{}"))
+    none_rule = json.loads(footer.get("none_rule", "null"))
+    unrefined = None
+    if "unrefined_bias" in table.column_names:
+        unrefined = from_column(table["unrefined_weights"]), table["unrefined_bias"].to_numpy()
     return Index(
         space,
         ids=nfc_column(table["id"]).to_pylist(),
@@ -115,14 +136,12 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         min_probability=float(footer["min_probability"]),
         refined_on=frozenset(footer["refined_on"].split()),
         calibrated_on=frozenset(footer["calibrated_on"].split()),
-        examples={key: Example(*each) for key, each in json.loads(footer.get("examples", "{}")).items()},
-        unrefined=(from_column(table["unrefined_weights"]), table["unrefined_bias"].to_numpy())
-        if "unrefined_bias" in table.column_names
-        else None,
-        vocabulary=words.reshape(-1, space.dimension).astype(np.float32) if len(words) else None,
+        examples={content_hash: Example(*fields) for content_hash, fields in examples.items()},
+        unrefined=unrefined,
+        vocabulary=_decode_vocabulary(footer.get("vocabulary", ""), space.dimension),
         approximate=footer.get("ensemble") == "approximate",
         tree=Tree.of(footer),
-        none_rule=NoneRule(*rule) if (rule := json.loads(footer.get("none_rule", "null"))) else None,
+        none_rule=NoneRule(*none_rule) if none_rule else None,
         allow_none=footer.get("allow_none") == "true",
         question=footer.get("question", LABEL),
         suggested=frozenset(footer.get("suggested", "").split()),
@@ -131,32 +150,50 @@ def read_index(location: Location, store: Store | None = None) -> Index:
 
 
 def open_with_index(store: Location, index: Location) -> tuple[Store, Index]:
-    """The store, with the labels of the index's question, and the index."""
-    opened = Store.open(store)
-    classes = read_index(index, opened)
-    return opened.asking(classes.question), classes
+    """Opens a store and an index. The store's `label` is the column of the index's question."""
+    opened_store = Store.open(store)
+    opened_index = read_index(index, opened_store)
+    return opened_store.asking(opened_index.question), opened_index
 
 
 def read_indexes(locations: Location | Sequence[Location], store: Store | None = None) -> list[Index]:
-    """One or more indexes of one model, each for a question of its own."""
-    indexes: dict[str, Index] = {}
-    places = listed(locations)
-    if not places:
+    """Reads one or more indexes, which must be of one model and must each answer a different question."""
+    locations = listed(locations)
+    if not locations:
         raise EmbedstoreError("No index is given.")
-    for location in places:
+    indexes: list[Index] = []
+    for location in locations:
         index = read_index(location, store)
-        first = next(iter(indexes.values()), index)
-        first.space.require(index.space, ours=str(places[0]), theirs=str(location), fix="Build both with one model.")
-        if index.question.lower() in indexes:
+        if indexes:
+            fix = "Build both with one model."
+            indexes[0].space.require(index.space, ours=str(locations[0]), theirs=str(location), fix=fix)
+        if any(other.question.lower() == index.question.lower() for other in indexes):
             fix = "Give each its own with: build-prototypes --question NAME"
             raise EmbedstoreError(f"Two of the indexes answer the question {index.question!r}. {fix}")
-        indexes[index.question.lower()] = index
-    return list(indexes.values())
+        indexes.append(index)
+    return indexes
 
 
 def write_index(index: Index, location: Location) -> None:
+    """Writes both files of an index, in place of any that are there."""
     from embedstore.faiss_library import faiss
 
+    table = _classes_table(index)
+    faiss_index = faiss.IndexFlatIP(index.space.dimension)
+    faiss_index.add(index.prototypes)
+
+    root = absolute(location)
+    storage = storage_for(root)
+    # classes.parquet is published last, and is all that we read: a crash in between leaves the old index in force.
+    with storage.writing(f"{root}/classes.parquet") as classes_file:
+        classes_file.write(serialise(table))
+        classes_file.flush()
+        with storage.writing(f"{root}/index.faiss") as faiss_file:
+            faiss_file.write(faiss.serialize_index(faiss_index).tobytes())
+
+
+def _classes_table(index: Index) -> pa.Table:
+    """Returns the contents of `classes.parquet`: a row for each prototype, and everything else in the footer."""
     footer = write_footer(
         "index",
         index.space,
@@ -167,7 +204,7 @@ def write_index(index: Index, location: Location) -> None:
         refined_on=" ".join(sorted(index.refined_on)),
         calibrated_on=" ".join(sorted(index.calibrated_on)),
         examples=json.dumps(index.examples),
-        vocabulary="" if index.vocabulary is None else base64.b64encode(index.vocabulary.astype("<f2").data).decode(),
+        vocabulary=_encode_vocabulary(index.vocabulary),
         none_rule=json.dumps(index.none_rule),
         allow_none=json.dumps(index.allow_none),
         question=index.question,
@@ -183,15 +220,20 @@ def write_index(index: Index, location: Location) -> None:
     }
     if index.unrefined:
         weights, bias = index.unrefined
-        columns |= {"unrefined_weights": to_column(weights), "unrefined_bias": pa.array(bias, pa.float32())}
-    flat = faiss.IndexFlatIP(index.space.dimension)
-    flat.add(index.prototypes)
+        columns["unrefined_weights"] = to_column(weights)
+        columns["unrefined_bias"] = pa.array(bias, pa.float32())
+    return pa.table(columns, metadata=footer)
 
-    root = absolute(location)
-    storage = storage_for(root)
-    # classes.parquet is published last, and is all that we read: a crash in between leaves the old index in force.
-    with storage.writing(f"{root}/classes.parquet") as truth:
-        truth.write(serialise(pa.table(columns, metadata=footer)))
-        truth.flush()
-        with storage.writing(f"{root}/index.faiss") as derived:
-            derived.write(faiss.serialize_index(flat).tobytes())
+
+def _encode_vocabulary(vocabulary: Vectors | None) -> str:
+    """Encodes [words, dim] vectors for the footer, as little-endian float16 in base64."""
+    if vocabulary is None:
+        return ""
+    return base64.b64encode(vocabulary.astype("<f2").data).decode()
+
+
+def _decode_vocabulary(text: str, dimension: int) -> Vectors | None:
+    values = np.frombuffer(base64.b64decode(text), "<f2")
+    if not len(values):
+        return None
+    return values.reshape(-1, dimension).astype(np.float32)

@@ -26,8 +26,12 @@ WORK = {"birds/hen.jpg": ("hen", 1), "birds/owl.jpg": ("owl", 2), "foxes/fox.jpg
 @pytest.fixture
 def worked(photos, encode, store, tmp_path):
     encode(photos)
-    label(store, put(tmp_path / "l.csv", "path,label\n" + "".join(f"{x},{y[0]}\n" for x, y in WORK.items())))
-    attach(store, put(tmp_path / "p.csv", "path,price\n" + "".join(f"{x},{y[1]}\n" for x, y in WORK.items())))
+    label(
+        store, put(tmp_path / "l.csv", "path,label\n" + "".join(f"{path},{work[0]}\n" for path, work in WORK.items()))
+    )
+    attach(
+        store, put(tmp_path / "p.csv", "path,price\n" + "".join(f"{path},{work[1]}\n" for path, work in WORK.items()))
+    )
     return lambda: work_of(store, "label", "price")
 
 

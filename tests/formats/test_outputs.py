@@ -44,7 +44,7 @@ def writers(world, file):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        *(("l.csv", "Path;Label\n000000.jpg;café".encode(each)) for each in ("utf-8", "cp1252", "utf-16")),
+        *(("l.csv", "Path;Label\n000000.jpg;café".encode(codec)) for codec in ("utf-8", "cp1252", "utf-16")),
         ("l.csv", "path,tags\na.jpg,owl"),
         ("l.csv", "path,species\na.jpg,owl"),
         ("l.csv", "path,label,prediction,probability,uri\na.jpg,owl,hen,0.5,/a.jpg\n"),

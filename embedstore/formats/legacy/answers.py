@@ -1,4 +1,4 @@
-"""The predictions of the first release, as today's.
+"""Brings the predictions of the first release into today's format as they are read.
 
 They lack `source`, `user_label` and `held_out`, and spell accents as the disk did.
 """
@@ -21,6 +21,7 @@ UP_TO_DATE_SQL = """
 
 
 def is_outdated(columns: Collection[str]) -> bool:
+    """Returns whether a file with these columns is of the first release."""
     return "source" not in columns
 
 

@@ -10,11 +10,11 @@ from embedstore.formats.store.writer import Writer
 from embedstore.storage.credentials import MAY_BE_SECRET, without_credentials
 from embedstore.storage.locations import storage_for
 
-ADDRESS = ["uri", "source", "path"]
+ADDRESS = ["uri", "source", "path"]  # the columns that say where an image is
 
 
 def migrate(writer: Writer) -> bool:
-    """Brings the store up to date. True if that has put labels or columns into `departed/`, to wait for their row."""
+    """Brings the store up to date. Returns whether that has put work into `departed/`, to wait for its row."""
     has_departed = _take_inbox(writer)
     if not writer.state.is_migrated:
         has_departed |= _correct_addresses(writer)
@@ -24,7 +24,7 @@ def migrate(writer: Writer) -> bool:
 
 
 def _take_inbox(writer: Writer) -> bool:
-    """Moves the labels of `inbox/` into the parts. True if some of them name no row."""
+    """Moves the labels of `inbox/` into the parts. Returns whether some of them name no row."""
     inbox = Inbox(writer.root)
     if not inbox.files:
         return False
@@ -43,34 +43,34 @@ def _take_inbox(writer: Writer) -> bool:
 
 
 def _correct_addresses(writer: Writer) -> bool:
-    """Removes credentials from links, and respells the members of zip files. True if rows were merged.
+    """Removes credentials from links, and respells the members of zip files. Returns whether rows were merged.
 
     Rows that then have the same uri become one, which inherits the labels and columns of the others.
     """
     store = writer.store
-    corrections = [_corrections(store.read(file, ADDRESS)) for file in store.parts]
+    corrections = [_address_corrections(store.read(file, ADDRESS)) for file in store.parts]
     new_uris = pa.array({row["uri"] for rows in corrections for row in rows.values()}, pa.string())
     if not len(new_uris):
         return False
-    taken: set[str] = set()
+    taken: set[str] = set()  # those of the corrected uris that some row has
     for rows in store.scan(["uri"]):
         taken.update(rows["uri"].filter(pc.is_in(rows["uri"], new_uris)).to_pylist())
 
     has_merged = False
     for part, corrected in enumerate(corrections):
-        heirs = {}
+        heirs = {}  # the uri of a row that merges into another -> the uri of that other row
         for old_uri, row in corrected.items():
             if row["uri"] != old_uri and row["uri"] in taken:
                 heirs[old_uri] = row["uri"]
             taken.add(row["uri"])
         writer.edit(part, {uri: row for uri, row in corrected.items() if uri not in heirs})
-        writer.remove(part, heirs, heirs)
+        writer.remove(part, list(heirs), heirs)
         has_merged |= bool(heirs)
     return has_merged
 
 
-def _corrections(rows: pa.Table) -> dict[str, Row]:
-    """Gives the right address for each uri whose address is wrong."""
+def _address_corrections(rows: pa.Table) -> dict[str, Row]:
+    """Returns the corrected address of each row whose address is wrong, by its present uri."""
     may_be_secret = pc.match_substring_regex(pc.field("uri"), MAY_BE_SECRET)
     may_be_secret |= pc.match_substring_regex(pc.field("source"), MAY_BE_SECRET)
     is_in_zip = pc.ends_with(pc.field("source"), ".zip", ignore_case=True)
@@ -78,10 +78,12 @@ def _corrections(rows: pa.Table) -> dict[str, Row]:
 
     corrections = {}
     for row in rows.filter(may_be_secret | may_be_misspelt).to_pylist():
-        right = {name: without_credentials(value) for name, value in row.items()}
-        if right["uri"] == f"{right['source']}#{right['path']}" and right["source"].lower().endswith(".zip"):
-            right["path"] = zip_name(right["path"])
-            right["uri"] = f"{right['source']}#{right['path']}"
-        if right != row:
-            corrections[row["uri"]] = right
+        corrected = {name: without_credentials(value) for name, value in row.items()}
+        source = corrected["source"]
+        is_zip_member = corrected["uri"] == f"{source}#{corrected['path']}" and source.lower().endswith(".zip")
+        if is_zip_member:
+            corrected["path"] = zip_name(corrected["path"])
+            corrected["uri"] = f"{source}#{corrected['path']}"
+        if corrected != row:
+            corrections[row["uri"]] = corrected
     return corrections

@@ -9,27 +9,32 @@ from embedstore.storage.locations import storage_for
 from embedstore.tables.checksummed import has_checksum
 from embedstore.tables.reading import read_rows
 
+# The columns of each kind of CSV or JSON Lines file that embedstore has written.
 HEADERS = (
     "path,prediction,name,probability,answered_by,uri",
     "path,tags,names,probabilities,answered_by,uri",
     "path,label,prediction,probability,uri",
 )
-HEAD_BYTES = 1 << 16
+HEAD_BYTES = 1 << 16  # how much of the start of a file is read to recognise it
 
 
 def looks_like_our_parquet(file: str) -> bool:
-    """Whether it holds answers, with no checksum and with no column that the user has added."""
+    """Returns whether a file holds answers, with no checksum and with no column that the user has added."""
     with suppress(EmbedstoreError):
         answers = AnswersFile.open(file)
-        return not has_checksum(file) and set(answers.columns) <= {*answers.kind.columns.names, *answers.others}
+        written_columns = {*answers.kind.columns.names, *answers.others}
+        return not has_checksum(file) and written_columns.issuperset(answers.columns)
     return False
 
 
 def looks_like_our_records(file: str) -> bool:
-    """Whether a CSV or JSON Lines file has one of our headers, and no label that the user has filled in."""
+    """Returns whether a CSV or JSON Lines file has one of our headers, and no label that the user has filled in."""
     with suppress(EmbedstoreError, ValueError, TypeError):
-        header = storage_for(file).read(file, HEAD_BYTES).partition(b"\n")[0].decode()
-        if not file.lower().endswith(".csv"):
-            header = ",".join(json.loads(header))
-        return header in HEADERS and not any(label for _, label in read_rows(file, [("uri",)], [("label",)]))
+        head = storage_for(file).read(file, HEAD_BYTES)
+        first_line = head.partition(b"\n")[0].decode()
+        is_csv = file.lower().endswith(".csv")
+        header = first_line if is_csv else ",".join(json.loads(first_line))
+        if header not in HEADERS:
+            return False
+        return not any(label for _, label in read_rows(file, [("uri",)], [("label",)]))
     return False

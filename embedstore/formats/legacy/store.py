@@ -12,18 +12,23 @@ from numpy.typing import NDArray
 from embedstore.formats.store.labels import COLUMN_ORIGINS, LABEL, Cells, Origin, origins_footer
 from embedstore.storage.locations import storage_for
 
-FIRST_DECODERS = ("pillow", "pillow-draft", "pillow-exact")  # which read only JPEGs as today's do
-SECOND_DECODERS = ("pillow-v2", "tifffile")  # which were never used for a plain JPEG
+# The decoders that earlier releases named in `encoder`.
+FIRST_DECODERS = ("pillow", "pillow-draft", "pillow-exact")  # only their JPEGs match today's
+SECOND_DECODERS = ("pillow-v2", "tifffile")  # they were never used for a plain JPEG
+
+INBOX_SCHEMA = pa.schema({"uri": pa.string(), "content_hash": pa.string(), LABEL: pa.string(), "origin": pa.int8()})
 
 
 def is_misread(rows: pa.Table) -> NDArray[np.bool_]:
-    """Whether each row, given by `encoder` and `path`, was decoded by rules that have since been corrected."""
-    words = {word for name in rows["encoder"].unique().to_pylist() for word in name.split("/")}
-    if words.isdisjoint([*FIRST_DECODERS, *SECOND_DECODERS]):
+    """Returns whether each row, given by `encoder` and `path`, was decoded by rules that have since been corrected."""
+    encoders = rows["encoder"].unique().to_pylist()
+    components = {component for encoder in encoders for component in encoder.split("/")}
+    if components.isdisjoint([*FIRST_DECODERS, *SECOND_DECODERS]):
         return np.zeros(len(rows), bool)
 
     def decoded_by(names: tuple[str, ...]) -> NDArray[np.bool_]:
-        return np.asarray(pc.match_substring_regex(rows["encoder"], f"/({'|'.join(names)})(/|$)"), bool)
+        alternatives = "|".join(names)
+        return np.asarray(pc.match_substring_regex(rows["encoder"], f"/({alternatives})(/|$)"), bool)
 
     is_jpeg = np.asarray(pc.match_substring_regex(rows["path"], r"(?i)\.jpe?g$"), bool)
     return np.asarray((decoded_by(FIRST_DECODERS) & ~is_jpeg) | decoded_by(SECOND_DECODERS))
@@ -42,31 +47,39 @@ class Inbox:
     def __init__(self, root: str) -> None:
         storage = storage_for(root)
         self.files: list[str] = []
-        latest = {}
+        self._entries: dict[str, dict[str, Any]] = {}  # the latest for each uri
         for file, _, _ in storage.files_in(f"{root}/inbox"):
             with suppress(FileNotFoundError):  # a writer has just folded it in
-                for uri, content_hash, label, *origin in (
-                    json.loads(storage.read(file)) if file.endswith(".json") else ()
-                ):
-                    rank = Origin.CORRECTION if origin in ([], [None]) else origin[0]
-                    latest[uri] = [uri, content_hash, label, rank if label else Origin.NOBODY]
+                if file.endswith(".json"):
+                    self._add_entries(json.loads(storage.read(file)))
                 self.files.append(file)
-        self._entries = list(latest.values())
 
     def rows(self) -> pa.Table:
-        schema = pa.schema({"uri": pa.string(), "content_hash": pa.string(), LABEL: pa.string(), "origin": pa.int8()})
-        return pa.Table.from_pylist([dict(zip(schema.names, entry, strict=True)) for entry in self._entries], schema)
+        """Returns the latest label for each uri, with its content hash and origin."""
+        return pa.Table.from_pylist(list(self._entries.values()), INBOX_SCHEMA)
 
     def applied(self, rows: pa.Table) -> pa.Table:
-        """Rows with `uri`, `label` and `origin`, with the inbox's labels in place of their own."""
+        """Returns rows that have `uri`, `label` and `origin`, with the inbox's labels in place of their own."""
         entries = self.rows()
-        positions = np.asarray(pc.index_in(rows["uri"], entries["uri"].combine_chunks()).fill_null(-1), np.int64)
+        matches = pc.index_in(rows["uri"], entries["uri"].combine_chunks())
+        positions = np.asarray(matches.fill_null(-1), np.int64)
         labels = Cells.of(entries, LABEL).take(positions)
         return Cells.of(rows, LABEL).where(positions >= 0, labels).put_into(rows, LABEL)
 
+    def _add_entries(self, entries: list[list[Any]]) -> None:
+        """Adds a file's entries. Each is a uri, a content hash, a label and perhaps an origin."""
+        for uri, content_hash, label, *rest in entries:
+            if not label:
+                origin = Origin.NOBODY
+            elif rest and rest[0] is not None:
+                origin = rest[0]
+            else:
+                origin = Origin.CORRECTION
+            self._entries[uri] = {"uri": uri, "content_hash": content_hash, LABEL: label, "origin": origin}
+
 
 def with_origins_footer(table: pa.Table, root: str) -> pa.Table:
-    """A file of `metadata/`, with origins in its footer. Earlier releases noted only which columns were attached."""
+    """Adds origins to the footer of an old file of `metadata/`, from the note of which columns were attached."""
     footer = table.schema.metadata or {}
     if COLUMN_ORIGINS in footer:
         return table
@@ -80,15 +93,18 @@ def with_origins_footer(table: pa.Table, root: str) -> pa.Table:
 
 
 def columns_that_were(fate: str, root: str) -> list[str]:
-    """The columns that were "attached" or "dropped", in lower case."""
-    return [name for name, found in _notes(root).get("columns", {}).items() if found == fate]
+    """Returns the columns that were "attached" or "dropped", in lower case."""
+    fates = _read_notes(root).get("columns", {})
+    return [name for name in fates if fates[name] == fate]
 
 
 def joined_manifests(root: str) -> dict[str, list[str | int]]:
-    return dict(_notes(root).get("manifests", {}))
+    """Returns the stamp and the row count of each manifest when it was last joined, by uri."""
+    return dict(_read_notes(root).get("manifests", {}))
 
 
-def _notes(root: str) -> dict[str, Any]:
+def _read_notes(root: str) -> dict[str, Any]:
+    """Reads what earlier releases kept in place of `history/state.json`."""
     try:
         return dict(json.loads(storage_for(root).read(f"{root}/metadata/.history.json")))
     except FileNotFoundError:

@@ -25,7 +25,7 @@ from embedstore.storage.locations import storage_for
 from embedstore.vectors import Indices
 
 KEYS = ["uri", "content_hash"]
-KEPT_ROWS = 256  # a change of up to so many rows stays in memory, as those from the page do
+MAX_CACHED_ROWS = 256  # a change of up to this many rows stays in memory, as those from the page do
 
 
 def _user_name() -> str:
@@ -40,7 +40,7 @@ class About:
 
     command: str
     detail: str = ""  # such as the file that it read
-    undoes: int | None = None
+    undoes: int | None = None  # the number of the change that this one takes back
     is_listed: bool = True  # false where work only follows its picture, which is nothing for the user to undo
     user: str = field(default_factory=_user_name)
     time: str = field(default_factory=lambda: datetime.now(UTC).isoformat())
@@ -54,12 +54,17 @@ class Types(NamedTuple):
 
     @property
     def differ(self) -> bool:
-        """If they do, the change holds every cell of the column that is set."""
+        """Whether the type changes. If so, the change holds every cell of the column that is set."""
         return bool(self.before != self.after)
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether the change removes a column that existed."""
+        return self.differ and self.after == pa.null()
 
 
 class Edit(NamedTuple):
-    """One column of a change's entries."""
+    """One column of a change's entries: which cells the change sets, and their contents before and after."""
 
     is_touched: Mask
     before: Cells
@@ -67,15 +72,24 @@ class Edit(NamedTuple):
 
     @classmethod
     def of(cls, entries: pa.Table, column: str) -> "Edit":
+        """Unpacks a column of a change's entries."""
         struct = entries[column].combine_chunks()
-        before, after, *origins = struct.flatten()
-        origins_before, origins_after = (each.fill_null(Origin.NOBODY.value).to_numpy() for each in origins)
-        return cls(np.asarray(struct.is_valid(), bool), Cells(before, origins_before), Cells(after, origins_after))
+        values_before, values_after, origins_before, origins_after = struct.flatten()
+        return cls(
+            is_touched=np.asarray(struct.is_valid(), bool),
+            before=Cells(values_before, origins_before.fill_null(Origin.NOBODY.value).to_numpy()),
+            after=Cells(values_after, origins_after.fill_null(Origin.NOBODY.value).to_numpy()),
+        )
+
+    def touches(self, positions: Indices) -> Mask:
+        """Returns `is_touched` at these positions. The position -1 gives false."""
+        return np.asarray(np.append(self.is_touched, False)[positions])
 
     def as_struct(self) -> pa.StructArray:
+        """Packs the edit into a column of a change's entries."""
         children = [self.before.values, self.after.values, pa.array(self.before.origins), pa.array(self.after.origins)]
-        fields = _struct_type(Types(self.before.values.type, self.after.values.type))
-        return pa.StructArray.from_arrays(children, fields=list(fields), mask=pa.array(~self.is_touched))
+        struct_type = _struct_type(Types(self.before.values.type, self.after.values.type))
+        return pa.StructArray.from_arrays(children, fields=list(struct_type), mask=pa.array(~self.is_touched))
 
 
 class Change:
@@ -88,37 +102,38 @@ class Change:
             with storage_for(file).open(file) as stream:
                 self._metadata = pq.read_metadata(stream)
         except pa.ArrowException as error:
-            raise Damaged(
-                file, first_line(error).rstrip("."), "Restore it from a backup, or run: embedstore verify --drop"
-            ) from error
+            fix = "Restore it from a backup, or run: embedstore verify --drop"
+            raise Damaged(file, first_line(error).rstrip("."), fix) from error
         schema = self._metadata.schema.to_arrow_schema()
-        footer = read_footer(schema, "change", file)[1]
+        _, footer = read_footer(schema, "change", file)
         self.about = About(**json.loads(footer["about"]))
         self.images = int(self._metadata.metadata[b"images"])
-        self.sheets: dict[str, int] = json.loads(self._metadata.metadata[b"sheets"])  # each one's row group
+        self.sheets: dict[str, int] = json.loads(self._metadata.metadata[b"sheets"])  # sheet -> row group
         self.types = {
-            field.name: Types(field.type["before"].type, field.type["after"].type)
-            for field in schema
-            if field.name not in KEYS
+            column.name: Types(column.type["before"].type, column.type["after"].type)
+            for column in schema
+            if column.name not in KEYS
         }
-        self._kept: dict[str, pa.Table] = {}
+        self._cached_entries: dict[str, pa.Table] = {}
 
     def affects(self, sheet: str, columns: Collection[str]) -> bool:
-        return any(name in columns and (sheet in self.sheets or types.differ) for name, types in self.types.items())
+        """Returns whether the change matters to these columns of a sheet. A new type matters to every sheet."""
+        has_entries = sheet in self.sheets
+        return any(has_entries or types.differ for name, types in self.types.items() if name in columns)
 
     def entries(self, sheet: str, columns: Collection[str] | None = None) -> pa.Table:
-        """The sheet's rows in this change, with at least those columns."""
+        """Returns the sheet's rows in this change, with the keys and at least these columns. None means all."""
         if sheet not in self.sheets:
-            return _schema(self.types).empty_table()
-        if sheet in self._kept:
-            return self._kept[sheet]
-        is_small = self._metadata.num_rows <= KEPT_ROWS
-        names = None if is_small or columns is None else [*KEYS, *(name for name in self.types if name in columns)]
+            return _entries_schema(self.types).empty_table()
+        if sheet in self._cached_entries:
+            return self._cached_entries[sheet]
+        is_small = self._metadata.num_rows <= MAX_CACHED_ROWS
+        names = None if is_small or columns is None else [*KEYS, *self._columns_among(columns)]
         with storage_for(self.file).open(self.file) as stream:
-            file = pq.ParquetFile(stream, metadata=self._metadata, page_checksum_verification=True)
-            entries = file.read_row_group(self.sheets[sheet], names, use_threads=False)
+            parquet = pq.ParquetFile(stream, metadata=self._metadata, page_checksum_verification=True)
+            entries = parquet.read_row_group(self.sheets[sheet], names, use_threads=False)
         if is_small:
-            self._kept[sheet] = entries
+            self._cached_entries[sheet] = entries
         return entries
 
     def applied(
@@ -130,20 +145,30 @@ class Change:
         backward: bool = False,
         entries: pa.Table | None = None,
     ) -> pa.Table:
-        """A sheet's rows with those columns as they were after this change or, `backward`, before it."""
+        """Returns a sheet's rows with these columns as they were after this change or, `backward`, before it.
+
+        A caller that has read the sheet's `entries` already can pass them.
+        """
         if entries is None:
             entries = self.entries(sheet, columns)
-        positions = matching(rows, entries)
-        for name in (name for name in self.types if name in columns):
+        positions = match_entries(rows, entries)
+        for name in self._columns_among(columns):
             edit = Edit.of(entries, name)
-            wanted = (edit.before if backward else edit.after).take(positions)
-            is_touched = np.append(edit.is_touched, False)[positions]
-            if wanted.values.type == pa.null():
-                rows = rows.drop_columns([each for each in (name, origin_column(name)) if each in rows.column_names])
+            side = edit.before if backward else edit.after
+            wanted = side.take(positions)
+            is_touched = edit.touches(positions)
+            if wanted.values.type == pa.null():  # the column does not exist on that side of the change
+                present = [column for column in (name, origin_column(name)) if column in rows.column_names]
+                rows = rows.drop_columns(present)
             elif is_touched.any() or name in rows.column_names:
-                others = _as_type_or_empty(Cells.of(rows, name).without(is_touched), wanted.values.type)
-                rows = others.where(is_touched, wanted).put_into(rows, name)
+                # The file may already have the type that a later change gave the column. Its values may then be lost
+                # here, but that change holds all of these cells.
+                untouched = Cells.of(rows, name).without(is_touched).as_type_or_empty(wanted.values.type)
+                rows = untouched.where(is_touched, wanted).put_into(rows, name)
         return rows
+
+    def _columns_among(self, columns: Collection[str]) -> list[str]:
+        return [name for name in self.types if name in columns]
 
 
 class Draft:
@@ -151,20 +176,32 @@ class Draft:
 
     def __init__(self, space: Space, about: About, types: Mapping[str, Types]) -> None:
         self.types = types
-        self.sheets: dict[str, int] = {}
+        self.sheets: dict[str, int] = {}  # sheet -> row group
         self.images = 0
-        self._schema = _schema(types).with_metadata(write_footer("change", space, about=json.dumps(asdict(about))))
+        footer = write_footer("change", space, about=json.dumps(asdict(about)))
+        self._schema = _entries_schema(types).with_metadata(footer)
         self._sink = pa.BufferOutputStream()
-        options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-        self._writer = pq.ParquetWriter(self._sink, self._schema, **options)
+        self._writer = pq.ParquetWriter(
+            self._sink, self._schema, use_dictionary=False, write_statistics=False, write_page_checksum=True
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the draft sets no cell and drops no column."""
+        return not self.sheets and not any(types.is_dropped for types in self.types.values())
+
+    @property
+    def changes_a_type(self) -> bool:
+        return any(types.differ for types in self.types.values())
 
     def add(self, sheet: str, rows: pa.Table, edits: Mapping[str, Edit]) -> int:
-        """Keeps the rows that some edit touches, and gives their number."""
+        """Adds those of a sheet's rows that some edit touches, and returns how many they are."""
         is_touched = np.logical_or.reduce([edit.is_touched for edit in edits.values()])
         if not is_touched.any():
             return 0
-        columns = [*(rows[key] for key in KEYS), *(edits[name].as_struct() for name in self.types)]
-        entries = pa.table(columns, schema=self._schema)
+        keys = [rows[key] for key in KEYS]
+        structs = [edits[name].as_struct() for name in self.types]
+        entries = pa.table(keys + structs, schema=self._schema)
         if not is_touched.all():
             entries = entries.filter(is_touched)
         self._writer.write_table(entries, row_group_size=len(entries))
@@ -172,42 +209,45 @@ class Draft:
         return len(entries)
 
     def serialised(self) -> memoryview:
+        """Finishes the draft and returns the file's bytes. Nothing can be added afterwards."""
         self._writer.add_key_value_metadata({"sheets": json.dumps(self.sheets), "images": str(self.images)})
         self._writer.close()
         return memoryview(self._sink.getvalue())
 
 
-def matching(rows: pa.Table, entries: pa.Table) -> Indices:
-    """For each row, the position of the entry with its uri and its bytes, or -1."""
+def match_entries(rows: pa.Table, entries: pa.Table) -> Indices:
+    """Returns for each row the position of the entry with its uri and its content hash, or -1."""
     if not len(entries):
         return np.full(len(rows), -1)
     if all(rows[key].equals(entries[key]) for key in KEYS):
         return np.arange(len(rows))
-    if len(entries["uri"].unique()) < len(entries):  # as among departed rows
-        found = pc.index_in(identities(rows), identities(entries))
+    if len(entries["uri"].unique()) < len(entries):  # a uri can repeat among departed rows
+        positions = pc.index_in(joined_keys(rows), joined_keys(entries))
     else:
-        found = pc.index_in(rows["uri"], entries["uri"].combine_chunks())
-        found = pc.if_else(pc.equal(entries["content_hash"].take(found), rows["content_hash"]), found, None)
-    return np.asarray(found.fill_null(-1), np.int64)
+        positions = pc.index_in(rows["uri"], entries["uri"].combine_chunks())
+        has_same_bytes = pc.equal(entries["content_hash"].take(positions), rows["content_hash"])
+        positions = pc.if_else(has_same_bytes, positions, None)
+    return np.asarray(positions.fill_null(-1), np.int64)
 
 
-def identities(rows: pa.Table) -> pa.Array:
-    """One text for each row's uri and bytes together."""
+def unmatched_entries(positions: Indices, entry_count: int) -> Mask:
+    """Returns for each entry whether it is missing from the positions that `match_entries` gave."""
+    is_unmatched = np.ones(entry_count + 1, bool)  # the extra element takes the position -1
+    is_unmatched[positions] = False
+    return is_unmatched[:-1]
+
+
+def joined_keys(rows: pa.Table) -> pa.Array:
+    """Joins each row's content hash and uri into one text."""
     return pc.binary_join_element_wise(rows["content_hash"], rows["uri"], " ").combine_chunks()
 
 
-def _as_type_or_empty(cells: Cells, kind: pa.DataType) -> Cells:
-    """A file may already have the type that a later change gave the column. That change holds all of these cells."""
-    try:
-        return cells.as_type(kind)
-    except pa.ArrowException:
-        return Cells.empty(len(cells.origins), kind)
-
-
 def _struct_type(types: Types) -> pa.StructType:
-    origins = {"origin_before": pa.int8(), "origin_after": pa.int8()}
-    return pa.struct({"before": types.before, "after": types.after} | origins)
+    fields = {"before": types.before, "after": types.after, "origin_before": pa.int8(), "origin_after": pa.int8()}
+    return pa.struct(fields)
 
 
-def _schema(types: Mapping[str, Types]) -> pa.Schema:
-    return pa.schema(dict.fromkeys(KEYS, pa.string()) | {name: _struct_type(each) for name, each in types.items()})
+def _entries_schema(column_types: Mapping[str, Types]) -> pa.Schema:
+    keys = dict.fromkeys(KEYS, pa.string())
+    structs = {name: _struct_type(types) for name, types in column_types.items()}
+    return pa.schema(keys | structs)

@@ -1,5 +1,6 @@
-"""`STORE/departed/`: the work of rows that have left, or whose bytes have changed, until `reunion` finds it a row.
+"""`STORE/departed/`: the work of rows that have left, or whose bytes have changed, until restore.py finds it a row.
 
+A row's *work* is its label and its values in the user's columns. A *record* holds the work of one departed row.
 There is a file for each part that has lost a row. It is written before the part, so no crash loses a value.
 """
 
@@ -16,8 +17,12 @@ from embedstore.formats.store.metadata import DEPARTURE, work_columns
 from embedstore.formats.store.value_types import UTC_TIME
 from embedstore.vectors import with_columns
 
+LONG_AGO = datetime.fromtimestamp(0, UTC)  # before any row arrived
+
 
 class Status(StrEnum):
+    """Where the work of a record is now."""
+
     WAITING = "waiting"  # no row has this work
     OVERDUE = "overdue"  # likewise, and it is newer than that of any row: it was set just as its row moved
     LENT = "lent"  # the other bytes at its uri have it, as an edited photo should, unless its own bytes turn up
@@ -34,14 +39,10 @@ DEPARTURE_TYPE = pa.struct(
 )
 
 
-def departed_file(part: str) -> str:
-    return "/departed/".join(part.rsplit("/embeddings/", 1))
-
-
 def records_of(
     rows: pa.Table, since: datetime, statuses: Sequence[Status], successors: Sequence[str | None] | None = None
 ) -> pa.Table:
-    """The rows' keys and work, with how each has left."""
+    """Returns a record for each row: its keys, its work, and how it has left."""
     work = work_columns(rows.column_names)
     records = rows.select([name for name in rows.column_names if name in KEYS or column_behind(name) in work])
     fields = [
@@ -50,12 +51,13 @@ def records_of(
         pa.array(successors or [None] * len(rows), pa.string()),
         pa.array([status.value for status in statuses], pa.string()),
     ]
-    return with_columns(records, **{DEPARTURE: pa.StructArray.from_arrays(fields, fields=list(DEPARTURE_TYPE))})
+    departures = pa.StructArray.from_arrays(fields, fields=list(DEPARTURE_TYPE))
+    return with_columns(records, **{DEPARTURE: departures})
 
 
 def has_work(rows: pa.Table) -> Mask:
-    """Whether each row has a label or a value, or one that the user has cleared."""
-    found = np.zeros(len(rows), bool)
+    """Returns whether each row has a label or a value, or one that the user has cleared."""
+    is_any_set = np.zeros(len(rows), bool)
     for column in work_columns(rows.column_names):
-        found |= Cells.of(rows, column).is_set
-    return found
+        is_any_set |= Cells.of(rows, column).is_set
+    return is_any_set

@@ -1,4 +1,4 @@
-"""A label is a column. Each of its cells has a value and an origin, and this module says which value wins.
+"""The cells of `label` and of the user's columns. Each has a value and an origin, which decides which value wins.
 
 In memory, a column's origins are an int8 column beside it. On disk they are packed into the file's footer, a byte a
 row, because the columns of a part are fixed and those of `metadata/` are the user's to read.
@@ -21,15 +21,18 @@ from embedstore.vectors import with_columns
 
 LABEL = "label"  # the default question, and the only column of the user's that lies in the parts
 NONE_OF_THESE = "(none)"  # the label of an image that is of no class
-ORIGIN_PREFIX = "origin\x1f"  # with a control character, which no heading has
-LABEL_ORIGINS, COLUMN_ORIGINS = b"label_origins", b"column_origins"  # keys of a footer
+ORIGIN_PREFIX = "origin\x1f"  # starts the name of a column of origins. No heading has that control character.
+
+# The keys of a footer that hold the origins of `label`, and those of all other columns.
+LABEL_ORIGINS = b"label_origins"
+COLUMN_ORIGINS = b"column_origins"
 
 Origins = NDArray[np.int8]
 Mask = NDArray[np.bool_]
 
 
 class Origin(IntEnum):
-    """Who set a value. The manual prints this table."""
+    """Who set a value. A higher origin outranks a lower one. The manual prints this table."""
 
     NOBODY = -1  # the cell is empty
     CONTAINER = 0  # a tar's .cls or .json, or a data set's own column
@@ -50,7 +53,7 @@ class Rule(Enum):
 
 
 class Cells(NamedTuple):
-    """One column of some rows. A null with a user's origin is a value that the user has cleared."""
+    """One column of some rows, with its origins. A null with a user's origin is a value that the user has cleared."""
 
     values: pa.Array
     origins: Origins
@@ -61,30 +64,41 @@ class Cells(NamedTuple):
 
     @classmethod
     def of(cls, rows: pa.Table, column: str) -> "Cells":
-        """A column that the rows lack is empty, and one without origins counts as a container's."""
+        """Takes a column out of a table. A missing column is empty, and one without origins counts as a container's."""
         if column not in rows.column_names:
             return cls.empty(len(rows), pa.null())
         values = rows[column].combine_chunks()
-        origins = np.full(len(rows), Origin.CONTAINER, np.int8)
         if origin_column(column) in rows.column_names:
             origins = rows[origin_column(column)].cast(pa.int8()).fill_null(Origin.CONTAINER.value).to_numpy()
+        else:
+            origins = np.full(len(rows), Origin.CONTAINER, np.int8)
         is_empty = np.asarray(values.is_null(), bool) & ~is_users(origins)
         return cls(values, np.where(is_empty, np.int8(Origin.NOBODY), origins))
 
     def put_into(self, rows: pa.Table, column: str) -> pa.Table:
+        """Returns the table with these cells as that column and its origins."""
         return with_columns(rows, **{column: self.values, origin_column(column): self.origins})
 
     def take(self, positions: NDArray[np.int64]) -> "Cells":
-        """The cells at those positions. A negative position gives an empty cell."""
+        """Returns the cells at these positions. A negative position gives an empty cell."""
         is_absent = positions < 0
-        origins = np.append(self.origins, np.int8(Origin.NOBODY))[np.where(is_absent, -1, positions)]
-        return Cells(self.values.take(pa.array(positions, mask=is_absent)), origins)
+        values = self.values.take(pa.array(positions, mask=is_absent))
+        padded_origins = np.append(self.origins, np.int8(Origin.NOBODY))  # the position -1 reads the padding
+        return Cells(values, padded_origins[np.where(is_absent, -1, positions)])
 
     def as_type(self, kind: pa.DataType) -> "Cells":
+        """Converts the values to another type. Raises `pa.ArrowException` if that would change one."""
         return Cells(converted(self.values, kind), self.origins)
 
+    def as_type_or_empty(self, kind: pa.DataType) -> "Cells":
+        """Converts the values to another type, or returns empty cells if that would change one."""
+        try:
+            return self.as_type(kind)
+        except pa.ArrowException:
+            return Cells.empty(len(self.origins), kind)
+
     def where(self, mask: Mask, others: "Cells") -> "Cells":
-        """These cells, with the `others` in their place where the mask is true. Both are of one type."""
+        """Returns these cells, with the `others` in their place where the mask is true. Both are of one type."""
         if mask.all():
             return others
         if not mask.any():
@@ -92,72 +106,86 @@ class Cells(NamedTuple):
         return Cells(pc.if_else(mask, others.values, self.values), np.where(mask, others.origins, self.origins))
 
     def without(self, mask: Mask) -> "Cells":
+        """Returns these cells, emptied where the mask is true."""
         return self.where(mask, Cells.empty(len(mask), self.values.type))
 
     def equals(self, others: "Cells") -> Mask:
+        """Returns whether each cell has the same value and the same origin as the other."""
         return np.asarray(are_equal(self.values, others.values) & (self.origins == others.origins))
 
     @property
     def is_set(self) -> Mask:
+        """Whether each cell has a value, or has been cleared by the user."""
         return np.asarray(self.origins != Origin.NOBODY)
 
 
 def is_users(origins: Any) -> Any:
+    """Returns whether the user set a value of this origin. It may be an array."""
     return np.asarray(origins) >= Origin.FILE
 
 
 def outranks(new: Any, old: Any) -> Any:
-    """Whether a value of one origin replaces a value of another. Each may be an array."""
+    """Returns whether a value of one origin replaces a value of another. Each may be an array."""
     return new >= old
 
 
-def after_offer(present: Cells, offer: Cells, is_given: Mask, rule: Rule = Rule.BY_RANK) -> Cells:
-    """The cells once they have been offered values. All that sets a label or a column decides here."""
-    is_given = is_given & (present.is_set | np.asarray(offer.values.is_valid(), bool))  # an empty cell is not cleared
+def after_offer(present: Cells, offer: Cells, is_offered: Mask, rule: Rule = Rule.BY_RANK) -> Cells:
+    """Returns the cells once they have been offered values. All code that sets a label or a column decides here."""
+    has_value = np.asarray(offer.values.is_valid(), bool)
+    is_offered = is_offered & (present.is_set | has_value)  # an empty cell is not cleared
     if rule is Rule.CORRECTING:
         corrects = is_users(present.origins) & ~are_equal(offer.values, present.values)
         offer = Cells(offer.values, np.where(corrects, np.int8(Origin.CORRECTION), offer.origins))
     if rule is Rule.REPLACING:
         is_same = are_equal(offer.values, present.values) & outranks(present.origins, offer.origins)
-        return present.where(is_given & ~is_same, offer)
+        return present.where(is_offered & ~is_same, offer)
     if rule is Rule.ALWAYS:
-        return present.where(is_given, offer)
+        return present.where(is_offered, offer)
     if rule is Rule.UNLESS_USERS:
-        return present.where(is_given & ~is_users(present.origins), offer)
-    return present.where(is_given & outranks(offer.origins, present.origins), offer)
+        return present.where(is_offered & ~is_users(present.origins), offer)
+    return present.where(is_offered & outranks(offer.origins, present.origins), offer)
 
 
 def origin_column(column: str) -> str:
+    """Returns the name of the column that holds this column's origins in memory."""
     return "origin" if column == LABEL else ORIGIN_PREFIX + column
 
 
 def column_behind(name: str) -> str:
-    """The column whose origins have this name. Any other name is returned as it is."""
+    """Returns the column whose origins have this name. Any other name is returned as it is."""
     return LABEL if name == "origin" else name.removeprefix(ORIGIN_PREFIX)
 
 
 def origins_footer(rows: pa.Table, columns: Iterable[str]) -> dict[bytes, bytes]:
-    packed = {column: _packed(Cells.of(rows, column).origins) for column in columns}
-    footer = {LABEL_ORIGINS: packed.pop(LABEL).encode()} if LABEL in packed else {}
-    return footer | {COLUMN_ORIGINS: json.dumps(packed).encode()}
+    """Returns the footer fields that store the origins of these columns."""
+    packed = {column: _pack_origins(Cells.of(rows, column).origins) for column in columns}
+    footer = {}
+    if LABEL in packed:
+        footer[LABEL_ORIGINS] = packed.pop(LABEL).encode()
+    footer[COLUMN_ORIGINS] = json.dumps(packed).encode()
+    return footer
 
 
 def with_origins(rows: pa.Table, columns: Iterable[str]) -> pa.Table:
-    """A whole file's rows, with the origins of those columns unpacked from its footer."""
+    """Returns a whole file's rows, with the origins of these columns unpacked from its footer."""
     footer = rows.schema.metadata or {}
-    packed = json.loads(footer.get(COLUMN_ORIGINS, "{}")) | {LABEL: footer.get(LABEL_ORIGINS)}
+    packed = json.loads(footer.get(COLUMN_ORIGINS, "{}"))
+    packed[LABEL] = footer.get(LABEL_ORIGINS)
     for column in columns:
-        origins = _unpacked(packed.get(column))
+        origins = _unpack_origins(packed.get(column))
         if len(origins) != len(rows):  # another program has rewritten the file
-            origins = np.full(len(rows), Origin.FOLDERS if column == LABEL else Origin.CONTAINER, np.int8)
+            default_origin = Origin.FOLDERS if column == LABEL else Origin.CONTAINER
+            origins = np.full(len(rows), default_origin, np.int8)
         as_stored = with_columns(rows.select([column]), **{origin_column(column): origins})
-        rows = Cells.of(as_stored, column).put_into(rows, column)
+        rows = Cells.of(as_stored, column).put_into(rows, column)  # which marks the empty cells as nobody's
     return rows
 
 
-def _packed(origins: Origins) -> str:
-    return base64.b64encode(zlib.compress(origins.astype(np.int8).tobytes(), 1)).decode()
+def _pack_origins(origins: Origins) -> str:
+    compressed = zlib.compress(origins.astype(np.int8).tobytes(), level=1)
+    return base64.b64encode(compressed).decode()
 
 
-def _unpacked(packed: str | bytes | None) -> Origins:
-    return np.frombuffer(zlib.decompress(base64.b64decode(packed)) if packed else b"", np.int8)
+def _unpack_origins(packed: str | bytes | None) -> Origins:
+    data = zlib.decompress(base64.b64decode(packed)) if packed else b""
+    return np.frombuffer(data, np.int8)

@@ -18,27 +18,36 @@ ADDED = pa.field("added", UTC_TIME)
 EXIF = pa.schema(
     {"taken": pa.timestamp("us"), "camera": pa.string(), "latitude": pa.float64(), "longitude": pa.float64()}
 )
-RECORDED = pa.schema([ADDED, *EXIF])
+RECORDED = pa.schema([ADDED, *EXIF])  # the columns that encode-images records
 DEPARTURE = "left the store"  # the column of `departed/` that says when and how
+
 # The columns of the store, of answers, of hits and of exports, and those that scoring adds.
-OURS = frozenset(RECORDED.names) | {
-    *("uri", "source", "path", "label", "origin", "embedding", "size", "version", "content_hash", "width", "height"),
-    *("encoder", "prediction", "score", "probability", "top_k", "accepted", "used_for_fit", "user_label", "held_out"),
-    *("tags", "tag_probabilities", "user_tags", "ancestor", "images", "uris", "paths", "content_hashes", "name"),
-    *("names", "probabilities", "answered_by", "query", "text", "reason", "box", "boxes", "regions", "has_regions"),
-    *("truth", "given", "meant", "row number", DEPARTURE),
-}
+RESERVED_NAMES = frozenset({
+    *RECORDED.names, DEPARTURE,
+    "uri", "source", "path", "label", "origin", "embedding", "size", "version", "content_hash", "width", "height",
+    "encoder", "prediction", "score", "probability", "top_k", "accepted", "used_for_fit", "user_label", "held_out",
+    "tags", "tag_probabilities", "user_tags", "ancestor", "images", "uris", "paths", "content_hashes", "name",
+    "names", "probabilities", "answered_by", "query", "text", "reason", "box", "boxes", "regions", "has_regions",
+    "truth", "given", "meant", "row number",
+})  # fmt: skip
 
 
 def stored_name(heading: str, taken: Iterable[str] = ()) -> str:
-    """What a user's column is called in the store. SQL ignores letter case, so one of `taken` may be the same."""
-    heading = valid_text(heading)
-    name = f"{heading}_user" if heading.lower() in OURS else heading
-    return next((each for each in taken if each.lower() == name.lower()), name)
+    """Returns what a user's column is called in the store.
+
+    A reserved name gets the suffix `_user`. SQL ignores letter case, so the spelling of a `taken` name is reused.
+    """
+    name = valid_text(heading)
+    if name.lower() in RESERVED_NAMES:
+        name = f"{name}_user"
+    for existing in taken:
+        if existing.lower() == name.lower():
+            return existing
+    return name
 
 
 def question_name(question: str, taken: Iterable[str] = ()) -> str:
-    """The column that holds a question's labels."""
+    """Returns the name of the column that holds a question's labels."""
     name = question.strip()
     if not name:
         raise EmbedstoreError("--question is empty. Expected a name, such as colour.")
@@ -46,22 +55,25 @@ def question_name(question: str, taken: Iterable[str] = ()) -> str:
 
 
 def work_columns(names: Iterable[str]) -> list[str]:
-    """Those of these columns that hold the user's work: `label` and the user's own, without their origins."""
-    return [name for name in names if name == LABEL or (name not in OURS and column_behind(name) == name)]
+    """Returns those of the columns that hold the user's work: `label` and the user's own, without their origins."""
+    return [name for name in names if name == LABEL or (name not in RESERVED_NAMES and column_behind(name) == name)]
 
 
 def unpacked(table: pa.Table) -> pa.Table:
-    """A file's rows as they are in memory, with a column of origins for each column of the user's work."""
+    """Returns a file's rows as they are in memory, with a column of origins for each column of the user's work."""
     return with_origins(table, work_columns(table.column_names))
 
 
 def packed(rows: pa.Table, footer: dict[str, str]) -> pa.Table:
-    """Rows as they are written, with their origins in the footer."""
+    """Returns rows as they are written, with their origins in the footer."""
     origins = origins_footer(rows, work_columns(rows.column_names))
-    values = rows.select([name for name in rows.column_names if column_behind(name) == name])
-    return values.replace_schema_metadata({key.encode(): value.encode() for key, value in footer.items()} | origins)
+    encoded_footer = {key.encode(): value.encode() for key, value in footer.items()}
+    without_origins = rows.select([name for name in rows.column_names if column_behind(name) == name])
+    return without_origins.replace_schema_metadata(encoded_footer | origins)
 
 
 def aligned(sidecar: pa.Table, keys: pa.ChunkedArray, key: str = "uri") -> pa.Table:
-    """A row of the sidecar for each key, which is all null if the sidecar lacks it."""
-    return sidecar if sidecar[key].equals(keys) else sidecar.take(pc.index_in(keys, sidecar[key]))
+    """Returns the sidecar's row for each of the keys. A row is all null if the sidecar lacks its key."""
+    if sidecar[key].equals(keys):
+        return sidecar
+    return sidecar.take(pc.index_in(keys, sidecar[key]))

@@ -1,4 +1,7 @@
-"""Serialising and syncing a file take as long as gathering the next, and need no GIL, so they get a thread."""
+"""Writes a store's files on a thread.
+
+Serialising and syncing a file take as long as gathering the next one, and do not need the GIL.
+"""
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -6,13 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pyarrow as pa
 
 from embedstore.storage.interface import Lock
-from embedstore.tables.parquet import serialise
+from embedstore.tables.parquet import parse_parquet, serialise
 
-IN_FLIGHT = 3
+MAX_IN_FLIGHT = 3  # tables that may wait in memory to be written
 
 
 class Publisher:
-    """Files appear in the order given, and none after one that failed: a crash leaves what it would without this."""
+    """A queue of files to write.
+
+    Files appear in the order given, and none after one that failed. So a crash leaves what it would without a thread.
+    """
 
     def __init__(self, lock: Lock) -> None:
         self._lock = lock
@@ -21,10 +27,17 @@ class Publisher:
         self._failure: BaseException | None = None
 
     def publish(self, uri: str, table: pa.Table) -> None:
-        self.wait(leaving=IN_FLIGHT - 1)
+        """Queues a file, once there is room in the queue."""
+        self.wait(leaving=MAX_IN_FLIGHT - 1)
         self._writes.append((uri, self._thread.submit(self._write, uri, table)))
 
+    def read(self, uri: str, *, fix: str) -> pa.Table:
+        """Reads a file through the lock, after any queued write to it. `fix` is the advice if it is damaged."""
+        self.wait_for(uri)
+        return parse_parquet(self._lock.read(uri), uri, fix=fix)
+
     def wait(self, leaving: int = 0) -> None:
+        """Waits until at most `leaving` writes are queued. Raises the error of a write that failed."""
         while len(self._writes) > leaving:
             _, oldest = self._writes[0]
             oldest.result()
@@ -33,17 +46,19 @@ class Publisher:
             raise self._failure
 
     def wait_for(self, uri: str) -> None:
-        """Waits only if that file is about to change."""
-        if any(uri == waiting for waiting, _ in self._writes):
+        """Waits for the queue only if this file is in it."""
+        if any(uri == queued for queued, _ in self._writes):
             self.wait()
 
     def close(self) -> None:
+        """Finishes every write and stops the thread."""
         self._thread.shutdown()
         self.wait()
 
     def _write(self, uri: str, table: pa.Table) -> None:
-        if not self._failure:
-            try:
-                self._lock.publish(uri, serialise(table))
-            except BaseException as error:
-                self._failure = error
+        if self._failure:
+            return
+        try:
+            self._lock.publish(uri, serialise(table))
+        except BaseException as error:
+            self._failure = error

@@ -8,42 +8,48 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from embedstore.formats.store.files import folder_of
 from embedstore.vectors import Vectors, unit
 
-COUNT, BOX = 8, pa.list_(pa.float64())
+COUNT = 8  # regions of each image. It is part of the stored format.
+BOX = pa.list_(pa.float64())
 
 Records = NDArray[np.uint8]  # [..., dim + 4]
 
 
-def regions_file(part: str) -> str:
-    return "/regions/".join(part.rsplit("/embeddings/", 1))
-
-
 def is_regions(file: str) -> bool:
-    return file.split("/")[-2] == "regions"
+    """Returns whether a file of the store lies in `regions/`."""
+    return folder_of(file) == "regions"
 
 
 def packed(regions: Vectors) -> list[bytes]:
-    """From [images, COUNT, dim + 4]."""
-    vectors, boxes = regions[..., :-4], regions[..., -4:]
-    codes = np.rint(vectors * (127 / np.abs(vectors).max(-1, keepdims=True).clip(min=1e-12))).astype(np.int8)
-    return [
-        each.tobytes() for each in np.concatenate([codes.view(np.uint8), np.rint(255 * boxes).astype(np.uint8)], -1)
-    ]
+    """Quantises [images, COUNT, dim + 4] vectors with their boxes, and returns each image's stored value."""
+    vectors = regions[..., :-4]
+    boxes = regions[..., -4:]
+    # Only the direction is kept, so each vector is scaled to fill the range of an int8.
+    largest = np.abs(vectors).max(-1, keepdims=True).clip(min=1e-12)
+    vector_codes = np.rint(vectors * (127 / largest)).astype(np.int8)
+    box_codes = np.rint(255 * boxes).astype(np.uint8)
+    records = np.concatenate([vector_codes.view(np.uint8), box_codes], -1)
+    return [image_records.tobytes() for image_records in records]
 
 
 def records_of(column: pa.ChunkedArray, dimension: int) -> Records:
-    """[images that have regions, COUNT, dim + 4]"""
-    values = column.drop_null().cast(pa.binary(size := COUNT * (dimension + 4))).combine_chunks()
-    flat = np.frombuffer(values.buffers()[1] or b"", np.uint8, size * len(values), size * values.offset)
+    """Returns the records in a column of stored values, as [images that have regions, COUNT, dim + 4]."""
+    bytes_per_image = COUNT * (dimension + 4)
+    values = column.drop_null().cast(pa.binary(bytes_per_image)).combine_chunks()
+    data = values.buffers()[1] or b""
+    flat = np.frombuffer(data, np.uint8, count=bytes_per_image * len(values), offset=bytes_per_image * values.offset)
     return flat.reshape(-1, COUNT, dimension + 4)
 
 
 def vectors_in(records: Records) -> Vectors:
+    """Returns the unit-length vectors of [..., dim + 4] records, as [..., dim]."""
     return unit(records[..., :-4].view(np.int8).astype(np.float32))
 
 
 def boxes_in(records: Records, is_known: NDArray[np.bool_]) -> pa.Array:
-    """A box or a null for each of `is_known`. There is a record for each that is true."""
-    starts = np.append(0, 4 * is_known.cumsum()).astype(np.int32)
-    return pa.ListArray.from_arrays(starts, (records[:, -4:].ravel() / 255).round(3), mask=pa.array(~is_known))
+    """Returns a box or a null for each element of `is_known`. There is a record for each that is true."""
+    offsets = np.append(0, 4 * is_known.cumsum()).astype(np.int32)
+    edges = (records[:, -4:].ravel() / 255).round(3)
+    return pa.ListArray.from_arrays(offsets, edges, mask=pa.array(~is_known))

@@ -1,4 +1,4 @@
-"""Which row gets the work of a departed one. The work belongs to the picture, so bytes count before names.
+"""Decides which row gets the work of a departed one. The work belongs to the picture, so bytes count before names.
 
 1. The very row is back: the same uri with the same bytes.
 2. Its bytes have newly turned up under another name. Whatever has taken its old name then loses the work.
@@ -13,15 +13,15 @@ from datetime import datetime
 from embedstore.formats.store.departed import Status
 from embedstore.formats.store.identity import likeness
 
-MOST_COMPARED = 200  # of the rows with one content, since a placeholder may have a million
-HOMELESS = (Status.WAITING, Status.OVERDUE)
+MAX_COMPARED = 200  # of the rows with one content, since a placeholder image may have a million
+UNPLACED = (Status.WAITING, Status.OVERDUE)  # the statuses of work that no row has
 
 
 @dataclass(eq=False)
 class Candidate:
     """A row of the store that has the uri or the bytes of some departed row."""
 
-    number: int
+    number: int  # its position among the candidates
     uri: str
     content_hash: str
     arrived: datetime  # when it got these bytes
@@ -30,7 +30,10 @@ class Candidate:
 
 @dataclass(eq=False)
 class Departure:
-    """The records of one uri with one content. There are several if it has left several times."""
+    """The records of one uri with one content. There are several if it has left several times.
+
+    `time`, `since`, `successor` and `status` are as in `departed.DEPARTURE_TYPE`.
+    """
 
     uri: str
     content_hash: str
@@ -38,99 +41,122 @@ class Departure:
     since: datetime
     successor: str | None
     status: Status
-    records: list[int] = field(default_factory=list)
-    is_back: bool = False
+    records: list[int] = field(default_factory=list)  # their row numbers
+    is_back: bool = False  # the store has this uri with these bytes again
 
 
 @dataclass
 class Inheritance:
+    """Which rows gain the work of which departures, and which rows lose work that they had on loan."""
+
     gains: list[tuple[Candidate, Departure]] = field(default_factory=list)
-    losses: list[tuple[Candidate, Departure]] = field(default_factory=list)  # of work that a row had on loan
+    losses: list[tuple[Candidate, Departure]] = field(default_factory=list)
 
 
 class RestoreRules:
-    """Goes through the rules in order, and updates each departure's status."""
+    """Applies the rules to a set of departures, the newest first."""
 
     def __init__(self, departures: list[Departure], candidates: list[Candidate], last_run: datetime) -> None:
         self._last_run = last_run
-        self._departed_bytes = {each.content_hash for each in departures}
-        self._departures = sorted(departures, key=lambda each: each.time, reverse=True)
+        self._departed_hashes = {departure.content_hash for departure in departures}
+        self._departures = sorted(departures, key=lambda departure: departure.time, reverse=True)
         self._by_uri = {row.uri: row for row in candidates}
-        self._by_content: dict[str, list[Candidate]] = defaultdict(list)
+        self._by_content: dict[str, list[Candidate]] = defaultdict(list)  # the newest first
         for row in sorted(candidates, key=lambda row: row.arrived, reverse=True):
             self._by_content[row.content_hash].append(row)
         self._claimed: set[Candidate] = set()  # the rows whose picture is known
-        self._result = Inheritance()
+        self._inheritance = Inheritance()
 
-    def find(self) -> Inheritance:
-        loans = [(each, self._borrower(each)) for each in self._departures if each.status is Status.LENT]
-        homeless = [each for each in self._departures if each.status in HOMELESS]
-        others = [each for each in self._departures if each.status not in HOMELESS]
-        for departures in (homeless, others):
-            left = [each for each in departures if not self._is_back(each)]
-            for departure in left:
+    def apply(self) -> Inheritance:
+        """Goes through the rules in order, and updates each departure's status."""
+        # The rules change statuses, so these groups are formed first.
+        lent = [departure for departure in self._departures if departure.status is Status.LENT]
+        placed = [departure for departure in self._departures if departure.status not in UNPLACED]
+        unplaced = self._still_unplaced()
+
+        for departures in (unplaced, placed):  # work that no row has gets the first choice of rows
+            for departure in departures:
+                self._return_to_same_row(departure)
+            for departure in departures:
                 self._follow_bytes(departure)
-        for departure, borrower in loans:
-            if borrower and (departure.status is Status.GIVEN or borrower in self._claimed):
-                self._result.losses.append((borrower, departure))
-                if departure.status is Status.LENT:
-                    departure.status = Status.WAITING
-        for rule in (self._lend_to_name, self._give_to_copy):
-            for departure in self._departures:
-                if departure.status in HOMELESS and not departure.is_back:
-                    rule(departure)
-        return self._result
+        for departure in lent:
+            self._recall_loan(departure)
+        for departure in self._still_unplaced():
+            self._lend_to_name(departure)
+        for departure in self._still_unplaced():
+            self._give_to_copy(departure)
+        return self._inheritance
 
-    def _borrower(self, departure: Departure) -> Candidate | None:
-        row = self._by_uri.get(departure.uri)
-        return row if row and row.content_hash == departure.successor else None
+    def _still_unplaced(self) -> list[Departure]:
+        return [departure for departure in self._departures if departure.status in UNPLACED and not departure.is_back]
 
-    def _is_back(self, departure: Departure) -> bool:
+    def _return_to_same_row(self, departure: Departure) -> None:
+        """Applies rule 1: the same uri has the same bytes again."""
         row = self._by_uri.get(departure.uri)
         if not row or row.content_hash != departure.content_hash:
-            return False
+            return
         departure.is_back = True
         # Work that has lived on in another row may have changed there, and so counts only if nothing newer comes.
-        if departure.status in HOMELESS or row not in self._claimed:
-            self._result.gains.append((row, departure))
-            self._claimed.add(row)
-        return True
+        if departure.status in UNPLACED or row not in self._claimed:
+            self._claim(row, departure)
 
     def _follow_bytes(self, departure: Departure) -> None:
-        if departure.status is Status.GIVEN:
+        """Applies rule 2: its bytes have newly turned up under another name."""
+        if departure.is_back or departure.status is Status.GIVEN:
             return
-        rows = [row for row in self._unclaimed(departure) if row.arrived >= departure.since]
-        if rows:
-            self._give(departure, rows)
+        new_rows = [row for row in self._unclaimed_copies(departure) if row.arrived >= departure.since]
+        if new_rows:
+            self._give_to_likeliest(departure, new_rows)
+
+    def _recall_loan(self, departure: Departure) -> None:
+        """Takes lent work back if its own bytes have turned up, or if the borrower has proved to be another picture."""
+        borrower = self._by_uri.get(departure.uri)
+        if not borrower or borrower.content_hash != departure.successor:
+            return
+        if departure.status is Status.GIVEN or borrower in self._claimed:
+            self._inheritance.losses.append((borrower, departure))
+            if departure.status is Status.LENT:
+                departure.status = Status.WAITING
 
     def _lend_to_name(self, departure: Departure) -> None:
+        """Applies rule 3: other bytes have newly turned up at its uri."""
         row = self._by_uri.get(departure.uri)
         if not row or row in self._claimed or row.arrived < departure.since:
             return
         if max(row.arrived, departure.time) < self._last_run:
             return  # an earlier run has decided against it
-        if row.content_hash in self._departed_bytes:
+        if row.content_hash in self._departed_hashes:
             return  # it is another picture, which has moved here
-        copies = self._by_content[row.content_hash][-MOST_COMPARED:]
-        if any(copy is not row and copy.has_work and copy.arrived < departure.since for copy in copies):
+        oldest_copies = self._by_content[row.content_hash][-MAX_COMPARED:]
+        if any(copy is not row and copy.has_work and copy.arrived < departure.since for copy in oldest_copies):
             return  # it is a copy of another picture, and no edit of this one
-        self._result.gains.append((row, departure))
-        self._claimed.add(row)
+        self._claim(row, departure)
         departure.status = Status.LENT
         departure.successor = row.content_hash
 
     def _give_to_copy(self, departure: Departure) -> None:
-        if rows := self._unclaimed(departure) or self._by_content[departure.content_hash][:MOST_COMPARED]:
-            self._give(departure, rows)
+        """Applies rule 4: any row with its bytes gets the work, and an unclaimed one is preferred."""
+        copies = self._unclaimed_copies(departure)
+        if not copies:
+            copies = self._by_content[departure.content_hash][:MAX_COMPARED]
+        if copies:
+            self._give_to_likeliest(departure, copies)
 
-    def _unclaimed(self, departure: Departure) -> list[Candidate]:
-        rows = self._by_content[departure.content_hash]
-        if len(rows) > MOST_COMPARED:
-            rows[: 2 * MOST_COMPARED] = [row for row in rows[: 2 * MOST_COMPARED] if row not in self._claimed]
-        return [row for row in rows[:MOST_COMPARED] if row not in self._claimed]
+    def _unclaimed_copies(self, departure: Departure) -> list[Candidate]:
+        """Returns the newest rows that have the departure's bytes and are not claimed."""
+        copies = self._by_content[departure.content_hash]
+        if len(copies) > MAX_COMPARED:
+            # Claimed rows are deleted from the front of a long list, so that the rows behind them get their turn.
+            front = slice(2 * MAX_COMPARED)
+            copies[front] = [row for row in copies[front] if row not in self._claimed]
+        return [row for row in copies[:MAX_COMPARED] if row not in self._claimed]
 
-    def _give(self, departure: Departure, rows: list[Candidate]) -> None:
+    def _give_to_likeliest(self, departure: Departure, rows: list[Candidate]) -> None:
+        """Gives the work to the row whose uri is most alike. Among equals, a row without work is preferred."""
         heir = max(rows, key=lambda row: (likeness(departure.uri, row.uri), not row.has_work))
-        self._result.gains.append((heir, departure))
-        self._claimed.add(heir)
+        self._claim(heir, departure)
         departure.status = Status.GIVEN
+
+    def _claim(self, row: Candidate, departure: Departure) -> None:
+        self._inheritance.gains.append((row, departure))
+        self._claimed.add(row)

@@ -20,20 +20,18 @@ from embedstore.vectors import Vectors, from_column, to_column, with_columns
 Row = dict[str, Any]  # by column name, with `embedding` as a NumPy vector
 
 FAST = "/fast"  # how `encoder` ends for a vector made with --fast
-FRAMES, PAGES = "-frames", "-pages"  # how its decoder ends for a vector of only one of a file's pictures
-FROM_THE_BYTES = (
-    "embedding",
-    "width",
-    "height",
-    "encoder",
-    "regions",
-    *EXIF.names,
-)  # what a copy shares with its original
+# How the decoder's name ends for a vector of only one of a file's frames or pages.
+FRAMES = "-frames"
+PAGES = "-pages"
+
+# The columns that follow from an image's bytes, which a copy shares with its original.
+FROM_THE_BYTES = ("embedding", "width", "height", "encoder", "regions", *EXIF.names)
 
 FAILURES = pa.schema([("uri", pa.string()), ("path", pa.string()), ("error", pa.string())])
 
 
 def embeddings_schema(space: Space) -> pa.Schema:
+    """Returns the columns and the footer of a part."""
     return pa.schema(
         [
             ("uri", pa.string()),
@@ -52,7 +50,7 @@ def embeddings_schema(space: Space) -> pa.Schema:
     )
 
 
-PART_COLUMNS: list[str] = embeddings_schema(Space("", "", None, 1)).names
+PART_COLUMNS: list[str] = embeddings_schema(Space("", "", None, 1)).names  # which are the same in every space
 
 
 def made_from_bytes(
@@ -62,65 +60,87 @@ def made_from_bytes(
     exifs: Sequence[Row] = (),
     regions: Sequence[bytes] = (),
 ) -> pa.Table:
+    """Returns the columns FROM_THE_BYTES for a batch of images. Without `exifs` or `regions`, those are null."""
+    count = len(sizes)
     widths, heights = np.array(sizes, np.int32).reshape(-1, 2).T
-    exif = pa.Table.from_pylist(exifs, EXIF).columns if any(exifs) else [pa.nulls(len(sizes), x) for x in EXIF.types]
-    packed = pa.array(regions, pa.binary()) if regions else pa.nulls(len(sizes), pa.binary())
-    return pa.table(
-        [to_column(vectors), widths, heights, pa.array(encoders, pa.string()), packed, *exif], FROM_THE_BYTES
-    )
+    if any(exifs):
+        exif_columns = pa.Table.from_pylist(exifs, EXIF).columns
+    else:
+        exif_columns = [pa.nulls(count, kind) for kind in EXIF.types]
+    regions_column = pa.array(regions, pa.binary()) if regions else pa.nulls(count, pa.binary())
+    columns = [to_column(vectors), widths, heights, pa.array(encoders, pa.string()), regions_column, *exif_columns]
+    return pa.table(columns, FROM_THE_BYTES)
 
 
 def encoder_name(engine: str, decoder: str, *, fast: bool) -> str:
-    return f"{engine}/{decoder}{FAST * fast}"
+    """Returns the value of the `encoder` column, which says how a vector was made."""
+    name = f"{engine}/{decoder}"
+    return name + FAST if fast else name
 
 
 @dataclass(frozen=True)
 class VectorRequirements:
     """Which stored vectors are good enough for a run."""
 
-    fast: bool = False  # those made with --fast are
-    regions: bool = False  # those without regions are not
+    fast: bool = False  # vectors made with --fast are good enough
+    regions: bool = False  # an image must have regions too
 
     @property
     def columns(self) -> list[str]:
-        return ["encoder", "path", *["has_regions"] * self.regions]
+        """The columns that `outdated` needs."""
+        columns = ["encoder", "path"]
+        if self.regions:
+            columns.append("has_regions")
+        return columns
 
     def outdated(self, rows: pa.Table) -> NDArray[np.bool_]:
+        """Returns whether each row must be encoded again, for its vector or for its regions."""
         if not self.regions:
             return self.needs_vector(rows)
-        has = rows["has_regions"] if "has_regions" in rows.column_names else rows["regions"].is_valid()
-        return np.asarray(self.needs_vector(rows) | ~np.asarray(has, bool))
+        has_regions = rows["has_regions"] if "has_regions" in rows.column_names else rows["regions"].is_valid()
+        return np.asarray(self.needs_vector(rows) | ~np.asarray(has_regions, bool))
 
     def needs_vector(self, rows: pa.Table) -> NDArray[np.bool_]:
-        outdated = pc.ends_with(rows["encoder"], FAST).to_numpy() & (not self.fast)
-        return np.asarray(outdated | is_misread(rows), bool)
+        """Returns whether each row's vector is too approximate for this run, or is of a misread image."""
+        if self.fast:
+            return is_misread(rows)
+        is_fast = pc.ends_with(rows["encoder"], FAST).to_numpy()
+        return np.asarray(is_fast | is_misread(rows), bool)
 
 
 def nfc_column(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Normalises each text to Unicode NFC."""
     if pc.all(pc.string_is_ascii(texts), min_count=0).as_py():
         return texts
-    return pa.chunked_array([[text and nfc(text) for text in texts.to_pylist()]], pa.string())
+    normalised = [nfc(text) if text else text for text in texts.to_pylist()]
+    return pa.chunked_array([normalised], pa.string())
 
 
 def column_without_credentials(values: pa.Array) -> pa.Array:
-    """Any link among them is left without its credentials."""
-    if values.type != pa.string() or not pc.any(pc.match_substring_regex(values, MAY_BE_SECRET)).as_py():
+    """Removes the credentials from any link among the values."""
+    if values.type != pa.string():
         return values
-    return pa.array([each and without_credentials(each) for each in values.to_pylist()], pa.string())
+    if not pc.any(pc.match_substring_regex(values, MAY_BE_SECRET)).as_py():
+        return values
+    return pa.array([without_credentials(text) if text else text for text in values.to_pylist()], pa.string())
 
 
 def to_rows(table: pa.Table) -> list[Row]:
+    """Turns a table with an `embedding` column into rows."""
     rows = table.drop_columns("embedding").to_pylist()
     return [row | {"embedding": vector} for row, vector in zip(rows, from_column(table["embedding"]), strict=True)]
 
 
 def to_table(rows: Sequence[Row], schema: pa.Schema) -> pa.Table:
-    """Any column that the schema lacks is a user's, and comes after its own."""
+    """Turns rows into a table. Any column that the schema lacks is a user's, and comes after the schema's."""
     if not rows:
         return schema.empty_table()
-    place = schema.get_field_index("embedding")
-    others = pa.Table.from_struct_array(pa.array(rows, pa.struct(schema.remove(place))))  # one pass, in C++
+    position = schema.get_field_index("embedding")
+    structs = pa.array(rows, pa.struct(schema.remove(position)))  # converts all other columns in one pass, in C++
     vectors = np.concatenate([row["embedding"] for row in rows]).reshape(len(rows), -1)
-    table = others.add_column(place, schema.field(place), to_column(vectors)).replace_schema_metadata(schema.metadata)
+    table = pa.Table.from_struct_array(structs).add_column(position, schema.field(position), to_column(vectors))
+    table = table.replace_schema_metadata(schema.metadata)
+
     known = set(schema.names)
-    return with_columns(table, **columns_of([{name: row[name] for name in row if name not in known} for row in rows]))
+    user_values = [{name: row[name] for name in row if name not in known} for row in rows]
+    return with_columns(table, **columns_of(user_values))

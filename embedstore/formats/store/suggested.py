@@ -16,35 +16,41 @@ from embedstore.storage.locations import storage_for
 
 
 def note_suggested(store: Store, content_hashes: Iterable[str]) -> bool:
-    """False if the store itself could not keep the note."""
-    own, cached = _folders(store)
-    new = set(content_hashes) - _noted(own)
+    """Notes that these images were picked. Returns False if the store itself could not keep the note."""
+    store_folder, cache_folder = _note_folders(store)
+    new_hashes = set(content_hashes) - _read_notes(store_folder)
+    if not new_hashes:
+        return True
     try:
-        if new:
-            _write(own, new)
+        _write_note(store_folder, new_hashes)
     except EmbedstoreError:
         with suppress(EmbedstoreError):
-            _write(cached, new)
+            _write_note(cache_folder, new_hashes)
         return False
     return True
 
 
 def suggested(store: Store) -> set[str]:
-    """The content hashes of the images that have been picked."""
-    own, cached = _folders(store)
-    return _noted(own) | _noted(cached)
+    """Returns the content hashes of the images that have been picked."""
+    store_folder, cache_folder = _note_folders(store)
+    return _read_notes(store_folder) | _read_notes(cache_folder)
 
 
-def _folders(store: Store) -> tuple[str, str]:
+def _note_folders(store: Store) -> tuple[str, str]:
+    """Returns the folder of notes in the store, and its stand-in in the cache."""
     return f"{store.root}/suggested", str(cache_path("suggested", store.root))
 
 
-def _write(folder: str, content_hashes: set[str]) -> None:
-    with storage_for(folder).writing(f"{folder}/{time.time_ns():020}-{uuid.uuid4().hex}.json") as file:
-        file.write(json.dumps(sorted(content_hashes)).encode())
+def _write_note(folder: str, content_hashes: set[str]) -> None:
+    file = f"{folder}/{time.time_ns():020}-{uuid.uuid4().hex}.json"
+    with storage_for(folder).writing(file) as stream:
+        stream.write(json.dumps(sorted(content_hashes)).encode())
 
 
-def _noted(folder: str) -> set[str]:
+def _read_notes(folder: str) -> set[str]:
     storage = storage_for(folder)
-    files = (file for file, _, _ in storage.files_in(folder) if file.endswith(".json"))
-    return {content_hash for file in files for content_hash in json.loads(storage.read(file))}
+    content_hashes: set[str] = set()
+    for file, _, _ in storage.files_in(folder):
+        if file.endswith(".json"):
+            content_hashes.update(json.loads(storage.read(file)))
+    return content_hashes

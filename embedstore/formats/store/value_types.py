@@ -15,18 +15,21 @@ from numpy.typing import NDArray
 from embedstore.tables.reading import valid_text
 
 UTC_TIME = pa.timestamp("us", "UTC")
-LARGEST_EXACT = 1 << 53  # a float64 holds every integer up to this
+MAX_EXACT_INTEGER = 1 << 53  # a float64 holds every integer up to this
+MAX_FLOAT_DIGITS = 15  # a float64 keeps this many decimal digits
 SCALARS = {bool, int, float, str, datetime.date, datetime.datetime}
 
 
 def common_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
-    """The narrowest type for values of all these types. It is text if nothing else holds them."""
+    """Returns the narrowest type for values of all these types. It is text if nothing else holds them."""
     distinct: list[pa.DataType] = []  # not a set, because equal list types may differ in their hash
     for kind in kinds:
         if kind != pa.null() and kind not in distinct:
             distinct.append(kind)
-    if len(distinct) < 2:
-        return distinct[0] if distinct else pa.null()
+    if not distinct:
+        return pa.null()
+    if len(distinct) == 1:
+        return distinct[0]
     if all(pa.types.is_integer(kind) and kind != pa.uint64() for kind in distinct):
         return pa.int64()
     if all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in distinct):
@@ -39,29 +42,37 @@ def common_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
 
 
 def exact_type(columns: Iterable[pa.Array]) -> pa.DataType:
-    """As `common_type`, but text where a float would round one of these integers, such as an 18-digit id."""
-    kinds, has_large_integer = set(), False
+    """Returns the columns' `common_type`, or text if a float would round an integer such as an 18-digit id."""
+    kinds = set()
+    has_large_integer = False
     for column in columns:
         kinds.add(column.type)
-        integers = pc.list_flatten(column) if pa.types.is_list(column.type) else column
-        if pa.types.is_integer(integers.type) and integers.null_count < len(integers):
-            extremes = pc.min_max(integers).as_py().values()
-            has_large_integer |= max(map(abs, extremes)) > LARGEST_EXACT
+        has_large_integer |= _has_large_integer(column)
     kind = common_type(kinds)
-    if has_large_integer and pa.types.is_floating(getattr(kind, "value_type", kind)):
+    item_type = getattr(kind, "value_type", kind)  # of a list's items, or else the type itself
+    if has_large_integer and pa.types.is_floating(item_type):
         return pa.string()
     return kind
 
 
+def _has_large_integer(column: pa.Array) -> bool:
+    """Returns whether the column, or a list in it, has an integer that a float64 may round."""
+    items = pc.list_flatten(column) if pa.types.is_list(column.type) else column
+    if not pa.types.is_integer(items.type) or items.null_count == len(items):
+        return False
+    extremes = pc.min_max(items).as_py()
+    return bool(extremes["min"] < -MAX_EXACT_INTEGER or extremes["max"] > MAX_EXACT_INTEGER)
+
+
 def converted(values: pa.Array, kind: pa.DataType) -> pa.Array:
-    """The values in another type. Raises `pa.ArrowException` if that would change one."""
+    """Converts the values to another type. Raises `pa.ArrowException` if that would change one."""
     if values.type == kind:
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), kind)
     if kind == pa.string() and pa.types.is_nested(values.type):
         return _as_text(values.to_pylist())
-    if (values.type, kind) == (pa.float32(), pa.float64()):
+    if values.type == pa.float32() and kind == pa.float64():
         return values.cast(pa.string()).cast(kind)  # so that 19.99 does not become 19.989999771
     return values.cast(kind)
 
@@ -80,17 +91,19 @@ def are_equal(left: pa.Array, right: pa.Array) -> NDArray[np.bool_]:
 
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """The table with exactly those columns, in those types. A missing one is null."""
+    """Returns the table with exactly these columns, in these types. A missing one is null."""
     present = set(table.column_names)
-    columns = [
-        converted(table[field.name], field.type) if field.name in present else pa.nulls(len(table), field.type)
-        for field in schema
-    ]
+    columns = []
+    for field in schema:
+        if field.name in present:
+            columns.append(converted(table[field.name], field.type))
+        else:
+            columns.append(pa.nulls(len(table), field.type))
     return pa.table(columns, schema=schema)
 
 
 def stacked(tables: Sequence[pa.Table]) -> pa.Table:
-    """As `concat_tables`, for tables that may differ in their columns."""
+    """Concatenates tables that may differ in their columns and types."""
     if all(table.schema.equals(tables[0].schema) for table in tables):
         return pa.concat_tables(tables)
     columns: dict[str, list[pa.ChunkedArray]] = {}
@@ -102,28 +115,37 @@ def stacked(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def columns_of(records: Sequence[Mapping[str, Any]]) -> dict[str, pa.Array]:
-    """A column for each key of the records."""
+    """Returns a column for each key of the records."""
     names = dict.fromkeys(name for record in records for name in record)
     return {name: column_of([record.get(name) for record in records]) for name in names}
 
 
 def column_of(values: list[Any]) -> pa.Array:
-    """Python values as a column. Values of mixed types become text, and objects become JSON."""
-    if any(isinstance(value, Decimal) for value in values):  # a float keeps 15 digits, and an id may have more
-        fits = all(value is None or len(Decimal(value).as_tuple().digits) <= 15 for value in values)
-        values = [None if value is None else float(value) if fits else str(value) for value in values]
+    """Turns Python values into a column. Values of mixed types become text, and objects become JSON."""
+    if any(isinstance(value, Decimal) for value in values):
+        values = _without_decimals(values)
     kinds = {type(value) for value in values if value is not None}
     if kinds == {list}:
-        kinds = {type(item) for value in values for item in value or () if item is not None}
-    if kinds <= SCALARS and (len(kinds) < 2 or kinds == {int, float}):
+        kinds = {type(item) for value in values if value for item in value if item is not None}
+    is_uniform = len(kinds) < 2 or kinds == {int, float}
+    if is_uniform and kinds.issubset(SCALARS):
         with suppress(pa.ArrowException, OverflowError, UnicodeError):
             column = pa.array(values)
-            return column.cast(UTC_TIME) if getattr(column.type, "tz", None) else column
+            has_time_zone = getattr(column.type, "tz", None)
+            return column.cast(UTC_TIME) if has_time_zone else column
     return _as_text(values)
 
 
+def _without_decimals(values: list[Any]) -> list[Any]:
+    """Turns decimals into floats, or into text if one has more digits than a float keeps, as an id may."""
+    numbers = (Decimal(value) for value in values if value is not None)
+    fits_float = all(len(number.as_tuple().digits) <= MAX_FLOAT_DIGITS for number in numbers)
+    convert = float if fits_float else str
+    return [None if value is None else convert(value) for value in values]
+
+
 def in_microseconds(kind: pa.DataType) -> pa.DataType:
-    """The type without nanoseconds, which Python's times do not have."""
+    """Returns the type without nanoseconds, which Python's times do not have."""
     if getattr(kind, "unit", None) != "ns":
         return kind
     if pa.types.is_timestamp(kind):
@@ -132,8 +154,10 @@ def in_microseconds(kind: pa.DataType) -> pa.DataType:
 
 
 def _as_text(values: list[Any]) -> pa.Array:
-    texts = (
-        value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False, default=str)
-        for value in values
-    )
-    return pa.array([text and valid_text(text) for text in texts], pa.string())
+    """Turns values into a column of text. Whatever is not text already becomes JSON."""
+    texts = []
+    for value in values:
+        is_text = value is None or isinstance(value, str)
+        text = value if is_text else json.dumps(value, ensure_ascii=False, default=str)
+        texts.append(valid_text(text) if text else text)
+    return pa.array(texts, pa.string())

@@ -1,0 +1,120 @@
+"""Assembles the rows of one part from its files and the history, as a snapshot of the store sees them."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from embedstore.formats.footer import read_footer
+from embedstore.formats.legacy import store as legacy
+from embedstore.formats.store.change import KEYS, Change
+from embedstore.formats.store.files import metadata_file, read_store_file, regions_file, sheet_of
+from embedstore.formats.store.labels import LABEL, Cells, column_behind
+from embedstore.formats.store.metadata import DEPARTURE, aligned, unpacked, work_columns
+from embedstore.formats.store.rows import PART_COLUMNS, nfc_column
+from embedstore.formats.store.value_types import conformed
+from embedstore.vectors import with_columns
+
+if TYPE_CHECKING:
+    from embedstore.formats.store.reader import Store
+
+REGION_COLUMNS = {"regions", "has_regions"}
+MAX_READS = 3  # of one part: the first, one more if a row has moved, and one more if a later change needs the keys
+
+
+def read_part(store: "Store", part: str, wanted: set[str]) -> pa.Table:
+    """Reads at least the wanted columns of a part, under the names that they are stored by."""
+    region_columns = wanted & REGION_COLUMNS
+    names = {column_behind(name) for name in wanted} - region_columns
+    sidecar_columns = names.difference(PART_COLUMNS)
+    changeable = sidecar_columns | (names & {LABEL})  # the columns that a change in the history can set
+    sheet = sheet_of(part)
+
+    # A sidecar is joined by uri. Regions, changes and the inbox need the content hash too.
+    keys = {"uri"} if sidecar_columns else set()
+    if region_columns or store.log.affecting(sheet, changeable) or (LABEL in names and store.inbox.files):
+        keys = set(KEYS)
+
+    for attempt in range(MAX_READS):
+        part_columns = [name for name in PART_COLUMNS if name in names or name in keys]
+        rows = unpacked(read_store_file(store.root, part, part_columns))
+        rows, has_every_row = _join_metadata(store, part, rows, sidecar_columns)
+        later = _later_changes(store, sheet, changeable)
+        if later and keys != set(KEYS):
+            keys = set(KEYS)  # read again, since a change finds its rows by their keys
+        elif has_every_row or attempt > 0:
+            break
+        # Otherwise a writer has moved a row between the reads of the part and of its sidecar.
+
+    space, _ = read_footer(rows.schema, "store", part)
+    store.space.require(space, ours=store.root, theirs=part, fix=f"Run: embedstore verify {store.root}")
+    if region_columns:
+        rows = with_columns(rows, **_read_regions(store, part, rows, region_columns))
+    if LABEL in names:
+        rows = with_columns(rows, label=nfc_column(rows[LABEL]))
+        if store.inbox.files:
+            rows = store.inbox.applied(rows)
+    return _as_of_snapshot(store, rows, sheet, changeable, later)
+
+
+def read_departed(store: "Store", file: str, columns: Collection[str]) -> pa.Table:
+    """Reads the keys, the departure and these columns from a file of `departed/`."""
+    rows = unpacked(read_store_file(store.root, file, [*KEYS, DEPARTURE, *columns]))
+    return _as_of_snapshot(store, rows, sheet_of(file), columns, store.log.later())
+
+
+def _later_changes(store: "Store", sheet: str, columns: set[str]) -> list[Change]:
+    """Returns the changes to these columns that were committed after the snapshot."""
+    if not columns:
+        return []
+    return [change for change in store.log.later() if change.affects(sheet, columns)]
+
+
+def _as_of_snapshot(
+    store: "Store", rows: pa.Table, sheet: str, columns: Collection[str], later: list[Change]
+) -> pa.Table:
+    """Brings columns that were just read to the snapshot's state: applies pending changes, and reverts later ones."""
+    for change in store.log.affecting(sheet, columns):
+        rows = change.applied(rows, sheet, columns)
+    for change in reversed(later):
+        rows = change.applied(rows, sheet, columns, backward=True)
+    for name in columns:
+        # The cells are empty if a source has brought the column, or another type of it, since the snapshot.
+        cells = Cells.of(rows, name).as_type_or_empty(store.type_of(name))
+        rows = cells.put_into(rows, name)
+    return rows
+
+
+def _join_metadata(store: "Store", part: str, rows: pa.Table, names: set[str]) -> tuple[pa.Table, bool]:
+    """Adds those of the columns that the part's file in `metadata/` has. Also returns whether it had every row."""
+    file = metadata_file(part)
+    if not names or file not in store.sidecars:
+        return rows, True
+    sidecar = read_store_file(store.root, file, ["uri", *names])
+    if work_columns(sidecar.column_names):
+        sidecar = unpacked(legacy.with_origins_footer(sidecar, store.root))
+    sidecar = aligned(sidecar, rows["uri"])
+    columns = {name: sidecar[name] for name in sidecar.column_names if name != "uri"}
+    has_every_row = sidecar["uri"].null_count == 0
+    return with_columns(rows, **columns), has_every_row
+
+
+def _read_regions(store: "Store", part: str, rows: pa.Table, names: set[str]) -> dict[str, pa.ChunkedArray]:
+    """Returns the column `regions`, `has_regions` or both for the rows of a part."""
+    fields = {"content_hash": pa.string()}
+    if "regions" in names:
+        fields["regions"] = pa.binary()
+    schema = pa.schema(fields)
+
+    if any(owner.uri == part for owner in store.regions.values()):
+        sidecar = read_store_file(store.root, regions_file(part), schema.names)
+    else:
+        sidecar = schema.empty_table()
+    sidecar = conformed(aligned(sidecar, rows["content_hash"], "content_hash"), schema)
+
+    columns = {}
+    if "regions" in names:
+        columns["regions"] = sidecar["regions"]
+    if "has_regions" in names:
+        columns["has_regions"] = sidecar["content_hash"].is_valid()
+    return columns
