@@ -1,7 +1,8 @@
-"""encode-images: bring a store up to date with some sources."""
+"""encode-images: brings a store up to date with some sources."""
 
 import logging
 from collections.abc import Sequence
+from itertools import product
 
 from embedstore.encoding.coordinator import Progress
 from embedstore.encoding.messages import Settings
@@ -12,13 +13,15 @@ from embedstore.formats.store.reader import Store
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import DEFAULT_MODEL, checkpoint_for, open_checkpoint
 from embedstore.sources.columns import ColumnNames
-from embedstore.sources.labels import FileLabels, open_labels
+from embedstore.sources.labels import FileLabels, Labels, open_labels
 from embedstore.sources.source import Source, find_sources, no_image_error
 from embedstore.storage.locations import Location, absolute, listed, scheme_of, storage_for
 
 log = logging.getLogger(__name__)
 
-METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.csv")
+METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.csv")  # these may hold labels
+MAX_HINTED_FOLDERS = 3  # the sources that are searched for those files
+MAX_LABEL_FOLDERS = 8  # the sources whose folders are given to a label file, to resolve its paths
 
 
 def encode_images(
@@ -41,7 +44,7 @@ def encode_images(
     exclude: Sequence[str] = (),
     progress: Progress | None = None,
 ) -> EncodeSummary:
-    """Encode whatever is new or changed in `sources` into the store `out`, creating it if need be.
+    """Encodes whatever is new or changed in `sources` into the store `out`, creating it if need be.
 
     `labels` is "folders" or a table. `exclude` are patterns as in a .gitignore. `progress(done, total)` is called from
     another thread, with a total of None until the listing is over.
@@ -50,23 +53,43 @@ def encode_images(
     """
     check_choice("precision", precision, PRECISIONS)
     columns = ColumnNames(path_column, label_column, image_column)
+    root = absolute(out)
     # The path and label columns are those of the label file if there is one, and else those of the sources.
-    is_file, root = labels not in (None, "folders"), absolute(out)
-    found = find_sources(listed(sources), ColumnNames(image=image_column) if is_file else columns, listed(exclude))
-    folders = [each.root if each.kind == "folder" else each.root.rpartition("/")[0] for each in found[:8]]
-    given = FileLabels(str(labels), columns, folders) if is_file else open_labels(labels)
-    settings = Settings(
-        _space_for(root, None if model is None else str(model), found), precision, fast, compile, regions
-    )
-    summary = Run(found, root, settings, device, ray, given, prune, strict)(progress)
-    if summary.encoded and not given:
-        _hint_at_labels(found)
+    has_label_file = labels not in (None, "folders")
+    source_columns = ColumnNames(image=image_column) if has_label_file else columns
+    image_sources = find_sources(listed(sources), source_columns, listed(exclude))
+
+    label_source: Labels | None
+    if has_label_file:
+        folders = [_folder_of(source) for source in image_sources[:MAX_LABEL_FOLDERS]]
+        label_source = FileLabels(str(labels), columns, folders)
+    else:
+        label_source = open_labels(labels)
+
+    model_name = None if model is None else str(model)
+    space = _space_for(root, model_name, image_sources)
+    settings = Settings(space, precision, fast, compile, regions)
+    run = Run(image_sources, root, settings, device, ray=ray, labels=label_source, prune=prune, strict=strict)
+    summary = run(progress)
+    if summary.encoded and not label_source:
+        _hint_at_labels(image_sources)
     return summary
 
 
+def _folder_of(source: Source) -> str:
+    """Returns the source itself if it is a folder, and else the folder that it lies in."""
+    if source.kind == "folder":
+        return source.root
+    return source.root.rpartition("/")[0]
+
+
 def _space_for(root: str, model: str | None, sources: Sequence[Source]) -> Space:
-    """Looks at the model only if it may be another than the store's, so that an idle rerun hashes no weights."""
-    if not (store := Store.find(root)):
+    """Returns the vector space of the store, or of the model if there is no store yet.
+
+    The model is opened only if it may be another than the store's, so that an idle rerun hashes no weights.
+    """
+    store = Store.find(root)
+    if not store:
         if not any(source.has_files() for source in sources):  # before a download, and before leaving a store behind
             raise no_image_error(sources)
         return open_checkpoint(model or DEFAULT_MODEL).space
@@ -76,7 +99,10 @@ def _space_for(root: str, model: str | None, sources: Sequence[Source]) -> Space
 
 
 def _hint_at_labels(sources: Sequence[Source]) -> None:
+    """Warns of the first file in the source folders that is named like a table of labels."""
     roots = [source.root for source in sources if source.kind == "folder" and scheme_of(source.root) in ("", "hf")]
-    files = (f"{root}/{split}{name}" for root in roots[:3] for split in ("", "train/") for name in METADATA_FILES)
-    if file := next((file for file in files if storage_for(file).exists(file)), None):
-        log.warning("%s may hold labels, and was not read. To use it, add --labels %s", file, file)
+    for root, split, name in product(roots[:MAX_HINTED_FOLDERS], ("", "train/"), METADATA_FILES):
+        file = f"{root}/{split}{name}"
+        if storage_for(file).exists(file):
+            log.warning("%s may hold labels, and was not read. To use it, add --labels %s", file, file)
+            return
