@@ -1,7 +1,10 @@
-"""An object in a child process, whose methods are called from here. Run as a module, this file is that child.
+"""Keeps an object in a child process, and calls its methods. Run as a module, this file is that child.
 
 These are plain subprocesses because multiprocessing's would run the user's main script again, and its pools cannot
 say which task killed a worker. A child ends when its pipe closes, so `kill -9` of the parent leaves no orphan.
+
+The parent sends pickles of (call id, method, arguments). The child sends (call id, result or exception), or
+(None, (level, message)) for a log record.
 """
 
 import itertools
@@ -20,36 +23,43 @@ from typing import Any
 
 from embedstore.errors import EmbedstoreError
 
+CONSTRUCTOR_CALL = 0  # the id of the first call, which names a class in place of a method
+MAX_CONCURRENT_CALLS = 256  # the threads on which a child answers
+
 
 class ChildDied(Exception):
-    pass
+    """The child crashed, was killed or took too long. The message completes a sentence about the culprit."""
 
 
 class Child:
+    """The parent's handle on a process that holds `kind(*arguments)`."""
+
     def __init__(
         self, kind: type, *arguments: object, descriptors: Sequence[int] = (), environment: Mapping[str, str] = {}
     ) -> None:
+        """The child inherits the file `descriptors`, and has `environment` on top of this process's."""
+        python_path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=descriptors,
-            env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env={**os.environ, **environment, "PYTHONPATH": python_path},
             start_new_session=True,  # Ctrl-C is the coordinator's to handle
         )
-        self._numbers = itertools.count()
-        self._waiting: dict[int, Future[Any]] = {}
-        self._sending = threading.Lock()
-        self._status: int | None = None
+        self._call_ids = itertools.count(CONSTRUCTOR_CALL)
+        self._unanswered: dict[int, Future[Any]] = {}  # by call id
+        self._send_lock = threading.Lock()
+        self._exit_status: int | None = None
         self._started = self._send(f"{kind.__module__}:{kind.__name__}", arguments)
         threading.Thread(target=self._listen, name="child", daemon=True).start()
 
     def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
-        """Any number of threads may call at once."""
+        """Calls a method of the child's object, and returns its result. Any number of threads may call at once."""
         try:
             self._started.result()
         except ChildDied:
-            if self._status and self._status > 0:  # no image is to blame
+            if self._exit_status is not None and self._exit_status > 0:  # not a signal, and no image is to blame
                 raise RuntimeError("A child process could not start. Its traceback is above.") from None
             raise
         try:
@@ -62,75 +72,87 @@ class Child:
         self._process.kill()
 
     def _send(self, method: str, arguments: Sequence[object]) -> Future[Any]:
-        answer: Future[Any] = Future()
-        with self._sending:
-            if self._status is not None:
-                raise ChildDied(f"crashed its process (status {self._status})")
-            self._waiting[number := next(self._numbers)] = answer
-            with suppress(OSError):  # then `_listen` finds it dead
+        """Sends a call, and returns the future of its answer."""
+        future: Future[Any] = Future()
+        with self._send_lock:
+            if self._exit_status is not None:
+                raise ChildDied(f"crashed its process (status {self._exit_status})")
+            call_id = next(self._call_ids)
+            self._unanswered[call_id] = future
+            with suppress(OSError):  # the child is dead, as `_listen` will find
                 assert self._process.stdin
-                self._process.stdin.write(pickle.dumps((number, method, arguments), protocol=5))
+                self._process.stdin.write(pickle.dumps((call_id, method, arguments), protocol=5))
                 self._process.stdin.flush()
-        return answer
+        return future
 
     def _listen(self) -> None:
+        """Hands each answer to its caller until the child ends, and then fails the calls that still wait."""
         assert self._process.stdin and self._process.stdout
         with suppress(EOFError, OSError, pickle.UnpicklingError), self._process.stdout as answers:
             while True:
-                number, answer = pickle.load(answers)
-                if number is None:
-                    logging.getLogger("embedstore").log(*answer)
+                call_id, answer = pickle.load(answers)
+                if call_id is None:
+                    level, message = answer
+                    logging.getLogger("embedstore").log(level, message)
                 elif isinstance(answer, Exception):
-                    self._waiting.pop(number).set_exception(answer)
+                    self._unanswered.pop(call_id).set_exception(answer)
                 else:
-                    self._waiting.pop(number).set_result(answer)
+                    self._unanswered.pop(call_id).set_result(answer)
+
         status = self._process.wait()
-        with self._sending, suppress(OSError):
-            self._status = status
-            for answer in self._waiting.values():
-                answer.set_exception(ChildDied(f"crashed its process (status {status})"))
+        with self._send_lock, suppress(OSError):
+            self._exit_status = status
+            for future in self._unanswered.values():
+                future.set_exception(ChildDied(f"crashed its process (status {status})"))
             self._process.stdin.close()
 
 
 class Server(logging.Handler):
-    """The child's end. What it logs is logged in the parent."""
+    """The child's end, which answers calls. It is also a log handler, so that what it logs is logged in the parent."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._answers, self._sending = os.fdopen(os.dup(1), "wb"), threading.Lock()
+        self._answers = os.fdopen(os.dup(1), "wb")  # a copy of standard output, which `serve` silences
+        self._send_lock = threading.Lock()
         self._served: object = None
 
     def serve(self) -> None:
-        logging.getLogger("embedstore").addHandler(self)
-        logging.getLogger("embedstore").setLevel(logging.INFO)
+        """Answers calls, each on a thread, until the parent closes the pipe. Then ends the process."""
+        logger = logging.getLogger("embedstore")
+        logger.addHandler(self)
+        logger.setLevel(logging.INFO)
         # Codecs print their complaints, which would garble our answers and the user's progress bar.
-        for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        threads = ThreadPoolExecutor(256)
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+        threads = ThreadPoolExecutor(MAX_CONCURRENT_CALLS)
         with suppress(EOFError, pickle.UnpicklingError):
             while True:
-                threads.submit(self._answer, *pickle.load(sys.stdin.buffer))
+                call_id, method, arguments = pickle.load(sys.stdin.buffer)
+                threads.submit(self._answer, call_id, method, arguments)
         os._exit(0)  # without waiting for a call that hangs
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send(None, (record.levelno, record.getMessage()))
 
-    def _answer(self, number: int, method: str, arguments: Sequence[object]) -> None:
+    def _answer(self, call_id: int, method: str, arguments: Sequence[object]) -> None:
+        """Makes one call and sends its result. A user's mistake is sent as it is, and a bug with its traceback."""
         answer: object = None
         try:
-            if number:
-                answer = getattr(self._served, method)(*arguments)
+            if call_id == CONSTRUCTOR_CALL:
+                kind = pkgutil.resolve_name(method)
+                self._served = kind(*arguments)
             else:
-                self._served = pkgutil.resolve_name(method)(*arguments)
+                answer = getattr(self._served, method)(*arguments)
         except EmbedstoreError as error:
             answer = error
         except BaseException:
             answer = RuntimeError(f"A child process failed:\n{traceback.format_exc()}")
-        self._send(number, answer)
+        self._send(call_id, answer)
 
-    def _send(self, number: int | None, answer: object) -> None:
-        with self._sending:
-            self._answers.write(pickle.dumps((number, answer), protocol=5))
+    def _send(self, call_id: int | None, answer: object) -> None:
+        with self._send_lock:
+            self._answers.write(pickle.dumps((call_id, answer), protocol=5))
             self._answers.flush()
 
 

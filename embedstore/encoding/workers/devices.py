@@ -1,4 +1,4 @@
-"""A worker for each device of this machine."""
+"""Starts a worker for each device of this machine."""
 
 import math
 import shutil
@@ -14,35 +14,42 @@ from embedstore.sources.items import Item
 
 
 def local_workers(settings: Settings, devices: str) -> list[Worker]:
-    """For `cuda:0,cuda:1`, or `all`, each gets a process and a share of the cores."""
+    """Starts a worker for each device in a list such as `cuda:0,cuda:1`, or `all`. They share the cores equally."""
     names = [name.strip() for name in devices.split(",")]
     if names == ["all"]:
         import torch
 
-        names = [f"cuda:{n}" for n in range(torch.cuda.device_count())] or ["auto"]
-    kind = ProcessWorker if len(names) > 1 or _may_be_cuda(names[0]) else LocalWorker
-    return [kind(settings, name, math.ceil(usable_cores() / len(names))) for name in names]
+        names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        if not names:
+            names = ["auto"]
+
+    # In the coordinator's process, a GPU would stand idle whenever the coordinator held the GIL.
+    needs_process = len(names) > 1 or _may_be_cuda(names[0])
+    worker_class = ProcessWorker if needs_process else LocalWorker
+    cores = math.ceil(usable_cores() / len(names))
+    return [worker_class(settings, name, cores) for name in names]
 
 
 def _may_be_cuda(device: str) -> bool:
-    """A GPU would stand idle whenever the coordinator held the GIL. torch is too slow to import for this."""
+    """Returns whether a device may turn out to be a GPU. torch would know, but it is too slow to import for this."""
     return device.startswith("cuda") or (device == "auto" and shutil.which("nvidia-smi") is not None)
 
 
 class ProcessWorker:
-    """A `LocalWorker` with a GIL and a CUDA context of its own."""
+    """A `LocalWorker` in a child process, with a GIL and a CUDA context of its own."""
 
-    kind = LocalWorker
+    kind = LocalWorker  # the class of the worker in the child
 
     def __init__(self, settings: Settings, device: str, cores: int) -> None:
-        self.cores, self._device = cores, device
+        self.cores = cores
+        self._device = device
         self._child = Child(self.kind, settings, device, cores)
 
     def is_ready(self) -> bool:
         return bool(self._call("is_ready"))
 
-    def read(self, slot: int, what: Sequence[Item] | ShardRange) -> Read:
-        read: Read = self._call("read", slot, what)
+    def read(self, slot: int, images: Sequence[Item] | ShardRange) -> Read:
+        read: Read = self._call("read", slot, images)
         return read
 
     def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:

@@ -1,11 +1,11 @@
 """What a loader process does: read files into a slot, or decode them there.
 
-Loaders are clear of the GIL, and an image that crashes or hangs a codec takes only a loader along.
+Loaders do not compete for the worker's GIL, and an image that crashes or hangs a codec takes only a loader along.
 """
 
 import hashlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, cast
@@ -22,43 +22,48 @@ from embedstore.storage.locations import request_each, storage_for
 if TYPE_CHECKING:
     from embedstore.storage.http import Web
 
-MAX_DOWNLOAD = 100 << 20  # from a web address, whose size is not known beforehand
+MAX_DOWNLOAD_BYTES = 100 << 20  # from a web address, whose size is not known beforehand
 
-Facts = tuple[int, int, str, tuple[int, ...], dict[str, Any]]  # width, height, decoder, the pixels' shape, EXIF
+ImageInfo = tuple[int, int, str, tuple[int, ...], dict[str, Any]]  # width, height, decoder, the pixels' shape, EXIF
+Outcome = ImageInfo | str  # of decoding a file. A string says why it has no picture.
 
 
 class Loader:
+    """The object in a loader process. Between calls it keeps its place in one container."""
+
     def __init__(self, preprocess: Preprocess, exact: bool) -> None:
-        self._preprocess, self._exact = preprocess, exact
+        self._preprocess = preprocess
+        self._exact = exact
+        self._open_root = ""  # the container that it has open
         self._listing: Iterator[Item | Failure] = iter(())
-        self._at: tuple[str, int] = ("", 0)  # the container that it has open, and the next entry
+        self._next_entry = 0  # of that listing
 
     def read_files(self, slot: Slot, offset: int, items: Sequence[Item]) -> tuple[Read, list[Span]]:
+        """Reads loose files into the slot, from `offset` on. Remote ones are requested side by side."""
         uris = [item.uri for item in items]
         is_local = not any("://" in uri for uri in uris)
-        return _lay_out(slot, offset, lambda: map(_read, items) if is_local else request_each(_read, items, uris))
+        started = time.perf_counter()
+        entries = map(_read_file, items) if is_local else request_each(_read_file, items, uris)
+        read, spans = _write_to_slot(slot, offset, entries)
+        return replace(read, seconds=time.perf_counter() - started), spans
 
-    def read_stretch(self, slot: Slot, stretch: ShardRange) -> tuple[Read, list[Span]]:
-        root, position = self._at
-        if root != stretch.source.root or position > stretch.start:
-            self._listing, position = stretch.source.list(), 0
-        self._at = stretch.source.root, stretch.start + stretch.count
-        # Whoever reads the skipped entries may not meet the damage that this loader does.
-        damage = [
-            each
-            for each in islice(self._listing, stretch.start - position)
-            if isinstance(each, Failure) and each.hides_images
-        ]
-        read, spans = _lay_out(slot, slot.files_start, lambda: islice(self._listing, stretch.count))
-        has_ended = len(read.items) + len(read.failures) < stretch.count
-        return replace(read, failures=read.failures + damage, has_ended=has_ended), spans
+    def read_shard_range(self, slot: Slot, shard_range: ShardRange) -> tuple[Read, list[Span]]:
+        """Reads a range of a container's entries into the slot."""
+        damage = self._skip_to(shard_range)
+        self._next_entry += shard_range.count
+        started = time.perf_counter()
+        read, spans = _write_to_slot(slot, slot.files_start, islice(self._listing, shard_range.count))
+        seconds = time.perf_counter() - started
+        has_ended = len(read.items) + len(read.failures) < shard_range.count
+        return replace(read, failures=read.failures + damage, has_ended=has_ended, seconds=seconds), spans
 
     def inspect(self, slot: Slot, spans: Sequence[Span]) -> list[PlainJpeg | None]:
+        """Returns the header of each file that is a JPEG that a GPU could decode, and None for the others."""
         return [plain_jpeg(slot.read(span), self._preprocess) for span in spans]
 
-    def decode(self, slot: Slot, row: int, spans: Sequence[Span]) -> list[Facts | str]:
-        """Each file's facts, or why it has no picture. The pictures fill the slot's rows from `row` on."""
-        outcomes: list[Facts | str] = []
+    def decode(self, slot: Slot, row: int, spans: Sequence[Span]) -> list[Outcome]:
+        """Decodes files and returns the outcome of each. The pictures fill the slot's rows from `row` on."""
+        outcomes: list[Outcome] = []
         for span in spans:
             try:
                 picture = decode(slot.read(span), self._preprocess, exact=self._exact)
@@ -70,30 +75,56 @@ class Loader:
                 row += 1
         return outcomes
 
+    def _skip_to(self, shard_range: ShardRange) -> list[Failure]:
+        """Moves to the start of a range, opening its container anew if need be. Returns any damage on the way.
 
-def _lay_out(slot: Slot, offset: int, entries: Callable[[], Iterable[Item | Failure]]) -> tuple[Read, list[Span]]:
-    started, read, spans = time.perf_counter(), Read(), []
-    for entry in entries():
+        Whoever reads the skipped entries may not meet the damage that this loader does, so it is reported here too.
+        """
+        source = shard_range.source
+        if self._open_root != source.root or self._next_entry > shard_range.start:
+            self._listing = source.list()
+            self._open_root = source.root
+            self._next_entry = 0
+        skipped = islice(self._listing, shard_range.start - self._next_entry)
+        self._next_entry = shard_range.start
+        return [entry for entry in skipped if isinstance(entry, Failure) and entry.hides_images]
+
+
+def _write_to_slot(slot: Slot, offset: int, entries: Iterable[Item | Failure]) -> tuple[Read, list[Span]]:
+    """Writes each item's bytes into the slot, one after another, and hashes them. The items go back without bytes."""
+    read = Read()
+    spans = []
+    for entry in entries:
         if isinstance(entry, Failure):
             read.failures.append(entry)
             continue
-        slot.write(data := entry.data or b"", offset)
+        data = entry.data or b""
+        slot.write(data, offset)
         read.items.append(entry._replace(size=len(data), data=None))
         read.content_hashes.append(hashlib.sha256(data).hexdigest())
         spans.append((offset, len(data)))
         offset += len(data)
-    return replace(read, seconds=time.perf_counter() - started), spans
+    return read, spans
 
 
-def _read(item: Item) -> Item | Failure:
+def _read_file(item: Item) -> Item | Failure:
+    """Returns the item with its bytes, or why they cannot be had."""
     if item.size > MAX_BYTES:
         return Failure(item.uri, item.path, TOO_LARGE)
     try:
-        if item.version != UNVERSIONED:
-            return item._replace(data=storage_for(item.uri).read(item.uri))
-        data, target = cast("Web", storage_for(item.uri)).download(item.link or item.uri, MAX_DOWNLOAD + 1)
+        if item.version == UNVERSIONED:
+            return _download(item)
+        return item._replace(data=storage_for(item.uri).read(item.uri))
     except (OSError, EmbedstoreError) as error:
         return Failure(item.uri, item.path, unreadable(error))
-    if len(data) > MAX_DOWNLOAD:
-        return Failure(item.uri, item.path, f"too large: over the limit of {MAX_DOWNLOAD >> 20} MiB for a download")
-    return item._replace(data=data, version=f"{UNVERSIONED} {target}" if target else UNVERSIONED)
+
+
+def _download(item: Item) -> Item | Failure:
+    """Fetches a web address. If it redirects, the item's version notes where to."""
+    web = cast("Web", storage_for(item.uri))
+    data, redirected_to = web.download(item.link or item.uri, MAX_DOWNLOAD_BYTES + 1)
+    if len(data) > MAX_DOWNLOAD_BYTES:
+        error = f"too large: over the limit of {MAX_DOWNLOAD_BYTES >> 20} MiB for a download"
+        return Failure(item.uri, item.path, error)
+    version = f"{UNVERSIONED} {redirected_to}" if redirected_to else UNVERSIONED
+    return item._replace(data=data, version=version)

@@ -5,13 +5,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
 
 from embedstore.encoding.messages import Encoded, Read, Settings, ShardRange
-from embedstore.encoding.workers.decoders import CpuDecoder, Decoder
+from embedstore.encoding.workers.decoders import CpuDecoder, Decoded, Decoder
+from embedstore.encoding.workers.loader import ImageInfo
 from embedstore.encoding.workers.loaders import Loaders
 from embedstore.encoding.workers.slots import Span
 from embedstore.errors import EmbedstoreError
@@ -19,18 +21,34 @@ from embedstore.formats.store.regions import COUNT, packed
 from embedstore.formats.store.rows import encoder_name, made_from_bytes
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.items import Item
+from embedstore.vectors import Vectors
 
 if TYPE_CHECKING:
     from embedstore.models.image_encoder import ImageEncoder
 
 log = logging.getLogger(__name__)
 
-COMPILE_FROM = 600  # seconds of model time left. Compiling takes a minute or two, and saves perhaps a quarter.
-TIMED_BATCHES = 3  # the fastest of which counts, because a first batch also loads kernels and allocates memory
-ACCELERATED = ("cuda",)  # the devices that compile, and that decode JPEGs
+# The model is compiled if it has more than these seconds of work left. Compiling takes a minute or two, and saves
+# perhaps a quarter.
+COMPILE_FROM = 600
+# The fastest of this many batches gives the model's speed, because a first one also loads kernels and allocates memory.
+TIMED_BATCHES = 3
+MIN_TIMED_GPU_BATCH = 64  # images. A GPU's smaller batches say little of its speed.
+ACCELERATED = ("cuda",)  # the device types that compile, and that decode JPEGs
+
+
+@dataclass(frozen=True)
+class ModelOutput:
+    """What the model made of some files, each of which is named by its position among them."""
+
+    vectors: Vectors  # [files, dimension], with zeros for a file that did not decode
+    engines: dict[int, str] = field(default_factory=dict)
+    regions: dict[int, bytes] = field(default_factory=dict)  # empty unless the run makes regions
 
 
 class LocalWorker:
+    """A `Worker` that runs the model in this process, and reads and decodes in loader processes."""
+
     def __init__(self, settings: Settings, device: str, cores: int) -> None:
         self.cores = cores
         self._settings = settings
@@ -44,76 +62,114 @@ class LocalWorker:
         self._loaders = Loaders(checkpoint.preprocess, exact=is_exact, cores=cores, model_bytes=model_bytes)
         self._decoder: Decoder = CpuDecoder(self._loaders)
         self._spans: dict[int, list[Span]] = {}  # by slot
-        self._loading = threading.Lock()
+        self._load_lock = threading.Lock()
         self._encoder: ImageEncoder | None = None
-        self._model_seconds: deque[float] = deque([0.0], TIMED_BATCHES)  # for an image, in the latest batches
+        # In the latest batches. The zero holds off compiling until TIMED_BATCHES have been timed.
+        self._seconds_per_image: deque[float] = deque([0.0], maxlen=TIMED_BATCHES)
 
     def is_ready(self) -> bool:
         return True
 
-    def read(self, slot: int, what: Sequence[Item] | ShardRange) -> Read:
-        loaders, memory = self._loaders, self._loaders.slots[slot]
-        read, self._spans[slot] = (
-            loaders.read_stretch(memory, what) if isinstance(what, ShardRange) else loaders.read_files(memory, what)
-        )
+    def read(self, slot: int, images: Sequence[Item] | ShardRange) -> Read:
+        """Reads images into a slot, and hashes them."""
+        memory = self._loaders.slots[slot]
+        if isinstance(images, ShardRange):
+            read, spans = self._loaders.read_shard_range(memory, images)
+        else:
+            read, spans = self._loaders.read_files(memory, images)
+        self._spans[slot] = spans
         return read
 
     def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:
-        memory, spans = self._loaders.slots[slot], [self._spans[slot][n] for n in positions]
-        decoded = self._decoder.decode(memory, spans)
+        """Decodes the images at these positions of a slot, and runs the model on those that have a picture."""
+        spans = [self._spans[slot][position] for position in positions]
+        decoded = self._decoder.decode(self._loaders.slots[slot], spans)
         seconds = {"decode": decoded.seconds, "model": 0.0}
-        vectors, engines = np.zeros((len(spans), self._checkpoint.dimension), np.float32), dict[int, str]()
-        regions: dict[int, bytes] = {}
-        for files, pixels in decoded.batches:
-            encoder = self._encoder or self._load(images_left, seconds)
-            long_enough = self._settings.compile is None and images_left * min(self._model_seconds) > COMPILE_FROM
-            if encoder.engine.device.type in ACCELERATED and (self._settings.compile or long_enough):
-                encoder.compile(pixels)
-            embedded = encoder.embed(pixels)
-            vectors[files], engines = embedded.vectors, engines | dict(zip(files, embedded.engines, strict=True))
-            if self._settings.regions:
-                regions.update(zip(files, packed(embedded.regions.reshape(len(files), COUNT, -1)), strict=True))
-            seconds["model"] += embedded.seconds
-        if self._encoder and engines:
-            self._tune(self._encoder, seconds, len(engines))
-        facts = {n: each for n, each in enumerate(decoded.outcomes) if not isinstance(each, str)}
-        columns = made_from_bytes(
-            vectors[list(facts)],
-            [each[:2] for each in facts.values()],
-            [encoder_name(engines[n], each[2], fast=self._settings.fast) for n, each in facts.items()],
-            [each[4] for each in facts.values()],
-            [regions[n] for n in facts if regions],
-        )
-        errors = {positions[n]: each for n, each in enumerate(decoded.outcomes) if isinstance(each, str)}
-        return Encoded([positions[n] for n in facts], columns, errors, seconds)
+        output = self._run_model(decoded, images_left, seconds)
+        if self._encoder and output.engines:
+            self._tune(self._encoder, seconds, images=len(output.engines))
+
+        pictures: dict[int, ImageInfo] = {}
+        errors = {}
+        for file, outcome in enumerate(decoded.outcomes):
+            if isinstance(outcome, str):
+                errors[positions[file]] = outcome
+            else:
+                pictures[file] = outcome
+        encoded_positions = [positions[file] for file in pictures]
+        return Encoded(encoded_positions, self._columns(pictures, output), errors, seconds)
 
     def close(self) -> None:
         self._loaders.close()
 
-    def _load(self, images: int, seconds: dict[str, float]) -> "ImageEncoder":
-        """Not before an image needs it: a run that meets only copies and broken files never imports torch."""
-        with self._loading:
-            if self._encoder is None:
-                started, settings = time.perf_counter(), self._settings
-                from embedstore.models.engine import engine_for
-                from embedstore.models.image_encoder import ImageEncoder
+    def _run_model(self, decoded: Decoded, images_left: int, seconds: dict[str, float]) -> ModelOutput:
+        """Embeds each batch of pixels, and adds the time that it takes to `seconds`."""
+        output = ModelOutput(np.zeros((len(decoded.outcomes), self._checkpoint.dimension), np.float32))
+        for files, pixels in decoded.batches:
+            encoder = self._encoder or self._load_encoder(images_left, seconds)
+            if encoder.engine.device.type in ACCELERATED and self._should_compile(images_left):
+                encoder.compile(pixels)
+            embedded = encoder.embed(pixels)
+            output.vectors[files] = embedded.vectors
+            output.engines.update(zip(files, embedded.engines, strict=True))
+            if self._settings.regions:
+                regions = embedded.regions.reshape(len(files), COUNT, -1)  # [files, regions, dimension]
+                output.regions.update(zip(files, packed(regions), strict=True))
+            seconds["model"] += embedded.seconds
+        return output
 
-                engine = engine_for(
-                    self._checkpoint, self._device, settings.precision, fast=settings.fast, images=images
-                )
-                if settings.compile and engine.device.type not in ACCELERATED:
-                    log.warning("--compile is for CUDA devices, and changes nothing on %s.", engine.device)
-                self._encoder = ImageEncoder(self._checkpoint, engine, fast=settings.fast, cores=self.cores)
-                if engine.device.type in ACCELERATED and settings.precision != "float32":
-                    from embedstore.encoding.workers.nvjpeg import SharedDecoder
+    def _should_compile(self, images_left: int) -> bool:
+        """Returns the user's choice, or else whether enough work is left for compiling to pay."""
+        if self._settings.compile is not None:
+            return self._settings.compile
+        return images_left * min(self._seconds_per_image) > COMPILE_FROM
 
-                    self._decoder = SharedDecoder(self._checkpoint.preprocess, self._encoder, self._loaders)
-                seconds["load"] = time.perf_counter() - started
+    def _columns(self, pictures: dict[int, ImageInfo], output: ModelOutput) -> pa.Table:
+        """Returns the columns that come from an image's bytes, with a row for each picture."""
+        sizes = []
+        encoder_names = []
+        exifs = []
+        for file, (width, height, decoder, _shape, exif) in pictures.items():
+            sizes.append((width, height))
+            encoder_names.append(encoder_name(output.engines[file], decoder, fast=self._settings.fast))
+            exifs.append(exif)
+        regions = [output.regions[file] for file in pictures] if output.regions else []
+        return made_from_bytes(output.vectors[list(pictures)], sizes, encoder_names, exifs, regions)
+
+    def _load_encoder(self, images_left: int, seconds: dict[str, float]) -> "ImageEncoder":
+        """Loads the model unless another thread has, and notes the time in `seconds`.
+
+        It waits until an image needs it, so a run that meets only copies and broken files never imports torch.
+        """
+        with self._load_lock:
+            if self._encoder is not None:
+                return self._encoder
+            started = time.perf_counter()
+            from embedstore.models.engine import engine_for
+            from embedstore.models.image_encoder import ImageEncoder
+
+            settings = self._settings
+            engine = engine_for(
+                self._checkpoint, self._device, settings.precision, fast=settings.fast, images=images_left
+            )
+            is_accelerated = engine.device.type in ACCELERATED
+            if settings.compile and not is_accelerated:
+                log.warning("--compile is for CUDA devices, and changes nothing on %s.", engine.device)
+            self._encoder = ImageEncoder(self._checkpoint, engine, fast=settings.fast, cores=self.cores)
+            if is_accelerated and settings.precision != "float32":
+                from embedstore.encoding.workers.nvjpeg import SharedDecoder
+
+                self._decoder = SharedDecoder(self._checkpoint.preprocess, self._encoder, self._loaders)
+            seconds["load"] = time.perf_counter() - started
             return self._encoder
 
     def _tune(self, encoder: "ImageEncoder", seconds: dict[str, float], images: int) -> None:
-        """A model on the CPU gets its share of the cores. With more, its threads would spin while loaders wait."""
-        if images >= 64 or encoder.engine.device.type == "cpu":  # a GPU's small batches say little of its speed
-            self._model_seconds.append(seconds["model"] / images)
-        work = seconds["model"] * encoder.threads
-        encoder.threads = min(encoder.most_threads, max(1, round(self.cores * work / (work + seconds["decode"]))))
+        """Notes the model's speed, and gives it a share of the cores that matches its share of the work.
+
+        With more, the threads of a model on the CPU would spin while loaders wait.
+        """
+        if images >= MIN_TIMED_GPU_BATCH or encoder.engine.device.type == "cpu":
+            self._seconds_per_image.append(seconds["model"] / images)
+        model_core_seconds = seconds["model"] * encoder.threads
+        fair_threads = round(self.cores * model_core_seconds / (model_core_seconds + seconds["decode"]))
+        encoder.threads = min(encoder.most_threads, max(1, fair_threads))

@@ -1,9 +1,9 @@
-"""Decoding and resizing JPEGs on the GPU, which takes the batches that the CPU has no free core for."""
+"""Decodes and resizes JPEGs on the GPU, which takes the batches that the CPU has no free core for."""
 
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from embedstore.encoding.workers.decoders import CpuDecoder, Decoded
-from embedstore.encoding.workers.loader import Facts
+from embedstore.encoding.workers.loader import Outcome
 from embedstore.encoding.workers.loaders import Loaders
 from embedstore.encoding.workers.slots import Slot, Span
 from embedstore.images.plain_jpegs import PlainJpeg
@@ -20,98 +20,134 @@ from embedstore.images.preprocess import BICUBIC, BILINEAR, Pixels, Preprocess
 from embedstore.models import guard
 from embedstore.models.image_encoder import ImageEncoder
 
-MODES = {BILINEAR: "bilinear", BICUBIC: "bicubic"}
-CHECKED_IMAGES, CHECK_EVERY = 32, 16_384  # of each kind
+INTERPOLATION_MODES = {BILINEAR: "bilinear", BICUBIC: "bicubic"}
+MAX_CHECKED_IMAGES = 32  # of one kind of JPEG, that a check decodes on both the CPU and the GPU
+CHECK_EVERY = 16_384  # images of that kind that a full check vouches for
 
 
 class SharedDecoder:
-    """When every core is decoding already, the GPU takes those kinds of JPEG that it gives the CPU's vectors for."""
+    """Decodes on the CPU, and on the GPU too while every core is decoding already.
+
+    The GPU takes only those kinds of JPEG for which a check has shown that it leads to the CPU's vectors.
+    """
 
     def __init__(self, preprocess: Preprocess, encoder: ImageEncoder, loaders: Loaders) -> None:
-        self._encoder, self._loaders = encoder, loaders
-        self._cpu, self._gpu = CpuDecoder(loaders), GpuDecoder(preprocess, encoder.engine.device)
-        self._busy = threading.Lock()
-        self._can_resize = preprocess.fit != "patches" and preprocess.resample in MODES
-        self._credit = Counter[str]()  # by kind: the images that the GPU may take before its next check
-        self._refused = set[str]()
+        self._encoder = encoder
+        self._loaders = loaders
+        self._cpu = CpuDecoder(loaders)
+        self._gpu = GpuDecoder(preprocess, encoder.engine.device)
+        self._gpu_lock = threading.Lock()
+        self._can_resize = preprocess.fit != "patches" and preprocess.resample in INTERPOLATION_MODES
+        self._until_next_check: Counter[str] = Counter()  # by kind: the images that the GPU may still take
+        self._refused_kinds: set[str] = set()
 
     def decode(self, slot: Slot, spans: Sequence[Span]) -> Decoded:
-        if self._can_resize and self._loaders.are_all_decoding and self._busy.acquire(blocking=False):
+        wants_gpu = self._can_resize and self._loaders.are_all_decoding
+        if wants_gpu and self._gpu_lock.acquire(blocking=False):
             try:
                 with suppress(RuntimeError):  # one damaged file fails nvJPEG's whole batch
-                    if taken := self._trusted(slot, spans):
-                        return self._together(slot, spans, taken)
+                    if gpu_jpegs := self._choose_for_gpu(slot, spans):
+                        return self._decode_on_both(slot, spans, gpu_jpegs)
             finally:
-                self._busy.release()
+                self._gpu_lock.release()
         return self._cpu.decode(slot, spans)
 
-    def _trusted(self, slot: Slot, spans: Sequence[Span]) -> dict[int, PlainJpeg]:
-        kinds = defaultdict[str, dict[int, PlainJpeg]](dict)
-        for n, jpeg in enumerate(self._loaders.inspect(slot, spans)):
-            if jpeg and jpeg.kind not in self._refused:
-                kinds[jpeg.kind][n] = jpeg
-        taken: dict[int, PlainJpeg] = {}
-        for kind, jpegs in kinds.items():
-            if self._credit[kind] <= 0:
-                self._check(slot, {spans[n]: jpegs[n] for n in list(jpegs)[:CHECKED_IMAGES]}, kind)
-            if self._credit[kind] > 0:
-                self._credit[kind] -= len(jpegs)
-                taken |= jpegs
-        return taken
+    def _choose_for_gpu(self, slot: Slot, spans: Sequence[Span]) -> dict[int, PlainJpeg]:
+        """Returns the files that the GPU is trusted with, by position. Runs any check that is due."""
+        by_kind: dict[str, dict[int, PlainJpeg]] = defaultdict(dict)
+        for file, jpeg in enumerate(self._loaders.inspect(slot, spans)):
+            if jpeg and jpeg.kind not in self._refused_kinds:
+                by_kind[jpeg.kind][file] = jpeg
 
-    def _check(self, slot: Slot, jpegs: dict[Span, PlainJpeg], kind: str) -> None:
-        def vectors(pixels: Pixels | Tensor) -> Tensor:
+        chosen: dict[int, PlainJpeg] = {}
+        for kind, jpegs in by_kind.items():
+            if self._until_next_check[kind] <= 0:
+                sample = list(jpegs)[:MAX_CHECKED_IMAGES]
+                self._check(slot, {spans[file]: jpegs[file] for file in sample}, kind)
+            if self._until_next_check[kind] > 0:
+                self._until_next_check[kind] -= len(jpegs)
+                chosen |= jpegs
+        return chosen
+
+    def _check(self, slot: Slot, sample: dict[Span, PlainJpeg], kind: str) -> None:
+        """Decodes a sample both ways, and refuses its kind if the GPU is wrong or slow. Otherwise trusts it a while."""
+        sample_spans = list(sample)
+        on_cpu = self._cpu.decode(slot, sample_spans)
+        for files, cpu_pixels in on_cpu.batches:  # none if all are damaged
+            spans = [sample_spans[file] for file in files]
+            decode_on_gpu = partial(self._gpu.decode, slot, spans, [sample[span] for span in spans])
+            reason = self._disagreement(decode_on_gpu, cpu_pixels) or guard.slowness(decode_on_gpu, on_cpu.seconds)
+            if reason:
+                guard.turn_off(f"GPU decoding for {kind}", reason)
+                self._refused_kinds.add(kind)
+            else:
+                # A small sample vouches for less.
+                self._until_next_check[kind] = CHECK_EVERY * len(spans) // MAX_CHECKED_IMAGES
+
+    def _disagreement(self, decode_on_gpu: Callable[[], Tensor], cpu_pixels: Pixels | Tensor) -> str | None:
+        """Says how the vectors of the GPU's pixels fall short of those of the CPU's, if they do."""
+
+        def embed(pixels: Pixels | Tensor) -> Tensor:
             return torch.from_numpy(self._encoder.embed(pixels).vectors)
 
-        for files, pixels in (decoded := self._cpu.decode(slot, list(jpegs))).batches:  # none if all are damaged
-            spans = [list(jpegs)[n] for n in files]
-            attempt = partial(self._gpu, slot, spans, [jpegs[span] for span in spans])
-            floor = guard.FAST_FLOOR if self._encoder.fast else guard.FLOORS["GPU decoding"]
-            reason = guard.disagreement(lambda: vectors(attempt()), vectors(pixels), floor)  # noqa: B023
-            if reason := reason or guard.slowness(attempt, decoded.seconds):
-                guard.turn_off(f"GPU decoding for {kind}", reason)
-                self._refused.add(kind)
-            else:
-                self._credit[kind] = CHECK_EVERY * len(spans) // CHECKED_IMAGES  # a small sample vouches for less
+        floor = guard.FAST_FLOOR if self._encoder.fast else guard.FLOORS["GPU decoding"]
+        return guard.disagreement(lambda: embed(decode_on_gpu()), embed(cpu_pixels), floor)
 
-    def _together(self, slot: Slot, spans: Sequence[Span], taken: dict[int, PlainJpeg]) -> Decoded:
-        started, pixels = time.perf_counter(), self._gpu(slot, [spans[n] for n in taken], list(taken.values()))
-        seconds, others = time.perf_counter() - started, [n for n in range(len(spans)) if n not in taken]
-        rest = self._cpu.decode(slot, [spans[n] for n in others]) if others else Decoded([], [], 0)
-        outcomes: dict[int, Facts | str] = dict(zip(others, rest.outcomes, strict=True))
-        outcomes |= {n: (*jpeg.size, "nvjpeg", tuple(pixels.shape[1:]), jpeg.exif) for n, jpeg in taken.items()}
-        batches = [(list(taken), pixels), *(([others[n] for n in which], batch) for which, batch in rest.batches)]
-        return Decoded([outcomes[n] for n in range(len(spans))], batches, seconds + rest.seconds)
+    def _decode_on_both(self, slot: Slot, spans: Sequence[Span], gpu_jpegs: dict[int, PlainJpeg]) -> Decoded:
+        """Decodes `gpu_jpegs` on the GPU and the other files on the CPU, and merges the results."""
+        started = time.perf_counter()
+        gpu_files = list(gpu_jpegs)
+        gpu_pixels = self._gpu.decode(slot, [spans[file] for file in gpu_files], list(gpu_jpegs.values()))
+        seconds = time.perf_counter() - started
+
+        shape = tuple(gpu_pixels.shape[1:])
+        outcomes: dict[int, Outcome] = {}
+        for file, jpeg in gpu_jpegs.items():
+            width, height = jpeg.size
+            outcomes[file] = (width, height, "nvjpeg", shape, jpeg.exif)
+        batches: list[tuple[list[int], Pixels | Tensor]] = [(gpu_files, gpu_pixels)]
+
+        cpu_files = [file for file in range(len(spans)) if file not in gpu_jpegs]
+        if cpu_files:
+            on_cpu = self._cpu.decode(slot, [spans[file] for file in cpu_files])
+            outcomes.update(zip(cpu_files, on_cpu.outcomes, strict=True))
+            for positions, pixels in on_cpu.batches:
+                files = [cpu_files[position] for position in positions]
+                batches.append((files, pixels))
+            seconds += on_cpu.seconds
+        return Decoded([outcomes[file] for file in range(len(spans))], batches, seconds)
 
 
 class GpuDecoder:
+    """Decodes JPEGs with nvJPEG and resizes them, on a CUDA stream of its own."""
+
     def __init__(self, preprocess: Preprocess, device: torch.device) -> None:
-        self._preprocess, self._device = preprocess, device
+        self._preprocess = preprocess
+        self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def __call__(self, slot: Slot, spans: Sequence[Span], jpegs: Sequence[PlainJpeg]) -> Tensor:
-        """uint8 [files, height, width, 3], on the device."""
+    def decode(self, slot: Slot, spans: Sequence[Span], jpegs: Sequence[PlainJpeg]) -> Tensor:
+        """Returns uint8 [files, height, width, 3], on the device."""
         from torchcodec.decoders import decode_jpeg  # here, where the guard turns a failure into a warning
 
         # A stream of None and a device of -1 do nothing.
         with torch.cuda.device(self._device if self._stream else -1), torch.cuda.stream(self._stream):
             encoded = [torch.frombuffer(bytearray(slot.read(span)), dtype=torch.uint8) for span in spans]
             decoded = decode_jpeg(encoded, mode="RGB", device=self._device)
-            resized = torch.cat([self._resized(image, jpeg.size) for image, jpeg in zip(decoded, jpegs, strict=True)])
-            pixels = (
-                resized.round_()
-                .clamp_(0, 255)
-                .permute(0, 2, 3, 1)
-                .to(torch.uint8, memory_format=torch.contiguous_format)
-            )
+            resized = torch.cat([self._resize(image, jpeg.size) for image, jpeg in zip(decoded, jpegs, strict=True)])
+            resized.round_().clamp_(0, 255)  # float [files, 3, height, width]
+            pixels = resized.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)
         if self._stream:
             self._stream.synchronize()  # the model reads them on another stream
         return pixels
 
-    def _resized(self, image: Tensor, original: tuple[int, int]) -> Tensor:
-        """[3, height, width] -> float [1, 3, model's height, model's width]"""
-        (width, height), (left, top, right, bottom) = self._preprocess.plan(*original)
-        across, down = width / (right - left), height / (bottom - top)
-        whole = round(original[1] * down), round(original[0] * across)
-        scaled = F.interpolate(image[None].float(), whole, mode=MODES[self._preprocess.resample], antialias=True)
-        return scaled.narrow(2, round(top * down), height).narrow(3, round(left * across), width)
+    def _resize(self, image: Tensor, original_size: tuple[int, int]) -> Tensor:
+        """Scales a whole image and then crops it: [3, height, width] -> float [1, 3, model's height, model's width]."""
+        original_width, original_height = original_size
+        (width, height), (left, top, right, bottom) = self._preprocess.plan(original_width, original_height)
+        x_scale = width / (right - left)
+        y_scale = height / (bottom - top)
+        scaled_shape = round(original_height * y_scale), round(original_width * x_scale)
+        mode = INTERPOLATION_MODES[self._preprocess.resample]
+        scaled = F.interpolate(image[None].float(), scaled_shape, mode=mode, antialias=True)
+        return scaled.narrow(2, round(top * y_scale), height).narrow(3, round(left * x_scale), width)
