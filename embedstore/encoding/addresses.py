@@ -1,4 +1,4 @@
-"""Giving a whole source's rows new addresses, before anything is listed.
+"""Gives new uris to the rows of a source that has moved as a whole, before anything is listed.
 
 The run then sees an ordinary source: what is unchanged is not read, and what was changed or deleted on the way is
 updated or pruned as usual.
@@ -6,6 +6,7 @@ updated or pruned as usual.
 
 import hashlib
 import logging
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,106 +25,178 @@ from embedstore.storage.locations import storage_for
 
 log = logging.getLogger(__name__)
 
-SAMPLED_PARTS, SAMPLED_ROWS = 4, 16
+MAX_SAMPLED_PARTS = 4  # the parts of a source that are read to tell whether it has moved
+MAX_SAMPLED_ROWS = 16  # the rows of each such part whose files are looked for in the new place
 
 
 def update_addresses(
-    sources: Sequence[Source], writer: Writer, standard: VectorRequirements
+    sources: Sequence[Source], writer: Writer, requirements: VectorRequirements
 ) -> tuple[Catalog, dict[str, int]]:
-    """Returns the catalog of the store as it then is, and the number of rows that left each source that has moved."""
-    catalog, named, moved = Catalog(writer.store, standard), {source.root for source in sources}, {}
+    """Rewrites the uris of the stored sources that have moved to one of `sources`.
+
+    Returns the catalog of the store as it then is, and the number of rows that left each old root.
+    """
+    catalog = Catalog(writer.store, requirements)
+    named_roots = {source.root for source in sources}
     folders = [source.root for source in sources if source.kind == "folder"]
-    for old in [root for root in catalog.sources if root not in named and kind_by_name(root) == "file"]:
-        candidates = [new for new in folders if inode(old) == inode(new)] if _is_in_place(old) else folders
-        samples = _sample(old, catalog) if candidates else {}
-        for new in candidates:
-            votes = {part: [_has_moved(row, new) for row in rows] for part, rows in samples.items()}
-            # Half, because two unrelated folders may well share a logo, and one of them may be merely unmounted.
-            if 2 * sum(map(sum, votes.values())) >= sum(map(len, votes.values())):
-                # The best evidence goes last, so that after a crash halfway the rest is still recognised.
-                share = {part: sum(each) / len(each) for part, each in votes.items()}
-                parts = sorted(catalog.parts_of[old], key=lambda part: share.get(part, 0))
-                if count := sum(_readdress(part, old, new, catalog, writer) for part in parts):
-                    log.info("%s has moved to %s.", old, new)
-                    catalog, moved[old] = Catalog(writer.store, standard), count
-                break
-    merged = {
-        old: sum(_readdress(part, old, new, catalog, writer) for part in catalog.parts_of[old])
-        for old, new in _copied_containers(sources, catalog).items()
-    }
-    return Catalog(writer.store, standard) if merged else catalog, moved | merged
+    other_roots = [root for root in catalog.sources if root not in named_roots and kind_by_name(root) == "file"]
+
+    moved_rows: dict[str, int] = {}
+    for old_root in other_roots:
+        if count := _follow_folder(old_root, folders, catalog, writer):
+            moved_rows[old_root] = count
+            catalog = Catalog(writer.store, requirements)
+
+    copies = _copied_containers(sources, catalog)
+    for old_root, new_root in copies.items():
+        parts = catalog.parts_of[old_root]
+        moved_rows[old_root] = sum(_readdress(part, old_root, new_root, catalog, writer) for part in parts)
+    if copies:
+        catalog = Catalog(writer.store, requirements)
+    return catalog, moved_rows
+
+
+def _follow_folder(old_root: str, folders: list[str], catalog: Catalog, writer: Writer) -> int:
+    """Moves the rows of `old_root` to the first of `folders` that holds its files now, and returns their number."""
+    candidates = folders
+    if _is_in_place(old_root):  # then a folder can only be a second name for it
+        candidates = [folder for folder in folders if inode(old_root) == inode(folder)]
+    if not candidates:
+        return 0
+
+    samples = _sample_rows(old_root, catalog)
+    sample_size = sum(len(rows) for rows in samples.values())
+    for new_root in candidates:
+        matches = {}
+        for part, rows in samples.items():
+            matches[part] = sum(_has_moved(row, new_root) for row in rows)
+        # Half must match, because two unrelated folders may well share a logo, and one may be merely unmounted.
+        if 2 * sum(matches.values()) < sample_size:
+            continue
+
+        # The best evidence goes last, so that after a crash halfway the rest is still recognised.
+        match_rates = {part: matches[part] / len(rows) for part, rows in samples.items()}
+        parts = sorted(catalog.parts_of[old_root], key=lambda part: match_rates.get(part, 0))
+        count = sum(_readdress(part, old_root, new_root, catalog, writer) for part in parts)
+        if count:
+            log.info("%s has moved to %s.", old_root, new_root)
+        return count
+    return 0
 
 
 def _copied_containers(sources: Sequence[Source], catalog: Catalog) -> dict[str, str]:
-    """Those that are gone, each with a named one of the same file name that the store holds the same members of."""
+    """Maps each stored container that is gone to its copy among `sources`, if it has one.
 
-    def members(root: str) -> set[tuple[str, str]]:
-        rows = catalog.rows_of(root, ["source", "path", "content_hash"]).to_pylist()
-        return {(row["path"], row["content_hash"]) for row in rows}
+    A copy has the same file name, and the store holds all of the old container's members for it too.
+    """
+    named_roots = {source.root for source in sources if source.is_container and source.root in catalog.parts_of}
+    by_file_name = {root.rpartition("/")[2]: root for root in named_roots}
+    copies = {}
+    for old_root in catalog.sources:
+        new_root = by_file_name.get(old_root.rpartition("/")[2])
+        if not new_root or old_root in named_roots or file_exists(old_root):
+            continue
+        if _stored_members(old_root, catalog) <= _stored_members(new_root, catalog):
+            copies[old_root] = new_root
+    return copies
 
-    stored = {source.root for source in sources if source.is_container and source.root in catalog.parts_of}
-    by_name = {root.rpartition("/")[2]: root for root in stored}
-    alike = {old: new for old in catalog.sources if old not in stored and (new := by_name.get(old.rpartition("/")[2]))}
-    return {old: new for old, new in alike.items() if not file_exists(old) and members(old) <= members(new)}
+
+def _stored_members(root: str, catalog: Catalog) -> set[tuple[str, str]]:
+    """Returns the path and the content hash of each row of a container."""
+    rows = catalog.rows_of(root, ["source", "path", "content_hash"]).to_pylist()
+    return {(row["path"], row["content_hash"]) for row in rows}
 
 
 def _is_in_place(root: str) -> bool:
-    """Known without a request. An empty folder is what an unmounted disk leaves behind."""
+    """Returns whether a source is still on a local disk, without making any request.
+
+    An empty folder does not count, since that is what an unmounted disk leaves behind.
+    """
     with suppress(OSError), os.scandir(root) as entries:
         return any(entries)
     return os.path.isfile(root)
 
 
-def _sample(source: str, catalog: Catalog) -> dict[int, list[Row]]:
-    parts, samples = catalog.parts_of[source], {}
-    for part in parts[:: -(-len(parts) // SAMPLED_PARTS)]:
-        table = catalog.store.read(catalog.store.parts[part], ["uri", "source", "path", "size", "content_hash"])
-        rows = table.filter(pc.field("source") == source).to_pylist()
-        samples[part] = rows[:: -(-len(rows) // SAMPLED_ROWS)]
+def _sample_rows(root: str, catalog: Catalog) -> dict[int, list[Row]]:
+    """Returns a few evenly spaced rows of a source, by part."""
+    store = catalog.store
+    parts = catalog.parts_of[root]
+    part_step = math.ceil(len(parts) / MAX_SAMPLED_PARTS)
+    samples = {}
+    for part in parts[::part_step]:
+        table = store.read(store.parts[part], ["uri", "source", "path", "size", "content_hash"])
+        rows = table.filter(pc.field("source") == root).to_pylist()
+        row_step = math.ceil(len(rows) / MAX_SAMPLED_ROWS)
+        samples[part] = rows[::row_step]
     return samples
 
 
-def _has_moved(row: Row, root: str) -> bool:
-    storage, uri = storage_for(root), f"{root}/{row['path']}"
-    with suppress(OSError):
-        is_there = row["uri"] != row["source"] and storage.stat(uri)[1] == row["size"]
-        if is_there and ((inode(root) and inode(root) == inode(row["source"])) or not file_exists(row["uri"])):
-            return bool(hashlib.sha256(storage.read(uri)).hexdigest() == row["content_hash"])
-    return False
+def _has_moved(row: Row, new_root: str) -> bool:
+    """Returns whether the row's file lies below `new_root` with the same bytes, and is not merely a copy."""
+    storage = storage_for(new_root)
+    new_uri = f"{new_root}/{row['path']}"
+    if row["uri"] == row["source"]:  # a file that was named on its own
+        return False
+    try:
+        size = storage.stat(new_uri)[1]
+        if size != row["size"]:
+            return False
+        new_inode = inode(new_root)
+        is_same_folder = new_inode and new_inode == inode(row["source"])
+        if not is_same_folder and file_exists(row["uri"]):
+            return False
+        content_hash = hashlib.sha256(storage.read(new_uri)).hexdigest()
+    except OSError:
+        return False
+    return bool(content_hash == row["content_hash"])
 
 
-def _readdress(part: int, old: str, new: str, catalog: Catalog, writer: Writer) -> int:
-    """Where the source was copied and encoded before the original went, the copy's row stays and inherits the work.
+def _readdress(part: int, old_root: str, new_root: str, catalog: Catalog, writer: Writer) -> int:
+    """Moves one part's rows from `old_root` to `new_root`, and returns their number.
 
+    Where the source was copied and encoded before the original went, the copy's row stays and inherits the work.
     If the two disagree on a value, and neither outranks the other, both rows stay.
     """
     store = writer.store
-    rows = store.read(writer.parts[part], ["uri", "source", "path"]).filter(pc.field("source") == old).to_pylist()
-    uris = [new + r["uri"][len(old) :] if r["uri"].startswith(f"{old}#") else f"{new}/{r['path']}" for r in rows]
-    edits: dict[str, Row] = {}
-    heirs: dict[str, str] = {}
-    parts = {part}
-    for row, uri, found in zip(rows, uris, catalog.find(uris).tolist(), strict=True):
-        if found == ABSENT:
-            edits[row["uri"]] = {"uri": uri, "source": new}
+    table = store.read(writer.parts[part], ["uri", "source", "path"])
+    rows = table.filter(pc.field("source") == old_root).to_pylist()
+    new_uris = []
+    for row in rows:
+        if row["uri"].startswith(f"{old_root}#"):  # a member of a container
+            new_uris.append(new_root + row["uri"].removeprefix(old_root))
         else:
-            heirs[row["uri"]] = uri
-            parts.add(int(catalog.rows["part"][found]))
-    heirs = _without_disputes(store, parts, heirs) if heirs else {}
+            new_uris.append(f"{new_root}/{row['path']}")
+
+    edits: dict[str, Row] = {}
+    heirs: dict[str, str] = {}  # from a row's uri to that of its copy
+    parts_involved = {part}
+    for row, new_uri, copy_row in zip(rows, new_uris, catalog.find(new_uris).tolist(), strict=True):
+        if copy_row == ABSENT:
+            edits[row["uri"]] = {"uri": new_uri, "source": new_root}
+        else:
+            heirs[row["uri"]] = new_uri
+            parts_involved.add(int(catalog.rows["part"][copy_row]))
+    if heirs:
+        heirs = _without_conflicts(store, parts_involved, heirs)
+
     writer.remove(part, heirs, heirs)
     writer.edit(part, edits)
     return len(edits) + len(heirs)
 
 
-def _without_disputes(store: Store, parts: set[int], heirs: dict[str, str]) -> dict[str, str]:
-    """Leaves out each pair of rows, which lie in those parts, that has two values of one rank for some column."""
+def _without_conflicts(store: Store, parts: set[int], heirs: dict[str, str]) -> dict[str, str]:
+    """Returns `heirs` without the pairs of rows that conflict. All the rows lie in `parts`."""
     columns = [LABEL, *store.users_columns]
     is_wanted = pc.field("uri").isin([*heirs, *heirs.values()])
-    tables = (store.read_work(store.parts[part], columns).filter(is_wanted) for part in parts)
-    work = {row["uri"]: row for table in tables for row in table.to_pylist()}
+    rows = {}
+    for part in parts:
+        table = store.read_work(store.parts[part], columns).filter(is_wanted)
+        for row in table.to_pylist():
+            rows[row["uri"]] = row
+    return {uri: heir for uri, heir in heirs.items() if not _are_in_conflict(rows[uri], rows[heir], columns)}
 
-    def disagree(one: Row, other: Row) -> bool:
-        differing = (name for name in columns if one[name] != other[name])
-        return any(one[origin_column(name)] == other[origin_column(name)] for name in differing)
 
-    return {uri: heir for uri, heir in heirs.items() if not disagree(work[uri], work[heir])}
+def _are_in_conflict(row: Row, heir: Row, columns: list[str]) -> bool:
+    """Returns whether two rows have different values of the same rank in any column."""
+    differing = [name for name in columns if row[name] != heir[name]]
+    return any(row[origin_column(name)] == heir[origin_column(name)] for name in differing)

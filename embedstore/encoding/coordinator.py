@@ -1,4 +1,4 @@
-"""One run: a thread lists and plans, workers encode, and this loop alone publishes."""
+"""The main loop of a run: a thread lists and plans, workers encode, and this loop alone publishes."""
 
 import queue
 import threading
@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from itertools import chain
 
 from embedstore.encoding.backlog import Backlog
-from embedstore.encoding.dispatch import Dispatcher, Done
+from embedstore.encoding.dispatch import Dispatcher, JobResult
 from embedstore.encoding.messages import Worker
 from embedstore.encoding.pending_writes import PendingWrites
 from embedstore.encoding.plan import Plan, Planner
@@ -17,30 +18,45 @@ from embedstore.formats.store.failures import FailureLog
 from embedstore.sources.items import Failure
 from embedstore.sources.source import Source
 
-CHECKPOINT_SECONDS = 10.0
+CHECKPOINT_SECONDS = 10.0  # between writes to the store, unless a part fills sooner
+POLL_SECONDS = 0.2  # how long a thread waits on the queue before it checks whether the run is over
+MAX_QUEUED_MESSAGES = 64  # senders wait beyond this, which is what bounds the memory of a run
 
-Progress = Callable[[int, int | None], None]  # images done, and their total once it is known
-Workers = Callable[[Backlog], Iterable[Worker]]  # as they become available. Not called until there is work.
-Message = Plan | Done | Exception | None  # None: the listing is over
+Progress = Callable[[int, int | None], None]  # takes the images done, and their total once it is known
+Workers = Callable[[Backlog], Iterable[Worker]]  # yields workers as they come. Not called until there is work.
+Message = Plan | JobResult | Exception | None  # None: the listing is over
 
 
 class Coordinator:
-    def __init__(self, planner: Planner, ledger: PendingWrites, failures: FailureLog, workers: Workers) -> None:
+    """Turns plans into work for the workers, and their results into writes. Its public attributes tally the run."""
+
+    def __init__(self, planner: Planner, pending: PendingWrites, failures: FailureLog, workers: Workers) -> None:
         self.listed: Counter[Source] = Counter()
-        self.incomplete: set[Source] = set()
-        self.failed: dict[str, Failure] = {}
+        self.incomplete: set[Source] = set()  # the sources that could not be listed completely
+        self.failed: dict[str, Failure] = {}  # by uri
         self.skipped: Counter[str] = Counter()  # by `Skipped.error`
-        self.system_places: set[str] = set()  # the uris of the folders and members that were skipped unasked
-        self.seconds: dict[str, float] = defaultdict(float)
+        self.system_folders: set[str] = set()  # the uris of the folders and members that were skipped unasked
+        self.seconds: dict[str, float] = defaultdict(float)  # by stage
         self.backlog = Backlog()
-        self._planner, self._ledger, self._failures, self._workers = planner, ledger, failures, workers
-        self._messages: queue.Queue[Message] = queue.Queue(64)
-        self._dispatcher = Dispatcher(self.backlog, lambda hashes: ledger.contents.claim(hashes), self._deliver)
+
+        self._planner = planner
+        self._pending = pending
+        self._failures = failures
+        self._workers = workers
+        self._messages: queue.Queue[Message] = queue.Queue(MAX_QUEUED_MESSAGES)
+        # A lambda, so that `contents` is read from the store only if there is work.
+        self._dispatcher = Dispatcher(self.backlog, lambda hashes: pending.contents.claim(hashes), self._deliver)
         self._interrupted = threading.Event()
-        self._listing, self._has_recruited, self._planned, self._done = True, False, 0, 0
+        self._is_listing = True
+        self._has_started_workers = False
+        self._images_planned = 0
+        self._images_done = 0
 
     def run(self, sources: Sequence[Source], progress: Progress | None) -> None:
-        """The loop has a thread of its own, so that Ctrl-C lands here and never in the middle of a checkpoint."""
+        """Lists the sources, and encodes and publishes whatever is new.
+
+        The loop has a thread of its own, so that Ctrl-C lands here and never in the middle of a checkpoint.
+        """
         self._in_background(lambda: self._list(sources))
         with ThreadPoolExecutor(1, "coordinate") as thread:
             loop = thread.submit(self._coordinate, progress)
@@ -53,17 +69,24 @@ class Coordinator:
         if self._interrupted.is_set():
             raise KeyboardInterrupt
 
+    def record_failures(self, failures: list[Failure]) -> None:
+        """Adds failures to the run's tally and to the store's failure log."""
+        for failure in failures:
+            self.failed[failure.uri] = failure
+            self._failures.add(failure.uri, failure.path, failure.error)
+
     def _coordinate(self, progress: Progress | None) -> None:
+        """Handles messages until the work is done or interrupted, and then publishes all that has arrived."""
         try:
-            due = time.monotonic() + CHECKPOINT_SECONDS
+            next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
             while not self._interrupted.is_set() and self._has_work():
                 with suppress(queue.Empty):
-                    self._receive(self._messages.get(timeout=0.2))
-                    if progress and self._planned:
-                        progress(self._done, None if self._listing or self.backlog.has_containers else self._planned)
-                if self._ledger.is_full or time.monotonic() > due:
+                    self._receive(self._messages.get(timeout=POLL_SECONDS))
+                    self._report_progress(progress)
+                if self._pending.is_full or time.monotonic() > next_checkpoint:
                     self._checkpoint()
-                    due = time.monotonic() + CHECKPOINT_SECONDS
+                    next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+
             self.backlog.close()
             while not self._messages.empty():
                 self._receive(self._messages.get())
@@ -72,75 +95,93 @@ class Coordinator:
             self._dispatcher.close()
 
     def _has_work(self) -> bool:
-        if not self._listing and self.backlog.is_finished:
-            self._checkpoint()
-            self.backlog.add_again(jobs := self._ledger.take_unmatched())
-            self._planned += sum(len(job.items or ()) for job in jobs)
-        return self._listing or not self.backlog.is_finished
+        """Returns whether the run must go on. Before it ends, copies that found no original are queued again."""
+        if self._is_listing or not self.backlog.is_finished:
+            return True
+        self._checkpoint()
+        jobs = self._pending.take_unmatched()
+        self.backlog.retry(jobs)
+        self._images_planned += sum(len(job.items or ()) for job in jobs)
+        return not self.backlog.is_finished
+
+    def _report_progress(self, progress: Progress | None) -> None:
+        if not progress or not self._images_planned:
+            return
+        is_total_known = not self._is_listing and not self.backlog.has_containers
+        progress(self._images_done, self._images_planned if is_total_known else None)
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Exception):
             self._checkpoint()  # whatever stops the run, it does not cost what was encoded
             raise message
         if isinstance(message, Plan):
-            self._note(message)
-            self._assign(message)
-        elif isinstance(message, Done):
-            self._record(message)
+            self._record_plan(message)
+            self._queue_work(message)
+        elif isinstance(message, JobResult):
+            self._record_result(message)
             self.backlog.note_done()
         else:
-            self._listing = False
+            self._is_listing = False
 
-    def _note(self, plan: Plan) -> None:
+    def _record_plan(self, plan: Plan) -> None:
+        """Takes over a plan's counts, edits and failures."""
         self.listed[plan.source] += plan.listed
-        self._planned += len(plan.to_encode)
-        self._ledger.counts.update(unchanged=plan.unchanged, relabelled=plan.relabelled, overruled=plan.overruled)
-        for edit in plan.edits:
-            self._ledger.edit(*edit)
-        self.fail(plan.failures)
-        for each in plan.skipped:
-            self.skipped[each.error] += each.count
-        self.system_places.update(each.uri for each in plan.skipped if each.error.endswith("/"))
+        self._images_planned += len(plan.to_encode)
+        self._pending.counts.update(unchanged=plan.unchanged, relabelled=plan.relabelled, overruled=plan.overruled)
+        for part, uri, columns in plan.edits:
+            self._pending.edit(part, uri, columns)
+        self.record_failures(plan.failures)
+        for skipped in plan.skipped:
+            self.skipped[skipped.error] += skipped.count
+            if skipped.error.endswith("/"):
+                self.system_folders.add(skipped.uri)
         if any(failure.hides_images for failure in plan.failures):
             self.incomplete.add(plan.source)
 
-    def _assign(self, plan: Plan) -> None:
+    def _queue_work(self, plan: Plan) -> None:
+        """Adds a plan's work to the backlog, and starts the workers when there first is any."""
         self.backlog.add(plan.to_encode, plan.source, plan.unopened_bytes)
-        if not self._has_recruited and not self.backlog.is_finished:
-            self._has_recruited = True
-            _ = self._ledger.contents  # read now, before the run changes any part
-            self._in_background(self._recruit)
+        if not self._has_started_workers and not self.backlog.is_finished:
+            self._has_started_workers = True
+            _ = self._pending.contents  # read now, before the run changes any part
+            self._in_background(self._start_workers)
 
-    def _record(self, done: Done) -> None:
-        if plan := self._planner.of_job(done.job, done.read):
-            self._note(plan)
-        items, unread, undecodable = done.outcomes(planned := plan.to_encode if plan else done.job.items or [])
-        self._done += len(planned)
-        self.fail(unread + undecodable)
+    def _record_result(self, result: JobResult) -> None:
+        """Takes over the rows, failures and timings of a finished job."""
+        job = result.job
+        planned = job.items or []
+        if job.shard_range and not job.items:
+            # Only now that this range of a container has been read is it known what it holds.
+            plan = self._planner.compare(job.shard_range.source, [*result.read.items, *result.read.failures])
+            self._record_plan(plan)
+            planned = plan.to_encode
+        self._images_done += len(planned)
+
+        items, unreadable, undecodable = result.outcomes(planned)
+        self.record_failures(unreadable + undecodable)
         for failure in undecodable:
-            self._ledger.remove(failure.uri)  # its bytes are at fault, so a row made from earlier ones is wrong
-        for uri in self._failures.uris & {item.uri for item in items.values()} if self._failures.uris else ():
-            self._failures.remove(uri)
-        self._ledger.add(items, done.read.content_hashes, done.encoded, done.job)
-        for stage, seconds in done.seconds.items():
-            self.seconds[stage] += seconds
+            self._pending.remove(failure.uri)  # its bytes are at fault, so a row made from earlier ones is wrong
+        if self._failures.uris:
+            recovered = self._failures.uris & {item.uri for item in items.values()}
+            for uri in recovered:
+                self._failures.remove(uri)
 
-    def fail(self, failures: list[Failure]) -> None:
-        for failure in failures:
-            self.failed[failure.uri] = failure
-            self._failures.add(failure.uri, failure.path, failure.error)
+        self._pending.add(items, result.read.content_hashes, result.batches, job)
+        for stage, seconds in result.seconds.items():
+            self.seconds[stage] += seconds
 
     def _checkpoint(self) -> None:
         with self._timed("write"):
-            self._ledger.checkpoint()
+            self._pending.checkpoint()
             self._failures.publish()
 
-    def _recruit(self) -> None:
+    def _start_workers(self) -> None:
         for worker in self._workers(self.backlog):
             self._dispatcher.add(worker)
 
     def _list(self, sources: Sequence[Source]) -> None:
-        plans = (plan for source in sources for plan in self._planner.plan(source))
+        """Sends the loop each plan as the backlog has room for it, and None after the last."""
+        plans = chain.from_iterable(self._planner.plan(source) for source in sources)
         while self.backlog.wait_for_room():
             with self._timed("list"):
                 plan = next(plans, None)
@@ -149,7 +190,10 @@ class Coordinator:
                 return
 
     def _in_background(self, work: Callable[[], object]) -> None:
-        """It may take a download, or a cluster that does not answer, and Ctrl-C must not wait for those."""
+        """Runs `work` on a daemon thread, and sends the loop any error.
+
+        The work may wait for a download, or for a cluster that does not answer, and Ctrl-C must not wait for those.
+        """
 
         def guarded() -> None:
             try:
@@ -160,11 +204,11 @@ class Coordinator:
         threading.Thread(target=guarded, daemon=True).start()
 
     def _deliver(self, message: Message) -> None:
-        """Waits while the loop is behind, which is what bounds the memory of a run."""
+        """Sends the loop a message, waiting while the queue is full. Once the run is over, drops it."""
         while not self.backlog.closed:
             with suppress(queue.Full):
-                return self._messages.put(message, timeout=0.2)
-        return None
+                self._messages.put(message, timeout=POLL_SECONDS)
+                return
 
     @contextmanager
     def _timed(self, stage: str) -> Iterator[None]:

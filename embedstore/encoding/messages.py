@@ -10,21 +10,24 @@ from embedstore.formats.footer import Space
 from embedstore.sources.items import Failure, Item
 from embedstore.sources.source import Source
 
-LARGEST_BATCH = 256
+MAX_BATCH = 256  # images. A slot has room for the pixels of this many.
+MAX_SLOTS = 128  # batches in flight for one worker, however many cores it has
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The model that a worker runs, and how."""
+
     space: Space
     precision: str
     fast: bool
-    compile: bool | None  # None: if the job is long enough
+    compile: bool | None  # None: only if the job is long enough
     regions: bool = False
 
 
 @dataclass(frozen=True)
 class ShardRange:
-    """Some consecutive entries of a container's listing."""
+    """A range of consecutive entries of a container's listing."""
 
     source: Source
     start: int
@@ -38,13 +41,13 @@ class Read:
     items: list[Item] = field(default_factory=list)
     content_hashes: list[str] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    has_ended: bool = False  # the container has nothing after this stretch
+    has_ended: bool = False  # the container has nothing after this range
     seconds: float = 0
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Of the images that were asked for. Each is named by its position in `Read.items`."""
+    """The result of encoding one batch. Each image is named by its position in `Read.items`."""
 
     positions: list[int]
     columns: pa.Table  # FROM_THE_BYTES, a row for each of `positions`
@@ -57,24 +60,30 @@ class WorkerLost(Exception):
 
 
 class Worker(Protocol):
-    """A batch takes two calls, so that the coordinator can leave out the bytes that it has a vector for already.
+    """Reads and encodes batches of images on one device.
 
+    A batch takes two calls, so that the coordinator can leave out the bytes that it has a vector for already.
     Calls run side by side, each caller with a slot of its own, so that reading, decoding and the model overlap.
     """
 
     cores: int
 
     def is_ready(self) -> bool:
-        """It is given no work until it is. The call may wait for a moment."""
+        """Returns whether the worker can be given work yet. The call may wait for a moment."""
 
-    def read(self, slot: int, what: Sequence[Item] | ShardRange) -> Read: ...
+    def read(self, slot: int, images: Sequence[Item] | ShardRange) -> Read:
+        """Reads images into a slot, and hashes them."""
 
     def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:
-        """Of `Read.items`. `images_left` is a guess at this worker's share of the rest of the job."""
+        """Encodes the images at these positions of the slot's `Read.items`.
 
-    def close(self) -> None: ...
+        `images_left` is a guess at this worker's share of the rest of the run.
+        """
+
+    def close(self) -> None:
+        """Stops the worker and its processes."""
 
 
 def slots_for(cores: int) -> int:
-    """Enough for every core to decode one batch while others are read, queued and in the model."""
-    return min(cores + cores // 2 + 3, 128)
+    """Returns enough slots for every core to decode one batch while others are read, queued and in the model."""
+    return min(cores + cores // 2 + 3, MAX_SLOTS)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from datetime import UTC, datetime
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ from embedstore.sources.cells import with_dates
 from embedstore.sources.items import UNVERSIONED, Item
 from embedstore.vectors import Indices, with_columns
 
-MOST_EDITS = 65_536
+MAX_EDITS = 65_536  # this many waiting edits call for a checkpoint
 
 
 class Copy(NamedTuple):
@@ -40,28 +40,35 @@ class Copy(NamedTuple):
 
 
 class PendingWrites:
-    def __init__(self, writer: Writer, catalog: Catalog, departures: MoveDetector) -> None:
+    """Collects new rows, copies and edits, and writes them to the store at each checkpoint."""
+
+    def __init__(self, writer: Writer, catalog: Catalog, move_detector: MoveDetector) -> None:
         self.counts: Counter[str] = Counter()
-        self.names: dict[str, str] = {}  # from the containers' own headings to the store's
+        self.column_names: dict[str, str] = {}  # from the containers' headings to the store's
         self._writer = writer
         self._catalog = catalog
-        self._departures = departures
+        self._move_detector = move_detector
         self._encoded: list[pa.Table] = []
         self._copies: list[Copy] = []
         self._unmatched: list[Copy] = []  # copies whose original has not turned up yet
-        self._edits: dict[int, dict[str, Row | None]] = defaultdict(dict)
+        self._edits: dict[int, dict[str, Row | None]] = defaultdict(dict)  # by part and uri. None removes the row.
         self._known_pictures: set[str] = set()  # as for `Writer.edit`
-        self._new_offers: dict[int, list[Row]] = defaultdict(list)
-        self._offers: dict[int, list[pa.Table]] = defaultdict(list)
+        self._new_offers: dict[int, list[Row]] = defaultdict(list)  # by part, since the last checkpoint
+        self._offers: dict[int, list[pa.Table]] = defaultdict(list)  # by part, a table for each checkpoint
 
     @cached_property
     def contents(self) -> KnownContents:
+        """The index of content hashes, which is read from the store on first use."""
         return KnownContents(self._catalog, self._writer)
 
     @property
     def is_full(self) -> bool:
-        rows, edits = sum(map(len, self._encoded)) + len(self._copies), sum(map(len, self._edits.values()))
-        return (rows and rows >= self._writer.room) or edits >= MOST_EDITS
+        """Whether a checkpoint is due, because the rows would fill a part or there are many edits."""
+        row_count = sum(map(len, self._encoded)) + len(self._copies)
+        if row_count and row_count >= self._writer.room:
+            return True
+        edit_count = sum(map(len, self._edits.values()))
+        return edit_count >= MAX_EDITS
 
     @property
     def offers(self) -> Offers:
@@ -69,39 +76,43 @@ class PendingWrites:
         return {self._writer.parts[part]: pa.concat_tables(tables) for part, tables in self._offers.items()}
 
     def edit(self, part: int, uri: str, columns: Row) -> None:
-        if (columns.get("origin") or Origin.CONTAINER) > Origin.CONTAINER:
-            label, origin = columns.pop("label"), columns.pop("origin")
-            self._new_offers[part].append({"uri": columns.get("uri", uri), "label": label, "origin": origin})
+        """Queues new values for a stored row. A label that outranks a container's goes to `offers` instead."""
+        origin = columns.get("origin")
+        if origin is not None and origin > Origin.CONTAINER:
+            offer = {"uri": columns.get("uri", uri), "label": columns.pop("label"), "origin": columns.pop("origin")}
+            self._new_offers[part].append(offer)
         if columns:
             self._edits[part][uri] = columns
 
     def remove(self, uri: str) -> None:
-        if (row := self._catalog.find([uri])[0]) != ABSENT:
-            self._edits[int(self._catalog.rows["part"][row])][uri] = None
+        """Queues the removal of a uri's row, if it has one."""
+        row = self._catalog.find([uri])[0]
+        if row != ABSENT:
+            part = int(self._catalog.rows["part"][row])
+            self._edits[part][uri] = None
 
     def add(self, items: dict[int, Item], content_hashes: list[str], batches: list[Encoded], job: Job) -> None:
-        """`items` and `content_hashes` go by the positions that the batches name."""
+        """Queues the images of a finished job. Those that are in none of the batches are copies.
+
+        `items` and `content_hashes` go by the positions that the batches name. Encoded images are taken out of `items`.
+        """
         for batch in batches:
-            kept = [n for n in batch.positions if n in items]
-            columns = batch.columns if kept == batch.positions else batch.columns.filter(np.isin(batch.positions, kept))
-            if kept:
-                rows = self._rows([items.pop(n) for n in kept], [content_hashes[n] for n in kept], columns)
-                self._encoded.append(rows)
-        self._copies += [Copy(item, content_hashes[n], job) for n, item in items.items()]
+            positions = [position for position in batch.positions if position in items]
+            if not positions:
+                continue
+            columns = batch.columns
+            if positions != batch.positions:
+                columns = columns.filter(np.isin(batch.positions, positions))
+            batch_items = [items.pop(position) for position in positions]
+            batch_hashes = [content_hashes[position] for position in positions]
+            self._encoded.append(self._build_rows(batch_items, batch_hashes, columns))
+        self._copies += [Copy(item, content_hashes[position], job) for position, item in items.items()]
 
     def checkpoint(self) -> None:
-        """Publish all that is ready. The order of the writes does not matter: each leaves a valid store."""
+        """Publishes all that is ready. The order of the writes does not matter: each leaves a valid store."""
         fold(self._writer)
         if self._encoded or self._copies or self._unmatched:
-            encoded, self._encoded = stacked([self._writer.schema.empty_table(), *self._encoded]), []
-            copies = self._completed_copies(encoded)
-            self._known_pictures.update(copies["uri"].to_pylist())
-            rows = stacked([encoded, copies])
-            parts = self._place(rows)
-            self.counts["pages"] += pc.match_substring(rows["encoder"], PAGES).combine_chunks().true_count
-            self.counts["redirected"] += pc.starts_with(rows["version"], f"{UNVERSIONED} ").combine_chunks().true_count
-            self.contents.note_written(encoded["content_hash"].to_pylist(), parts[: len(encoded)])
-            self.counts.update(encoded=len(encoded), reused=len(copies))
+            self._publish_rows()
         for part, edits in self._edits.items():
             self._writer.edit(part, edits, self._known_pictures)
         for part, offers in self._new_offers.items():
@@ -111,70 +122,137 @@ class PendingWrites:
         self._new_offers.clear()
 
     def take_unmatched(self) -> list[Job]:
-        """Once no worker is busy: the supposed copies whose original failed, or was overwritten, after all."""
-        by_job = [list(copies) for _, copies in groupby(self._unmatched, lambda copy: id(copy.job))]
+        """Returns jobs to encode the supposed copies whose original failed, or was overwritten, after all.
+
+        Call it once no worker is busy, when no original can still turn up.
+        """
+        jobs = []
+        for _, group in groupby(self._unmatched, key=lambda copy: id(copy.job)):
+            copies = list(group)
+            items = [copy.item for copy in copies]
+            jobs.append(Job(items, copies[0].job.shard_range, force=True))
         self._unmatched = []
-        return [Job([copy.item for copy in copies], copies[0].job.stretch, force=True) for copies in by_job]
+        return jobs
 
-    def _rows(self, items: list[Item], content_hashes: list[str], from_the_bytes: pa.Table) -> pa.Table:
-        columns = dict(zip(Item._fields, zip(*items, strict=True), strict=True), content_hash=content_hashes)
-        columns |= {name: from_the_bytes[name] for name in FROM_THE_BYTES}
-        columns["added"] = pa.repeat(pa.scalar(datetime.now(UTC), ADDED.type), len(items))
-        rows = pa.table({name: columns[name] for name in self._writer.schema.names}, self._writer.schema)
-        if not any(given := [item.columns or {} for item in items]):
+    def _publish_rows(self) -> None:
+        """Places the encoded rows, and the copies whose original is known, and counts them."""
+        encoded = stacked([self._writer.schema.empty_table(), *self._encoded])
+        self._encoded = []
+        copies = self._take_matched_copies(encoded)
+        self._known_pictures.update(copies["uri"].to_pylist())
+        rows = stacked([encoded, copies])
+        parts = self._place(rows)
+
+        has_more_pages = pc.match_substring(rows["encoder"], PAGES)
+        was_redirected = pc.starts_with(rows["version"], f"{UNVERSIONED} ")
+        self.counts["pages"] += has_more_pages.combine_chunks().true_count
+        self.counts["redirected"] += was_redirected.combine_chunks().true_count
+        self.contents.note_written(encoded["content_hash"].to_pylist(), parts[: len(encoded)])
+        self.counts.update(encoded=len(encoded), reused=len(copies))
+
+    def _build_rows(self, items: list[Item], content_hashes: list[str], from_the_bytes: pa.Table) -> pa.Table:
+        """Builds whole rows from what the listing says of each image and what was computed from its bytes."""
+        values_by_field = zip(*items, strict=True)
+        columns: dict[str, object] = dict(zip(Item._fields, values_by_field, strict=True))
+        columns["content_hash"] = content_hashes
+        for name in FROM_THE_BYTES:
+            columns[name] = from_the_bytes[name]
+        now = pa.scalar(datetime.now(UTC), ADDED.type)
+        columns["added"] = pa.repeat(now, len(items))
+
+        schema = self._writer.schema
+        rows = pa.table({name: columns[name] for name in schema.names}, schema)
+        records = [item.columns or {} for item in items]
+        if not any(records):
             return rows
-        for heading in {heading for each in given for heading in each} - self.names.keys():
-            self.names[heading] = stored_name(heading, [*self._catalog.store.users_columns, *self.names.values()])
-        names = {
-            heading: name for heading, name in self.names.items() if name.lower() not in self._writer.state.dropped
-        }
-        theirs = columns_of([{names[key]: value for key, value in each.items() if key in names} for each in given])
-        return with_columns(
-            rows, **{name: column_without_credentials(with_dates(each)) for name, each in theirs.items()}
-        )
+        return with_columns(rows, **self._container_columns(records))
 
-    def _completed_copies(self, encoded: pa.Table) -> pa.Table:
-        copies, self._copies = self._copies + self._unmatched, []
+    def _container_columns(self, records: list[Row]) -> dict[str, pa.Array]:
+        """Turns what a container says of each image into columns, under the store's names and less the dropped ones."""
+        headings = set(chain.from_iterable(records))
+        for heading in headings - self.column_names.keys():
+            taken_names = [*self._catalog.store.users_columns, *self.column_names.values()]
+            self.column_names[heading] = stored_name(heading, taken_names)
+
+        dropped = self._writer.state.dropped
+        names = {heading: name for heading, name in self.column_names.items() if name.lower() not in dropped}
+        renamed = []
+        for record in records:
+            renamed.append({names[heading]: value for heading, value in record.items() if heading in names})
+        columns = columns_of(renamed)
+        return {name: column_without_credentials(with_dates(column)) for name, column in columns.items()}
+
+    def _take_matched_copies(self, encoded: pa.Table) -> pa.Table:
+        """Returns rows for the copies whose original is in `encoded` or in the store. The others go on waiting."""
+        copies = self._copies + self._unmatched
+        self._copies = []
         wanted = {copy.content_hash for copy in copies}
-        fresh = encoded.filter(pc.is_in(encoded["content_hash"], pa.array(wanted, pa.string())))
-        originals = {row["content_hash"]: row for row in to_rows(fresh)}
-        originals |= self.contents.originals(wanted - originals.keys()) if wanted else {}
+        is_original = pc.is_in(encoded["content_hash"], pa.array(wanted, pa.string()))
+        originals = {row["content_hash"]: row for row in to_rows(encoded.filter(is_original))}
+        if wanted:
+            originals |= self.contents.originals(wanted - originals.keys())
+
         self._unmatched = [copy for copy in copies if copy.content_hash not in originals]
-        if not (matched := [copy for copy in copies if copy.content_hash in originals]):
+        matched = [copy for copy in copies if copy.content_hash in originals]
+        if not matched:
             return self._writer.schema.empty_table()
-        items, content_hashes = [copy.item for copy in matched], [copy.content_hash for copy in matched]
-        shared = to_table([originals[each] for each in content_hashes], self._writer.schema)
-        return self._rows(items, content_hashes, shared)
+        items = [copy.item for copy in matched]
+        content_hashes = [copy.content_hash for copy in matched]
+        from_the_bytes = to_table([originals[content_hash] for content_hash in content_hashes], self._writer.schema)
+        return self._build_rows(items, content_hashes, from_the_bytes)
 
     def _place(self, rows: pa.Table) -> Indices:
-        """Each row replaces the one of its uri, or the one that it moved away from, or is appended. Gives its part."""
-        uris = rows["uri"].to_pylist()
-        found = self._catalog.find(uris)
-        is_stored = found != ABSENT
-        has_same_bytes = self._has_same_bytes(found, rows) if is_stored.any() else is_stored
-        replaced = {n: (int(self._catalog.rows["part"][found[n]]), uris[n]) for n in np.flatnonzero(is_stored).tolist()}
+        """Gives each row a place in the store, and returns its part.
 
-        moved = self._departures.claim(rows, np.flatnonzero(~has_same_bytes), self.contents)
+        A row replaces the one with its uri, or else the one that it moved away from, or else it is appended.
+        """
+        uris = rows["uri"].to_pylist()
+        catalog_rows = self._catalog.find(uris)
+        has_same_bytes = self._has_same_bytes(catalog_rows, rows)
+        replaced: dict[int, tuple[int, str]] = {}  # by position in `rows`: the part and the uri of the old row
+        for position in np.flatnonzero(catalog_rows != ABSENT).tolist():
+            part = int(self._catalog.rows["part"][catalog_rows[position]])
+            replaced[position] = part, uris[position]
+
+        moved = self._move_detector.claim(rows, np.flatnonzero(~has_same_bytes), self.contents)
         self.counts["moved"] += len(moved)
-        for n, (part, old_uri) in moved.items():
-            if is_stored[n]:  # it has moved onto a name that has a row. Its work follows by way of `departed/`.
+        for position, (part, old_uri) in moved.items():
+            if position in replaced:  # it has moved onto a name that has a row. Its work follows by way of `departed/`.
                 self._edits[part][old_uri] = None
             else:
-                replaced[n] = part, old_uri
+                replaced[position] = part, old_uri
 
         parts = np.full(len(rows), ABSENT)
-        replacements = to_rows(rows.take(list(replaced))) if replaced else []
-        for (n, (part, uri)), row in zip(replaced.items(), replacements, strict=True):
-            kept = {"added"} if row["source"] else {"added", "source", "path"}
-            if has_same_bytes[n] and not self._catalog.rows["needs_vector"][found[n]]:  # it only lacked regions
-                kept |= {"embedding", "encoder"}
-            self.edit(part, uri, {name: value for name, value in row.items() if name not in kept})
-            parts[n] = part
+        if not replaced:
+            parts[:] = self._writer.append(rows)
+            return parts
+
+        replacements = to_rows(rows.take(list(replaced)))
+        needs_vector = self._catalog.rows["needs_vector"]
+        for position, row in zip(replaced, replacements, strict=True):
+            part, old_uri = replaced[position]
+            only_lacked_regions = has_same_bytes[position] and not needs_vector[catalog_rows[position]]
+            self.edit(part, old_uri, _columns_to_replace(row, keep_vector=only_lacked_regions))
+            parts[position] = part
         is_new = parts == ABSENT
-        parts[is_new] = self._writer.append(rows.filter(is_new) if replaced else rows)
+        parts[is_new] = self._writer.append(rows.filter(is_new))
         return parts
 
-    def _has_same_bytes(self, found: Indices, rows: pa.Table) -> NDArray[np.bool_]:
-        """Whether each row has the bytes of the catalog's row that was `found` for its uri."""
-        asked, twins = self.contents.stored_rows(rows["content_hash"].to_pylist())
-        return np.isin(np.arange(len(found)), asked[twins == found[asked]])
+    def _has_same_bytes(self, catalog_rows: Indices, rows: pa.Table) -> NDArray[np.bool_]:
+        """Returns whether each of `rows` has the same bytes as its catalog row, which may be ABSENT."""
+        has_same_bytes = np.zeros(len(rows), bool)
+        if (catalog_rows != ABSENT).any():
+            positions, rows_with_content = self.contents.stored_rows(rows["content_hash"].to_pylist())
+            is_same_row = rows_with_content == catalog_rows[positions]
+            has_same_bytes[positions[is_same_row]] = True
+        return has_same_bytes
+
+
+def _columns_to_replace(row: Row, *, keep_vector: bool) -> Row:
+    """Returns the values of a new row that overwrite those of the stored one."""
+    kept = {"added"}
+    if not row["source"]:  # the stored row stays with its source
+        kept |= {"source", "path"}
+    if keep_vector:
+        kept |= {"embedding", "encoder"}
+    return {name: value for name, value in row.items() if name not in kept}

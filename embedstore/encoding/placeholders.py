@@ -1,4 +1,4 @@
-"""Dead links often redirect to one "image not available" picture, which must not be taken for the image."""
+"""Finds the "image not available" pictures that dead links redirect to, which must not be taken for the images."""
 
 import re
 from collections.abc import Iterable
@@ -10,32 +10,67 @@ from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.pending_writes import PendingWrites
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import is_users
+from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.items import UNVERSIONED, Failure
 
-MANY = 5  # links that end at one address, and get the same bytes there
+MIN_LINKS = 5  # a picture is a placeholder once this many links end at one address, and get the same bytes there
 REASON = "it redirects to {}, as many other links do"
+KEYS = ["version", "content_hash"]  # the version of a redirected link holds the address where it ended
 
 
-def drop_placeholders(writer: Writer, catalog: Catalog, ledger: PendingWrites, errors: Iterable[str]) -> list[Failure]:
-    """Their rows become failures, and leave the run's counts. A row that the user has labelled stays.
+def drop_placeholders(
+    writer: Writer, catalog: Catalog, pending: PendingWrites, earlier_errors: Iterable[str]
+) -> list[Failure]:
+    """Removes the listed rows that show a placeholder, and returns a failure for each.
 
-    An address that the `errors` of earlier runs name is a placeholder already.
+    They also leave the run's counts. A row that the user has labelled stays.
     """
-    store, keys, failures, seen = writer.store, ["version", "content_hash"], list[Failure](), set[str]()
-    redirected = pc.starts_with(pc.field("version"), f"{UNVERSIONED} ")
-    ends = pa.concat_tables(store.read(file, keys).filter(redirected) for file in store.parts)
-    known = [f"{UNVERSIONED} {found[1]}" for each in errors if (found := re.fullmatch(REASON.format("(.*)"), each))]
-    is_shared = (pc.field("count_all") >= MANY) | pc.field("version").isin(pa.array(known, pa.string()))
-    shared = ends.group_by(keys).aggregate([([], "count_all")]).filter(is_shared)
-    for part, file in enumerate(store.parts if len(shared) else ()):
-        rows = store.read(file, ["uri", "path", "origin", *keys]).join(shared, keys, join_type="inner")
-        rows = rows.filter(~is_users(rows["origin"]) & catalog.was_listed(rows["uri"].to_pylist()))
-        writer.remove(part, rows["uri"].to_pylist())
-        for row, found in zip(rows.to_pylist(), catalog.find(rows["uri"].to_pylist()), strict=True):
-            is_copy = row["content_hash"] in seen or len(ledger.contents.stored_rows([row["content_hash"]])[0])
-            ledger.counts["unchanged" if found != ABSENT else "reused" if is_copy else "encoded"] -= 1
-            seen.add(row["content_hash"])
-            reason = REASON.format(row["version"].partition(" ")[2])
-            failures.append(Failure(row["uri"], row["path"], reason))
+    store = writer.store
+    placeholders = _find_placeholders(store, earlier_errors)
+    if not len(placeholders):
+        return []
+
+    failures = []
+    seen_hashes = set()
+    for part, file in enumerate(store.parts):
+        rows = store.read(file, ["uri", "path", "origin", *KEYS]).join(placeholders, KEYS, join_type="inner")
+        was_listed = catalog.was_listed(rows["uri"].to_pylist())
+        rows = rows.filter(~is_users(rows["origin"]) & was_listed)
+        uris = rows["uri"].to_pylist()
+        writer.remove(part, uris)
+
+        for row, catalog_row in zip(rows.to_pylist(), catalog.find(uris), strict=True):
+            content_hash = row["content_hash"]
+            is_copy = content_hash in seen_hashes or _was_stored(content_hash, pending)
+            seen_hashes.add(content_hash)
+            if catalog_row != ABSENT:
+                pending.counts["unchanged"] -= 1
+            elif is_copy:
+                pending.counts["reused"] -= 1
+            else:
+                pending.counts["encoded"] -= 1
+            target = row["version"].partition(" ")[2]
+            failures.append(Failure(row["uri"], row["path"], REASON.format(target)))
     return failures
+
+
+def _find_placeholders(store: Store, earlier_errors: Iterable[str]) -> pa.Table:
+    """Returns the `KEYS` of each placeholder. An address that an earlier run's error names is one already."""
+    is_redirected = pc.starts_with(pc.field("version"), f"{UNVERSIONED} ")
+    redirects = pa.concat_tables(store.read(file, KEYS).filter(is_redirected) for file in store.parts)
+    link_counts = redirects.group_by(KEYS).aggregate([([], "count_all")])
+
+    pattern = re.compile(REASON.format("(.*)"))
+    known_versions = []
+    for error in earlier_errors:
+        if match := pattern.fullmatch(error):
+            known_versions.append(f"{UNVERSIONED} {match[1]}")
+    is_known = pc.field("version").isin(pa.array(known_versions, pa.string()))
+    return link_counts.filter((pc.field("count_all") >= MIN_LINKS) | is_known)
+
+
+def _was_stored(content_hash: str, pending: PendingWrites) -> bool:
+    """Returns whether the store held these bytes when the run began."""
+    _, rows = pending.contents.stored_rows([content_hash])
+    return len(rows) > 0

@@ -1,4 +1,4 @@
-"""Sets what the sources list against what the store holds, without reading any image that is unchanged."""
+"""Compares what the sources list with what the store holds, without reading any image that is unchanged."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
-from embedstore.encoding.backlog import Job
 from embedstore.encoding.catalog import REPEATED, Catalog, stamps
-from embedstore.encoding.messages import Read
 from embedstore.formats.store.hash_index import ABSENT, hashes
 from embedstore.formats.store.identity import file_exists
 from embedstore.formats.store.labels import Origin, outranks
@@ -33,12 +32,12 @@ from embedstore.storage.locations import request_each, storage_for
 from embedstore.tables.reading import in_chunks
 from embedstore.vectors import Indices
 
-AT_ONCE = 4096
+AT_ONCE = 4096  # entries of a listing that are compared with the catalog in one go
 
 
 @dataclass
 class Plan:
-    """For one stretch of one source's listing."""
+    """What to do about one chunk of one source's listing."""
 
     source: Source
     listed: int = 0
@@ -53,125 +52,204 @@ class Plan:
 
 
 class Planner:
+    """Decides which listed images need encoding, which need only an edit, and which are unchanged."""
+
     def __init__(self, catalog: Catalog, *, label_by_folder: bool = False, paths: dict[str, str] | None = None) -> None:
-        """Given `paths`, the run notes there what it calls each uri, and takes no row from its source."""
-        self._catalog, self._label_by_folder, self._paths = catalog, label_by_folder, paths
-        self._exists = cache(file_exists)
+        """If `paths` is given, the planner notes each listed uri's path in it, and takes no row from its source."""
+        self._catalog = catalog
+        self._label_by_folder = label_by_folder
+        self._paths = paths
+        self._source_exists = cache(file_exists)
         self._lock = threading.Lock()  # folders are planned on one thread, and containers' members on another
 
     def plan(self, source: Source) -> Iterator[Plan]:
-        if listing := self._finished(source) if source.is_container else source.list():
-            yield from (self.compare(source, chunk) for chunk in in_chunks(listing, AT_ONCE))
-        else:
-            yield Plan(source, unopened_bytes=source.size() + 1)
-
-    def of_job(self, job: Job, read: Read) -> Plan | None:
-        """Only now that a stretch of a container has been read is it known what it holds."""
-        return (
-            self.compare(job.stretch.source, [*read.items, *read.failures]) if job.stretch and not job.items else None
-        )
+        """Yields a plan for each chunk of a source's listing, or a single one for a container that must be read."""
+        listing = self._stored_listing(source) if source.is_container else source.list()
+        if not listing:
+            yield Plan(source, unopened_bytes=source.size() + 1)  # never 0, so that an empty file is read too
+            return
+        for chunk in in_chunks(listing, AT_ONCE):
+            yield self.compare(source, chunk)
 
     def compare(self, source: Source, entries: Sequence[Item | Failure]) -> Plan:
+        """Marks some entries of a source as listed, and returns the plan for them."""
         plan = Plan(source)
-        items = _checked(entries, plan)
+        items = _set_failures_aside(entries, plan)
         with self._lock:
             if plan.failures:
-                # An image that cannot be looked at is not a deleted one, so it counts as listed and keeps its row.
-                is_first = self._catalog.claim([failure.uri for failure in plan.failures]) != REPEATED
-                kept = zip(plan.failures, is_first, strict=True)
-                plan.failures = [each for each, first in kept if first or each.hides_images]
-            rows = self._catalog.claim([item.uri for item in items])
-        if self._label_by_folder:  # a third of the time of _replace
-            labelled = ((item, folder_of(item.path)) for item in items)
-            items = [
-                tuple.__new__(Item, (*i[:5], name, Origin.FOLDERS.value, *i[7:])) if name else i for i, name in labelled
-            ]
+                plan.failures = self._mark_failures_listed(plan.failures)
+            rows = self._catalog.mark_listed([item.uri for item in items])
+        if self._label_by_folder:
+            items = _with_folder_labels(items)
         if self._paths is not None:
             self._paths.update((item.uri, item.path) for item in items)
-        if (rows >= 0).any():
-            self._compare_stored([items[n] for n in np.flatnonzero(rows >= 0).tolist()], rows[rows >= 0], plan)
-        new = [items[n] for n in np.flatnonzero(rows == ABSENT).tolist()]
-        new = new if source.is_container else sorted(_images(new, plan.skipped))
-        plan.to_encode += new
-        plan.listed = len(new) + int((rows != ABSENT).sum())
+
+        is_stored = rows >= 0
+        if is_stored.any():
+            self._compare_stored(_select(items, is_stored), rows[is_stored], plan)
+
+        is_new = rows == ABSENT
+        new_items = _select(items, is_new)
+        if not source.is_container:
+            new_items = sorted(_only_images(new_items, plan.skipped))
+        plan.to_encode += new_items
+        plan.listed = len(new_items) + int((~is_new).sum())
         return plan
 
+    def _mark_failures_listed(self, failures: list[Failure]) -> list[Failure]:
+        """Marks failures as listed, and returns those that are new to this run or that hide images.
+
+        An image that cannot be looked at is not a deleted one, so it counts as listed and keeps its row.
+        """
+        rows = self._catalog.mark_listed([failure.uri for failure in failures])
+        return [failure for failure, row in zip(failures, rows, strict=True) if row != REPEATED or failure.hides_images]
+
     def _compare_stored(self, items: list[Item], rows: Indices, plan: Plan) -> None:
-        _, _, _, sizes, versions, labels, origins, *_ = zip(*items, strict=True)
+        """Fills in the plan for items that the store has already, in those `rows` of the catalog."""
+        listed = dict(zip(Item._fields, zip(*items, strict=True), strict=True))  # a tuple of values for each field
         stored = self._catalog.rows[rows]
-        same = (stored["stamp"] == stamps(sizes, versions)) & ~stored["outdated"]
-        new_label = new_origin = np.zeros(len(items), bool)
-        if any(labels):
-            wanted, origin = hashes(label or "" for label in labels), np.array([each or 0 for each in origins])
-            differs, wins = wanted != stored["label"], outranks(origin, stored["origin"])
-            new_label, new_origin = (
-                (wanted != hash("")) & wins & each for each in (differs, origin != stored["origin"])
-            )
-            plan.overruled = int(((wanted != hash("")) & differs & ~wins & (origin > Origin.CONTAINER)).sum())
-        plan.unchanged, plan.relabelled = int(same.sum()), int((same & new_label).sum())
+        has_same_stamp = stored["stamp"] == stamps(listed["size"], listed["version"])
+        is_unchanged = has_same_stamp & ~stored["outdated"]
+        labels = _compare_labels(listed["label"], listed["origin"], stored)
+        plan.unchanged = int(is_unchanged.sum())
+        plan.relabelled = int((is_unchanged & labels.has_new_label).sum())
+        plan.overruled = labels.overruled
 
         # Only the exceptions are handled one by one.
-        elsewhere = stored["source"] != self._catalog.code(plan.source.root)
-        for n in np.flatnonzero(~same | elsewhere | new_label | new_origin).tolist():
-            item = items[n]
-            is_adopted = elsewhere[n] and self._adopts(plan.source, self._catalog.sources[stored["source"][n]])
-            edit: Row = {"source": item.source, "path": item.path} if is_adopted else {}
-            edit |= {"label": item.label, "origin": item.origin} if new_label[n] or new_origin[n] else {}
-            if not same[n]:
-                plan.to_encode.append(item._replace(source="") if elsewhere[n] and not is_adopted else item)
-            elif edit:
-                plan.edits.append((int(stored["part"][n]), item.uri, edit))
+        has_other_source = stored["source"] != self._catalog.source_code(plan.source.root)
+        for position in np.flatnonzero(~is_unchanged | has_other_source | labels.needs_edit).tolist():
+            item = items[position]
+            edit: Row = {}
+            if has_other_source[position]:
+                old_root = self._catalog.sources[stored["source"][position]]
+                if self._adopts(plan.source, old_root):
+                    edit = {"source": item.source, "path": item.path}
+                elif not is_unchanged[position]:
+                    item = item._replace(source="")  # so that its row keeps its source and path
 
-    def _adopts(self, new: Source, old: str) -> bool:
-        """A row stays with its source, whose listing decides when it is pruned. It passes only to a folder that is
-        not inside that source, or to any source once its own is gone."""
-        is_around = new.kind == "folder" and not new.root.startswith(f"{old}/")
-        return self._paths is None and (is_around or not self._exists(old))
+            if not is_unchanged[position]:
+                plan.to_encode.append(item)
+                continue
+            if labels.needs_edit[position]:
+                edit |= {"label": item.label, "origin": item.origin}
+            if edit:
+                plan.edits.append((int(stored["part"][position]), item.uri, edit))
 
-    def _finished(self, source: Source) -> Listing | None:
-        """A container's listing as the store has it, if that is complete and current."""
+    def _adopts(self, source: Source, old_root: str) -> bool:
+        """Returns whether `source` takes over a row that it lists, and that belongs to `old_root`.
+
+        A row stays with its source, whose listing decides when it is pruned. It passes only to a folder that is
+        not inside that source, or to any source once its own is gone.
+        """
+        if self._paths is not None:
+            return False
+        if source.kind == "folder" and not source.root.startswith(f"{old_root}/"):
+            return True
+        return not self._source_exists(old_root)
+
+    def _stored_listing(self, source: Source) -> Listing | None:
+        """Returns a container's listing as the store has it, if that is complete and current."""
         if source.root not in self._catalog.parts_of:
             return None
-        columns = ["uri", "source", "path", "size", "version"]
-        rows = self._catalog.rows_of(source.root, [*dict.fromkeys([*columns, *self._catalog.standard.columns])])
-        rows = rows.filter(~self._catalog.standard.outdated(rows))
-        if not (stamp := containers.finished_version(source.root, rows["version"].to_pylist(), source.columns)):
+        requirements = self._catalog.requirements
+        item_columns = ["uri", "source", "path", "size", "version"]
+        other_columns = [name for name in requirements.columns if name not in item_columns]
+        rows = self._catalog.rows_of(source.root, item_columns + other_columns)
+        rows = rows.filter(~requirements.outdated(rows))
+
+        stamp = containers.finished_version(source.root, rows["version"].to_pylist(), source.columns)
+        if not stamp:
             return None
-        items = map(Item, *(rows[column].to_pylist() for column in columns))
-        current = (item for item in items if item.version.partition("/")[0] == stamp)
-        return PathFilter(source.root, source.exclude).sift(current, is_container=True)
+        values_by_column = [rows[name].to_pylist() for name in item_columns]
+        items = map(Item, *values_by_column)
+        current_items = (item for item in items if item.version.partition("/")[0] == stamp)
+        return PathFilter(source.root, source.exclude).sift(current_items, is_container=True)
 
 
-def _checked(entries: Sequence[Item | Failure], plan: Plan) -> list[Item]:
-    """The items, with failures set aside, among them any name that Parquet's UTF-8 cannot hold."""
-    items, failures = [], plan.failures
+@dataclass(frozen=True)
+class LabelChanges:
+    """How the labels that a listing gives differ from the stored ones."""
+
+    has_new_label: NDArray[np.bool_]
+    needs_edit: NDArray[np.bool_]  # the label is new, or its origin is
+    overruled: int  # as in `Plan`
+
+
+def _compare_labels(
+    labels: Sequence[str | None], origins: Sequence[int | None], stored: NDArray[np.void]
+) -> LabelChanges:
+    """Compares listed labels with those of their catalog rows. The label whose origin outranks the other's wins."""
+    if not any(labels):
+        no_changes = np.zeros(len(labels), bool)
+        return LabelChanges(no_changes, no_changes, overruled=0)
+
+    label_hashes = hashes(label or "" for label in labels)
+    ranks = np.array([origin or 0 for origin in origins])
+    has_label = label_hashes != hash("")
+    differs = has_label & (label_hashes != stored["label"])
+    wins = outranks(ranks, stored["origin"])
+
+    has_new_label = differs & wins
+    has_new_origin = has_label & wins & (ranks != stored["origin"])
+    is_overruled = differs & ~wins & (ranks > Origin.CONTAINER)
+    return LabelChanges(has_new_label, has_new_label | has_new_origin, int(is_overruled.sum()))
+
+
+def _select(items: list[Item], mask: NDArray[np.bool_]) -> list[Item]:
+    return [items[position] for position in np.flatnonzero(mask).tolist()]
+
+
+def _with_folder_labels(items: list[Item]) -> list[Item]:
+    """Returns the items, each labelled with its folder if it lies in one."""
+    origin = Origin.FOLDERS.value
+    labelled = []
+    for item in items:
+        if label := folder_of(item.path):
+            # The same as item._replace(label=label, origin=origin), in a third of the time.
+            item = tuple.__new__(Item, (*item[:5], label, origin, *item[7:]))
+        labelled.append(item)
+    return labelled
+
+
+def _set_failures_aside(entries: Sequence[Item | Failure], plan: Plan) -> list[Item]:
+    """Returns the items among the entries, and adds the rest to the plan's failures or skipped files.
+
+    An image also fails if Parquet's UTF-8 cannot hold its name.
+    """
+    items = []
     for entry in entries:
-        if not entry.uri.isascii() and (uri := _printable(entry.uri)) != entry.uri:
-            if named_as_image(uri):
-                failures.append(Failure(uri, _printable(entry.path), "its name is not UTF-8: rename it"))
+        if not entry.uri.isascii() and (printable_uri := _printable(entry.uri)) != entry.uri:
+            if named_as_image(printable_uri):
+                failure = Failure(printable_uri, _printable(entry.path), "its name is not UTF-8: rename it")
+                plan.failures.append(failure)
         elif isinstance(entry, Item):
             items.append(entry)
         elif isinstance(entry, Skipped):
             plan.skipped.append(entry)
         else:
-            failures.append(entry)
+            plan.failures.append(entry)
     return items
 
 
 def _printable(name: str) -> str:
+    """Returns the name with backslash escapes for whatever is not UTF-8."""
     return name.encode(errors="backslashreplace").decode()
 
 
-def _images(items: list[Item], skipped: list[Skipped]) -> list[Item]:
-    """Without the files that neither their name nor their first bytes show to be images."""
-
-    def is_other(uri: str) -> bool:
-        try:
-            return not may_be_image(uri) or not begins_as_image(storage_for(uri).read(uri, HEAD_BYTES))
-        except OSError:
-            return True
-
+def _only_images(items: list[Item], skipped: list[Skipped]) -> list[Item]:
+    """Returns the items whose name or first bytes show them to be images, and adds the others to `skipped`."""
     doubtful = [item.uri for item in items if not named_as_image(item.uri) and item.version != UNVERSIONED]
-    others = {uri for uri, other in zip(doubtful, request_each(is_other, doubtful, doubtful), strict=True) if other}
-    skipped += map(skipped_file, others)
-    return [item for item in items if item.uri not in others] if others else items
+    verdicts = request_each(_looks_like_image, doubtful, doubtful)
+    non_images = {uri for uri, is_image in zip(doubtful, verdicts, strict=True) if not is_image}
+    if not non_images:
+        return items
+    skipped.extend(map(skipped_file, non_images))
+    return [item for item in items if item.uri not in non_images]
+
+
+def _looks_like_image(uri: str) -> bool:
+    """Returns whether a file begins as an image does. It is not read if its name rules that out."""
+    try:
+        return may_be_image(uri) and begins_as_image(storage_for(uri).read(uri, HEAD_BYTES))
+    except OSError:
+        return False

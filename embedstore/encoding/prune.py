@@ -1,4 +1,4 @@
-"""After a whole run: removing the rows, and the failures, of images that the sources no longer hold."""
+"""Removes the rows and the failures of images that the sources no longer hold, after a whole run."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -18,39 +18,59 @@ from embedstore.storage.credentials import without_credentials
 log = logging.getLogger(__name__)
 
 
-def prune_rows(sources: Sequence[Source], run: Coordinator, catalog: Catalog, writer: Writer) -> int:
-    roots, pruned, kept = [], 0, 0
-    for source in sources:
-        if source in run.incomplete:
-            log.warning("Nothing is pruned from %s, because it could not be listed completely.", source.root)
-        elif not run.listed[source]:
-            log.warning("Nothing is pruned from %s, because it lists no image and may be unmounted.", source.root)
-        else:
-            roots.append(source.root)
+def prune_rows(sources: Sequence[Source], coordinator: Coordinator, catalog: Catalog, writer: Writer) -> int:
+    """Removes the rows of these sources that the run did not list, and returns their number."""
+    roots = _prunable_roots(sources, coordinator)
     store = writer.store
+    pruned = 0
+    spared = 0
     for part in catalog.parts_with_unlisted(roots):
         table = store.read(writer.parts[part], ["uri", "source"])
-        named = pc.is_in(table["source"], pa.array(roots, pa.string())).to_numpy()
-        gone = named & ~catalog.was_listed(uris := table["uri"].to_pylist())
-        spared = [n for n in np.flatnonzero(gone) if run.system_places and _is_within(uris[n], run.system_places)]
-        gone[spared], kept = False, kept + len(spared)
-        if gone.any():
-            writer.remove(part, table["uri"].filter(gone).to_pylist())
-            pruned += int(gone.sum())
-    if kept:
+        uris = table["uri"].to_pylist()
+        is_prunable = pc.is_in(table["source"], pa.array(roots, pa.string())).to_numpy()
+        is_gone = is_prunable & ~catalog.was_listed(uris)
+        if coordinator.system_folders:  # they were not listed, so their images may well be there
+            for position in np.flatnonzero(is_gone):
+                if _is_within(uris[position], coordinator.system_folders):
+                    is_gone[position] = False
+                    spared += 1
+        if is_gone.any():
+            writer.remove(part, table["uri"].filter(is_gone).to_pylist())
+            pruned += int(is_gone.sum())
+
+    if spared:
         fix = "To remove them, name those folders with --exclude."
-        log.warning("%d rows are from recycle bins, snapshots or thumbnail folders, and are not pruned. %s", kept, fix)
+        message = "%d rows are from recycle bins, snapshots or thumbnail folders, and are not pruned. %s"
+        log.warning(message, spared, fix)
     return pruned
 
 
-def _is_within(uri: str, places: set[str]) -> bool:
-    return not places.isdisjoint(accumulate(uri.split("/"), "{}/{}".format))
+def _prunable_roots(sources: Sequence[Source], coordinator: Coordinator) -> list[str]:
+    """Returns the roots of the sources whose listing can be trusted, and warns of the others."""
+    roots = []
+    for source in sources:
+        if source in coordinator.incomplete:
+            log.warning("Nothing is pruned from %s, because it could not be listed completely.", source.root)
+        elif not coordinator.listed[source]:
+            log.warning("Nothing is pruned from %s, because it lists no image and may be unmounted.", source.root)
+        else:
+            roots.append(source.root)
+    return roots
 
 
-def prune_failures(failures: FailureLog, roots: Collection[str], run: Coordinator, catalog: Catalog) -> None:
-    """Those of earlier runs that this one has tried again, or would have if they were still below `roots`."""
-    below, earlier = tuple(f"{root}{mark}" for root in roots for mark in "/#"), list(failures.uris - run.failed.keys())
-    for uri, listed in zip(earlier, catalog.was_listed(earlier), strict=True):
-        if listed or without_credentials(uri) != uri or f"{uri}/".startswith(below):
+def _is_within(uri: str, folders: set[str]) -> bool:
+    """Returns whether a uri is one of the folders, or lies below one."""
+    prefixes = accumulate(uri.split("/"), "{}/{}".format)  # a, a/b, a/b/c
+    return not folders.isdisjoint(prefixes)
+
+
+def prune_failures(failures: FailureLog, roots: Collection[str], coordinator: Coordinator, catalog: Catalog) -> None:
+    """Removes the earlier failures that this run has tried again, or would have if they were still below `roots`."""
+    folder_prefixes = [f"{root}/" for root in roots]
+    member_prefixes = [f"{root}#" for root in roots]
+    prefixes = tuple(folder_prefixes + member_prefixes)
+    earlier_uris = list(failures.uris - coordinator.failed.keys())
+    for uri, was_listed in zip(earlier_uris, catalog.was_listed(earlier_uris), strict=True):
+        if was_listed or without_credentials(uri) != uri or f"{uri}/".startswith(prefixes):
             failures.remove(uri)
     failures.publish()

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 
 from embedstore.encoding.addresses import update_addresses
+from embedstore.encoding.annotations import join_manifests, label_by_sources, label_from_file
+from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.coordinator import Coordinator, Progress, Workers
-from embedstore.encoding.given import join_manifests, label_by_sources, label_from_file
 from embedstore.encoding.messages import Settings
 from embedstore.encoding.moves import MoveDetector
 from embedstore.encoding.pending_writes import PendingWrites
@@ -21,6 +22,7 @@ from embedstore.formats.store.folding import fold, writing
 from embedstore.formats.store.reader import parquet_files
 from embedstore.formats.store.restore import restore_work
 from embedstore.formats.store.rows import VectorRequirements
+from embedstore.formats.store.writer import Writer
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.items import UNREADABLE_SUFFIXES
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
@@ -28,10 +30,12 @@ from embedstore.sources.source import Source, no_image_error
 
 log = logging.getLogger(__name__)
 
+MAX_SKIPPED_KINDS = 20  # that the log names
+
 
 @dataclass(frozen=True)
 class EncodeSummary:
-    """Each image of the sources is in exactly one of the first four counts."""
+    """What a run did. Each image of the sources is in exactly one of the first four counts."""
 
     encoded: int
     unchanged: int
@@ -48,6 +52,8 @@ class EncodeSummary:
 
 @dataclass(frozen=True)
 class Run:
+    """The options of one run. Calling it brings the store at `root` up to date with the sources."""
+
     sources: Sequence[Source]
     root: str
     settings: Settings
@@ -58,43 +64,53 @@ class Run:
     strict: bool = False
 
     def __call__(self, progress: Progress | None, paths: dict[str, str] | None = None) -> EncodeSummary:
-        """`paths` is as for `Planner`. Afterwards it has only the images that did not fail."""
-        settings = self._checked()
+        """Carries out the run. `paths` is as for `Planner`, and afterwards has only the images that did not fail."""
+        settings = self._checked_settings()
         with writing(self.root, settings.space) as writer:
-            catalog, moved = update_addresses(
-                self.sources, writer, VectorRequirements(self.settings.fast, settings.regions)
-            )
-            ledger, failures = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources)), FailureLog(writer)
+            requirements = VectorRequirements(settings.fast, settings.regions)
+            catalog, moved_rows = update_addresses(self.sources, writer, requirements)
+            pending = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources))
+            failures = FailureLog(writer)
             planner = Planner(catalog, label_by_folder=isinstance(self.labels, FolderLabels), paths=paths)
+
             with self._workers(settings) as workers:
-                run = Coordinator(planner, ledger, failures, workers)
+                coordinator = Coordinator(planner, pending, failures, workers)
                 try:
-                    run.run(self.sources, progress)
+                    coordinator.run(self.sources, progress)
                 except KeyboardInterrupt:
                     restore_work(writer, fold)
                     raise
-            if ledger.counts["redirected"]:
-                run.fail(drop_placeholders(writer, catalog, ledger, failures.errors))
-            read = [each for each in self.sources if each in run.backlog.opened or not each.is_container]
-            prune_failures(
-                failures, [*(each.root for each in read if each not in run.incomplete), *moved], run, catalog
-            )
-            pruned = prune_rows(self.sources, run, catalog, writer) if self.prune else 0
-            edited = restore_work(writer, fold, ends_run=True)
-            label_by_sources(writer, ledger.offers)
-            if isinstance(self.labels, FileLabels):
-                ledger.counts.update(label_from_file(writer, self.labels, catalog))
-            join_manifests(writer, {source: run.listed[source] - len(run.failed) for source in self.sources})
-        for uri in run.failed.keys() & (paths or {}):
-            del (paths or {})[uri]
-        self._report(run, ledger, edited)
-        ledger.counts.update(failed=len(run.failed), moved=sum(moved.values()), pruned=pruned)
-        counts = {each.name: ledger.counts[each.name] for each in fields(EncodeSummary) if each.type is int}
-        return EncodeSummary(**counts, seconds=dict(run.seconds), skipped=dict(run.skipped.most_common()))
 
-    def _checked(self) -> Settings:
-        """A store that has regions keeps them up to date."""
-        if not (self.settings.regions or parquet_files(f"{self.root}/regions")):
+            if pending.counts["redirected"]:
+                coordinator.record_failures(drop_placeholders(writer, catalog, pending, failures.errors))
+            prune_failures(failures, [*self._fully_read_roots(coordinator), *moved_rows], coordinator, catalog)
+            pruned = prune_rows(self.sources, coordinator, catalog, writer) if self.prune else 0
+            edited_uris = restore_work(writer, fold, ends_run=True)
+            self._annotate(writer, catalog, pending, coordinator)
+
+        if paths:
+            for uri in coordinator.failed:
+                paths.pop(uri, None)
+        _warn_of_kept_labels(pending.counts["overruled"], edited_uris)
+        _log_omissions(coordinator, pending)
+        summary = EncodeSummary(
+            encoded=pending.counts["encoded"],
+            unchanged=pending.counts["unchanged"],
+            reused=pending.counts["reused"],
+            failed=len(coordinator.failed),
+            relabelled=pending.counts["relabelled"],
+            moved=pending.counts["moved"] + sum(moved_rows.values()),
+            pruned=pruned,
+            seconds=dict(coordinator.seconds),
+            skipped=dict(coordinator.skipped.most_common()),
+        )
+        self._check_outcome(summary, coordinator)
+        return summary
+
+    def _checked_settings(self) -> Settings:
+        """Returns the settings to use, once they are known to suit the store. A store with regions keeps them up."""
+        needs_regions = self.settings.regions or parquet_files(f"{self.root}/regions")
+        if not needs_regions:
             return self.settings
         if self.settings.fast:
             raise EmbedstoreError("--fast merges the patches that regions are made of. Leave it out for this store.")
@@ -107,40 +123,75 @@ class Run:
 
     @contextmanager
     def _workers(self, settings: Settings) -> Iterator[Workers]:
+        """Provides the function that starts workers, on this machine or on a Ray cluster."""
         if self.ray is None:
-            yield lambda _: local_workers(settings, self.device)
+            yield lambda _backlog: local_workers(settings, self.device)
         else:
             from embedstore.encoding.workers.cluster import Cluster
 
             with closing(Cluster(self.ray, settings, self.device)) as cluster:
                 yield cluster.workers
 
-    def _report(self, run: Coordinator, ledger: PendingWrites, edited: list[str]) -> None:
-        """`edited` are the uris whose new bytes have kept a label of the user's."""
-        how = "To change a label, run: embedstore label STORE FILE"
-        if count := ledger.counts["overruled"]:
-            log.warning(
-                "%d images keep a label that you set earlier, though this run gave them another. %s", count, how
-            )
-        if edited:
-            message = "%d images have changed since you labelled them, and keep their labels, such as %s. %s"
-            log.warning(message, len(edited), a_few(edited), how)
-        good, failed = sum(ledger.counts[name] for name in ("encoded", "unchanged", "reused")), len(run.failed)
-        if run.skipped:
-            log.info("Skipped: %s.", ", ".join(f"{kind} ({count:,})" for kind, count in run.skipped.most_common(20)))
-        if renamed := [f"{old} is {new}" for old, new in ledger.names.items() if old.lower() != new.lower()]:
-            log.warning("Columns that are named like embedstore's own are renamed: %s.", ", ".join(renamed))
-        if count := ledger.counts["pages"]:
-            log.warning("%d files have more than one page. Only the first page of each was encoded.", count)
-        if self.strict and (kinds := [kind for kind in run.skipped if kind[1:] in UNREADABLE_SUFFIXES]):
-            raise EmbedstoreError(f"Some pictures cannot be read: {a_few(kinds)}. Convert them, or use --exclude.")
-        if failed:
-            path, error = min((each.path, each.error) for each in run.failed.values())
-            message = f"{failed:,} of {failed + good:,} images failed, such as {path or '.'} ({error})."
-            if self.strict or not good:
+    def _fully_read_roots(self, coordinator: Coordinator) -> list[str]:
+        """Returns the roots of the sources that were listed completely, and not merely from the store's rows."""
+        roots = []
+        for source in self.sources:
+            was_read = source in coordinator.backlog.containers or not source.is_container
+            if was_read and source not in coordinator.incomplete:
+                roots.append(source.root)
+        return roots
+
+    def _annotate(self, writer: Writer, catalog: Catalog, pending: PendingWrites, coordinator: Coordinator) -> None:
+        """Applies the labels of the sources and of the label file, and then the manifests' other columns."""
+        label_by_sources(writer, pending.offers)
+        if isinstance(self.labels, FileLabels):
+            pending.counts.update(label_from_file(writer, self.labels, catalog))
+        image_counts = {source: coordinator.listed[source] - len(coordinator.failed) for source in self.sources}
+        join_manifests(writer, image_counts)
+
+    def _check_outcome(self, summary: EncodeSummary, coordinator: Coordinator) -> None:
+        """Raises if no image is stored, or if a strict run has missed any. Otherwise warns of what was missed."""
+        if self.strict:
+            suffixes = [kind for kind in coordinator.skipped if kind[1:] in UNREADABLE_SUFFIXES]  # less the dot
+            if suffixes:
+                raise EmbedstoreError(
+                    f"Some pictures cannot be read: {a_few(suffixes)}. Convert them, or use --exclude."
+                )
+
+        succeeded = summary.encoded + summary.unchanged + summary.reused
+        if summary.failed:
+            path, error = min((failure.path, failure.error) for failure in coordinator.failed.values())
+            total = summary.failed + succeeded
+            message = f"{summary.failed:,} of {total:,} images failed, such as {path or '.'} ({error})."
+            if self.strict or not succeeded:
                 raise EmbedstoreError(f"{message} The store's failures table lists them.")
             log.warning("%s The store's failures table lists them.", message)
-        if not good:
+        if not succeeded:
             raise no_image_error(self.sources)
-        if empty := [each.root for each in self.sources if each.kind != "file" and not run.listed[each]]:
+
+        empty = [source.root for source in self.sources if source.kind != "file" and not coordinator.listed[source]]
+        if empty:
             log.warning("No image in %s.", a_few(empty))
+
+
+def _warn_of_kept_labels(overruled: int, edited_uris: list[str]) -> None:
+    """Warns of the user's labels that stayed, though the run gave another label or the image has new bytes."""
+    fix = "To change a label, run: embedstore label STORE FILE"
+    if overruled:
+        message = "%d images keep a label that you set earlier, though this run gave them another. %s"
+        log.warning(message, overruled, fix)
+    if edited_uris:
+        message = "%d images have changed since you labelled them, and keep their labels, such as %s. %s"
+        log.warning(message, len(edited_uris), a_few(edited_uris), fix)
+
+
+def _log_omissions(coordinator: Coordinator, pending: PendingWrites) -> None:
+    """Logs what the store does not hold as the sources had it: skipped files, column names and further pages."""
+    if coordinator.skipped:
+        kinds = [f"{kind} ({count:,})" for kind, count in coordinator.skipped.most_common(MAX_SKIPPED_KINDS)]
+        log.info("Skipped: %s.", ", ".join(kinds))
+    renamed = [f"{old} is {new}" for old, new in pending.column_names.items() if old.lower() != new.lower()]
+    if renamed:
+        log.warning("Columns that are named like embedstore's own are renamed: %s.", ", ".join(renamed))
+    if count := pending.counts["pages"]:
+        log.warning("%d files have more than one page. Only the first page of each was encoded.", count)
