@@ -18,20 +18,18 @@ def test_two_devices_share_the_work_and_make_the_same_store_as_one(
     for seed in range(10, 70):
         put(photos / f"{seed}.jpg", seed)
     put(photos / "copy.jpg", 10)
-    source = (
-        write_tar(
-            tmp_path / "a.tar", {str(file.relative_to(photos)): file.read_bytes() for file in photos.rglob("*.jpg")}
-        )
-        if packed
-        else photos
-    )
+    source = photos
+    if packed:
+        members = {str(file.relative_to(photos)): file.read_bytes() for file in photos.rglob("*.jpg")}
+        source = write_tar(tmp_path / "a.tar", members)
     encode(source, precision="float32")
-    working, encode_on = set(), ProcessWorker.encode
+    working = set()
+    real_encode = ProcessWorker.encode
 
     def once_both_have_work(worker, *arguments):
         working.add(worker._child._process.pid)
         wait_for(lambda: len(working) == 2)
-        return encode_on(worker, *arguments)
+        return real_encode(worker, *arguments)
 
     monkeypatch.setattr(ProcessWorker, "encode", once_both_have_work)
     assert encode(source, out=tmp_path / "two", device="cpu,cpu", precision="float32") == {"encoded": 63, "reused": 1}
@@ -45,15 +43,16 @@ def test_two_devices_share_the_work_and_make_the_same_store_as_one(
 )
 def test_batches_follow_the_pace_of_the_model_and_of_decoding(model_rate, decode_rate, batch, at_once):
     read = Read([Item("", "", "", 100_000, "")] * 8)
-    pace = BatchSizer().after(read, 8, {"decode": 8 / decode_rate, "model": 8 / model_rate}, cores=16)
-    assert (pace.read, pace.encode, pace.at_once) == (batch, batch, at_once)
+    sizer = BatchSizer().after(read, 8, {"decode": 8 / decode_rate, "model": 8 / model_rate}, cores=16)
+    assert (sizer.read_size, sizer.encode_size, sizer.at_once) == (batch, batch, at_once)
 
 
 def test_a_run_of_copies_reads_more_at_a_time_but_does_not_encode_more():
-    pace, read = BatchSizer(), Read([Item("", "", "", 100_000, "")] * 8)
+    sizer = BatchSizer()
+    read = Read([Item("", "", "", 100_000, "")] * 8)
     for _ in range(3):
-        pace = pace.after(read, 0, {}, cores=2)
-    assert (pace.read, pace.encode) == (256, 8)
+        sizer = sizer.after(read, 0, {}, cores=2)
+    assert (sizer.read_size, sizer.encode_size) == (256, 8)
 
 
 def test_a_picture_that_recurs_is_read_from_one_part_only(small_parts, photos, encode, store, monkeypatch):
@@ -61,8 +60,14 @@ def test_a_picture_that_recurs_is_read_from_one_part_only(small_parts, photos, e
         put(photos / f"placeholder-{n:02}.jpg", 99)
     encode(photos)
     put(photos / "placeholder-new.jpg", 99)
-    parts_read, read = [], Writer.read
-    monkeypatch.setattr(Writer, "read", lambda writer, part: parts_read.append(part) or read(writer, part))
+    parts_read = []
+    real_read = Writer.read
+
+    def noting_read(writer, part):
+        parts_read.append(part)
+        return real_read(writer, part)
+
+    monkeypatch.setattr(Writer, "read", noting_read)
     assert encode(photos) == {"reused": 1, "unchanged": 23}
     assert len(set(parts_read)) == 2  # one that has its vector, and the last
 

@@ -1,4 +1,4 @@
-"""Real signals to real processes."""
+"""What survives when real processes get real signals, crash or hang."""
 
 import signal
 import subprocess
@@ -12,49 +12,44 @@ from embedstore import verify
 
 SLOW = """
 import time, PIL.Image
-opened = PIL.Image.open
+real_open = PIL.Image.open
 def slowly(*arguments, **options):
     time.sleep(0.05)
-    return opened(*arguments, **options)
+    return real_open(*arguments, **options)
 PIL.Image.open = slowly
 """
 
-TREACHEROUS = """
+CRASHES_OR_HANGS = """
 import os, time, PIL.Image
-opened = PIL.Image.open
-def treacherously(file, **options):
+real_open = PIL.Image.open
+def crash_or_hang(file, **options):
     if file.getvalue() == b"crash":
         os.abort()
     if file.getvalue() == b"hang":
         time.sleep(600)
-    return opened(file, **options)
-PIL.Image.open = treacherously
+    return real_open(file, **options)
+PIL.Image.open = crash_or_hang
 """
 
 
 @pytest.fixture
 def many(tmp_path):
+    """A folder of 600 distinct images."""
     for seed in range(600):
         put(tmp_path / "many" / f"{seed}.jpg", seed)
     return tmp_path / "many"
 
 
-def start(source, store, model, checkpoint_seconds):
-    arguments = [
-        *command_with_checkpoints(checkpoint_seconds),
-        "encode-images",
-        source,
-        "--out",
-        store,
-        "--model",
-        model,
-    ]
+def start_encoding(source, store, model, checkpoint_seconds):
+    """Starts encode-images in a process of its own."""
+    command = command_with_checkpoints(checkpoint_seconds)
+    arguments = [*command, "encode-images", source, "--out", store, "--model", model]
     return subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True)
 
 
 def test_rows_written_before_a_kill_survive_it(many, store, tiny_model, encode, in_every_process, tmp_path):
     in_every_process(SLOW)
-    process = start(many, store, tiny_model, 0.1)
+    process = start_encoding(many, store, tiny_model, 0.1)
     seen = wait_for(lambda: stored_count(store))
     assert "embedstore-batch" in Path(f"/proc/{process.pid}/maps").read_text()  # nameless, so not in /dev/shm
     children = psutil.Process(process.pid).children()
@@ -75,7 +70,7 @@ def test_an_interrupt_saves_what_is_done(stop, many, store, tiny_model, in_every
     # The third batch is asked for only once the first has been delivered.
     marker = tmp_path / "decoded"
     in_every_process(SLOW.replace("time.sleep(0.05)", f"time.sleep(0.05); open('{marker}', 'a').write('.')"))
-    process = start(many, store, tiny_model, 1000)
+    process = start_encoding(many, store, tiny_model, 1000)
     wait_for(lambda: marker.exists() and marker.stat().st_size > 40)
     assert stored_count(store) == 0
     process.send_signal(stop)
@@ -85,7 +80,7 @@ def test_an_interrupt_saves_what_is_done(stop, many, store, tiny_model, in_every
 
 
 def test_an_image_that_crashes_or_hangs_its_decoder_is_a_failure(photos, encode, store, in_every_process, monkeypatch):
-    in_every_process(TREACHEROUS)
+    in_every_process(CRASHES_OR_HANGS)
     put(photos / "crash.jpg", b"crash")
     assert encode(photos) == {"encoded": 3, "failed": 1}
     assert "crashed" in column(store, "error", "failures")[0]

@@ -16,7 +16,8 @@ ALL = ["birds/hen.jpg", "birds/owl.jpg", "foxes/fox.jpg"]
 
 def test_a_row_describes_its_image(photos, encode, store):
     assert encode(photos, labels="folders") == {"encoded": 3}
-    row, file = rows(store)[0], photos / "birds/hen.jpg"
+    row = rows(store)[0]
+    file = photos / "birds/hen.jpg"
     assert np.linalg.norm(row.pop("embedding")) == pytest.approx(1, abs=1e-6)
     assert row.pop("encoder").startswith("torch-")
     assert row == {
@@ -59,16 +60,20 @@ def test_two_images_that_swap_names_swap_vectors(photos, encode, store):
 
 
 def test_parts_are_topped_up_and_no_row_changes_part(small_parts, photos, encode, store):
-    def places():
-        return {uri: part.name for part in store.glob("embeddings/*") for uri in pq.read_table(part)["uri"].to_pylist()}
+    def part_by_uri():
+        parts = {}
+        for part in store.glob("embeddings/*"):
+            for uri in pq.read_table(part)["uri"].to_pylist():
+                parts[uri] = part.name
+        return parts
 
     encode(photos)
-    first = places()
+    first = part_by_uri()
     for seed in range(10, 16):
         put(photos / f"{seed}.jpg", seed)
         put(photos / "birds/hen.jpg", seed + 100)
         encode(photos)
-    assert first.items() <= places().items()
+    assert first.items() <= part_by_uri().items()
     assert [pq.read_metadata(part).num_rows for part in sorted(store.glob("embeddings/*"))] == [4, 4, 1]
 
 
@@ -145,12 +150,12 @@ def test_pruning_removes_deleted_images_of_the_named_sources_only(photos, encode
 
 def test_nothing_is_pruned_after_a_listing_with_an_error(photos, encode, store, monkeypatch, caplog):
     encode(photos)
-    opened = os.open
+    real_open = os.open
 
-    def refuse_birds(path, *more, **options):
+    def refuse_birds(path, *arguments, **options):
         if str(path).endswith("birds"):
             raise PermissionError(13, "Permission denied")
-        return opened(path, *more, **options)
+        return real_open(path, *arguments, **options)
 
     monkeypatch.setattr(os, "open", refuse_birds)
     assert encode(photos, prune=True) == {"unchanged": 1, "failed": 1}
@@ -194,7 +199,8 @@ def test_a_full_disk_is_a_clear_error_and_damages_nothing(photos, encode, store,
 
 def test_a_newer_format_is_refused(photos, encode, store):
     encode(photos)
-    table = pq.read_table(part := next(store.glob("embeddings/*")))
+    part = next(store.glob("embeddings/*"))
+    table = pq.read_table(part)
     pq.write_table(table.replace_schema_metadata(table.schema.metadata | {b"format_version": b"2"}), part)
     for call in (lambda: encode(photos), lambda: info(store)):
         with pytest.raises(EmbedstoreError, match=r"format version 2.*Upgrade"):

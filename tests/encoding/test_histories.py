@@ -28,7 +28,7 @@ STEPS = st.one_of(
 
 
 class Crash(BaseException):
-    pass
+    """Stands for a kill, so no `except Exception` catches it."""
 
 
 class LoaderInProcess:
@@ -46,7 +46,9 @@ class LoaderInProcess:
 
 @contextmanager
 def crashing_at(write):
-    count, publish = itertools.count(), Disk.publish
+    """Makes the write with this number, counted from 0, crash, and every later one."""
+    count = itertools.count()
+    publish = Disk.publish
 
     def publish_or_crash(*arguments):
         if next(count) >= write:
@@ -58,10 +60,17 @@ def crashing_at(write):
 
 
 class World:
+    """A folder and its store, beside what the store should hold. A content is the seed of a picture."""
+
     def __init__(self, folder, model, expected):
-        self.folder, self.model, self.expected = folder, model, expected
-        self.root, self.store, self.clock = folder / "root-0", folder / "store", itertools.count(1)
-        self.files, self.new_labels = {}, {}  # path -> content, and path -> label
+        self.folder = folder
+        self.model = model
+        self.expected = expected  # content -> vector
+        self.root = folder / "root-0"
+        self.store = folder / "store"
+        self.clock = itertools.count(1)
+        self.files = {}  # path -> content
+        self.new_labels = {}  # path -> label, for the next run
         self.stored = {}  # path -> content, label
         self.labels_ever = defaultdict(set)  # by path, and by content
         for n in range(5):
@@ -79,12 +88,12 @@ class World:
         self.new_labels[path] = label
 
     def move(self, crash_at):
-        self.run(True, 0)
+        self.run(prune=True, crash_at=0)
         self.root = self.root.rename(self.folder / f"root-{next(self.clock)}")
-        self.run(False, crash_at)
+        self.run(prune=False, crash_at=crash_at)
 
     def run(self, prune, crash_at):
-        """A run that crashes at that write, if it makes so many, and then the same run to its end."""
+        """Encodes with a crash at that write, if there are so many, and then again to the end."""
         table = "".join(f"{path},{label}\n" for path, label in self.new_labels.items())
         labels = put(self.folder / "labels.csv", f"path,label\n{table}") if table else None
         options = {"out": self.store, "model": self.model, "labels": labels, "prune": prune, "precision": "float32"}
@@ -97,33 +106,47 @@ class World:
         self.check(prune)
 
     def check(self, pruned):
+        """Compares the store with the files, and remembers it for the next check."""
         store = Store.open(self.store)
         rows = [row for part in store.parts for row in store.read(part, store.columns).to_pylist()]
-        found = {row["path"]: row for row in rows}
-        assert [row["uri"] for row in rows] == [f"{self.root}/{path}" for path in found]  # so no path is there twice
+        by_path = {row["path"]: row for row in rows}
+        assert [row["uri"] for row in rows] == [f"{self.root}/{path}" for path in by_path]  # so no path is there twice
 
-        # With so many copies, the store may choose among equals. test_work_histories is exact, on distinct pictures.
-        deleted = {path: self.stored[path] for path in self.stored.keys() - self.files.keys()}
         for path, content in self.files.items():
-            is_same = self.stored.get(path, [None])[0] == content
-            allowed = (
-                {self.new_labels[path]}
-                if path in self.new_labels
-                else self.labels_ever[content] | self.labels_ever[path] | {None}
-                if not is_same or not self.stored[path][1]
-                else self.labels_ever[content]
-            )
-            assert found[path]["label"] in allowed
-            np.testing.assert_allclose(found[path]["embedding"], self.expected[content], atol=1e-5)
-        added = {content for path, content in self.files.items() if self.stored.get(path, [None])[0] != content}
+            assert by_path[path]["label"] in self.allowed_labels(path, content)
+            np.testing.assert_allclose(by_path[path]["embedding"], self.expected[content], atol=1e-5)
+
+        # The row of a deleted file stays until it is pruned, unless it may have moved to a new file.
+        deleted = {path: self.stored[path] for path in self.stored.keys() - self.files.keys()}
+        added = {content for path, content in self.files.items() if self.stored_content(path) != content}
         kept = set() if pruned else {path for path, (content, _) in deleted.items() if content not in added}
-        assert kept <= found.keys() - self.files.keys() <= (set() if pruned else deleted.keys())
-        self.stored = {
-            path: (self.files.get(path, deleted.get(path, [None])[0]), row["label"]) for path, row in found.items()
-        }
-        for path, (content, label) in self.stored.items():
-            self.labels_ever[path].add(label)
-            self.labels_ever[content].add(label)
+        assert kept <= by_path.keys() - self.files.keys() <= (set() if pruned else deleted.keys())
+        self.remember(by_path)
+
+    def stored_content(self, path):
+        content, _ = self.stored.get(path, (None, None))
+        return content
+
+    def allowed_labels(self, path, content):
+        """Returns the labels that a file's row may have.
+
+        With so many copies, the store may choose among equals. test_work_histories is exact, on distinct pictures.
+        """
+        if path in self.new_labels:
+            return {self.new_labels[path]}
+        old_content, old_label = self.stored.get(path, (None, None))
+        if old_content == content and old_label:
+            return self.labels_ever[content]
+        return self.labels_ever[content] | self.labels_ever[path] | {None}
+
+    def remember(self, rows_by_path):
+        stored = {}
+        for path, row in rows_by_path.items():
+            content = self.files.get(path, self.stored_content(path))
+            stored[path] = content, row["label"]
+            self.labels_ever[path].add(row["label"])
+            self.labels_ever[content].add(row["label"])
+        self.stored = stored
         self.new_labels = {}
 
 

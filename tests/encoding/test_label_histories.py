@@ -13,9 +13,11 @@ from test_histories import LoaderInProcess
 
 import embedstore
 
-FILES, MEMBERS = ["a/0.jpg", "a/1.jpg", "b/2.jpg"], ["3.jpg", "4.jpg"]
-CONTAINER, MANIFEST, FOLDERS, FILE, CORRECTION = range(5)
-IMAGE, LABEL = st.sampled_from(FILES + MEMBERS), st.sampled_from(["a", "b", "7"])
+FILES = ["a/0.jpg", "a/1.jpg", "b/2.jpg"]
+MEMBERS = ["3.jpg", "4.jpg"]  # of a tar
+CONTAINER, MANIFEST, FOLDERS, FILE, CORRECTION = range(5)  # origins, from the lowest rank
+IMAGE = st.sampled_from(FILES + MEMBERS)
+LABEL = st.sampled_from(["a", "b", "7"])
 STEPS = st.one_of(
     st.tuples(st.sampled_from(["review", "label", "encode_with_file"]), IMAGE, LABEL),
     st.tuples(st.sampled_from(["encode_manifest", "predict_manifest"]), st.sampled_from(FILES), LABEL),
@@ -25,20 +27,21 @@ STEPS = st.one_of(
 
 
 class World:
+    """A folder, a tar and their store, beside the label that each image should have."""
+
     def __init__(self, root, model, index):
-        self.root, self.store, self.model, self.index, self.clock = (
-            root,
-            root / "store",
-            model,
-            index,
-            itertools.count(1),
-        )
+        self.root = root
+        self.store = root / "store"
+        self.model = model
+        self.index = index
+        self.clock = itertools.count(1)
         self.labels = {}  # path -> label, origin
         for n, path in enumerate(FILES):
             put(root / "photos" / path, n)
         self.repack("7")
 
     def offer(self, path, label, origin):
+        """Applies the rule: a label wins unless the present one outranks it."""
         if origin >= self.labels.get(path, (None, -1))[1]:
             self.labels[path] = label, origin
 
@@ -50,7 +53,8 @@ class World:
         return put(self.root / "table.csv", f"path,label\n{path},{label}")
 
     def uri(self, path):
-        return f"{self.root}/{'photos/' if path in FILES else 'a.tar#'}{path}"
+        prefix = "photos/" if path in FILES else "a.tar#"
+        return f"{self.root}/{prefix}{path}"
 
     def repack(self, label):
         members = {"3.jpg": image_bytes(3), "3.cls": label.encode(), "4.jpg": image_bytes(4)}
@@ -80,7 +84,10 @@ class World:
         self.offer(path, label, MANIFEST)
 
     def encode_with_folders(self, by_label=False):
-        embedstore.label(self.store, "folders") if by_label else self.encode(labels="folders")
+        if by_label:
+            embedstore.label(self.store, "folders")
+        else:
+            self.encode(labels="folders")
         for path in FILES:
             self.offer(path, path[0], FOLDERS)
 
@@ -91,23 +98,26 @@ class World:
         self.encode(prune=True)
 
     def check(self):
-        expected, out = {path: self.labels.get(path, [None])[0] for path in FILES + MEMBERS}, self.root / "p.parquet"
+        expected = {path: self.labels.get(path, [None])[0] for path in FILES + MEMBERS}
+        out = self.root / "p.parquet"
 
-        def seen(table):
+        def labels_in(table):
             return dict(zip(table["path"].to_pylist(), table["label"].to_pylist(), strict=True))
 
         others = {path: label for path, label in expected.items() if label != "a"}
         embedstore.classify(self.store, index=self.index, out=out, where="label IS DISTINCT FROM 'a'")
-        assert seen(pq.read_table(out)) == others
-        searcher, query = embedstore.Searcher(self.store), [[1.0] * 32]
-        assert seen(searcher.search(query)) == expected
-        assert seen(searcher.search(query, where="label IS DISTINCT FROM 'a'")) == others
-        assert seen(embedstore.sql("FROM embeddings", store=self.store)) == expected
-        given = embedstore.sql("FROM embeddings", store=self.store, labels=self.table("4.jpg", "x"))
-        assert seen(given) == expected | {"4.jpg": "x"}
+        assert labels_in(pq.read_table(out)) == others
+        searcher = embedstore.Searcher(self.store)
+        query = [[1.0] * 32]
+        assert labels_in(searcher.search(query)) == expected
+        assert labels_in(searcher.search(query, where="label IS DISTINCT FROM 'a'")) == others
+        assert labels_in(embedstore.sql("FROM embeddings", store=self.store)) == expected
+        overlaid = embedstore.sql("FROM embeddings", store=self.store, labels=self.table("4.jpg", "x"))
+        assert labels_in(overlaid) == expected | {"4.jpg": "x"}
         assert embedstore.info(self.store).labels == Counter(filter(None, expected.values()))
-        mine = {path: label for path, (label, origin) in self.labels.items() if origin >= FILE and label != "a"}
-        assert {row["path"]: row["user_label"] for row in pq.read_table(out).to_pylist() if row["user_label"]} == mine
+        by_user = {path: label for path, (label, origin) in self.labels.items() if origin >= FILE and label != "a"}
+        predictions = pq.read_table(out).to_pylist()
+        assert {row["path"]: row["user_label"] for row in predictions if row["user_label"]} == by_user
 
 
 def test_every_command_sees_the_labels_that_the_rule_gives(tiny_model, tmp_path, monkeypatch):

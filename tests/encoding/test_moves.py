@@ -9,7 +9,8 @@ def test_a_moved_collection_keeps_its_rows_and_labels(small_parts, photos, encod
     for seed in range(10, 16):
         put(photos / f"elks/{seed}.jpg", seed)
     encode(photos, labels="folders")
-    before, moved = labels_of(store), photos.rename(tmp_path / "moved")
+    before = labels_of(store)
+    moved = photos.rename(tmp_path / "moved")
     photos.mkdir()  # as a mount point would stay
     put(moved / "birds/hen.jpg", 20)
     (moved / "birds/owl.jpg").unlink()

@@ -21,33 +21,39 @@ GATED = """
 import sys
 if sys.orig_argv[-1].endswith("children"):
     import os, time, PIL.Image
-    opened = PIL.Image.open
+    real_open = PIL.Image.open
     def gated(file, **options):
         while int(file.getvalue()[-3:]) >= os.path.getsize({gate!r}):
             open({waiting!r} + "/" + str(os.getppid()), "w").close()
             time.sleep(0.05)
-        return opened(file, **options)
+        return real_open(file, **options)
     PIL.Image.open = gated
 """
 
 
 def kill_tree(process):
+    """Kills a process and all its descendants."""
     with suppress(psutil.NoSuchProcess):
-        for each in [process, *process.children(recursive=True)]:
+        for member in [process, *process.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
-                each.kill()
+                member.kill()
 
 
 class Cluster:
+    """A Ray cluster on this machine, whose loaders wait at a gate that the test opens."""
+
     def __init__(self, tmp_path):
         import ray.cluster_utils
 
-        self.gate, self.waiting = put(tmp_path / "gate", b""), tmp_path / "waiting"
+        self.gate = put(tmp_path / "gate", b"")
+        self.waiting = tmp_path / "waiting"
         self.waiting.mkdir()
-        self.nodes, self.processes = ray.cluster_utils.Cluster(shutdown_at_exit=False), []
+        self.nodes = ray.cluster_utils.Cluster(shutdown_at_exit=False)
+        self.processes = []
 
     def start(self, *arguments):
-        self.processes.append(process := psutil.Popen([*map(str, arguments)], stdout=subprocess.DEVNULL))
+        process = psutil.Popen([*map(str, arguments)], stdout=subprocess.DEVNULL)
+        self.processes.append(process)
         return process
 
     def add_node(self, **options):
@@ -58,11 +64,12 @@ class Cluster:
         os.truncate(self.gate, images)
 
     def busy_workers(self):
-        """Those that wait at the gate now."""
+        """Returns the worker processes that wait at the gate now."""
         for file in self.waiting.iterdir():
             file.unlink()
         threading.Event().wait(0.3)
-        return [psutil.Process(pid) for file in self.waiting.iterdir() if psutil.pid_exists(pid := int(file.name))]
+        pids = [int(file.name) for file in self.waiting.iterdir()]
+        return [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
 
 
 @pytest.fixture
@@ -122,8 +129,9 @@ def test_regions_made_on_a_cluster_equal_plain_ones(cluster, tiny_model, store, 
     command = [*COMMAND, "encode-images", tmp_path / "images", "--out", store, "--regions", "--model", tiny_model]
     assert cluster.start(*command, "--precision", "float32", "--ray", cluster.nodes.address).wait(120) == 0
     encode_images(tmp_path / "images", out=tmp_path / "plain", model=tiny_model, precision="float32", regions=True)
-    there, here = (next(Store.open(each).scan(["path", "regions"])) for each in (store, tmp_path / "plain"))
-    assert len(there) == 4 and not there["regions"].null_count and there == here
+    on_cluster = next(Store.open(store).scan(["path", "regions"]))
+    plain = next(Store.open(tmp_path / "plain").scan(["path", "regions"]))
+    assert len(on_cluster) == 4 and not on_cluster["regions"].null_count and on_cluster == plain
 
 
 def test_no_cluster_is_started_on_the_side(photos, encode):
@@ -132,6 +140,7 @@ def test_no_cluster_is_started_on_the_side(photos, encode):
 
 
 def nodes(*sizes):
+    """Describes a node for each pair of CPUs and GPUs, as `ray.nodes` would."""
     return [
         {"NodeID": f"n{n}", "Alive": True, "Resources": {"CPU": cpus, "GPU": gpus}}
         for n, (cpus, gpus) in enumerate(sizes)
@@ -149,26 +158,30 @@ def nodes(*sizes):
     ],
 )
 def test_there_is_a_worker_for_each_gpu_or_else_each_node(sizes, device, expected):
-    from embedstore.encoding.workers.cluster import places
+    from embedstore.encoding.workers.cluster import placements
 
-    assert places(nodes(*sizes), device) == expected
+    assert placements(nodes(*sizes), device) == expected
 
 
 def test_a_head_without_cpus_asks_the_autoscaler_and_gives_up_in_the_end(cluster, photos, encode, monkeypatch, caplog):
-    from embedstore.encoding.workers import cluster as ours
+    from embedstore.encoding.workers import cluster as cluster_module
 
     cluster.nodes.add_node(num_cpus=0, object_store_memory=100_000_000, include_dashboard=False)
-    monkeypatch.setattr(ours, "PATIENCE", 5)
-    seen, ask = set(), ours.Placeholders.ask_for
+    monkeypatch.setattr(cluster_module, "MAX_WAIT_SECONDS", 5)
+    seen = set()
+    real_ask_for = cluster_module.PlaceholderTasks.ask_for
 
     def watched(*arguments):
-        ask(*arguments)
-        state = ours.ray.autoscaler.v2.sdk.get_cluster_resource_state(ours.ray._private.worker.global_worker.gcs_client)
-        seen.update(kind for each in state.pending_resource_requests for kind in each.request.resources_bundle)
-        assert not any(each.resource_requests for each in state.cluster_resource_constraints)  # all or nothing
+        real_ask_for(*arguments)
+        ray = cluster_module.ray
+        state = ray.autoscaler.v2.sdk.get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
+        for pending in state.pending_resource_requests:
+            seen.update(pending.request.resources_bundle)
+        constraints = state.cluster_resource_constraints
+        assert not any(constraint.resource_requests for constraint in constraints)  # all or nothing
 
     pytest.importorskip("ray.autoscaler.v2.sdk")
-    monkeypatch.setattr(ours.Placeholders, "ask_for", watched)
+    monkeypatch.setattr(cluster_module.PlaceholderTasks, "ask_for", watched)
     with pytest.raises(EmbedstoreError, match="no room for a worker"):
         encode(photos, ray=cluster.nodes.address)
     assert seen == {"GPU", "CPU"}

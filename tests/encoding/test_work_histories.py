@@ -14,25 +14,29 @@ from test_histories import Crash, LoaderInProcess, crashing_at
 
 import embedstore
 
+NO_CRASH = 99  # more writes than any command makes
 PICK = st.integers(0, 30)
-CRASH = st.sampled_from([0, 1, 2, 3, 4, 5, 7, 9, 12, 99, 99, 99])  # the write at which a command is killed
+# The write at which a command is killed.
+CRASH = st.sampled_from([0, 1, 2, 3, 4, 5, 7, 9, 12, NO_CRASH, NO_CRASH, NO_CRASH])
 LABELS = st.sampled_from(["a", "b", "007", None])
 PRICES = st.sampled_from([1, 2, 19.5, None])
 COLUMNS = ("label", "price")
 
 
 class Folder(RuleBasedStateMachine):
-    """`work` is what the user has said of each picture, and `changes` what `undo` should take back."""
+    """A folder and its store, beside what the user has said of each picture."""
 
     def __init__(self, root, model):
         super().__init__()
         self.root = Path(tempfile.mkdtemp(dir=root))
-        self.photos, self.store, self.model = self.root / "photos", self.root / "store", model
+        self.photos = self.root / "photos"
+        self.store = self.root / "store"
+        self.model = model
         self.clock = itertools.count(1)
         self.files = {}  # path -> picture
         self.away = []  # the pictures that no file shows now
         self.work = {}  # (picture, column) -> value
-        self.changes = []
+        self.changes = []  # (number, the work as it was before), for `undo`
         self.is_encoded = False
 
     def teardown(self):
@@ -58,15 +62,17 @@ class Folder(RuleBasedStateMachine):
     def start(self):
         for picture in range(6):
             self.write(self.new_path(), picture)
-        self.encode(False, 99)
-        self.change("label", {path: f"picture {picture}" for path, picture in self.files.items()}, 99)
+        self.encode(False, NO_CRASH)
+        self.change("label", {path: f"picture {picture}" for path, picture in self.files.items()}, NO_CRASH)
 
     @rule(one=PICK, other=PICK)
     def swap(self, one, other):
-        one, other = self.path(one), self.path(other)
-        first, second = self.files[one], self.files[other]
-        self.write(one, second)
-        self.write(other, first)
+        first_path = self.path(one)
+        second_path = self.path(other)
+        first_picture = self.files[first_path]
+        second_picture = self.files[second_path]
+        self.write(first_path, second_picture)
+        self.write(second_path, first_picture)
 
     @rule()
     def renumber(self):
@@ -77,7 +83,7 @@ class Folder(RuleBasedStateMachine):
 
     @rule(pick=PICK, crash=CRASH)
     def copy_encode_and_delete(self, pick, crash):
-        self.encode(True, 99)
+        self.encode(True, NO_CRASH)
         path = self.path(pick)
         self.write(self.new_path(), self.files[path])
         self.run(False, crash)
@@ -122,18 +128,19 @@ class Folder(RuleBasedStateMachine):
     @rule(pick=PICK, label=st.sampled_from(["a", "c"]))
     def review(self, pick, label):
         self.encode_if_needed()
-        known, path = self.numbers(), self.path(pick)
+        known = self.change_numbers()
+        path = self.path(pick)
         label_on_the_page(self.store, {f"{self.photos}/{path}": label})
         self.note(known, {(self.files[path], "label"): label})
 
     @precondition(lambda self: self.changes)
     @rule(crash=CRASH)
     def undo(self, crash):
-        known = self.numbers()
+        known = self.change_numbers()
         number, before = self.changes[-1]
         with suppress(Crash), crashing_at(crash):
             embedstore.undo(self.store, number)
-        if self.numbers() != known:
+        if self.change_numbers() != known:
             self.changes.pop()
             self.work |= before
         if self.is_encoded:
@@ -141,28 +148,30 @@ class Folder(RuleBasedStateMachine):
 
     def change(self, column, values, crash):
         self.encode_if_needed()
-        known = self.numbers()
+        known = self.change_numbers()
         cells = "".join(f"{path},{'' if value is None else value}\n" for path, value in values.items())
         table = put(self.root / "table.csv", f"path,{column}\n{cells}")
+        command = embedstore.label if column == "label" else embedstore.attach
         with suppress(Crash), crashing_at(crash):
-            (embedstore.label if column == "label" else embedstore.attach)(self.store, table, clear_empty=True)
+            command(self.store, table, clear_empty=True)
         new = {(self.files[path], column): value for path, value in values.items()}
-        if crash < 99 and self.numbers() == known:  # it was killed before it had committed
+        if crash < NO_CRASH and self.change_numbers() == known:  # it was killed before it had committed
             new = {}
         self.note(known, new)
 
     def note(self, known, new):
-        for number in self.numbers() - known:
+        """Records the `new` work, under whichever change the history has beyond the `known` ones."""
+        for number in self.change_numbers() - known:
             self.changes.append((number, {key: self.work.get(key) for key in new}))
         self.work |= new
         assert self.seen() == self.expected()
 
-    def numbers(self):
+    def change_numbers(self):
         return set(embedstore.history(self.store)["change"].to_pylist())
 
     def encode_if_needed(self):
         if not self.is_encoded:
-            self.encode(True, 99)
+            self.encode(True, NO_CRASH)
 
     def run(self, prune, crash):
         options = {"out": self.store, "model": self.model, "prune": prune, "precision": "float32"}
@@ -173,16 +182,18 @@ class Folder(RuleBasedStateMachine):
             embedstore.encode_images(self.photos, **options)
 
     def expected(self):
-        return {path: tuple(self.work.get((picture, x)) for x in COLUMNS) for path, picture in self.files.items()}
+        work_by_path = {}
+        for path, picture in self.files.items():
+            work_by_path[path] = tuple(self.work.get((picture, column)) for column in COLUMNS)
+        return work_by_path
 
     def seen(self):
         rows = embedstore.sql("SELECT * EXCLUDE (embedding) FROM embeddings", store=self.store).to_pylist()
         return {row["path"]: tuple(map(row.get, COLUMNS)) for row in rows if row["path"] in self.files}
 
     def check(self):
-        assert {
-            path: work for path, work in work_of(self.store, *COLUMNS).items() if path in self.files
-        } == self.expected()
+        stored = {path: work for path, work in work_of(self.store, *COLUMNS).items() if path in self.files}
+        assert stored == self.expected()
 
 
 def test_no_value_is_lost_or_ends_on_another_picture(tiny_model, tmp_path, monkeypatch):
