@@ -1,4 +1,4 @@
-"""The arithmetic: which device, which precision, and that pair's fastest kernels."""
+"""Chooses the arithmetic on torch: a device, a precision, and the fastest kernels for that pair."""
 
 import logging
 import math
@@ -7,39 +7,46 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from embedstore.errors import EmbedstoreError, check_choice, first_line
-from embedstore.models.family import Checkpoint
 from embedstore.models.fp8 import Fp8Linear
+from embedstore.models.layer_norm import Norm
 from embedstore.models.networks.weights import Weights
 from embedstore.resources import usable_cores
 from embedstore.vectors import Vectors
 
 log = logging.getLogger(__name__)
 
-INT8_FROM_IMAGES, INT8_FROM_WIDTH = 16, 512  # below either, rounding the weights and checking them does not pay
+# With fewer images, or with narrower vectors, quantising the weights and checking them does not pay.
+INT8_FROM_IMAGES = 16
+INT8_FROM_WIDTH = 512
+FP8_BLOCK = 16  # FP8 takes layers whose inputs and outputs are multiples of this
 INT8_BLOCK = 64  # the int8 kernels take layers whose inputs and outputs are multiples of this
 
 Layer = Callable[[Tensor], Tensor]
 
 
-class Norm(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    epsilon: float
+class ModelTraits(Protocol):
+    """Lists the parts of a `Checkpoint` that the choice of an engine depends on."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.weight.shape, *self)
+    @property
+    def dimension(self) -> int: ...
+    @property
+    def vision_network(self) -> object | None: ...
+    @property
+    def text_network(self) -> object | None: ...
 
 
 class Linear(Protocol):
+    """Applies a linear layer to tensors, with whatever was fused into it."""
+
     def __call__(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        """The layer's output or, given `onto`, that tensor with the output added to it in place."""
+        """Returns the layer's output or, given `onto`, that tensor with the output added to it in place."""
 
 
 # transformers' name -> the function, and oneDNN's name and algorithm where it can fuse it into the product.
@@ -54,7 +61,7 @@ ACTIVATIONS: dict[str, tuple[Layer, tuple[str, str] | None]] = {
 
 @dataclass(frozen=True)
 class Engine:
-    """A `Backend` on torch."""
+    """Runs layers on torch. It is a `Backend`, and that protocol says what each operation does."""
 
     device: torch.device
     dtype: torch.dtype = torch.float32  # of the matrix multiplications
@@ -65,41 +72,44 @@ class Engine:
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Engine":
-        where = find_device(device)
-        if precision != "auto":
-            engine = cls(where, getattr(torch, precision))
-        elif where.type != "cpu":
-            engine = cls(where, torch.float16)
-        else:
-            engine = cls(where, torch.bfloat16 if _has_bfloat16_units() else torch.float32)
+        """Returns the engine for a --device and a --precision, without 8 bits."""
+        torch_device = find_device(device)
+        engine = cls(torch_device, _choose_dtype(torch_device, precision))
         # With only AVX2, MKL's float32 is faster than oneDNN's.
         packed = engine._on_x86 and torch.backends.cpu.get_cpu_capability() == "AVX512" and _may_compile_kernels()
         return replace(engine, packed=packed, automatic=precision == "auto")
 
     def __str__(self) -> str:
-        eight_bits = "+int8" if self.device.type == "cpu" else "+fp8"
-        extras = "+onednn" * self.packed + eight_bits * self.eight_bits
-        return f"torch-{self.device.type}/{str(self.dtype).removeprefix('torch.')}{extras}"
+        name = f"torch-{self.device.type}/{str(self.dtype).removeprefix('torch.')}"
+        if self.packed:
+            name += "+onednn"
+        if self.eight_bits:
+            name += "+int8" if self.device.type == "cpu" else "+fp8"
+        return name
 
     @property
     def has_eight_bits(self) -> bool:
+        """Says whether the device has int8 or FP8 arithmetic that is worth using."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_capability(self.device) >= (8, 9)
         # AMX multiplies bfloat16 several times as fast as the vector units multiply int8.
         prefers_amx = self.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
         return self._on_x86 and not prefers_amx and _may_compile_kernels()
 
-    def sparing(self, is_sensitive: bool) -> "Engine":
+    def for_layer(self, is_sensitive: bool) -> "Engine":
         return replace(self, eight_bits=False) if is_sensitive and self.careful else self
 
     @property
     def exact(self) -> "Engine":
-        """For the small layers at either end of a network."""
+        """Returns the same device in float32, for the small layers at either end of a network."""
         return Engine(self.device, packed=self.packed)
 
     @property
     def stream_dtype(self) -> torch.dtype:
-        """Of the residual stream. bfloat16's 8 bits are too few to add up a dozen layers; float16's 11 are enough."""
+        """Returns the type of the residual stream.
+
+        bfloat16's 8 bits are too few to add up a dozen layers. float16's 11 are enough.
+        """
         return torch.float32 if self.dtype == torch.bfloat16 else self.dtype
 
     def constant(self, tensor: Tensor) -> Tensor:
@@ -119,20 +129,21 @@ class Engine:
     def to_numpy(self, x: Tensor) -> Vectors:
         return x.float().cpu().numpy()
 
-    def padded(self, up: Tensor, bias: Tensor, down: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """so400m's MLP is 4,304 wide. Hidden units with weights of zero make it fit the kernels, and add nothing."""
+    def pad_mlp(self, up: Tensor, bias: Tensor, down: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Pads an MLP to fit the int8 kernels, with hidden units whose weights are zero. so400m's is 4,304 wide."""
         extra = -len(up) % INT8_BLOCK
-        if not (self._is_int8 and extra):
+        if not self._is_int8 or not extra:
             return up, bias, down
         return F.pad(up, (0, 0, 0, extra)), F.pad(bias, (0, extra)), F.pad(down, (0, extra))
 
     def autocast(self) -> torch.autocast:
-        """For networks that another library runs."""
+        """Returns a context that applies this precision to a network that another library runs."""
         reduced = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if reduced else None, enabled=reduced)
 
     @contextmanager
     def fitting(self, what: str) -> Iterator[None]:
+        """Turns running out of memory into an error that says `what` does not fit."""
         try:
             yield
         except RuntimeError as error:
@@ -144,13 +155,14 @@ class Engine:
         return Norm(self.constant(weight), None if bias is None else self.constant(bias), epsilon)
 
     def linear(self, weight: Tensor, bias: Tensor | None, activation: str = "none", norm: Norm | None = None) -> Linear:
-        """The norm, the product, the activation and the residual are one layer, so that an engine can fuse them."""
+        """Builds one layer of the norm, the product, the activation and the residual, so that they can be fused."""
         check_choice("The model's activation", activation, ACTIVATIONS)
         if self._is_int8 and not any(side % INT8_BLOCK for side in weight.shape):
             from embedstore.models.kernels.linear import Int8Linear
 
             return Int8Linear(weight, bias, activation, norm)
-        product = self._product(weight.to(self.device), None if bias is None else bias.to(self.device), activation)
+        device_bias = None if bias is None else bias.to(self.device)
+        product = self._product(weight.to(self.device), device_bias, activation)
 
         def layer(x: Tensor, onto: Tensor | None = None) -> Tensor:
             y = product((x if norm is None else norm(x)).to(self.dtype))
@@ -159,24 +171,28 @@ class Engine:
         return layer
 
     def attend(self, qkv: Tensor, *, bias: Tensor | None, causal: bool) -> Tensor:
-        """[batch, tokens, 3, heads, width] -> [batch, tokens, heads, width]. `bias` [batch, tokens] favours keys."""
+        """Maps [batch, tokens, 3, heads, width] to [batch, tokens, heads, width], as `Backend.attend` says."""
         if self._is_int8 and not causal:
             from embedstore.models.kernels import attention
 
-            if attention.suits(qkv):
+            if attention.supports(qkv):
                 return attention.attend(qkv, bias)
-        q, k, v = qkv = qkv.permute(2, 0, 3, 1, 4)
+        qkv = qkv.permute(2, 0, 3, 1, 4)  # [3, batch, heads, tokens, width]
+        q, k, v = qkv
         if bias is not None and self.device.type == "cuda":
             return attend_without_mask(qkv, bias).transpose(1, 2)
         mask = None if bias is None else bias.to(q.dtype)[:, None, None]
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal).transpose(1, 2)
 
     def _product(self, weight: Tensor, bias: Tensor | None, activation: str) -> Layer:
+        """Builds a matrix multiplication and its activation: in FP8, in plain torch or in oneDNN."""
         activate, fused = ACTIVATIONS[activation]
-        if self.eight_bits and self.device.type == "cuda" and not any(side % 16 for side in weight.shape):
+        if self.eight_bits and self.device.type == "cuda" and not any(side % FP8_BLOCK for side in weight.shape):
             product = Fp8Linear(weight, bias, self.dtype)
             return lambda x: activate(product(x))
-        weight, bias = weight.to(self.dtype), None if bias is None else bias.to(self.dtype, copy=True)
+        weight = weight.to(self.dtype)
+        if bias is not None:
+            bias = bias.to(self.dtype, copy=True)
         if not self.packed:
             return lambda x: activate(F.linear(x, weight, bias))
 
@@ -197,23 +213,23 @@ class Engine:
 
     @property
     def _on_x86(self) -> bool:
-        """And in a precision that the processor has units for."""
+        """Says whether this is an x86 CPU with AVX, in a precision that it has units for."""
         if self.device.type != "cpu" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             return False
         return self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and _has_bfloat16_units())
 
 
 def engine_for(
-    checkpoint: Checkpoint, device: str, precision: str, *, fast: bool, images: float = math.inf, tower: str = "vision"
+    checkpoint: ModelTraits, device: str, precision: str, *, fast: bool, images: float = math.inf, tower: str = "vision"
 ) -> Engine:
-    """The fastest engine that these options allow, for one tower and a job of about so many images."""
+    """Returns the fastest engine that these options allow, for one tower and a job of about so many images."""
     engine = Engine.choose(device, precision)
     network = checkpoint.vision_network if tower == "vision" else checkpoint.text_network
     if network is None:  # another library runs it, and uses neither our oneDNN layers nor our 8 bits
         return replace(engine, packed=False)
     is_cpu = engine.device.type == "cpu"
-    pays = images >= INT8_FROM_IMAGES and checkpoint.dimension >= INT8_FROM_WIDTH
-    by_default = precision == "auto" and is_cpu and pays
+    int8_pays = images >= INT8_FROM_IMAGES and checkpoint.dimension >= INT8_FROM_WIDTH
+    by_default = precision == "auto" and is_cpu and int8_pays
     eight_bits = (fast or by_default) and engine.has_eight_bits
     return replace(engine, eight_bits=eight_bits, careful=not (fast and is_cpu))
 
@@ -230,7 +246,10 @@ def torch_threads(count: int | None = None) -> Iterator[None]:
 
 
 def attend_without_mask(qkv: Tensor, bias: Tensor) -> Tensor:
-    """FlashAttention takes no mask. So the bias rides in an extra channel of the keys, where each query has a 1."""
+    """Attends with a bias on the keys, but without a mask, which FlashAttention does not take.
+
+    The bias goes in an extra channel of the keys, where each query has a 1. `qkv` is [3, batch, heads, tokens, width].
+    """
     width = qkv.shape[-1]
     padded = F.pad(qkv, (0, 8))  # its widths are multiples of 8
     padded[0, ..., width] = 1
@@ -239,22 +258,41 @@ def attend_without_mask(qkv: Tensor, bias: Tensor) -> Tensor:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """MPS, and some of CUDA's libraries, say so in a plain RuntimeError."""
+    """Says whether a device ran out of memory. MPS and some of CUDA's libraries raise a plain RuntimeError."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
 def find_device(name: str) -> torch.device:
+    """Returns the device that a --device names, after checking that it works."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = _best_device_name()
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
         raise EmbedstoreError(f"Cannot use the device {name} ({first_line(error)}). Try --device cpu.") from None
 
 
+def _best_device_name() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    return "cpu"
+
+
+def _choose_dtype(device: torch.device, precision: str) -> torch.dtype:
+    """Returns the type that `precision` names or, for "auto", the device's fastest."""
+    if precision != "auto":
+        dtype: torch.dtype = getattr(torch, precision)
+        return dtype
+    if device.type != "cpu":
+        return torch.float16
+    return torch.bfloat16 if _has_bfloat16_units() else torch.float32
+
+
 @cache
 def _may_compile_kernels() -> bool:
-    """Whether this x86 process may make memory executable. If it may not, calling a compiled kernel crashes it."""
+    """Says whether this x86 process may make memory executable. If not, calling a compiled kernel crashes it."""
     from llvmlite.binding import check_jit_execution
 
     try:
@@ -267,5 +305,5 @@ def _may_compile_kernels() -> bool:
 
 
 def _has_bfloat16_units() -> bool:
-    """oneDNN also accepts bfloat16 on plain AVX-512, but emulates it there, slower than float32."""
+    """Says whether the CPU has bfloat16 instructions. On plain AVX-512 oneDNN emulates them, slower than float32."""
     return torch.cpu._is_avx512_bf16_supported() and _may_compile_kernels()

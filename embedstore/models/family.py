@@ -1,4 +1,4 @@
-"""What embedstore needs to know of a kind of model, and the checkpoint that results."""
+"""Defines what embedstore needs to know of a kind of model, and the helpers that read a model's folder."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -16,12 +16,16 @@ if TYPE_CHECKING:
 
     from embedstore.models.engine import Engine
 
-OPENAI_MEAN, OPENAI_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+# How OpenAI's CLIP normalises red, green and blue.
+OPENAI_MEAN = (0.48145466, 0.4578275, 0.40821073)
+OPENAI_STD = (0.26862954, 0.26130258, 0.27577711)
+
+CONFIG_ERRORS = (ValueError, KeyError, TypeError, ZeroDivisionError)  # what reading a malformed config raises
 
 
 @dataclass(frozen=True)
 class Description:
-    """All of it but `dimension` goes into the `space_id`."""
+    """Holds what a model's configs say. Every field but `dimension` goes into the `space_id`."""
 
     architecture: str  # clip, siglip, siglip2 (NaFlex), open_clip or embedstore
     dimension: int
@@ -31,7 +35,10 @@ class Description:
 
 @dataclass(frozen=True)
 class Network:
-    """A tower that our own forward pass runs, which int8, --fast and regions need. Its sizes come from its weights."""
+    """Describes a tower that our own forward pass runs, which int8, --fast and regions need.
+
+    Its sizes are not listed here, because they come from its weights.
+    """
 
     kind: str  # clip or siglip
     heads: int
@@ -43,51 +50,67 @@ class Network:
 
 @dataclass(frozen=True)
 class Checkpoint(Description):
+    """Describes a model on disk, with its files and its vector space."""
+
     family: "Family"
     folder: Path
     weights: list[Path]
     space: Space
-    regions: bool = False  # its image tower is to give them too
+    regions: bool = False  # whether the image tower also returns region vectors
 
     @property
     def vision_network(self) -> Network | None:
-        """None if another library has to run the image tower."""
+        """Describes the image tower, or is None if another library has to run it."""
         return self.family.vision_network(self)
 
     @property
     def text_network(self) -> Network | None:
-        """None if another library has to run the text tower."""
+        """Describes the text tower, or is None if another library has to run it."""
         return self.family.text_network(self)
 
 
 class Tokenizer(Protocol):
+    """Turns prompts into token ids."""
+
     pad_id: int
 
     def encode(self, prompts: Sequence[str], length: int) -> list[list[int]]:
-        """Each prompt's ids, with its special tokens, cut to at most `length` and not padded."""
+        """Returns each prompt's ids, with its special tokens, cut to at most `length` and not padded."""
 
 
 class TextTower(Protocol):
-    length: int
+    """Turns prompts into vectors."""
+
+    length: int  # the most tokens that it reads
     temperature: float
     offset: float | None  # what a model that was trained with a sigmoid adds to each logit
 
-    def too_long(self, prompts: Sequence[str]) -> list[bool]: ...
-    def __call__(self, prompts: Sequence[str]) -> Vectors: ...
+    def too_long(self, prompts: Sequence[str]) -> list[bool]:
+        """Says of each prompt whether it has to be cut short."""
+
+    def __call__(self, prompts: Sequence[str]) -> Vectors:
+        """Returns [prompts, dim], not normalised."""
 
 
 class Family(Protocol):
-    """A way of saving a model. Only a library's towers and tokenizer may import torch."""
+    """Reads one way of saving a model. Only a library's towers and tokenizer may import torch."""
 
     WEIGHTS: tuple[str, ...]  # patterns of file names, in order of preference
 
-    def recognises(self, folder: Path) -> bool: ...
-    def describe(self, folder: Path) -> Description: ...
+    def recognises(self, folder: Path) -> bool:
+        """Says whether the folder holds a config of this family."""
 
-    def vision_network(self, checkpoint: Checkpoint) -> Network | None: ...
-    def text_network(self, checkpoint: Checkpoint) -> Network | None: ...
+    def describe(self, folder: Path) -> Description:
+        """Reads the folder's configs."""
 
-    def image_tower(self, checkpoint: Checkpoint, engine: "Engine") -> "ImageTower": ...
+    def vision_network(self, checkpoint: Checkpoint) -> Network | None:
+        """Describes the image tower, if our own forward pass can run it."""
+
+    def text_network(self, checkpoint: Checkpoint) -> Network | None:
+        """Describes the text tower, if our own forward pass can run it."""
+
+    def image_tower(self, checkpoint: Checkpoint, engine: "Engine") -> "ImageTower":
+        """Builds the image tower on an engine."""
 
     def text_builder(self, checkpoint: Checkpoint) -> Callable[[Any], TextTower]:
         """Loads the tokenizer, and gives a function that builds the text tower on an engine.
@@ -97,12 +120,14 @@ class Family(Protocol):
 
 
 class ImageTower(Protocol):
+    """Turns pixels into vectors."""
+
     def __call__(self, pixels: "Tensor", fast: bool = False) -> "Tensor":
-        """uint8 pixels [batch, height, width, 3] -> [batch, dim], of any length. Any regions follow in each row."""
+        """Maps uint8 [batch, height, width, 3] to [batch, dim], not normalised. Any regions follow in each row."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The file's object, or an empty one if there is no such file."""
+    """Returns the file's JSON object, or an empty one if there is no such file."""
     try:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:
@@ -112,25 +137,32 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def per_channel(value: Any) -> tuple[float, ...]:
-    """A mean or a deviation, which may be written once for all three channels."""
+    """Returns three numbers for a mean or a deviation, which a config may write once for all channels."""
     values = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if len(values) not in (1, 3) or not all(isinstance(each, int | float) for each in values):
+    if len(values) not in (1, 3) or not all(isinstance(number, int | float) for number in values):
         raise ValueError(f"{value!r} is not one number, or three")
-    return values * (3 // len(values))
+    return values * 3 if len(values) == 1 else values
 
 
 def height_and_width(value: Any) -> tuple[int, int]:
+    """Reads a size that a config writes as a dict, as one number or as a pair."""
     if isinstance(value, dict):
-        value = value["height"], value["width"]
-    height, width = (value, value) if isinstance(value, int | float) else value
+        height, width = value["height"], value["width"]
+    elif isinstance(value, int | float):
+        height = width = value
+    else:
+        height, width = value
     return int(height), int(width)
 
 
 def require_tokenizer(folder: Path) -> None:
-    """Without its files transformers builds an empty tokenizer, which would give every prompt the same vector."""
+    """Raises if the folder has no tokenizer files.
+
+    Without them transformers builds an empty tokenizer, which would give every prompt the same vector.
+    """
     if not has_tokenizer(folder):
         raise EmbedstoreError(f"{folder} has no tokenizer files. Save the model's tokenizer in that folder.")
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(file for pattern in ("tokenizer.json", "*.model", "vocab.*") for file in folder.glob(pattern))
+    return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "*.model", "vocab.*"))

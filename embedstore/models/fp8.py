@@ -5,9 +5,12 @@ from torch import Tensor
 
 
 class Fp8Linear:
+    """Computes a linear layer in FP8, and returns its output as `dtype`."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         levels, scales = _to_fp8(weight)
-        self._weight, self._scales = levels.T, scales.T  # cuBLAS takes the second operand by columns
+        self._weight = levels.T  # cuBLAS takes the second operand by columns
+        self._scales = scales.T
         self._bias = None if bias is None else bias.to(torch.bfloat16)
         self._dtype = dtype
 
@@ -22,5 +25,7 @@ class Fp8Linear:
 
 
 def _to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
+    """Quantises [rows, width], and returns it with the scales [rows, 1] that restore it."""
+    peaks = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-12)
+    scales = peaks / torch.finfo(torch.float8_e4m3fn).max
     return (rows / scales).to(torch.float8_e4m3fn), scales

@@ -1,4 +1,7 @@
-"""Every way of going faster must first give the plain answer, and give it sooner: on this machine, with this model."""
+"""Checks each speed-up on this machine and with this model, and turns it off unless it is both right and faster.
+
+A speed-up, such as int8 or compilation, is called a step. Its vectors are compared with those of plain float32.
+"""
 
 import logging
 import math
@@ -33,13 +36,13 @@ FLOORS = {
 }
 FAST_FLOOR = 0.97  # rounding decides which tokens --fast merges, so two sound runs of it differ this much
 NOISE = 0.002  # seconds by which a step may seem slower and still pass
-TRIES = 5  # the most times that a step is timed
+MAX_TIMINGS = 5  # the most times that a step is timed
 TIMING_BUDGET = 2.0  # seconds after which a step that has been timed twice is not timed again
-TIMED_ON_A_GPU = 16  # inputs. So many keep a GPU busy, and take about 1 GiB in the largest models.
+GPU_TIMING_BATCH = 16  # So many inputs keep a GPU busy, and take about 1 GiB in the largest models.
 
 
 def disagreement(attempt: Callable[[], Tensor], expected: Tensor, floor: float) -> str | None:
-    """What is wrong with the attempt's vectors, or None if nothing is."""
+    """Returns what is wrong with the attempt's vectors, or None if their mean cosine reaches `floor`."""
     try:
         cosine = float(F.cosine_similarity(attempt().float().cpu(), expected.float().cpu()).mean())
     except EmbedstoreError:
@@ -48,13 +51,18 @@ def disagreement(attempt: Callable[[], Tensor], expected: Tensor, floor: float) 
         if is_out_of_memory(error):
             raise
         return f"it failed ({first_line(error)})"
-    return None if cosine >= floor else f"its vectors have a cosine of {cosine:.4f} to the plain ones"
+    if cosine >= floor:
+        return None
+    return f"its vectors have a cosine of {cosine:.4f} to the plain ones"
 
 
-def seconds_of(attempt: Callable[[], Tensor], *, to_beat: float = 0) -> float:
-    """The best of a few tries, because a first one plans its kernels, and any may lose its core for a while."""
+def best_seconds(attempt: Callable[[], Tensor], *, to_beat: float = 0) -> float:
+    """Times an attempt, and stops early once it is quicker than `to_beat`.
+
+    The best of a few tries counts, because a first one plans its kernels, and any may lose its core for a while.
+    """
     times: list[float] = []
-    while len(times) < TRIES:
+    while len(times) < MAX_TIMINGS:
         started = time.perf_counter()
         attempt().cpu()  # which waits for the device
         times.append(time.perf_counter() - started)
@@ -63,18 +71,21 @@ def seconds_of(attempt: Callable[[], Tensor], *, to_beat: float = 0) -> float:
     return min(times)
 
 
-def slowness(attempt: Callable[[], Tensor], usual: float) -> str | None:
-    """Why the attempt is no gain over one of `usual` seconds, or None if it is."""
-    seconds = seconds_of(attempt, to_beat=usual + NOISE)
-    return f"it is slower ({seconds * 1000:.0f} ms against {usual * 1000:.0f})" if seconds > usual + NOISE else None
+def slowness(attempt: Callable[[], Tensor], baseline_seconds: float) -> str | None:
+    """Returns a reason if the attempt is slower than the baseline, and otherwise None."""
+    seconds = best_seconds(attempt, to_beat=baseline_seconds + NOISE)
+    if seconds > baseline_seconds + NOISE:
+        return f"it is slower ({seconds * 1000:.0f} ms against {baseline_seconds * 1000:.0f})"
+    return None
 
 
 def turn_off(step: str, reason: str) -> None:
+    """Warns that the run goes on without a step."""
     log.warning("Going on without %s, because %s.", step, reason)
 
 
 @torch.inference_mode()
-def proven(
+def verify_engine(
     wanted: Engine,
     build: Callable[[Engine], Tower],
     run: Callable[[Tower, Engine, int], Tensor],
@@ -83,14 +94,16 @@ def proven(
     name: str,
     fast: bool = False,
 ) -> tuple[Engine, Tower]:
-    """The engine `wanted` and its tower, less each step that fails, is slower, or disagrees with float32 on the CPU.
+    """Returns the engine `wanted` and its tower, less each step that fails, is slower, or disagrees with float32.
 
     `run(tower, engine, n)` gives the vectors of n inputs, which repeat after the first `inputs`. A full pass is
     remembered under the tower's `name`, so a later start only checks that the tower runs.
     """
     trial = Trial(wanted, build, run, inputs, fast)
-    key = f"{name} {wanted} {wanted.careful} {fast} {_machine(wanted.device)}"
-    if not _steps(wanted) or (Cache("proofs").get([key]) and trial.runs(wanted)):
+    key = f"{name} {wanted} {wanted.careful} {fast} {_machine_key(wanted.device)}"
+    if not _speedups(wanted):
+        return wanted, trial.tower(wanted)
+    if Cache("proofs").get([key]) and trial.runs(wanted):
         return wanted, trial.tower(wanted)
     engine = trial.best_engine()
     if engine == wanted:
@@ -99,7 +112,7 @@ def proven(
 
 
 class Trial(Generic[Tower]):
-    """Sets engines against float32 on the CPU, with one tower in memory at a time."""
+    """Compares engines with float32 on the CPU, with one tower in memory at a time."""
 
     def __init__(
         self,
@@ -117,38 +130,48 @@ class Trial(Generic[Tower]):
         self._towers: dict[Engine, Tower] = {}
 
     def tower(self, engine: Engine) -> Tower:
+        """Returns the engine's tower. Any other tower is dropped before this one is built."""
         if engine not in self._towers:
             self._towers.clear()
             self._towers[engine] = self._build(engine)
         return self._towers[engine]
 
     def runs(self, engine: Engine) -> bool:
-        """Whether the engine gives a finite vector at all."""
+        """Says whether the engine gives a finite vector at all."""
         try:
             return bool(self._vectors(engine, 1).isfinite().all())
         except Exception:  # the full trial meets it again, and says what it is
             return False
 
     def best_engine(self) -> Engine:
+        """Returns the wanted engine with only those steps that pass."""
         plain = Engine(torch.device("cpu"))
         self.tower(plain)
         started = time.perf_counter()
         expected = self._vectors(plain, self._inputs)
         plain_seconds = time.perf_counter() - started
 
-        steps = _steps(self._wanted)
+        steps = _speedups(self._wanted)
         # A CPU takes seconds over each step, so it tries them all at once first.
-        if self._wanted.device.type == "cpu" and not self._disagreement(self._wanted, list(steps)[-1], expected):
-            timed = partial(self._vectors, self._wanted, self._inputs)
-            if not slowness(timed, plain_seconds):
+        last_step = list(steps)[-1]
+        if self._wanted.device.type == "cpu" and not self._disagreement(self._wanted, last_step, expected):
+            attempt = partial(self._vectors, self._wanted, self._inputs)
+            if not slowness(attempt, plain_seconds):
                 return self._wanted
+        return self._add_one_by_one(steps, expected)
 
+    def _add_one_by_one(self, steps: dict[str, dict[str, Any]], expected: Tensor) -> Engine:
+        """Starts from float32 on the device, and keeps each step that agrees with `expected` and is no slower."""
         engine = Engine(self._wanted.device, careful=self._wanted.careful)
-        for step, change in steps.items():
-            candidate = replace(engine, **change)
-            is_asked_for = step == "half precision" and not self._wanted.automatic
-            count, usual = (1, math.inf) if is_asked_for else self._timing(engine)
-            if reason := self._disagreement(candidate, step, expected) or self._slowness(candidate, count, usual):
+        for step, changes in steps.items():
+            candidate = replace(engine, **changes)
+            if step == "half precision" and not self._wanted.automatic:
+                count = 1
+                baseline_seconds = math.inf  # the user asked for it, so it need not be faster
+            else:
+                count, baseline_seconds = self._time_baseline(engine)
+            reason = self._disagreement(candidate, step, expected) or self._slowness(candidate, count, baseline_seconds)
+            if reason:
                 turn_off(step, reason)
             else:
                 engine = candidate
@@ -158,6 +181,7 @@ class Trial(Generic[Tower]):
         return self._run(self.tower(engine), engine, count)
 
     def _disagreement(self, engine: Engine, step: str, expected: Tensor) -> str | None:
+        """Checks the engine's vectors on all the inputs or, if those do not fit in memory, on the first."""
         floor = FAST_FLOOR if self._fast else FLOORS[step]
         try:
             return disagreement(partial(self._vectors, engine, len(expected)), expected, floor)
@@ -166,41 +190,42 @@ class Trial(Generic[Tower]):
                 raise
         return disagreement(partial(self._vectors, engine, 1), expected[:1], floor)
 
-    def _timing(self, engine: Engine) -> tuple[int, float]:
-        """The size of a batch that fits in memory, and its seconds. They are infinite if no batch fits."""
-        count = self._inputs if engine.device.type == "cpu" else TIMED_ON_A_GPU
+    def _time_baseline(self, engine: Engine) -> tuple[int, float]:
+        """Returns the size of a batch that fits in memory, and its seconds. Those are infinite if none fits."""
+        count = self._inputs if engine.device.type == "cpu" else GPU_TIMING_BATCH
         while count:
             try:
-                return count, seconds_of(partial(self._vectors, engine, count))
+                return count, best_seconds(partial(self._vectors, engine, count))
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 count //= 2
         return 1, math.inf
 
-    def _slowness(self, engine: Engine, count: int, usual: float) -> str | None:
+    def _slowness(self, engine: Engine, count: int, baseline_seconds: float) -> str | None:
         try:
-            return slowness(partial(self._vectors, engine, count), usual)
+            return slowness(partial(self._vectors, engine, count), baseline_seconds)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             return "it needs more memory"
 
 
-def _steps(engine: Engine) -> dict[str, dict[str, Any]]:
-    """What sets the engine apart from plain float32, by name."""
+def _speedups(engine: Engine) -> dict[str, dict[str, Any]]:
+    """Returns the steps from plain float32 to this engine: each one's name, and the fields that it sets."""
     steps: dict[str, dict[str, Any]] = {}
     if engine.packed:
         steps["oneDNN"] = {"packed": True}
     if engine.dtype != torch.float32:
         steps["half precision"] = {"dtype": engine.dtype}
     if engine.eight_bits:
-        steps["int8" if engine.device.type == "cpu" else "FP8"] = {"eight_bits": True}
+        name = "int8" if engine.device.type == "cpu" else "FP8"
+        steps[name] = {"eight_bits": True}
     return steps
 
 
-def _machine(device: torch.device) -> str:
-    """All that a proof depends on besides the model: the host, the processor, torch, and this installation."""
+def _machine_key(device: torch.device) -> str:
+    """Names all that a pass depends on besides the model: the host, the processor, torch and this installation."""
     is_cuda = device.type == "cuda"
     processor = torch.cuda.get_device_name(device) if is_cuda else torch.backends.cpu.get_cpu_capability()
     return f"{platform.node()} {processor} {torch.__version__} {Path(__file__).stat().st_mtime_ns}"

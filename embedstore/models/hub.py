@@ -1,4 +1,4 @@
-"""A model's files, downloaded from Hugging Face if they are not on disk yet."""
+"""Finds a model's files, and downloads them from Hugging Face if they are not on disk yet."""
 
 import fnmatch
 from pathlib import Path
@@ -6,22 +6,39 @@ from pathlib import Path
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.models.families import FAMILIES
 from embedstore.models.family import Family, read_json
+from embedstore.models.hub_cache import cached_snapshot
 from embedstore.storage.cache import Cache
 
 SMALL_FILES = ("*.json", "*.model", "*.txt")
 USUAL_FILES = ("model.safetensors", "preprocessor_config.json", "tokenizer.json", "tokenizer_config.json")
 
 
+def locate(model: str, revision: str | None, *, cached_only: bool = False) -> tuple[str, str | None, Path]:
+    """Returns a model's name as a store records it, its commit (None for a local folder), and its folder."""
+    if Path(model).is_dir():
+        folder = Path(model).resolve()
+        return str(folder), None, folder
+    if model.startswith(("/", ".", "~")):
+        raise EmbedstoreError(f"The model folder {model} does not exist. If it has moved, name it with --model.")
+    name = model.removeprefix("hf-hub:")
+    folder = from_hub(name, revision, cached_only=cached_only)
+    return name, folder.name, folder
+
+
 def weight_files(folder: Path, family: Family) -> list[Path]:
-    return next((found for pattern in family.WEIGHTS if (found := sorted(folder.glob(pattern)))), [])
+    """Returns the files that match the first of the family's patterns to match any."""
+    for pattern in family.WEIGHTS:
+        if files := sorted(folder.glob(pattern)):
+            return files
+    return []
 
 
 def from_hub(name: str, revision: str | None, *, cached_only: bool = False) -> Path:
-    """The snapshot's folder, whose name is the commit. A model that is already on disk needs no network."""
+    """Returns the snapshot's folder, whose name is the commit. A model that is on disk needs no network."""
     cached = None
     try:
-        cached = _cached(name, revision)
-        if cached and (cached_only or (_has_weights(cached) and _is_settled(cached))):
+        cached = cached_snapshot(name, revision)
+        if cached and (cached_only or (_has_weights(cached) and _is_complete(cached))):
             return cached
         if cached_only:
             raise FileNotFoundError("it is not in the cache")
@@ -35,23 +52,8 @@ def from_hub(name: str, revision: str | None, *, cached_only: bool = False) -> P
         ) from error
 
 
-def config_folder(name: str) -> Path:
-    """A folder that holds the config.json of a model that another one is built on. It is downloaded only once."""
-    from huggingface_hub import hf_hub_download
-
-    if Path(name).is_dir():
-        return Path(name)
-    return _cached(name, None) or Path(hf_hub_download(name, "config.json")).parent
-
-
-def _cached(name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    found = (try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", "open_clip_config.json"))
-    return next((Path(file).parent for file in found if isinstance(file, str)), None)
-
-
 def _download(name: str, revision: str | None) -> Path:
+    """Downloads the configs and the tokenizer, then the one copy of the weights that will be used."""
     import huggingface_hub as hub
 
     # When the hub fails, snapshot_download returns whatever is cached without a word. So it is checked against a list.
@@ -65,21 +67,33 @@ def _download(name: str, revision: str | None) -> Path:
         return folder
 
     folder = fetch(SMALL_FILES, revision)
-    patterns = (pattern for family in FAMILIES if family.recognises(folder) for pattern in family.WEIGHTS)
-    if pattern := next((pattern for pattern in patterns if fnmatch.filter(names, pattern)), None):
+    if pattern := _weights_pattern(folder, names):
         fetch((pattern,), folder.name)
-    Cache("snapshots").put({str(folder): _names_in(folder)})
+    Cache("snapshots").put({str(folder): _file_listing(folder)})
     return folder
+
+
+def _weights_pattern(folder: Path, repository_files: list[str]) -> str | None:
+    """Returns the pattern of the weights to download, given a folder that already holds the configs."""
+    for family in FAMILIES:
+        if family.recognises(folder):
+            for pattern in family.WEIGHTS:
+                if fnmatch.filter(repository_files, pattern):
+                    return pattern
+    return None
 
 
 def _has_weights(folder: Path) -> bool:
     return any(family.recognises(folder) and weight_files(folder, family) for family in FAMILIES)
 
 
-def _is_settled(folder: Path) -> bool:
-    """Whether the hub has nothing that we would rather use. Another program may have cached only what it needed,
-    and a repository's other layout, or its other copy of the weights, would make a different space."""
-    if Cache("snapshots").get([str(folder)]) == {str(folder): _names_in(folder)}:
+def _is_complete(folder: Path) -> bool:
+    """Says whether the hub has no file that we would prefer to those in a cached folder.
+
+    Another program may have cached only what it needed. A repository's other layout, or its other copy of the
+    weights, would make a different space.
+    """
+    if Cache("snapshots").get([str(folder)]) == {str(folder): _file_listing(folder)}:
         return True
     # SigLIP's own repositories have one layout. A CLIP may have been converted from open_clip, whose config decides.
     config = read_json(folder / "config.json")
@@ -87,5 +101,5 @@ def _is_settled(folder: Path) -> bool:
     return is_siglip and all((folder / name).exists() for name in USUAL_FILES)
 
 
-def _names_in(folder: Path) -> bytes:
+def _file_listing(folder: Path) -> bytes:
     return " ".join(sorted(file.name for file in folder.iterdir())).encode()

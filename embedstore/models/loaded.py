@@ -1,4 +1,4 @@
-"""A model that stays in memory and embeds what it is handed, for any number of threads."""
+"""Keeps a model in memory and embeds images and texts with it, for any number of threads."""
 
 import math
 import os
@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,11 +30,21 @@ if TYPE_CHECKING:
 
 # An array is [height, width] or [height, width, channels].
 ImageInput = Location | bytes | BinaryIO | Image.Image | NDArray[Any]
-AT_ONCE = 64
+BATCH_SIZE = 64  # images that are decoded together, and at which a batch takes in no more requests
+
+
+class _Request(NamedTuple):
+    """Holds one thread's images, all of one shape, while they wait for the model."""
+
+    images: list[Pixels]
+    vectors: Future[Vectors]
 
 
 class LoadedModel:
-    """Each tower is loaded when it is first needed. `expected_images` says whether int8 would repay its set-up."""
+    """Embeds images and texts, and loads each tower when it is first needed.
+
+    `expected_images` decides whether int8 would repay its set-up.
+    """
 
     def __init__(
         self,
@@ -47,63 +57,81 @@ class LoadedModel:
         check_choice("precision", precision, PRECISIONS)
         self.checkpoint = checkpoint
         self.prompts = PromptEncoder(checkpoint, device=device, precision=precision)
-        self._device, self._precision, self._expected_images = device, precision, expected_images
+        self._device = device
+        self._precision = precision
+        self._expected_images = expected_images
         self._encoder: ImageEncoder | None = None
-        self._loading, self._running = threading.Lock(), threading.Lock()
+        self._loading = threading.Lock()
+        self._running = threading.Lock()
         self._decoding = threading.Semaphore(usable_cores())  # a small file can take a gigabyte to decode
-        self._waiting: deque[tuple[list[Pixels], Future[Vectors]]] = deque()
+        self._waiting: deque[_Request] = deque()
 
     def texts(self, texts: Sequence[str]) -> Vectors:
-        return unit(self.prompts.embed(texts)) if texts else np.empty((0, self.checkpoint.dimension), np.float32)
+        """Returns unit vectors [texts, dim]."""
+        if not texts:
+            return np.empty((0, self.checkpoint.dimension), np.float32)
+        return unit(self.prompts.embed(texts))
 
     def images(self, images: Sequence[ImageInput]) -> tuple[Vectors, dict[int, str]]:
-        """[images, dim], and by position why some have no vector. Their rows are zero."""
-        vectors, errors = np.zeros((len(images), self.checkpoint.dimension), np.float32), {}
-        for start in range(0, len(images), AT_ONCE):
+        """Returns unit vectors [images, dim], and the errors by position. An image with an error has a row of zeros."""
+        vectors = np.zeros((len(images), self.checkpoint.dimension), np.float32)
+        errors = {}
+        for start in range(0, len(images), BATCH_SIZE):
             by_shape: dict[tuple[int, ...], dict[int, Pixels]] = defaultdict(dict)
-            for n, image in enumerate(images[start : start + AT_ONCE], start):
+            for position, image in enumerate(images[start : start + BATCH_SIZE], start):
                 try:
-                    data, is_exact = _decodable(image), self._precision == "float32"
+                    data = _decodable(image)
                     with self._decoding:
-                        pixels = decode(data, self.checkpoint.preprocess, exact=is_exact).pixels
-                    by_shape[pixels.shape][n] = pixels
+                        pixels = decode(data, self.checkpoint.preprocess, exact=self._precision == "float32").pixels
+                    by_shape[pixels.shape][position] = pixels
                 except Undecodable as error:
-                    errors[n] = str(error)
+                    errors[position] = str(error)
                 except (OSError, EmbedstoreError) as error:
-                    errors[n] = f"cannot read: {first_line(error)}"
-            for group in by_shape.values():
-                vectors[list(group)] = self._embed(list(group.values()))
+                    errors[position] = f"cannot read: {first_line(error)}"
+            for by_position in by_shape.values():
+                vectors[list(by_position)] = self._embed(list(by_position.values()))
         return vectors, errors
 
     def sound_images(self, images: Sequence[ImageInput]) -> Vectors:
+        """Returns unit vectors [images, dim], or raises for the first image that cannot be used."""
         vectors, errors = self.images(images)
-        for n, error in errors.items():
-            name = image if isinstance(image := images[n], str | os.PathLike) else f"the image at position {n}"
-            raise EmbedstoreError(f"Cannot use {name}: {error}.")
-        return vectors
+        if not errors:
+            return vectors
+        position = min(errors)
+        image = images[position]
+        name = image if isinstance(image, str | os.PathLike) else f"the image at position {position}"
+        raise EmbedstoreError(f"Cannot use {name}: {errors[position]}.")
 
-    def _embed(self, pixels: list[Pixels]) -> Vectors:
-        """Whoever gets the model next also runs what the other threads are waiting with, in the same batch."""
-        self._waiting.append((pixels, answer := Future[Vectors]()))
-        while not answer.done():
+    def _embed(self, images: list[Pixels]) -> Vectors:
+        """Embeds images of one shape. The thread that gets the model also runs other threads' images in its batch."""
+        future: Future[Vectors] = Future()
+        self._waiting.append(_Request(images, future))
+        while not future.done():
             with self._running:
-                if not answer.done():
+                if not future.done():
                     self._run_waiting()
-        return answer.result()
+        return future.result()
 
     def _run_waiting(self) -> None:
-        batch, answers = list[Pixels](), dict[Future[Vectors], slice]()
-        while self._waiting and len(batch) < AT_ONCE and (not batch or self._waiting[0][0][0].shape == batch[0].shape):
-            pixels, answer = self._waiting.popleft()
-            answers[answer] = slice(len(batch), len(batch := batch + pixels))
+        """Runs the oldest requests as one batch, for as long as their shapes agree, and answers each."""
+        batch: list[Pixels] = []
+        rows_by_future: dict[Future[Vectors], slice] = {}
+        while self._waiting and len(batch) < BATCH_SIZE:
+            if batch and self._waiting[0].images[0].shape != batch[0].shape:
+                break
+            request = self._waiting.popleft()
+            start = len(batch)
+            batch += request.images
+            rows_by_future[request.vectors] = slice(start, len(batch))
+
         try:
             vectors = self._image_encoder().embed(np.stack(batch)).vectors
         except BaseException as error:
-            for answer in answers:
-                answer.set_exception(error)
+            for future in rows_by_future:
+                future.set_exception(error)
         else:
-            for answer, rows in answers.items():
-                answer.set_result(vectors[rows])
+            for future, rows in rows_by_future.items():
+                future.set_result(vectors[rows])
 
     def _image_encoder(self) -> "ImageEncoder":
         with self._loading:
@@ -119,28 +147,38 @@ class LoadedModel:
 
 
 def loaded_for(space: Space, model: Location | LoadedModel | None, holder: str, **options: Any) -> LoadedModel:
-    """`model` is where that space's model is now, or the model itself."""
-    return (
-        model if isinstance(model, LoadedModel) else LoadedModel(checkpoint_for(space, model, holder=holder), **options)
-    )
+    """Returns the model of a space. `model` is where that model is now, or the model itself if it is loaded."""
+    if isinstance(model, LoadedModel):
+        return model
+    return LoadedModel(checkpoint_for(space, model, holder=holder), **options)
 
 
-def as_images(given: ImageInput | Iterable[ImageInput]) -> list[ImageInput]:
-    """One image, or several."""
-    is_one = (
-        given.ndim < 4
-        if isinstance(given, np.ndarray)
-        else isinstance(given, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
-        or hasattr(given, "read")
-    )
-    return [given] if is_one else list(given)  # type: ignore[list-item, arg-type]
+def as_images(images: ImageInput | Iterable[ImageInput]) -> list[ImageInput]:
+    """Returns a list of images, whether it is passed one image or several."""
+    return [images] if _is_one_image(images) else list(images)  # type: ignore[list-item, arg-type]
+
+
+def _is_one_image(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim < 4
+    return isinstance(value, str | os.PathLike | bytes | bytearray | memoryview | Image.Image) or hasattr(value, "read")
+
+
+def _is_image_array(array: NDArray[Any]) -> bool:
+    """Says whether an array holds numbers, as [height, width] or with at most four channels."""
+    if not array.size or array.ndim not in (2, 3):
+        return False
+    channels = array.shape[2] if array.ndim == 3 else 1
+    return channels <= 4 and array.dtype.kind in "uif"
 
 
 def _decodable(image: ImageInput) -> bytes | Image.Image:
+    """Turns any kind of input into one of the two that `decode` takes."""
     if isinstance(image, str | os.PathLike):
-        return storage_for(uri := absolute(image)).read(uri)
+        uri = absolute(image)
+        return storage_for(uri).read(uri)
     if isinstance(image, np.ndarray):
-        if not image.size or image.ndim not in (2, 3) or image[0, 0].size > 4 or image.dtype.kind not in "uif":
+        if not _is_image_array(image):
             raise Undecodable(f"an array of {image.dtype} {image.shape}, where [height, width, 3] was expected")
         return from_array(image)
     if hasattr(image, "read"):

@@ -1,4 +1,4 @@
-"""Float32 arithmetic in NumPy, which encodes a few prompts in less time than torch takes to import."""
+"""Runs layers in NumPy, which encodes a few prompts in less time than torch takes to import."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ def _gelu(x: Array) -> Array:
 
 
 def _gelu_tanh(x: Array) -> Array:
+    """Computes x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))."""
     gate = x * x  # in place from here on, which halves the time
     gate *= 0.044715 * math.sqrt(2 / math.pi)
     gate += math.sqrt(2 / math.pi)
@@ -43,13 +44,13 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class NumpyEngine:
-    """A `Backend`."""
+    """Runs layers in float32. It is a `Backend`, and that protocol says what each operation does."""
 
     @property
     def exact(self) -> "NumpyEngine":
         return self
 
-    def sparing(self, is_sensitive: bool) -> "NumpyEngine":
+    def for_layer(self, is_sensitive: bool) -> "NumpyEngine":
         return self
 
     def load(self, files: Sequence[Path]) -> Weights:
@@ -76,7 +77,9 @@ class NumpyEngine:
 
         def layer(x: Array, onto: Array | None = None) -> Array:
             rows = x.reshape(-1, x.shape[-1])
-            y = (norm(rows) if norm else rows) @ weight.T
+            if norm:
+                rows = norm(rows)
+            y = rows @ weight.T
             if bias is not None:
                 y += bias
             y = ACTIVATIONS[activation](y).reshape(*x.shape[:-1], -1)
@@ -84,7 +87,7 @@ class NumpyEngine:
 
         return layer
 
-    def padded(self, up: Array, bias: Array, down: Array) -> tuple[Array, Array, Array]:
+    def pad_mlp(self, up: Array, bias: Array, down: Array) -> tuple[Array, Array, Array]:
         return up, bias, down
 
     def attend(self, qkv: Array, *, bias: Array | None, causal: bool) -> Array:
@@ -94,10 +97,10 @@ class NumpyEngine:
             scores += bias[:, None, None]
         if causal:
             scores += np.triu(np.full(scores.shape[-2:], -np.inf, np.float32), 1)
-        # The floor keeps the shares from becoming subnormal numbers, which a CPU multiplies a hundred times slower.
-        shares = np.exp((scores - scores.max(-1, keepdims=True)).clip(min=-60))
-        shares /= shares.sum(-1, keepdims=True)
-        return (shares @ values).transpose(0, 2, 1, 3)
+        # The floor avoids subnormal numbers, which a CPU multiplies a hundred times slower.
+        probabilities = np.exp((scores - scores.max(-1, keepdims=True)).clip(min=-60))
+        probabilities /= probabilities.sum(-1, keepdims=True)
+        return (probabilities @ values).transpose(0, 2, 1, 3)
 
     def tokens_at(self, x: Array, positions: Sequence[int] | int) -> Array:
         return x[np.arange(len(x)), positions, None]

@@ -1,4 +1,4 @@
-"""A model's own tokenizer, loaded without transformers where that gives the same ids.
+"""Loads a model's tokenizer, without transformers where that gives the same ids.
 
 transformers takes about 7 s to import and to load SigLIP 2's tokenizer, and SentencePiece takes 0.1 s.
 """
@@ -24,23 +24,26 @@ TOKENIZER_FILES = ("*token*", "*.model", "vocab.*", "merges.txt", "config.json")
 
 
 def canonical(prompt: str) -> str:
-    """Lower case without punctuation. SigLIP saw nothing else, and takes "Pink Primrose." for something else."""
+    """Returns the prompt in lower case and without punctuation.
+
+    SigLIP was trained only on such text, and misreads a prompt like "Pink Primrose."
+    """
     return " ".join(prompt.translate(NO_PUNCTUATION).lower().split())
 
 
 def load_tokenizer(folder: Path, clean: Clean = str) -> Tokenizer:
-    """The tokenizer in a model's folder, which is given each prompt after `clean`."""
+    """Loads the tokenizer in a model's folder. It passes each prompt through `clean` first."""
     require_tokenizer(folder)
     config = read_json(folder / "tokenizer_config.json")
-    name = SENTENCEPIECE_FILES.get(config.get("tokenizer_class", ""))
+    model_file = SENTENCEPIECE_FILES.get(config.get("tokenizer_class", ""))
     # Canonical text can hold no special token such as <eos>, which transformers would treat in its own way.
-    if name and (folder / name).exists() and clean is canonical and _has_plain_settings(config):
-        return SentencePieceTokenizer(folder / name, config)
-    return FastTokenizer.cached(folder, clean) or _convert(folder, clean)
+    if model_file and (folder / model_file).exists() and clean is canonical and _has_plain_settings(config):
+        return SentencePieceTokenizer(folder / model_file, config)
+    return FastTokenizer.cached(folder, clean) or _load_and_cache(folder, clean)
 
 
 class SentencePieceTokenizer:
-    """The tokenizer of SigLIP and of SigLIP 2."""
+    """Tokenizes for SigLIP and SigLIP 2, with SentencePiece alone."""
 
     def __init__(self, file: Path, config: dict[str, Any]) -> None:
         from sentencepiece import SentencePieceProcessor
@@ -52,20 +55,21 @@ class SentencePieceTokenizer:
         self._end_id: int = self._model.piece_to_id(config["eos_token"])
         self.pad_id: int = self._model.piece_to_id(config["pad_token"])
         # Runs of "▁" are the only added tokens that canonical text can hold. transformers cuts a text at them.
-        added_tokens = [token["content"] for token in config.get("added_tokens_decoder", {}).values()]
-        runs = sorted((token for token in added_tokens if set(token) == {"▁"}), reverse=True)
-        self._cut = re.compile(f"({'|'.join(runs)})").split if runs else lambda text: [text]
+        runs = sorted((token for token in _added_tokens(config) if set(token) == {"▁"}), reverse=True)
+        self._separator = re.compile(f"({'|'.join(runs)})") if runs else None
 
     def encode(self, prompts: Sequence[str], length: int) -> list[list[int]]:
         sequences = []
         for prompt in prompts:
-            ids = [token for piece in self._cut(canonical(prompt)) for token in self._model.encode(piece)]
+            text = canonical(prompt)
+            pieces = self._separator.split(text) if self._separator else [text]
+            ids = [token for piece in pieces for token in self._model.encode(piece)]
             sequences.append([*ids[: length - 1], self._end_id])
         return sequences
 
 
 class FastTokenizer:
-    """The `tokenizers` object that transformers built from a folder. It is cached, so transformers runs only once."""
+    """Runs the `tokenizers` object that transformers built. That is cached, so transformers runs only once."""
 
     def __init__(self, definition: str, pad_id: int, clean: Clean) -> None:
         import tokenizers
@@ -77,6 +81,7 @@ class FastTokenizer:
 
     @classmethod
     def cached(cls, folder: Path, clean: Clean) -> "FastTokenizer | None":
+        """Returns the folder's tokenizer from the cache, or None if it is not there."""
         key = _cache_key(folder)
         if saved := Cache("tokenizers").get([key]).get(key):
             pad_id, _, definition = saved.decode().partition(" ")
@@ -90,7 +95,7 @@ class FastTokenizer:
 
 
 class TransformersTokenizer:
-    """For the few tokenizers that transformers implements in Python."""
+    """Runs transformers' own tokenizer: on first use, and always for the few that it implements in Python."""
 
     def __init__(self, tokenizer: Any, clean: Clean) -> None:
         self._tokenizer = tokenizer
@@ -103,6 +108,7 @@ class TransformersTokenizer:
 
 
 def load_with_transformers(folder: Path, **options: Any) -> Any:
+    """Returns the folder's `AutoTokenizer`. Code in the folder is never run."""
     from transformers import AutoTokenizer
 
     require_tokenizer(folder)
@@ -130,28 +136,32 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _added_tokens(config: dict[str, Any]) -> list[str]:
+    return [token["content"] for token in config.get("added_tokens_decoder", {}).values()]
+
+
 def _has_plain_settings(config: dict[str, Any]) -> bool:
-    """Whether a prompt's ids are just its pieces and an end token, as in Google's own checkpoints."""
-    added_tokens = [token["content"] for token in config.get("added_tokens_decoder", {}).values()]
-    has_added_words = any(token.strip("▁ \t\n") and canonical(token) == token for token in added_tokens)
+    """Says whether a prompt's ids are just its pieces and an end token, as in Google's own checkpoints."""
+    has_added_words = any(token.strip("▁ \t\n") and canonical(token) == token for token in _added_tokens(config))
     is_gemma = config["tokenizer_class"] == "GemmaTokenizer"  # which by default adds a start token and no end token
-    return (
-        not has_added_words
-        and not config.get("add_bos_token", is_gemma)
-        and config.get("add_eos_token", not is_gemma)
-        and all(isinstance(config.get(name), str) for name in ("eos_token", "pad_token"))
-    )
+    adds_start = config.get("add_bos_token", is_gemma)
+    adds_end = config.get("add_eos_token", not is_gemma)
+    names_its_tokens = all(isinstance(config.get(name), str) for name in ("eos_token", "pad_token"))
+    return not has_added_words and not adds_start and adds_end and names_its_tokens
 
 
-def _convert(folder: Path, clean: Clean) -> Tokenizer:
+def _load_and_cache(folder: Path, clean: Clean) -> Tokenizer:
+    """Loads a tokenizer with transformers, and saves it for `FastTokenizer.cached` if it is a fast one."""
     tokenizer = load_with_transformers(folder)
     if tokenizer.is_fast:
         definition = tokenizer.backend_tokenizer.to_str()
-        Cache("tokenizers").put({_cache_key(folder): f"{tokenizer.pad_token_id or 0} {definition}".encode()})
+        pad_id = tokenizer.pad_token_id or 0
+        Cache("tokenizers").put({_cache_key(folder): f"{pad_id} {definition}".encode()})
     return TransformersTokenizer(tokenizer, clean)
 
 
 def _cache_key(folder: Path) -> str:
+    """Returns a key that changes with the tokenizer's files and with the libraries that read them."""
     files = sorted({file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)})
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return json.dumps([metadata.version("transformers"), metadata.version("tokenizers"), stamps])

@@ -1,4 +1,4 @@
-"""Any model that open_clip saved. Our own forward pass runs the plain transformers, and open_clip the rest."""
+"""Reads any model that open_clip saved. Our own forward pass runs the plain transformers, and open_clip the rest."""
 
 import html
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from embedstore.models.family import (
     per_channel,
     read_json,
 )
-from embedstore.models.networks.text import Text
+from embedstore.models.networks.text import TextTransformer
 from embedstore.models.tokenizer import canonical, load_tokenizer
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ WEIGHTS: tuple[str, ...] = (
     "open_clip_pytorch_model.safetensors",
     "open_clip_pytorch_model.bin",
 )
-FILTERS = {"bilinear": BILINEAR, "bicubic": BICUBIC, "random": BICUBIC}  # open_clip draws only while training
+FILTERS = {"bilinear": BILINEAR, "bicubic": BICUBIC, "random": BICUBIC}  # random only while training
 
 
 def recognises(folder: Path) -> bool:
@@ -39,23 +39,28 @@ def recognises(folder: Path) -> bool:
 
 
 def describe(folder: Path) -> Description:
+    """Reads the model's config. Raises a ValueError for preprocessing that embedstore cannot reproduce."""
     config = read_json(folder / "open_clip_config.json")
     model = config.get("model_cfg", config)
-    given = {key: value for key, value in (config.get("preprocess_cfg") or {}).items() if value is not None}
+    options = {key: value for key, value in (config.get("preprocess_cfg") or {}).items() if value is not None}
     height, width = height_and_width(model["vision_cfg"].get("image_size", 224))
-    mode, interpolation = given.get("resize_mode", "shortest"), given.get("interpolation", "bicubic")
-    if mode != "squash" and (mode != "shortest" or width != height):
-        raise ValueError(f"it resizes by {mode!r} to {width} x {height}. Expected 'squash', or 'shortest' to a square")
-    if interpolation not in FILTERS or given.get("mode", "RGB") != "RGB":
-        raise ValueError(f"its preprocess_cfg is {given}. Expected RGB, and bilinear or bicubic interpolation")
+    resize_mode = options.get("resize_mode", "shortest")
+    interpolation = options.get("interpolation", "bicubic")
+    crops_to_square = resize_mode == "shortest" and width == height
+    if resize_mode != "squash" and not crops_to_square:
+        raise ValueError(
+            f"it resizes by {resize_mode!r} to {width} x {height}. Expected 'squash', or 'shortest' to a square"
+        )
+    if interpolation not in FILTERS or options.get("mode", "RGB") != "RGB":
+        raise ValueError(f"its preprocess_cfg is {options}. Expected RGB, and bilinear or bicubic interpolation")
     preprocess = Preprocess(
         width,
         height,
-        fit="squash" if mode == "squash" else "crop",
+        fit="squash" if resize_mode == "squash" else "crop",
         edge=width,
         resample=FILTERS[interpolation],
-        mean=per_channel(given.get("mean", OPENAI_MEAN)),
-        std=per_channel(given.get("std", OPENAI_STD)),
+        mean=per_channel(options.get("mean", OPENAI_MEAN)),
+        std=per_channel(options.get("std", OPENAI_STD)),
         round_margin=True,
     )
     return Description("open_clip", model["embed_dim"], model, preprocess)
@@ -81,19 +86,20 @@ def image_tower(checkpoint: Checkpoint, engine: "Engine") -> ImageTower:
 
 
 def text_builder(checkpoint: Checkpoint) -> Callable[[Any], TextTower]:
+    """Loads the tokenizer, and returns a function that builds the text tower. SigLIP's needs no open_clip."""
     network = text_network(checkpoint)
     if network and network.kind == "siglip":
-        return partial(Text, checkpoint, network, load_tokenizer(checkpoint.folder, _mended_and_canonical))
+        return partial(TextTransformer, checkpoint, network, load_tokenizer(checkpoint.folder, _canonicalize))
 
     from embedstore.models.networks.open_clip import BytePairTokenizer, OpenClipText
 
     if network:
-        return partial(Text, checkpoint, network, BytePairTokenizer())
+        return partial(TextTransformer, checkpoint, network, BytePairTokenizer())
     return partial(OpenClipText, checkpoint)
 
 
-def _mended_and_canonical(prompt: str) -> str:
-    """What open_clip calls `canonicalize`: it mends mojibake and HTML entities first."""
+def _canonicalize(prompt: str) -> str:
+    """Cleans a prompt as open_clip's `canonicalize` does, which mends mojibake and HTML entities first."""
     import ftfy
 
     return canonical(html.unescape(html.unescape(ftfy.fix_text(prompt))))

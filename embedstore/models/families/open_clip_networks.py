@@ -1,6 +1,7 @@
-"""Which towers of an open_clip checkpoint our own forward pass can run, and under which names it finds their tensors.
+"""Decides which towers of an open_clip checkpoint our own forward pass can run, and renames their tensors for it.
 
-A setting that is not known here may change the network, so it sends the tower to open_clip itself.
+A setting that is not known here may change the network, so it sends the tower to open_clip itself. The functions
+pop each setting that they understand from a copy of the config, and then look at what is left.
 """
 
 import re
@@ -25,6 +26,7 @@ TIMM_WITH_TANH = re.compile(
     r"vit_(base_patch32|so400m_patch16|giantopt_patch16)_siglip_\d+|vit_large_patch16_siglip_512"
 )
 
+# Rules for `Weights.renamed`, which lead to transformers' names. They apply in order.
 OPEN_CLIP_BLOCKS = {
     r"transformer\.resblocks": "encoder.layers",
     r"\.ln_([12])\.": r".layer_norm\1.",
@@ -75,7 +77,7 @@ TIMM_VISION = {
 
 
 def vision_network(model: dict[str, Any]) -> Network | None:
-    """The image tower of open_clip's `model_cfg`, if it is a plain ViT."""
+    """Describes the image tower of open_clip's `model_cfg`, or returns None unless it is a plain ViT."""
     if "multimodal_cfg" in model:
         return None
     config = _settings_in_use(model["vision_cfg"])
@@ -86,39 +88,47 @@ def vision_network(model: dict[str, Any]) -> Network | None:
     pools_first = config.pop("final_ln_after_pool", False)
     heads = config.get("width", 768) // config.pop("head_width", 64)
     config.pop("no_ln_pre", None)  # the forward pass goes by whether that norm has weights
-    layers = _layer_settings(config, model)
-    if not layers or config.keys() - VISION_SHAPES or pool not in ("tok", "avg"):
+    layer_settings = _pop_layer_settings(config, model)
+    if not layer_settings or config.keys() - VISION_SHAPES or pool not in ("tok", "avg"):
         return None
     if not isinstance(config.get("layers", 12), int):  # a ResNet
         return None
-    pooling = "first" if pool == "tok" else "mean, then norm" if pools_first else "norm, then mean"
-    return Network("clip", heads, *layers, renames=OPEN_CLIP_VISION, pooling=pooling)
+    if pool == "tok":
+        pooling = "first"
+    elif pools_first:
+        pooling = "mean, then norm"
+    else:
+        pooling = "norm, then mean"
+    return Network("clip", heads, *layer_settings, renames=OPEN_CLIP_VISION, pooling=pooling)
 
 
 def text_network(model: dict[str, Any]) -> Network | None:
-    """The text tower of open_clip's `model_cfg`, if it is that of CLIP or of SigLIP."""
+    """Describes the text tower of open_clip's `model_cfg`, or returns None unless it is CLIP's or SigLIP's."""
     config = _settings_in_use(model["text_cfg"])
     has_own_tokenizer = bool(config.pop("hf_tokenizer_name", None))
     tokenizer_options = config.pop("tokenizer_kwargs", {})
-    style = (config.pop("no_causal_mask", False), config.pop("pool_type", "argmax"))
+    is_bidirectional = config.pop("no_causal_mask", False)
+    pool = config.pop("pool_type", "argmax")
     heads = config.pop("heads", 8)
-    layers = _layer_settings(config, model)
-    if not layers or config.keys() - TEXT_SHAPES or "multimodal_cfg" in model:
+    layer_settings = _pop_layer_settings(config, model)
+    if not layer_settings or config.keys() - TEXT_SHAPES or "multimodal_cfg" in model:
         return None
-    if style == (False, "argmax") and not has_own_tokenizer and not tokenizer_options:
-        return Network("clip", heads, *layers, renames=OPEN_CLIP_TEXT)
-    if style == (True, "last") and has_own_tokenizer and tokenizer_options == {"clean": "canonicalize"}:
-        return Network("siglip", heads, *layers, renames=OPEN_CLIP_TEXT)
+    is_like_clip = not is_bidirectional and pool == "argmax"
+    if is_like_clip and not has_own_tokenizer and not tokenizer_options:
+        return Network("clip", heads, *layer_settings, renames=OPEN_CLIP_TEXT)
+    is_like_siglip = is_bidirectional and pool == "last"
+    if is_like_siglip and has_own_tokenizer and tokenizer_options == {"clean": "canonicalize"}:
+        return Network("siglip", heads, *layer_settings, renames=OPEN_CLIP_TEXT)
     return None
 
 
 def _settings_in_use(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy without the settings that are null or switched off."""
+    """Returns a copy without the settings that are null or switched off."""
     return {key: value for key, value in config.items() if value is not None and value is not False}
 
 
-def _layer_settings(config: dict[str, Any], model: dict[str, Any]) -> tuple[str, float] | None:
-    """Takes the activation and the norms' epsilon out of a tower's config."""
+def _pop_layer_settings(config: dict[str, Any], model: dict[str, Any]) -> tuple[str, float] | None:
+    """Takes the activation and the norms' epsilon out of a tower's config. Returns None if they have other options."""
     activation_options = dict(config.pop("act_kwargs", {}))
     norm_options = dict(config.pop("norm_kwargs", {}))
     is_tanh = activation_options.pop("approximate", "none") == "tanh"
@@ -127,10 +137,12 @@ def _layer_settings(config: dict[str, Any], model: dict[str, Any]) -> tuple[str,
         return None
     if model.get("quick_gelu"):
         return "quick_gelu", epsilon
-    return "gelu_pytorch_tanh" if is_tanh else "gelu", epsilon
+    activation = "gelu_pytorch_tanh" if is_tanh else "gelu"
+    return activation, epsilon
 
 
 def _timm_network(config: dict[str, Any]) -> Network | None:
+    """Describes an image tower that timm defines, or returns None unless it is a plain ViT."""
     name = config.pop("timm_model_name")
     pool = config.pop("timm_pool", "avg")
     projection = config.pop("timm_proj", "linear")
@@ -140,13 +152,19 @@ def _timm_network(config: dict[str, Any]) -> Network | None:
         return None
 
     variant = match["variant"]
-    usual_activation = "quick_gelu" if "quick" in variant else "gelu_tanh" if TIMM_WITH_TANH.fullmatch(name) else "gelu"
-    activation = TIMM_ACTIVATIONS.get(options.pop("act_layer", usual_activation))
+    activation = TIMM_ACTIVATIONS.get(options.pop("act_layer", _default_timm_activation(name, variant)))
     heads = options.pop("num_heads", TIMM_HEADS[match["size"]])
     if not activation or options.keys() - TIMM_SHAPES:
         return None
     if variant == "siglip" and (pool, projection) == ("map", "none"):
         return Network("siglip", heads, activation, 1e-6, renames=TIMM_VISION)
     if variant != "siglip" and (pool, projection) in (("token", "linear"), ("", "linear"), ("token", "")):
-        return Network("clip", heads, activation, 1e-5 if variant else 1e-6, renames=TIMM_VISION)
+        epsilon = 1e-5 if variant else 1e-6  # timm's CLIP variants, or its plain ViT
+        return Network("clip", heads, activation, epsilon, renames=TIMM_VISION)
     return None
+
+
+def _default_timm_activation(name: str, variant: str) -> str:
+    if "quick" in variant:
+        return "quick_gelu"
+    return "gelu_tanh" if TIMM_WITH_TANH.fullmatch(name) else "gelu"

@@ -1,4 +1,4 @@
-"""What `train` writes."""
+"""Reads the model folder that `train` writes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,17 +23,20 @@ def recognises(folder: Path) -> bool:
 def describe(folder: Path) -> Description:
     config = read_json(folder / "config.json")
     check_version(config["format_version"], str(folder))
-    given = config["preprocess"]
-    preprocess = Preprocess(**given | {"mean": tuple(given["mean"]), "std": tuple(given["std"])})
-    return Description(MODEL_TYPE, config["dimension"], {side: config[side] for side in ("image", "text")}, preprocess)
+    fields = config["preprocess"]
+    tuples = {"mean": tuple(fields["mean"]), "std": tuple(fields["std"])}  # JSON made lists of them
+    preprocess = Preprocess(**(fields | tuples))
+    dimension = config["dimension"]
+    settings = {"image": config["image"], "text": config["text"]}
+    return Description(MODEL_TYPE, dimension, settings, preprocess)
 
 
 def vision_network(checkpoint: Checkpoint) -> None:
-    """timm runs the image tower."""
+    """Returns None, because timm runs the image tower."""
 
 
 def text_network(checkpoint: Checkpoint) -> None:
-    """transformers runs the text tower."""
+    """Returns None, because transformers runs the text tower."""
 
 
 def image_tower(checkpoint: Checkpoint, engine: "Engine") -> ImageTower:

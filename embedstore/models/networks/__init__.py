@@ -1,1 +1,1 @@
-"""The forward passes, for inference."""
+"""Holds the models' forward passes, for inference."""

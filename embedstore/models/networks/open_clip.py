@@ -1,4 +1,4 @@
-"""The towers of an open_clip checkpoint that are no plain transformers, run by open_clip itself."""
+"""Lets open_clip itself run those of its towers that are not plain transformers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,16 +9,17 @@ from torch import Tensor
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.models.engine import Engine
 from embedstore.models.family import Checkpoint, require_tokenizer
-from embedstore.models.hub import config_folder
+from embedstore.models.hub_cache import config_folder
 from embedstore.models.networks.vision import Normalise
 from embedstore.models.networks.weights import Weights
 from embedstore.models.tokenizer import quiet_transformers
 from embedstore.vectors import Vectors
 
-STAND_IN = {"layers": 1, "width": 8, "heads": 1, "vocab_size": 8}  # for a text tower that is not wanted
+TINY_TEXT_CONFIG = {"layers": 1, "width": 8, "heads": 1, "vocab_size": 8}  # replaces an unwanted text tower
 
 
 def _load(checkpoint: Checkpoint, *, with_text: bool) -> Any:
+    """Loads open_clip's model. Without `with_text`, a text tower that comes from the hub is left out."""
     name = f"local-dir:{checkpoint.folder}"
     text_config = checkpoint.settings["text_cfg"]
     backbone = text_config.get("hf_model_name")
@@ -29,7 +30,7 @@ def _load(checkpoint: Checkpoint, *, with_text: bool) -> Any:
             if with_text:  # given a name and not a folder, open_clip would ask the hub at every start
                 on_disk = {"hf_model_name": str(config_folder(backbone)), "hf_model_pretrained": False}
                 return open_clip.create_model(name, require_pretrained=True, text_cfg=text_config | on_disk).eval()
-        model = open_clip.create_model(name, load_weights=False, text_cfg=STAND_IN)
+        model = open_clip.create_model(name, load_weights=False, text_cfg=TINY_TEXT_CONFIG)
         weights = Weights.for_torch(checkpoint.weights) / "visual"
         model.visual.load_state_dict({key: weights[key] for key in model.visual.state_dict()})
         return model.eval()
@@ -38,6 +39,8 @@ def _load(checkpoint: Checkpoint, *, with_text: bool) -> Any:
 
 
 class OpenClipVision:
+    """Embeds images with open_clip's own module. It is an `ImageTower`."""
+
     def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
         self._engine = engine
         self._normalise = Normalise(checkpoint.preprocess, engine.device)
@@ -51,7 +54,7 @@ class OpenClipVision:
 
 
 class BytePairTokenizer:
-    """OpenAI's tokenizer, whose vocabulary comes with open_clip and not with a checkpoint."""
+    """Wraps OpenAI's tokenizer, whose vocabulary comes with open_clip and not with a checkpoint."""
 
     pad_id = 0
 
@@ -64,6 +67,8 @@ class BytePairTokenizer:
 
 
 class OpenClipText:
+    """Embeds prompts with open_clip's own module. It is a `TextTower`."""
+
     def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
         if checkpoint.settings["text_cfg"].get("hf_tokenizer_name"):
             require_tokenizer(checkpoint.folder)
@@ -79,9 +84,11 @@ class OpenClipText:
         self.offset = None if bias is None else float(bias.detach())
 
     def too_long(self, prompts: Sequence[str]) -> list[bool]:
-        """A prompt that was cut reads differently once it is given room for one more token."""
-        roomier = self._tokenizer(list(prompts), context_length=self.length + 1)
-        return list((self._tokenizer(list(prompts)) != roomier[:, :-1]).any(1).tolist())
+        """Says which prompts are cut short: those whose ids change once there is room for one more token."""
+        longer_ids = self._tokenizer(list(prompts), context_length=self.length + 1)
+        ids = self._tokenizer(list(prompts))
+        differs = (ids != longer_ids[:, :-1]).any(1)
+        return list(differs.tolist())
 
     def __call__(self, prompts: Sequence[str]) -> Vectors:
         ids = self._tokenizer(list(prompts)).to(self._engine.device)

@@ -1,4 +1,4 @@
-"""The text tower of CLIP, SigLIP and SigLIP 2."""
+"""Runs the text tower of CLIP, SigLIP and SigLIP 2."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,9 @@ from embedstore.models.networks.transformer import Transformer
 from embedstore.vectors import Vectors
 
 
-class Text:
+class TextTransformer:
+    """Embeds prompts on any backend. It is a `TextTower`."""
+
     def __init__(self, checkpoint: Checkpoint, network: Network, tokenizer: Tokenizer, backend: Backend) -> None:
         root = backend.load(checkpoint.weights).renamed(network.renames)
         weights = root / "text_model"
@@ -35,12 +37,12 @@ class Text:
         sequences = self._tokenizer.encode(prompts, self.length)
         # CLIP's attention is causal and ends at the last real token, so padding changes nothing. SigLIP attends to
         # its padding and is read at the last position: it needs all of it.
-        last = [len(ids) - 1 if self._is_causal else self.length - 1 for ids in sequences]
-        length = max(last) + 1
+        last_positions = [len(ids) - 1 if self._is_causal else self.length - 1 for ids in sequences]
+        length = max(last_positions) + 1
         padded = np.array([ids + [self._tokenizer.pad_id] * (length - len(ids)) for ids in sequences])
 
         x = self._backend.constant(self._vocabulary[padded])
         x += self._positions[:length]
-        x = self._transformer(x, causal=self._is_causal, only=last)
+        x = self._transformer(x, causal=self._is_causal, output_token=last_positions)
         vectors: Vectors = self._backend.to_numpy(self._project(self._norm(x)))
         return vectors

@@ -1,5 +1,6 @@
-"""The stack of pre-norm blocks that both towers of CLIP and SigLIP are made of, for inference only."""
+"""Runs the stack of pre-norm blocks that both towers of CLIP and SigLIP are made of, for inference only."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -14,17 +15,19 @@ if TYPE_CHECKING:
 def feed_forward(
     weights: Weights, norm_name: str, network: Network, backend: Backend, *, is_sensitive: bool = False
 ) -> Callable[[Array], Array]:
-    """A norm and an MLP, whose output is added to the input in place."""
+    """Builds a norm and an MLP, whose output is added to the input in place."""
     up_weight, up_bias = weights.pair("mlp.fc1")
     down_weight, down_bias = weights.pair("mlp.fc2")
-    up_weight, up_bias, down_weight = backend.padded(up_weight, up_bias, down_weight)
+    up_weight, up_bias, down_weight = backend.pad_mlp(up_weight, up_bias, down_weight)
     norm = backend.norm(*weights.pair(norm_name), network.epsilon)
     up = backend.linear(up_weight, up_bias, network.activation, norm)
-    down = backend.sparing(is_sensitive).linear(down_weight, down_bias)
+    down = backend.for_layer(is_sensitive).linear(down_weight, down_bias)
     return lambda x: down(up(x), onto=x)
 
 
 class Block:
+    """Holds one block's layers. `Transformer` calls them in turn, so that it can merge tokens in between."""
+
     def __init__(self, weights: Weights, network: Network, backend: Backend, *, is_first: bool) -> None:
         attention = weights / "self_attn"
         self._backend = backend
@@ -32,23 +35,28 @@ class Block:
         norm = backend.norm(*weights.pair("layer_norm1"), network.epsilon)
         self._qkv = backend.linear(*_fused_qkv(attention, backend), norm=norm)
         # What the first block adds to the stream is a small share of the arithmetic, and a large one of the error.
-        self.project = backend.sparing(is_first).linear(*attention.pair("out_proj"))
+        self.project = backend.for_layer(is_first).linear(*attention.pair("out_proj"))
         self.feed_forward = feed_forward(weights, "layer_norm2", network, backend, is_sensitive=is_first)
 
     def attend(self, x: Array, bias: Array | None, causal: bool) -> tuple[Array, Array]:
-        """What each token gathered [batch, tokens, width], and the keys [batch, tokens, heads, width / heads]."""
+        """Returns attention's output [batch, tokens, width], and the keys [batch, tokens, heads, width / heads]."""
         batch, tokens, width = x.shape
         qkv = self._qkv(x).reshape(batch, tokens, 3, self._heads, -1)
-        gathered = self._backend.attend(qkv, bias=bias, causal=causal)
-        return gathered.reshape(batch, tokens, width), qkv[:, :, 1]
+        attended = self._backend.attend(qkv, bias=bias, causal=causal)
+        return attended.reshape(batch, tokens, width), qkv[:, :, 1]
 
 
 class Transformer:
+    """Runs as many blocks as the weights hold."""
+
     def __init__(self, weights: Weights, network: Network, backend: Backend) -> None:
         self._backend = backend
         self._blocks: list[Block] = []
-        while "layer_norm1.weight" in (layer := weights / f"layers.{len(self._blocks)}"):
-            self._blocks.append(Block(layer, network, backend, is_first=not self._blocks))
+        for index in itertools.count():
+            layer = weights / f"layers.{index}"
+            if "layer_norm1.weight" not in layer:
+                break
+            self._blocks.append(Block(layer, network, backend, is_first=index == 0))
 
     @property
     def depth(self) -> int:
@@ -59,29 +67,33 @@ class Transformer:
         x: Array,
         *,
         causal: bool = False,
-        only: Sequence[int] | int | None = None,
+        output_token: Sequence[int] | int | None = None,
         merger: "TokenMerger | None" = None,
     ) -> Array:
         """Runs the blocks on `x` [batch, tokens, width], which is overwritten.
 
-        `only` is the one token of each sequence that the caller will read. The last block then finishes no other, and
-        the result is [batch, width].
+        `output_token` is the position of the one token of each sequence that the caller will read. The last block
+        then finishes no other, and the result is [batch, width].
         """
-        for depth, block in enumerate(self._blocks):
-            gathered, keys = block.attend(x, merger.attention_bias() if merger else None, causal)
-            if only is not None and block is self._blocks[-1]:
-                x = block.project(self._backend.tokens_at(gathered, only), onto=self._backend.tokens_at(x, only))
+        for index, block in enumerate(self._blocks):
+            bias = merger.attention_bias() if merger else None
+            attended, keys = block.attend(x, bias, causal)
+            if output_token is not None and block is self._blocks[-1]:
+                attended = self._backend.tokens_at(attended, output_token)
+                x = self._backend.tokens_at(x, output_token)
+                x = block.project(attended, onto=x)
                 return block.feed_forward(x)[:, 0]
-            x = block.project(gathered, onto=x)
+            x = block.project(attended, onto=x)
             if merger:
-                x = merger.merge(x, keys, depth)
+                x = merger.merge(x, keys, index)
             x = block.feed_forward(x)
         return x
 
 
 def _fused_qkv(attention: Weights, backend: Backend) -> tuple[Array, Array]:
-    """The weight and the bias of one layer that gives the queries, the keys and the values."""
+    """Returns the weight and the bias of one layer that gives the queries, the keys and the values."""
     if "qkv.weight" in attention:
         return attention.pair("qkv")
-    weights, biases = zip(*(attention.pair(f"{name}_proj") for name in "qkv"), strict=True)
+    layers = [attention.pair(name) for name in ("q_proj", "k_proj", "v_proj")]
+    weights, biases = zip(*layers, strict=True)
     return backend.concatenate(weights), backend.concatenate(biases)

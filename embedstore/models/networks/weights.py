@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, mapped from disk, so that the tower that is not wanted is never read."""
+"""Reads a checkpoint's tensors by name. They are mapped from disk, so a tower that is not wanted is never read."""
 
 import json
 import pickle
@@ -17,7 +17,7 @@ NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "I64": "<i8"}  # by their names in a 
 
 
 class Weights:
-    """`weights / "encoder"` is a view of the tensors whose names start with `encoder.`."""
+    """Holds tensors by name. `weights / "encoder"` is a view of those whose names start with `encoder.`."""
 
     def __init__(self, tensors: Mapping[str, Any], prefix: str = "") -> None:
         self._tensors = tensors
@@ -25,6 +25,7 @@ class Weights:
 
     @classmethod
     def for_torch(cls, files: Sequence[Path]) -> "Weights":
+        """Opens safetensors files or torch's pickles as torch tensors."""
         import torch
         from safetensors.torch import load_file
 
@@ -46,6 +47,7 @@ class Weights:
         arrays = {}
         for file in files:
             data = np.asarray(np.memmap(file, np.uint8, "r"))
+            # A safetensors file is the header's length in 8 bytes, the header in JSON, and then the tensors.
             header_end = 8 + int(data[:8].view("<u8")[0])
             header = json.loads(data[8:header_end].tobytes())
             header.pop("__metadata__", None)
@@ -61,7 +63,10 @@ class Weights:
         for name, tensor in self._tensors.items():
             for pattern, replacement in rules.items():
                 name = re.sub(pattern, replacement, name)
-            tensors[name.removesuffix(".T")] = tensor.T if name.endswith(".T") else tensor
+            if name.endswith(".T"):
+                tensors[name.removesuffix(".T")] = tensor.T
+            else:
+                tensors[name] = tensor
         return Weights(tensors)
 
     def __truediv__(self, name: str) -> "Weights":
@@ -76,12 +81,12 @@ class Weights:
         return self._tensors[self._prefix + name]
 
     def pair(self, name: str) -> tuple[Any, Any]:
-        """A layer's weight, and its bias or None."""
+        """Returns a layer's weight, and its bias or None."""
         return self[f"{name}.weight"], self._tensors.get(f"{self._prefix}{name}.bias")
 
 
 def numpy_can_read(files: Sequence[Path]) -> bool:
-    """NumPy has no bfloat16, and only torch reads its own pickles."""
+    """Says whether `Weights.for_numpy` can open the files. NumPy has no bfloat16, and cannot read torch's pickles."""
     for file in files:
         if file.suffix != ".safetensors":
             return False
