@@ -100,7 +100,9 @@ def test_a_step_that_is_slower_is_turned_off(slow, left, monkeypatch, caplog):
 
     monkeypatch.setattr(guard, "NOISE", 0.002)
     monkeypatch.setattr(guard, "time", mock.Mock(perf_counter=lambda: now[0]))
-    engine, _ = guard.proven(Engine(CPU, packed=True, eight_bits=True), lambda _: object(), run, inputs=1, name="tower")
+    engine, _ = guard.verify_engine(
+        Engine(CPU, packed=True, eight_bits=True), lambda _: object(), run, inputs=1, name="tower"
+    )
     assert str(engine) == f"torch-cpu/float32{left}"
     assert caplog.text.count("it is slower") == bool(slow)
 
@@ -130,14 +132,15 @@ def test_the_guard_asks_a_gpu_for_no_more_than_fits(float32_fits, float16_fits, 
 
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a small GPU")
     wanted = Engine(torch.device("cuda", 0), torch.float16, automatic=True)
-    assert guard.proven(wanted, lambda _: object(), run, inputs=4, name="tower")[0] == wanted
+    assert guard.verify_engine(wanted, lambda _: object(), run, inputs=4, name="tower")[0] == wanted
     assert max(asked) == 16
 
 
 @pytest.mark.parametrize(("fits", "is_compiled"), [(100, True), (20, False)])
 def test_compiling_without_room_for_its_batches_does_not_end_the_run(fits, is_compiled, checkpoint, exact, caplog):
     torch.compiler.reset()
-    (encoder := ImageEncoder(checkpoint, Engine(CPU))).embed(PIXELS)
+    encoder = ImageEncoder(checkpoint, Engine(CPU))
+    encoder.embed(PIXELS)
     tower = encoder._tower
 
     def cramped(batch, fast):
@@ -145,7 +148,8 @@ def test_compiling_without_room_for_its_batches_does_not_end_the_run(fits, is_co
             raise torch.OutOfMemoryError
         return tower(batch)
 
-    encoder._tower, encoder._largest_batch = cramped, 1024
+    encoder._tower = cramped
+    encoder._largest_batch = 1024
     encoder.compile(PIXELS, backend="eager")
     found = encoder.embed(PIXELS[np.arange(256) % 7])
     np.testing.assert_allclose(found.vectors[:7], exact, atol=1e-5)
@@ -170,14 +174,16 @@ def test_half_precision_that_overflows_is_turned_off_and_the_store_says_so(
 ):
     model = tf.AutoModel.from_pretrained(tiny_model)
     model.vision_model.encoder.layers[0].mlp.fc2.bias.data[0] = 1e6
-    model.save_pretrained(loud := shutil.copytree(tiny_model, tmp_path / "loud"))
+    loud = shutil.copytree(tiny_model, tmp_path / "loud")
+    model.save_pretrained(loud)
     encode(photos, model=loud, precision="float16")
     assert caplog.text.count("without half precision") == 1
     assert all("/float32" in name for name in column(store, "encoder"))
 
 
 def test_a_later_vector_that_is_not_finite_is_redone_in_float32(checkpoint, exact):
-    (encoder := ImageEncoder(checkpoint, Engine(CPU, torch.float16))).embed(PIXELS)
+    encoder = ImageEncoder(checkpoint, Engine(CPU, torch.float16))
+    encoder.embed(PIXELS)
     tower = encoder._tower
     encoder._tower = lambda *arguments: tower(*arguments).index_fill(0, torch.tensor([2]), torch.inf)
     found = encoder.embed(PIXELS)
@@ -189,7 +195,8 @@ def test_a_later_vector_that_is_not_finite_is_redone_in_float32(checkpoint, exac
     "error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory")], ids=["cuda", "mps"]
 )
 def test_the_batch_is_halved_until_it_fits(error, checkpoint, exact):
-    (encoder := ImageEncoder(checkpoint, Engine(CPU))).embed(PIXELS)
+    encoder = ImageEncoder(checkpoint, Engine(CPU))
+    encoder.embed(PIXELS)
     tower = encoder._tower
 
     def cramped(batch, fast):
@@ -204,7 +211,8 @@ def test_the_batch_is_halved_until_it_fits(error, checkpoint, exact):
 @pytest.mark.parametrize("fast", [False, True])
 def test_every_batch_size_runs_in_two_compiled_graphs(fast, checkpoint):
     torch.compiler.reset()
-    graphs, many = [], PIXELS[np.arange(256) % 7]
+    graphs = []
+    many = PIXELS[np.arange(256) % 7]
     encoder = ImageEncoder(checkpoint, Engine(CPU), fast=fast)
     encoder._largest_batch = 1024  # as on a GPU
     expected = encoder.embed(many).vectors
@@ -228,10 +236,12 @@ def test_fp8_that_was_too_slow_by_itself_is_tried_again_compiled(checkpoint, mon
 
 
 def test_only_compiled_batches_may_use_cudnn_attention(checkpoint):
-    (encoder := ImageEncoder(checkpoint, Engine(CPU))).embed(PIXELS)
+    encoder = ImageEncoder(checkpoint, Engine(CPU))
+    encoder.embed(PIXELS)
     encoder._largest_batch = 1024
     encoder._tower = encoder_tower = mock.Mock(side_effect=lambda pixels, _: seen(len(pixels)))
-    encoder._compiled, allowed = mock.Mock(side_effect=encoder_tower.side_effect), {}
+    encoder._compiled = mock.Mock(side_effect=encoder_tower.side_effect)
+    allowed = {}
 
     def seen(size):
         allowed[size] = torch.backends.cuda.cudnn_sdp_enabled()
@@ -258,7 +268,8 @@ def test_a_job_is_compiled_once_it_is_seen_to_be_long(compile, seconds, compiles
     monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED", ("cpu",))
     monkeypatch.setattr("embedstore.encoding.workers.local.COMPILE_FROM", seconds)
     monkeypatch.setattr("embedstore.encoding.workers.local.TIMED_BATCHES", 1)
-    monkeypatch.setattr(ImageEncoder, "compile", called := mock.Mock())
+    called = mock.Mock()
+    monkeypatch.setattr(ImageEncoder, "compile", called)
     encode(tmp_path / "images", compile=compile, precision="float32")
     assert called.called == compiles
 
@@ -292,10 +303,12 @@ def test_a_faulty_gpu_decoder_is_turned_off(decode, gpu_decodes, encode, store, 
 
 @pytest.mark.parametrize("sound_at_first", [False, True])
 def test_the_gpu_keeps_the_kinds_that_it_decodes_well(sound_at_first, gpu_decodes, encode, store, monkeypatch, caplog):
-    calls, decode = [], torchcodec.decoders.decode_jpeg
+    calls = []
+    decode = torchcodec.decoders.decode_jpeg
 
     def spoils_subsampled(files, **options):
-        calls.append(spoilt := [simplejpeg.decode_jpeg_header(file.numpy().tobytes())[3] == "420" for file in files])
+        spoilt = [simplejpeg.decode_jpeg_header(file.numpy().tobytes())[3] == "420" for file in files]
+        calls.append(spoilt)
         is_early = sound_at_first and sum(map(all, calls)) <= 2  # one check: its vectors, and then its time
         return [image * (is_early or not bad) for image, bad in zip(decode(files, **options), spoilt, strict=True)]
 
@@ -318,7 +331,8 @@ def test_the_gpu_keeps_the_kinds_that_it_decodes_well(sound_at_first, gpu_decode
     ],
 )
 def test_the_gpu_is_offered_only_jpegs_whose_colour_is_shrunk_enough(size, options, taken, checkpoint):
-    picture(0, size).save(jpeg := io.BytesIO(), "JPEG", **options)
+    jpeg = io.BytesIO()
+    picture(0, size).save(jpeg, "JPEG", **options)
     assert bool(plain_jpeg(jpeg.getvalue(), checkpoint.preprocess)) == taken
 
 

@@ -81,12 +81,14 @@ def test_fp8_is_close_to_float32(device):
 
 
 def test_a_bias_in_an_extra_channel_equals_a_mask(device):
-    qkv, bias = torch.randn(3, 2, 4, 9, 16, device=device), torch.rand(2, 9, device=device).mul(20).log()
+    qkv = torch.randn(3, 2, 4, 9, 16, device=device)
+    bias = torch.rand(2, 9, device=device).mul(20).log()
     expected = torch.nn.functional.scaled_dot_product_attention(*qkv, attn_mask=bias[:, None, None])
     torch.testing.assert_close(attend_without_mask(qkv, bias), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_prompts_agree_with_float32(device, tiny_model):
-    checkpoint, prompts = open_checkpoint(str(tiny_model)), ["an owl", "a hen at dawn"]
+    checkpoint = open_checkpoint(str(tiny_model))
+    prompts = ["an owl", "a hen at dawn"]
     exact = PromptEncoder(checkpoint, device="cpu", precision="float32").embed(prompts)
     assert cosines(PromptEncoder(checkpoint, device=device).embed(prompts), exact).min() > 0.999

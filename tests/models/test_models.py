@@ -26,7 +26,7 @@ def pictures(tmp_path):
     return [Image.open(path) for path in sorted((tmp_path / "pictures").iterdir())]
 
 
-def ours(model, tmp_path, precision):
+def embed_with_embedstore(model, tmp_path, precision):
     encode_images(tmp_path / "pictures", out=tmp_path / "store", model=model, precision=precision)
     table = put(tmp_path / "classes.csv", "id,name\n" + "".join(f'{n},"{text}"\n' for n, text in enumerate(PROMPTS)))
     build_prototypes(out=tmp_path / "index", classes=table, templates="bare", model=model, precision=precision)
@@ -37,10 +37,8 @@ def ours(model, tmp_path, precision):
 @pytest.mark.parametrize("family", ["clip", "siglip", "naflex"])
 def test_both_towers_agree_with_transformers(family, precision, build_model, pictures, tmp_path):
     folder = build_model(family)
-    model, tokenizer = (
-        tf.AutoModel.from_pretrained(folder),
-        tf.AutoTokenizer.from_pretrained(folder, padding_side="right"),
-    )
+    model = tf.AutoModel.from_pretrained(folder)
+    tokenizer = tf.AutoTokenizer.from_pretrained(folder, padding_side="right")
     if family == "clip":
         text = tokenizer(PROMPTS, padding=True, return_tensors="pt")
     else:
@@ -49,7 +47,7 @@ def test_both_towers_agree_with_transformers(family, precision, build_model, pic
     with torch.no_grad():
         expected = model(**text, **tf.AutoImageProcessor.from_pretrained(folder)(pictures, return_tensors="pt"))
 
-    images, texts, temperature = ours(folder, tmp_path, precision)
+    images, texts, temperature = embed_with_embedstore(folder, tmp_path, precision)
     floor = 0.999999 if precision == "float32" else 0.999
     assert cosines(images, expected.image_embeds).min() > floor
     assert cosines(texts, expected.text_embeds).min() > floor
@@ -63,10 +61,10 @@ def test_both_towers_agree_with_open_clip(build_model, pictures, tmp_path, caplo
     name = f"local-dir:{build_model('open_clip')}"
     model, preprocess = open_clip.create_model_from_pretrained(name)
     with torch.no_grad():
-        expected_images = model.eval().encode_image(torch.stack([preprocess(each) for each in pictures]))
+        expected_images = model.eval().encode_image(torch.stack([preprocess(image) for image in pictures]))
         expected_texts = model.encode_text(open_clip.get_tokenizer(name)(PROMPTS))
 
-    images, texts, temperature = ours(build_model("open_clip"), tmp_path, "float32")
+    images, texts, temperature = embed_with_embedstore(build_model("open_clip"), tmp_path, "float32")
     assert cosines(images, expected_images).min() > 0.99998
     assert cosines(texts, expected_texts).min() > 0.99998
     assert temperature == pytest.approx(1 / model.logit_scale.exp().item())

@@ -75,7 +75,7 @@ def saved(folder, changes):
 @torch.no_grad()
 def by_open_clip(name, pictures):
     model, preprocess = open_clip.create_model_from_pretrained(name)
-    images = model.eval().encode_image(torch.stack([preprocess(each) for each in pictures]))
+    images = model.eval().encode_image(torch.stack([preprocess(image) for image in pictures]))
     return images, model.encode_text(open_clip.get_tokenizer(name)(PROMPTS))
 
 
@@ -100,8 +100,8 @@ def test_timms_architectures_have_the_settings_that_we_assume():
                 model = timm.create_model(name, depth=1)
             block = model.blocks[0]
             activations = {"GELU": "gelu", "GELUTanh": "gelu_pytorch_tanh", "QuickGELU": "quick_gelu"}
-            theirs = block.attn.num_heads, activations[type(block.mlp.act).__name__], block.norm1.eps
-            assert (network.heads, network.activation, network.epsilon) == theirs, name
+            timm_settings = block.attn.num_heads, activations[type(block.mlp.act).__name__], block.norm1.eps
+            assert (network.heads, network.activation, network.epsilon) == timm_settings, name
             assert model.num_prefix_tokens == (network.kind == "clip") and not model.no_embed_class, name
             assert not any(".ls1." in key or "q_norm" in key for key in model.state_dict()), name
             checked += 1

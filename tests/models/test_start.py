@@ -67,11 +67,11 @@ def test_sentencepiece_gives_the_ids_of_transformers(model):
 
     folder = snapshot_download(model, allow_patterns=["*.json", "*.model"])
     strings = many_strings()
-    theirs = tf.AutoTokenizer.from_pretrained(folder)
-    expected = theirs([canonical(text) for text in strings], truncation=True, max_length=64)["input_ids"]
-    ours = load_tokenizer(Path(folder), canonical)
-    assert isinstance(ours, SentencePieceTokenizer) and ours.pad_id == theirs.pad_token_id
-    found = ours.encode(strings, 64)
+    reference = tf.AutoTokenizer.from_pretrained(folder)
+    expected = reference([canonical(text) for text in strings], truncation=True, max_length=64)["input_ids"]
+    tokenizer = load_tokenizer(Path(folder), canonical)
+    assert isinstance(tokenizer, SentencePieceTokenizer) and tokenizer.pad_id == reference.pad_token_id
+    found = tokenizer.encode(strings, 64)
     assert [text for text, a, b in zip(strings, found, expected, strict=True) if a != b] == []
 
 
@@ -102,7 +102,7 @@ def test_numpy_and_torch_give_the_same_prompt_vectors(family, build_model, tmp_p
 
 
 def test_a_wait_for_prompts_is_announced_once(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr("embedstore.models.text_encoder.NOTICEABLE", 0)
+    monkeypatch.setattr("embedstore.models.text_encoder.NOTICEABLE_SECONDS", 0)
     with caplog.at_level("INFO"):
         Embedder(tiny_model).texts(WORDS[:100])
     assert [message.partition(" will")[0] for message in caplog.messages] == ["Encoding 68 more prompts"]
@@ -195,7 +195,8 @@ def test_on_macos_faiss_starts_no_thread_and_torchs_runtime_comes_first(tmp_path
 
 
 def test_the_text_tower_and_its_guard_keep_to_a_cpu_quota(tiny_model, monkeypatch):
-    seen, attend = [], Engine.attend
+    seen = []
+    attend = Engine.attend
 
     def counting(*arguments, **options):
         seen.append(torch.get_num_threads())
