@@ -1,4 +1,4 @@
-"""What `classify`, `tag` and `predict` have in common: a store's rows go in, and rows of answers come out."""
+"""The loop that `classify`, `tag` and `predict` share: a store's rows go in, and rows of answers come out."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.classification.group_by import Batch, GroupVectors, in_groups
+from embedstore.classification.group_by import Batch, GroupVectors, group_batches
 from embedstore.formats.answers import TAGS, AnswerKind
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
@@ -21,41 +21,57 @@ CANDIDATES_AT_ONCE = 1 << 21  # rows x k, so that a large --top-k needs no more 
 
 
 class Method(Protocol):
+    """A way of answering stored vectors: a `Ranker` or a `Tagger`."""
+
     kind: AnswerKind
     index: Index
-    k: int
-
-    fitted: pa.Array  # the contents whose labels shaped it
+    k: int  # candidates for each row
+    fitted: pa.Array  # the content hashes of the images whose labels it was fitted on
 
     def rows(self, stored: pa.Table, vectors: GroupVectors, starts: Indices | None = None) -> pa.Table:
-        """`stored`, with its kind's columns. Each row has one vector or, given `starts`, several."""
+        """Returns `stored` with the answer columns. Each row has one vector or, given `starts`, several."""
 
 
 def columns_for(store: Store, group_by: str | None) -> list[str]:
-    """Answers carry every column that lies beside the parts."""
-    return list(dict.fromkeys([*COLUMNS, *([store.column(group_by)] if group_by else []), *store.metadata.names]))
-
-
-def batches(parts: Iterable[pa.Table], group_by: str | None, fitted: pa.Array, step: int = 1 << 20) -> Iterator[Batch]:
-    """Rows with their vectors: at most `step` images at a time, or else a row for each group."""
+    """Returns the columns to read. They include all metadata columns, because answers carry those along."""
+    columns = list(COLUMNS)
     if group_by:
-        yield from in_groups(parts, group_by, fitted)
+        columns.append(store.column(group_by))
+    columns.extend(store.metadata.names)
+    return list(dict.fromkeys(columns))
+
+
+def batches(
+    parts: Iterable[pa.Table], group_by: str | None, fitted: pa.Array, batch_size: int = 1 << 20
+) -> Iterator[Batch]:
+    """Yields rows with their vectors: at most `batch_size` images at a time, or else a row for each group."""
+    if group_by:
+        yield from group_batches(parts, group_by, fitted)
         return
     for part in parts:
-        for start in range(0, max(1, len(part)), step):
-            rows = part.slice(start, step)
+        for start in range(0, max(1, len(part)), batch_size):  # an empty part gives one empty batch
+            rows = part.slice(start, batch_size)
             yield rows.drop_columns("embedding"), from_column(rows["embedding"]), None
 
 
 def answered(
     parts: Iterable[pa.Table], method: Method, group_by: str | None = None, classes: ClassMatcher | None = None
 ) -> Iterator[pa.Table]:
-    """Rows with `columns_for` -> rows as the method's file has them. `classes` spell a user's label as its class."""
-    for batch in batches(parts, group_by, method.fitted, max(1, CANDIDATES_AT_ONCE // method.k)):
-        rows = method.rows(*batch).drop_columns(["origin", "content_hash", *["content_hashes"] * bool(group_by)])
+    """Turns rows with the columns of `columns_for` into rows of the method's output file.
+
+    With `classes`, a user's label is spelled as the class that it means.
+    """
+    internal_columns = ["origin", "content_hash"]
+    if group_by:
+        internal_columns.append("content_hashes")
+    batch_size = max(1, CANDIDATES_AT_ONCE // method.k)
+
+    for stored, vectors, starts in batches(parts, group_by, method.fitted, batch_size):
+        rows = method.rows(stored, vectors, starts).drop_columns(internal_columns)
         if classes and "user_label" in rows.column_names:
             rows = with_columns(rows, user_label=classes.column(rows["user_label"]))
-        yield conformed(rows, method.kind.schema(method.index, method.k, rows.schema, group_by))
+        schema = method.kind.schema(method.index, method.k, rows.schema, group_by)
+        yield conformed(rows, schema)
 
 
 def answer_store(
@@ -68,41 +84,53 @@ def answer_store(
     group_by: str | None,
     progress: Progress | None,
 ) -> list[int]:
-    """Gives the number of rows, and then the sum of each `count`. A table of records gets what `export` writes."""
+    """Answers a store's rows and writes them to `out`. Returns the totals of `write_answers`."""
     classes = ClassMatcher(method.index.all_names, store.labels)
-    group_by = group_by and store.column(group_by)
-    regions = ["regions"] if method.kind is TAGS and store.regions else []
-    parts = store.scan(columns_for(store, group_by) + regions, where, progress)
-    deliver = partial(method.kind.delivered, classes=classes)
-    return write_answers(out, answered(parts, method, group_by, classes), deliver, count, store.no_image(where))
+    if group_by:
+        group_by = store.column(group_by)
+    columns = columns_for(store, group_by)
+    if method.kind is TAGS and store.regions:
+        columns.append("regions")
+
+    parts = store.scan(columns, where, progress)
+    tables = answered(parts, method, group_by, classes)
+    to_records = partial(method.kind.delivered, classes=classes)
+    return write_answers(out, tables, to_records, count, store.no_image(where))
 
 
 def write_answers(
     out: Output,
     tables: Iterable[pa.Table],
-    deliver: Callable[[pa.Table], pa.Table],
+    to_records: Callable[[pa.Table], pa.Table],
     count: Callable[[pa.Table], list[int]],
     if_empty: Exception,
 ) -> list[int]:
-    counts = []
+    """Writes the tables, and returns the number of rows followed by the total of each number that `count` gives.
 
-    def counted() -> Iterator[pa.Table]:
+    A file of records, such as a CSV, gets the columns that `export` writes, which `to_records` makes.
+    """
+    table_counts = []
+
+    def counted_tables() -> Iterator[pa.Table]:
         for table in tables:
-            counts.append([len(table), *count(table)])
-            yield deliver(table) if out.is_records else table
-        if not counts:
+            table_counts.append([len(table), *count(table)])
+            yield to_records(table) if out.is_records else table
+        if not table_counts:
             raise if_empty
 
-    out.write(counted())
-    return list(map(sum, zip(*counts, strict=True)))
+    out.write(counted_tables())
+    return [sum(counts) for counts in zip(*table_counts, strict=True)]
 
 
-def named_rows(store: Store, paths: Mapping[str, str], columns: list[str]) -> Iterator[pa.Table]:
-    """The rows of these uris, under these paths."""
-    uris, names = pa.array(list(paths), pa.string()), pa.array(paths.values(), pa.string())
+def rows_by_uri(store: Store, paths: Mapping[str, str], columns: list[str]) -> Iterator[pa.Table]:
+    """Yields the stored rows whose uri is a key of `paths`, with `path` set to that key's value."""
+    uris = pa.array(list(paths), pa.string())
+    new_paths = pa.array(paths.values(), pa.string())
     for part in store.parts:
-        if pc.any(pc.is_in(store.read(part, ["uri"])["uri"], uris)).as_py():
-            rows = store.read(part, columns)
-            yield with_columns(rows, path=names.take(pc.index_in(rows["uri"], uris))).filter(
-                pc.field("path").is_valid()
-            )
+        is_wanted = pc.is_in(store.read(part, ["uri"])["uri"], uris)
+        if not pc.any(is_wanted).as_py():
+            continue
+        rows = store.read(part, columns)
+        positions = pc.index_in(rows["uri"], uris)
+        rows = with_columns(rows, path=new_paths.take(positions))
+        yield rows.filter(pc.field("path").is_valid())

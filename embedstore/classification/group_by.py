@@ -1,4 +1,7 @@
-"""--group-by: the images that share a value of some column, as one row."""
+"""--group-by: the images that share a value of some column are answered as one row.
+
+The images of a group are consecutive, and `starts` holds the position of each group's first image.
+"""
 
 import os
 import tempfile
@@ -16,14 +19,14 @@ from embedstore.formats.store.regions import records_of
 from embedstore.formats.store.value_types import converted
 from embedstore.vectors import Indices, Vectors, from_column, with_columns
 
-ROWS_AT_ONCE = 16_384
-OF_THE_TYPICAL = ("uri", "path", "source", "content_hash")
-OF_EACH = {"uris": "uri", "paths": "path", "content_hashes": "content_hash"}
-VECTORS_AT_ONCE = 8192  # of a large group
+ROWS_AT_ONCE = 16_384  # images in a batch, which is extended to the end of its last group
+VECTORS_AT_ONCE = 8192  # vectors of a large group that are in memory together
+TYPICAL_IMAGE_COLUMNS = ("uri", "path", "source", "content_hash")  # a group takes these from its most typical image
+MEMBER_COLUMNS = {"uris": "uri", "paths": "path", "content_hashes": "content_hash"}  # a group's list -> what it lists
 
 
 class SpooledVectors:
-    """Some rows of a temporary file, of which only a slice at a time is in memory."""
+    """Some rows of a temporary file of vectors. Only the slice that is asked for is read into memory."""
 
     def __init__(self, file: BinaryIO, rows: Indices, dimension: int) -> None:
         self._file = file
@@ -36,132 +39,200 @@ class SpooledVectors:
     def __getitem__(self, span: slice) -> Vectors:
         rows = self._rows[span]
         vectors = np.empty((len(rows), self._dimension), np.float32)
-        runs = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+        if not len(rows):
+            return vectors
+        # Each run of consecutive rows takes one read.
+        breaks = np.flatnonzero(np.diff(rows) != 1) + 1
         offsets = (rows * vectors.itemsize * self._dimension).tolist()
-        for start, end in pairwise(runs) if len(rows) else ():
+        for start, end in pairwise([0, *breaks.tolist(), len(rows)]):
             os.preadv(self._file.fileno(), [vectors[start:end].data], offsets[start])
         return vectors
 
 
+class SpooledRegions:
+    """The images' regions in a temporary file, which has one record for each image that has regions."""
+
+    def __init__(self, file: BinaryIO, rows: pa.Table) -> None:
+        self._has_regions = np.asarray(rows["regions"])
+        self._record_numbers = self._has_regions.cumsum() - 1
+        self._records = np.empty((0, 0), np.uint8)
+        if self._has_regions.any():
+            self._records = np.memmap(file, np.uint8, "r").reshape(self._has_regions.sum(), -1)
+
+    def take(self, rows: Indices) -> pa.Array:
+        """Returns the column `regions` for these rows."""
+        records = [
+            self._records[self._record_numbers[row]].tobytes() if self._has_regions[row] else None for row in rows
+        ]
+        return pa.array(records, pa.binary())
+
+
 GroupVectors = Vectors | SpooledVectors
-Batch = tuple[pa.Table, GroupVectors, Indices | None]  # rows, their images' vectors, and where each row's start
+Batch = tuple[pa.Table, GroupVectors, Indices | None]  # rows, their images' vectors, and `starts` if rows are groups
 
 
 def blocks_of(vectors: GroupVectors) -> Iterator[tuple[slice, Vectors]]:
+    """Yields the vectors a block at a time, each with its span."""
     for start in range(0, len(vectors), VECTORS_AT_ONCE):
         span = slice(start, start + VECTORS_AT_ONCE)
         yield span, vectors[span]
 
 
 def group_sums(vectors: GroupVectors, starts: Indices, weights: Vectors | None = None) -> Vectors:
-    """[groups, dim]: the sum of each run of vectors."""
-    groups = np.arange(len(starts)).repeat(np.diff(starts, append=len(vectors)))
-    sums = np.zeros((len(starts), vectors[:1].shape[1]), np.float32)
+    """Returns the sum of each group's vectors, as [groups, dim]."""
+    groups = _group_of_each_image(starts, len(vectors))
+    dimension = vectors[:1].shape[1]
+    sums = np.zeros((len(starts), dimension), np.float32)
     for span, block in blocks_of(vectors):
-        present, firsts = np.unique(groups[span], return_index=True)
-        sums[present] += np.add.reduceat(block if weights is None else block * weights[span, None], firsts)
+        block_groups, block_starts = np.unique(groups[span], return_index=True)
+        if weights is not None:
+            block = block * weights[span, None]
+        sums[block_groups] += np.add.reduceat(block, block_starts)
     return sums
 
 
 def matched_per_group(rows: pa.Table, match: Callable[[pa.Table], pa.Array]) -> pa.Array:
-    """What `match` says of each row. A group gets the label that its images agree on, or all of their tags."""
+    """Looks up each row's label or tags with `match`, which takes a table of images.
+
+    A row that is a group gets the label that its images agree on, or all of their tags.
+    """
     if "uris" not in rows.column_names:
         return match(rows)
-    images = pa.table({one: pc.list_flatten(rows[x]) for x, one in OF_EACH.items() if x in rows.column_names})
-    given, found = match(images), defaultdict[int, list[Any]](list)
-    for group, each in zip(pc.list_parent_indices(rows["uris"]).to_pylist(), given.to_pylist(), strict=True):
-        if each is not None:
-            found[group].append(each)
-    if pa.types.is_list(given.type):
-        merged = {group: [*dict.fromkeys(chain(*tags))] for group, tags in found.items()}
+    image_columns = {
+        column: pc.list_flatten(rows[list_column])
+        for list_column, column in MEMBER_COLUMNS.items()
+        if list_column in rows.column_names
+    }
+    matches = match(pa.table(image_columns))
+    groups = pc.list_parent_indices(rows["uris"])
+
+    by_group: defaultdict[int, list[Any]] = defaultdict(list)
+    for group, value in zip(groups.to_pylist(), matches.to_pylist(), strict=True):
+        if value is not None:
+            by_group[group].append(value)
+    if pa.types.is_list(matches.type):
+        merged = {group: list(dict.fromkeys(chain(*tag_lists))) for group, tag_lists in by_group.items()}
     else:
-        merged = {group: labels[0] for group, labels in found.items() if len({*labels}) == 1}
-    return pa.array(map(merged.get, range(len(rows))), given.type)
+        merged = {group: labels[0] for group, labels in by_group.items() if len(set(labels)) == 1}
+    return pa.array(map(merged.get, range(len(rows))), matches.type)
 
 
 def group_numbers(values: pa.ChunkedArray) -> Indices:
-    """An image without a value is a group of its own."""
+    """Numbers the distinct values from 0. An image without a value is a group by itself."""
     if pa.types.is_nested(values.type):
         values = converted(values, pa.string())
-    numbers = pc.index_in(values, known := values.unique().drop_null()).fill_null(-1).to_numpy().astype(np.int64)
-    return np.asarray(np.where(numbers < 0, len(known) + np.cumsum(numbers < 0) - 1, numbers))
+    distinct = values.unique().drop_null()
+    numbers = pc.index_in(values, distinct).fill_null(-1).to_numpy().astype(np.int64)
+    is_null = numbers < 0
+    return np.asarray(np.where(is_null, len(distinct) + np.cumsum(is_null) - 1, numbers))
 
 
 def members(rows: pa.Table, starts: Indices) -> dict[str, pa.Array]:
-    """The columns that say which images each run of rows has."""
-    edges, lists = np.append(starts, len(rows)), OF_EACH | {"regions": "regions"}
-    return {"images": np.diff(edges)} | {
-        name: pa.ListArray.from_arrays(edges, rows[one].combine_chunks())
-        for name, one in lists.items()
-        if one in rows.column_names
-    }
+    """Returns the columns that count and list each group's images."""
+    edges = np.append(starts, len(rows))
+    columns = {"images": np.diff(edges)}
+    for list_column, column in (MEMBER_COLUMNS | {"regions": "regions"}).items():
+        if column in rows.column_names:
+            columns[list_column] = pa.ListArray.from_arrays(edges, rows[column].combine_chunks())
+    return columns
 
 
-def in_groups(parts: Iterable[pa.Table], column: str, fitted: pa.Array) -> Iterator[Batch]:
-    """A row for each group, the vectors of its images, and where each group's start. `fitted` are content hashes.
+def group_batches(parts: Iterable[pa.Table], column: str, fitted: pa.Array) -> Iterator[Batch]:
+    """Yields batches with a row for each value of `column`. `fitted` are the content hashes used for fitting.
 
     A group may be spread over the whole store, so the vectors and the regions wait in temporary files.
     """
-    with tempfile.TemporaryFile() as spool, tempfile.TemporaryFile() as regions:
-        tables = []
-        for part in parts:
-            spool.write((vectors := from_column(part["embedding"])).data)
-            if "regions" in part.column_names:
-                regions.write(records_of(part["regions"], vectors.shape[1]).tobytes())
-                part = with_columns(part, regions=part["regions"].is_valid())
-            tables.append(part.drop_columns("embedding"))
-        if not tables:
+    with tempfile.TemporaryFile() as vector_file, tempfile.TemporaryFile() as region_file:
+        spooled = _spool(parts, vector_file, region_file)
+        if spooled is None:
             return
-        spool.flush()
-        regions.flush()
-        rows = pa.concat_tables(tables).combine_chunks()
+        rows, dimension = spooled
+        regions = SpooledRegions(region_file, rows) if "regions" in rows.column_names else None
+
+        for positions, starts in _plan_batches(group_numbers(rows[column])):
+            is_whole_table = np.array_equal(positions, np.arange(len(rows)))
+            images = rows if is_whole_table else rows.take(positions)
+            vectors: GroupVectors = SpooledVectors(vector_file, positions, dimension)
+            if len(vectors) <= 2 * ROWS_AT_ONCE:
+                vectors = vectors[:]  # few enough to read into memory once
+            if regions is not None:
+                images = with_columns(images, regions=regions.take(positions))
+            yield _merge_groups(images, vectors, starts, fitted), vectors, starts
+
+
+def _spool(parts: Iterable[pa.Table], vector_file: BinaryIO, region_file: BinaryIO) -> tuple[pa.Table, int] | None:
+    """Moves vectors and regions into the files. Returns the other columns and the dimension, or None without parts.
+
+    In the table, `regions` then only says whether an image has any.
+    """
+    tables = []
+    dimension = 0
+    for part in parts:
+        vectors = from_column(part["embedding"])
         dimension = vectors.shape[1]
-        del tables, part, vectors
-        numbers = group_numbers(rows[column])
-        has = np.asarray(rows["regions"]) if "regions" in rows.column_names else np.zeros(len(rows), bool)
-        records = np.memmap(regions, np.uint8, "r").reshape(has.sum(), -1) if has.any() else np.empty((0, 0), np.uint8)
-        order, edges = np.argsort(numbers, kind="stable"), np.append(0, np.bincount(numbers).cumsum())
-        cuts = np.unique(np.append(edges.searchsorted(np.arange(0, len(rows), ROWS_AT_ONCE)), len(edges) - 1))
-        places = has.cumsum() - 1
-        for first, last in pairwise(cuts):
-            chosen, starts = order[edges[first] : edges[last]], edges[first:last] - edges[first]
-            images = rows if np.array_equal(chosen, np.arange(len(rows))) else rows.take(chosen)
-            own: GroupVectors = SpooledVectors(spool, chosen, dimension)
-            if len(own) <= 2 * ROWS_AT_ONCE:
-                own = own[:]
-            if "regions" in rows.column_names:
-                theirs = [records[places[n]].tobytes() if has[n] else None for n in chosen]
-                images = with_columns(images, regions=pa.array(theirs, pa.binary()))
-            yield _merged(images, own, starts, fitted), own, starts
+        vector_file.write(vectors.data)
+        if "regions" in part.column_names:
+            region_file.write(records_of(part["regions"], dimension).tobytes())
+            part = with_columns(part, regions=part["regions"].is_valid())
+        tables.append(part.drop_columns("embedding"))
+    if not tables:
+        return None
+    vector_file.flush()
+    region_file.flush()
+    return pa.concat_tables(tables).combine_chunks(), dimension
 
 
-def _merged(rows: pa.Table, vectors: GroupVectors, starts: Indices, fitted: pa.Array) -> pa.Table:
-    """The image nearest to its group's mean stands for it. Any other column has a value where the images agree."""
-    sizes = np.diff(starts, append=len(rows))
-    group = np.arange(len(starts)).repeat(sizes)
+def _plan_batches(groups: Indices) -> Iterator[tuple[Indices, Indices]]:
+    """Divides the images into batches of whole groups. Yields each batch's image positions and its `starts`."""
+    order = np.argsort(groups, kind="stable")
+    edges = np.append(0, np.bincount(groups).cumsum())  # of the groups, within `order`
+    first_groups = edges.searchsorted(np.arange(0, len(groups), ROWS_AT_ONCE))
+    group_count = len(edges) - 1
+    for first, last in pairwise(np.unique(np.append(first_groups, group_count))):
+        yield order[edges[first] : edges[last]], edges[first:last] - edges[first]
+
+
+def _group_of_each_image(starts: Indices, image_count: int) -> Indices:
+    sizes = np.diff(starts, append=image_count)
+    return np.arange(len(starts)).repeat(sizes)
+
+
+def _merge_groups(images: pa.Table, vectors: GroupVectors, starts: Indices, fitted: pa.Array) -> pa.Table:
+    """Returns a row for each group.
+
+    The image nearest to its group's mean stands for it. Any other column has a value where the images agree.
+    """
+    groups = _group_of_each_image(starts, len(images))
     sums = group_sums(vectors, starts)
-    nearness = np.concatenate([np.einsum("rd,rd->r", block, sums[group[span]]) for span, block in blocks_of(vectors)])
-    typical, is_fitted = np.lexsort((-nearness, group))[starts], pc.is_in(rows["content_hash"], fitted).to_numpy()
-    others = [name for name in rows.column_names if name not in (*OF_THE_TYPICAL, "origin", "regions")]
-    agreed = {name: _agreed(rows[name].combine_chunks(), starts) for name in others}
-    a_fitted_one = np.lexsort((-nearness, ~is_fitted, group))[starts]  # or else the typical one
-    origins = np.where(is_users(np.maximum.reduceat(rows["origin"].to_numpy(), starts)), Origin.FILE, Origin.NOBODY)
+    nearness = np.concatenate([np.einsum("rd,rd->r", block, sums[groups[span]]) for span, block in blocks_of(vectors)])
+    typical = np.lexsort((-nearness, groups))[starts]
+
+    # A group counts as used for fitting if any of its images was, so it takes the hash of such an image.
+    is_fitted = pc.is_in(images["content_hash"], fitted).to_numpy()
+    fitted_or_typical = np.lexsort((-nearness, ~is_fitted, groups))[starts]
+
+    special_columns = (*TYPICAL_IMAGE_COLUMNS, "origin", "regions")
+    other_columns = [name for name in images.column_names if name not in special_columns]
+    agreed = {name: _agreed_values(images[name].combine_chunks(), starts) for name in other_columns}
+    has_user_label = is_users(np.maximum.reduceat(images["origin"].to_numpy(), starts))
+    origins = np.where(has_user_label, Origin.FILE, Origin.NOBODY)
     return with_columns(
-        rows.select(OF_THE_TYPICAL).take(typical),
+        images.select(TYPICAL_IMAGE_COLUMNS).take(typical),
         **agreed,
         origin=origins.astype(np.int8),
-        content_hash=rows["content_hash"].take(a_fitted_one),
-        **members(rows, starts),
+        content_hash=images["content_hash"].take(fitted_or_typical),
+        **members(images, starts),
     )
 
 
-def _agreed(values: pa.Array, starts: Indices) -> pa.Array:
-    """For each run of values, the one that all of them have that are not null. It is null if they differ."""
+def _agreed_values(values: pa.Array, starts: Indices) -> pa.Array:
+    """Returns the value that each group's images share, ignoring nulls. It is null if they differ."""
     if values.null_count == len(values):
         return pa.nulls(len(starts), values.type)
     comparable = converted(values, pa.string()) if pa.types.is_nested(values.type) else values
     codes = comparable.dictionary_encode().indices.fill_null(-1).to_numpy()
+    is_null = codes < 0
     highest = np.maximum.reduceat(codes, starts)
-    lowest = np.minimum.reduceat(np.where(codes < 0, len(codes), codes), starts)
-    a_set_one = np.maximum.reduceat(np.where(codes < 0, 0, np.arange(len(codes))), starts)
-    return values.take(pa.array(a_set_one, mask=lowest != highest))
+    lowest = np.minimum.reduceat(np.where(is_null, len(codes), codes), starts)
+    last_with_value = np.maximum.reduceat(np.where(is_null, 0, np.arange(len(codes))), starts)
+    return values.take(pa.array(last_with_value, mask=lowest != highest))

@@ -17,46 +17,57 @@ from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.store.value_types import converted
 from embedstore.vectors import with_columns
 
-INTERNAL = ["origin", "content_hash", "content_hashes"]
+INTERNAL_COLUMNS = ["origin", "content_hash", "content_hashes"]  # needed to answer, but not written
 
 
 class Questions:
+    """Answers one question for each index. `columns` are the store's columns that this needs."""
+
     def __init__(
         self, store: Store, indexes: Sequence[Index], min_probability: float | None, group_by: str | None
     ) -> None:
         self._indexes = indexes
         self._rankers = [Ranker(index, 1, min_probability) for index in indexes]
         self._group_by = group_by
-        asking = [store.asking(index.question) for index in indexes]
-        self._label_columns = [each.question for each in asking]
-        self._matchers = [
-            ClassMatcher(index.all_names, each.labels) for index, each in zip(indexes, asking, strict=True)
-        ]
-        usual = columns_for(store, group_by)
-        extra = [
-            name for column in self._label_columns for name in (column, origin_column(column)) if name not in usual
-        ]
-        self.columns = usual + extra  # to read from the store
-        self._extra = extra
+
+        self._label_columns: list[str] = []
+        self._matchers: list[ClassMatcher] = []
+        for index in indexes:
+            question_store = store.asking(index.question)
+            self._label_columns.append(question_store.question)
+            self._matchers.append(ClassMatcher(index.all_names, question_store.labels))
+
+        usual_columns = columns_for(store, group_by)
+        self._extra_columns: list[str] = []
+        for column in self._label_columns:
+            self._extra_columns += [name for name in (column, origin_column(column)) if name not in usual_columns]
+        self.columns = usual_columns + self._extra_columns
 
     def answered(self, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        """Rows with `columns` -> rows as the file has them."""
+        """Turns rows with `columns` into rows of the output file."""
         footer = questions.footer_for(self._indexes, self._group_by)
         fitted = pa.concat_arrays([ranker.fitted for ranker in self._rankers])
-        for rows, vectors, starts in batches(map(self._with_user_labels, parts), self._group_by, fitted):
-            by_user = np.full(len(rows), Origin.FILE, np.int8)
+        labelled_parts = map(self._with_user_labels, parts)
+        for rows, vectors, starts in batches(labelled_parts, self._group_by, fitted):
+            origins = np.full(len(rows), Origin.FILE, np.int8)  # only the user's labels are left
             answers = {}
-            for ranker, classes in zip(self._rankers, self._matchers, strict=True):
+            for ranker, matcher in zip(self._rankers, self._matchers, strict=True):
                 question = ranker.index.question
-                stored = with_columns(rows, label=rows[f"{question}_user_label"], origin=by_user)
+                stored = with_columns(rows, label=rows[f"{question}_user_label"], origin=origins)
                 table = ranker.rows(stored, vectors, starts)
-                answers[question] = with_columns(table, user_label=classes.column(table["user_label"]))
-            images = rows.drop_columns([name for name in INTERNAL if name in rows.column_names])
+                answers[question] = with_columns(table, user_label=matcher.column(table["user_label"]))
+            images = rows.drop_columns([name for name in INTERNAL_COLUMNS if name in rows.column_names])
             yield questions.joined(images, answers).replace_schema_metadata(footer)
 
     def _with_user_labels(self, rows: pa.Table) -> pa.Table:
-        own = {}
+        """Adds QUESTION_user_label for each question, and drops the columns that were read only to make those."""
+        user_labels = {}
         for index, column in zip(self._indexes, self._label_columns, strict=True):
             labels = nfc_column(converted(rows[column], pa.string()))
-            own[f"{index.question}_user_label"] = pc.if_else(is_users(rows[origin_column(column)]), labels, None)
-        return with_columns(rows.drop_columns([*self._extra, *([] if self._group_by == LABEL else [LABEL])]), **own)
+            is_by_user = is_users(rows[origin_column(column)])
+            user_labels[f"{index.question}_user_label"] = pc.if_else(is_by_user, labels, None)
+
+        dropped = list(self._extra_columns)
+        if self._group_by != LABEL:
+            dropped.append(LABEL)
+        return with_columns(rows.drop_columns(dropped), **user_labels)

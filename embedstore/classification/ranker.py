@@ -1,4 +1,4 @@
-"""Nearest-prototype search."""
+"""Classification by the nearest prototype."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from embedstore.classification.group_by import GroupVectors, blocks_of, group_sums, matched_per_group
 from embedstore.classification.hierarchy import NOWHERE, Hierarchy
-from embedstore.classification.open_set import OpenSetRule, hint_at_none
+from embedstore.classification.open_set import OpenSetRule, suggest_allow_none
 from embedstore.errors import check_count, check_share
 from embedstore.faiss_library import faiss
 from embedstore.formats.answers import CANDIDATE, HELD_OUT, NONE, NOT_SURE, PREDICTIONS
@@ -18,22 +18,34 @@ from embedstore.formats.index import Index
 from embedstore.formats.store.labels import is_users
 from embedstore.vectors import Indices, Vectors, with_columns
 
-BLOCK = 1 << 21  # scores in memory at once
-ROWS_FOR_HINT = 16_384
-DOUBT = 4  # logits by which an image is behind when its weight in a group has fallen to 1 / e
+SCORES_AT_ONCE = 1 << 21  # in memory
+OPEN_SET_SCORES = 512  # what the open-set rule is taken to add to each row's scores
+ROWS_FOR_HINT = 16_384  # the first rows, from which the hint about --allow-none takes its sample
+POOLING_SCALE = 4  # logits by which an image is behind when its weight in a group has fallen to 1 / e
 
 
 class Ranking(NamedTuple):
+    """The best k classes for each row."""
+
     classes: Indices  # [rows, k] positions in `Index.class_ids`, best first
     scores: Vectors  # [rows, k]
     probabilities: Vectors  # [rows, k]
     is_none: NDArray[np.bool_]  # [rows]: some background is nearer than every class, or --allow-none turns it away
-    sums: Vectors  # [rows, depth] as for `Hierarchy`. Without a tree, the depth is 1.
+    lineage_probabilities: Vectors  # [rows, depth] as for `Hierarchy`. Without a tree, the depth is 1.
+
+
+class _ExampleColumns(NamedTuple):
+    """An index's labelled examples, as Arrow arrays."""
+
+    content_hashes: pa.Array
+    held_out: pa.Array
+    user_labels: pa.Array  # null where the label was not a user's
 
 
 def top_k(scores: Vectors, k: int) -> tuple[Vectors, Indices]:
-    """Each row's k highest scores, best first, and their columns."""
-    contiguous, threads = np.ascontiguousarray(scores, np.float32), faiss.omp_get_max_threads()
+    """Returns each row's k highest scores, best first, and their columns."""
+    contiguous = np.ascontiguousarray(scores, np.float32)
+    threads = faiss.omp_get_max_threads()
     # FAISS's idle threads would spin on the cores that NumPy's need for the next matrix multiplication.
     faiss.omp_set_num_threads(1)
     try:
@@ -46,96 +58,137 @@ def top_k(scores: Vectors, k: int) -> tuple[Vectors, Indices]:
 
 
 def candidate_lists(ids: pa.Array, classes: Indices, scores: Vectors, probabilities: Vectors) -> pa.ListArray:
-    """The column `top_k`, from three [rows, k]."""
-    flat = [ids.take(classes.ravel()), pa.array(scores.ravel()), pa.array(probabilities.ravel())]
-    starts = np.arange(len(classes) + 1, dtype=np.int32) * classes.shape[1]
-    return pa.ListArray.from_arrays(starts, pa.StructArray.from_arrays(flat, fields=list(CANDIDATE)))
+    """Builds the column `top_k` from three [rows, k] arrays."""
+    fields = [ids.take(classes.ravel()), pa.array(scores.ravel()), pa.array(probabilities.ravel())]
+    candidates = pa.StructArray.from_arrays(fields, fields=list(CANDIDATE))
+    offsets = np.arange(len(classes) + 1, dtype=np.int32) * classes.shape[1]
+    return pa.ListArray.from_arrays(offsets, candidates)
 
 
 class Ranker:
-    """A softmax needs every score, and a FAISS index gives only the best. So there is one matrix multiplication,
-    and FAISS's heaps pick from it."""
+    """Ranks an index's classes for each vector, and decides whether to accept the best one.
+
+    A softmax needs every score, and a FAISS index gives only the best. So there is one matrix multiplication, and
+    FAISS's heaps pick from it.
+    """
 
     kind = PREDICTIONS
 
     def __init__(self, index: Index, k: int, min_probability: float | None = None) -> None:
         check_count("top-k", k)
         check_share("min-probability", min_probability)
-        self.index, self.fitted = index, pa.array(index.fitted_on, pa.string())
-        order = np.argsort(index.background, kind="stable")  # the classes first
-        self._prototypes, self._bias = index.prototypes[order], index.bias[order]
-        self._ids, self._temperature = pa.array(index.class_ids, pa.string()), np.float32(index.temperature)
-        self._threshold = index.min_probability if min_probability is None else min_probability
-        self._climber = Hierarchy(index) if index.tree else None
-        self._belonging, self._has_hinted = OpenSetRule(index) if index.allow_none else None, False
+        self.index = index
+        self.fitted = pa.array(index.fitted_on, pa.string())
+        self._ids = pa.array(index.class_ids, pa.string())
         self.k = min(k, len(self._ids))
 
+        backgrounds_last = np.argsort(index.background, kind="stable")
+        self._prototypes = index.prototypes[backgrounds_last]
+        self._bias = index.bias[backgrounds_last]
+        self._temperature = np.float32(index.temperature)
+        self._threshold = index.min_probability if min_probability is None else min_probability
+        self._hierarchy = Hierarchy(index) if index.tree else None
+        self._open_set = OpenSetRule(index) if index.allow_none else None
+        self._has_hinted = False
+
+    def __call__(self, vectors: Vectors) -> Ranking:
+        """Ranks the classes for vectors [rows, dim]."""
+        scores_per_row = len(self._bias)
+        if self._open_set:
+            scores_per_row += OPEN_SET_SCORES
+        step = max(1, SCORES_AT_ONCE // scores_per_row)
+        blocks = [self._rank(vectors[start : start + step]) for start in range(0, max(1, len(vectors)), step)]
+        fields = [np.concatenate(field_blocks) for field_blocks in zip(*blocks, strict=True)]
+        return Ranking(*fields)
+
     def answers(self, vectors: Vectors) -> pa.Table:
-        found = self(vectors)
-        best = [self._ids.take(found.classes[:, 0]), found.scores[:, 0], found.probabilities[:, 0]]
-        candidates = candidate_lists(self._ids, found.classes, found.scores, found.probabilities)
-        accepted = (found.probabilities[:, 0] >= self._threshold) & ~found.is_none
-        answers = pa.table([*best, candidates, accepted], schema=PREDICTIONS.answers)
-        if self._belonging or self.index.background.any():
-            reasons = pa.array([NOT_SURE, NONE]).take(pa.array(found.is_none.astype(np.int8), mask=accepted))
-            answers = with_columns(answers, reason=reasons)
-        if not self._climber:
-            return answers
-        reached = self._climber.reached(found.classes[:, 0], found.sums, self._threshold)
-        ancestors = pa.array(self._climber.ids).take(pa.array(reached, mask=(reached == NOWHERE) | found.is_none))
-        return with_columns(answers, ancestor=ancestors)
+        """Returns a row of answer columns for each vector."""
+        ranking = self(vectors)
+        best_classes = ranking.classes[:, 0]
+        best_probabilities = ranking.probabilities[:, 0]
+        candidates = candidate_lists(self._ids, ranking.classes, ranking.scores, ranking.probabilities)
+        accepted = (best_probabilities >= self._threshold) & ~ranking.is_none
+        columns = [self._ids.take(best_classes), ranking.scores[:, 0], best_probabilities, candidates, accepted]
+        answers = pa.table(columns, schema=PREDICTIONS.answers)
+
+        if self._open_set or self.index.background.any():
+            reason_numbers = pa.array(ranking.is_none.astype(np.int8), mask=accepted)
+            answers = with_columns(answers, reason=pa.array([NOT_SURE, NONE]).take(reason_numbers))
+        if self._hierarchy:
+            ancestors = self._hierarchy.first_confident(best_classes, ranking.lineage_probabilities, self._threshold)
+            positions = pa.array(ancestors, mask=(ancestors == NOWHERE) | ranking.is_none)
+            answers = with_columns(answers, ancestor=pa.array(self._hierarchy.ids).take(positions))
+        return answers
 
     def rows(self, stored: pa.Table, vectors: GroupVectors, starts: Indices | None = None) -> pa.Table:
+        """Returns `stored` with the answer columns. Each row has one vector or, given `starts`, several."""
         if not self._has_hinted:
             self._has_hinted = True
-            hint_at_none(self.index, vectors[:ROWS_FOR_HINT])
-        contents, held_out, taught = self._examples
-        example = pc.index_in(stored["content_hash"], contents)
-        own = pc.if_else(is_users(stored["origin"]), stored["label"], None)
-        if len(contents):
-            fitted_on = matched_per_group(
-                stored, lambda images: taught.take(pc.index_in(images["content_hash"], contents))
-            )
-            own = pc.coalesce(own, fitted_on)
+            suggest_allow_none(self.index, vectors[:ROWS_FOR_HINT])
+        example_positions = pc.index_in(stored["content_hash"], self._examples.content_hashes)
+        user_labels = self._user_labels(stored)
         answers = self.answers(vectors[:] if starts is None else self.pooled(vectors, starts))
         return with_columns(
             stored,
             **dict(zip(answers.column_names, answers.columns, strict=True)),
             used_for_fit=pc.is_in(stored["content_hash"], self.fitted),
-            user_label=own,
-            held_out=held_out.take(example),
+            user_label=user_labels,
+            held_out=self._examples.held_out.take(example_positions),
         )
 
     def pooled(self, vectors: GroupVectors, starts: Indices) -> Vectors:
-        """Each group's mean. An image counts for less the further its best class is behind that of its group's
-        clearest image, so that a size chart among product photos has little say."""
-        best = np.concatenate([self(block).scores[:, 0] for _, block in blocks_of(vectors)])
+        """Returns each group's weighted mean.
+
+        An image counts for less the further its best class is behind that of its group's clearest image, so that a
+        size chart among product photos has little say.
+        """
+        best_scores = np.concatenate([self(block).scores[:, 0] for _, block in blocks_of(vectors)])
         sizes = np.diff(starts, append=len(vectors))
-        weights = np.exp((best - np.maximum.reduceat(best, starts).repeat(sizes)) / (DOUBT * self._temperature))
+        best_in_group = np.maximum.reduceat(best_scores, starts).repeat(sizes)
+        weights = np.exp((best_scores - best_in_group) / (POOLING_SCALE * self._temperature))
         return np.asarray(group_sums(vectors, starts, weights) / np.add.reduceat(weights, starts)[:, None])
 
-    @cached_property
-    def _examples(self) -> list[pa.Array]:
-        examples = self.index.examples
-        taught = pa.array([each.label if each.by_user else None for each in examples.values()], pa.string())
-        held_out = pa.array([each._asdict() for each in examples.values()], HELD_OUT)
-        return [pa.array(list(examples), pa.string()), held_out, taught]
+    def _user_labels(self, stored: pa.Table) -> pa.ChunkedArray:
+        """Returns the label that a user gave each row in the store, or else when fitting the index."""
+        labels = pc.if_else(is_users(stored["origin"]), stored["label"], None)
+        examples = self._examples
+        if not len(examples.content_hashes):
+            return labels
 
-    def __call__(self, vectors: Vectors) -> Ranking:
-        step = max(1, BLOCK // (len(self._bias) + 512 * self.index.allow_none))
-        blocks = [self._rank(vectors[start : start + step]) for start in range(0, max(1, len(vectors)), step)]
-        return Ranking(*map(np.concatenate, zip(*blocks, strict=True)))
+        def example_labels(images: pa.Table) -> pa.Array:
+            return examples.user_labels.take(pc.index_in(images["content_hash"], examples.content_hashes))
+
+        return pc.coalesce(labels, matched_per_group(stored, example_labels))
+
+    @cached_property
+    def _examples(self) -> _ExampleColumns:
+        examples = self.index.examples
+        user_labels = [example.label if example.by_user else None for example in examples.values()]
+        return _ExampleColumns(
+            content_hashes=pa.array(list(examples), pa.string()),
+            held_out=pa.array([example._asdict() for example in examples.values()], HELD_OUT),
+            user_labels=pa.array(user_labels, pa.string()),
+        )
 
     def _rank(self, vectors: Vectors) -> Ranking:
-        everything = vectors @ self._prototypes.T
-        everything += self._bias
-        scores, backgrounds = np.hsplit(everything, [len(self._ids)])
-        best, classes = top_k(scores, self.k)
-        scores -= best[:, :1]
-        totals = np.exp(np.divide(scores, self._temperature, out=scores), out=scores).sum(1, keepdims=True)
-        probabilities = np.exp((best - best[:, :1]) / self._temperature) / totals
-        sums = self._climber.sums(scores / totals) if self._climber else probabilities[:, :1]
-        is_none = backgrounds.max(1, initial=-np.inf) > best[:, 0]
-        if self._belonging:
-            is_none |= self._belonging.is_none(vectors)
-        return Ranking(classes, best, probabilities, is_none, sums)
+        """Ranks one block of vectors."""
+        all_scores = vectors @ self._prototypes.T
+        all_scores += self._bias
+        scores, background_scores = np.hsplit(all_scores, [len(self._ids)])
+        top_scores, top_classes = top_k(scores, self.k)
+
+        # The softmax is computed in place, because the scores are large.
+        scores -= top_scores[:, :1]
+        scores /= self._temperature
+        exponentials = np.exp(scores, out=scores)
+        totals = exponentials.sum(1, keepdims=True)
+        probabilities = np.exp((top_scores - top_scores[:, :1]) / self._temperature) / totals
+
+        if self._hierarchy:
+            lineage_probabilities = self._hierarchy.lineage_probabilities(exponentials / totals)
+        else:
+            lineage_probabilities = probabilities[:, :1]
+        is_none = background_scores.max(1, initial=-np.inf) > top_scores[:, 0]
+        if self._open_set:
+            is_none |= self._open_set.is_none(vectors)
+        return Ranking(top_classes, top_scores, probabilities, is_none, lineage_probabilities)

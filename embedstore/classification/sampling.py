@@ -1,4 +1,4 @@
-"""Rows of a store in memory: all of them, or an even sample of a bounded size."""
+"""Reads a store's rows into memory: all of them, or an even sample of a bounded size."""
 
 import logging
 import zlib
@@ -26,88 +26,125 @@ log = logging.getLogger(__name__)
 OTHER = -1  # the class of an image whose label is none of the classes
 COLUMNS = ["uri", "path", "label", "content_hash", "origin"]
 
-Choice = Callable[[pa.Table], pa.Table]  # a part's rows -> those that may be sampled, with any further columns
+RowFilter = Callable[[pa.Table], pa.Table]  # a part's rows -> those that may be sampled, with any further columns
 
 
 def sample(
-    store: Store, limit: int, choose: Choice | None = None, where: str | None = None, *, regions: bool = False
+    store: Store, limit: int, choose: RowFilter | None = None, where: str | None = None, *, regions: bool = False
 ) -> pa.Table:
-    """COLUMNS and `embedding`, with each content once.
+    """Returns up to `limit` distinct images, with COLUMNS and `embedding`.
 
-    A row's lot comes from its content, and the lowest lots are taken, in order. So every start of the table is an even
-    sample too, and stays much the same as the store grows.
+    Each row gets a sort key from its content, and the lowest keys are taken, in order. So every prefix of the table is
+    an even sample too, and stays much the same as the store grows.
     """
-    kept, condition = list[pa.Table](), condition_of(where)
-    for n, file in enumerate(store.parts):
-        rows = store.read(file, COLUMNS, condition)
-        rows = choose(rows) if choose else rows
-        lots = pa.array([zlib.crc32(each.encode()) for each in rows["content_hash"].to_pylist()], pa.uint32())
-        kept.append(rows.append_column("lot", lots).append_column("part", pa.repeat(n, len(rows))))
-        if sum(map(len, kept)) > 4 * limit:
-            kept = [_lowest(kept, limit)]
-    chosen = _lowest(kept, limit)
+    chosen = _choose_rows(store, limit, choose, where)
+    vector_columns = ["embedding", "regions"] if regions else ["embedding"]
 
-    def with_vectors(part: int) -> pa.Table:
-        rows = chosen.filter(pc.field("part") == part)
-        stored = store.read(store.parts[part], ["content_hash", "embedding", *["regions"] * regions])
-        places = pc.index_in(rows["content_hash"], stored["content_hash"])  # a writer may have changed it meanwhile
-        vectors = {name: stored[name].take(places) for name in stored.column_names[1:]}
-        return with_columns(rows, **vectors).filter(places.is_valid())
+    def with_vectors(part_number: int) -> pa.Table:
+        rows = chosen.filter(pc.field("part") == part_number)
+        stored = store.read(store.parts[part_number], ["content_hash", *vector_columns])
+        # Rows are matched by content, because a writer may have changed the part meanwhile.
+        positions = pc.index_in(rows["content_hash"], stored["content_hash"])
+        vectors = {name: stored[name].take(positions) for name in stored.column_names[1:]}
+        return with_columns(rows, **vectors).filter(positions.is_valid())
 
+    part_numbers = chosen["part"].unique().to_pylist() or [0]  # an empty sample still needs its columns
     with ThreadPoolExecutor(2, "sample") as readers:
-        found = pa.concat_tables(readers.map(with_vectors, chosen["part"].unique().to_pylist() or [0]))
-    return found.sort_by("lot").drop_columns(["lot", "part"])
+        sampled = pa.concat_tables(readers.map(with_vectors, part_numbers))
+    return sampled.sort_by("sort_key").drop_columns(["sort_key", "part"])
+
+
+def _choose_rows(store: Store, limit: int, choose: RowFilter | None, where: str | None) -> pa.Table:
+    """Returns the sample without its vectors, but with each row's `sort_key` and the number of its `part`."""
+    condition = condition_of(where)
+    candidates: list[pa.Table] = []
+    for part_number, part in enumerate(store.parts):
+        rows = store.read(part, COLUMNS, condition)
+        if choose:
+            rows = choose(rows)
+        keys = [zlib.crc32(content_hash.encode()) for content_hash in rows["content_hash"].to_pylist()]
+        rows = rows.append_column("sort_key", pa.array(keys, pa.uint32()))
+        candidates.append(rows.append_column("part", pa.repeat(part_number, len(rows))))
+        if sum(map(len, candidates)) > 4 * limit:  # to bound the memory
+            candidates = [_lowest_keys(candidates, limit)]
+    return _lowest_keys(candidates, limit)
+
+
+def _lowest_keys(tables: list[pa.Table], limit: int) -> pa.Table:
+    """Returns the distinct images with the lowest keys. Among copies, the one with the highest origin is kept."""
+    rows = pa.concat_tables(tables).sort_by([("sort_key", "ascending"), ("origin", "descending")])
+    return drop_copies(rows)[:limit]
+
+
+def drop_copies(rows: pa.Table) -> pa.Table:
+    """Keeps the first row with each content hash."""
+    content_hashes = rows["content_hash"]
+    return rows.take(pc.index_in(content_hashes.unique(), content_hashes))
 
 
 def sample_all(store: Store, limit: int, where: str | None = None) -> pa.Table:
-    if not len(rows := sample(store, limit, where=where)):
+    """Samples images whether or not they have labels, and raises an error if there are none."""
+    rows = sample(store, limit, where=where)
+    if not len(rows):
         raise store.no_image(where)
     return rows
 
 
 def sample_labelled(store: Store, labels: Labels | None, limit: int, classes: Mapping[str, str]) -> pa.Table:
-    """Rows with a label, which is an id of `classes` where it means one. Given `labels`, the store's are not used."""
-    disputed: list[str] = []
-    stored = ClassMatcher(classes, store.labels)
-    matcher = ClassMatcher(classes, partial(labels_in, store, labels)) if labels else stored
+    """Samples the images that have a label. A label that means one of `classes` becomes that class's id.
 
-    def labelled(part: pa.Table) -> pa.Table:
+    Given `labels`, those in the store are not used.
+    """
+    stored_matcher = ClassMatcher(classes, store.labels)
+    matcher = ClassMatcher(classes, partial(labels_in, store, labels)) if labels else stored_matcher
+    conflicting_paths: list[str] = []
+
+    def labelled_rows(part: pa.Table) -> pa.Table:
         if labels:
-            given = labels.of(part)
-            differs = pc.not_equal(stored.column(part["label"]), matcher.column(given))
-            disputed.extend(part["path"].filter(pc.and_(is_users(part["origin"]), differs)).to_pylist())
-            part = with_columns(part, label=given, origin=np.full(len(part), labels.origin, np.int8))
+            new_labels = labels.of(part)
+            differs = pc.not_equal(stored_matcher.column(part["label"]), matcher.column(new_labels))
+            is_conflict = pc.and_(is_users(part["origin"]), differs)
+            conflicting_paths.extend(part["path"].filter(is_conflict).to_pylist())
+            part = with_columns(part, label=new_labels, origin=np.full(len(part), labels.origin, np.int8))
         return part.filter(part["label"].is_valid())
 
-    rows = sample(store, limit, labelled)
+    rows = sample(store, limit, labelled_rows)
     if labels:
         labels.report()
-    if disputed:
+    if conflicting_paths:
         message = "In the store, %d of these images keep another label that you set, such as %s. `label` changes those."
-        log.warning(message, len(disputed), a_few(disputed))
+        log.warning(message, len(conflicting_paths), a_few(conflicting_paths))
     return with_columns(rows, label=matcher.column(rows["label"]))
 
 
-def classes_of(rows: pa.Table, classes: Mapping[str, str], fate: str) -> Indices:
-    """Each label's position among `classes`, or OTHER. `fate` is what becomes of those, for the warning."""
-    position, labels = {key: n for n, key in enumerate(classes)}, rows["label"].to_pylist()
+def class_numbers(rows: pa.Table, classes: Mapping[str, str], consequence: str) -> Indices:
+    """Returns each label's position among `classes`, or OTHER. Raises an error if no label is a class.
+
+    `consequence` completes the warning about other labels, as in "are left out".
+    """
+    position = {class_id: number for number, class_id in enumerate(classes)}
+    labels = rows["label"].to_pylist()
     if position.keys().isdisjoint(labels):
         reason = ClassMatcher(classes).mismatch(dict.fromkeys(labels)) if labels else "Set some with `label`."
         raise EmbedstoreError(f"No image is labelled with one of the classes. {reason}")
-    if unknown := Counter(label for label in labels if label not in position and label != NONE_OF_THESE):
-        log.warning("%d images have labels that are not classes, and %s: %s.", unknown.total(), fate, a_few(unknown))
+    unknown = Counter(label for label in labels if label not in position and label != NONE_OF_THESE)
+    if unknown:
+        message = "%d images have labels that are not classes, and %s: %s."
+        log.warning(message, unknown.total(), consequence, a_few(unknown))
     return np.array([position.get(label, OTHER) for label in labels])
 
 
 def labels_in(store: Store, labels: Labels | None = None) -> list[str]:
-    """Every label that an image of the store has, or is given."""
+    """Returns every label that an image has in the store or, given `labels`, gets from those."""
     if not labels:
         return store.labels()
-    found = (labels.of(part) for part in store.scan(["uri", "path"]))
-    return sorted({label for part in found for label in part.unique().drop_null().to_pylist()})
+    distinct: set[str] = set()
+    for part in store.scan(["uri", "path"]):
+        distinct.update(labels.of(part).unique().drop_null().to_pylist())
+    return sorted(distinct)
 
 
-def keep_labels(store: Store, labels: FileLabels, command: str) -> None:
+def save_labels(store: Store, labels: FileLabels, command: str) -> None:
     """Saves in the store the labels that an index is fitted on, for each image that the user has not labelled there."""
     try:
         counts = set_labels(store, offers_of(store, labels.cells), Rule.UNLESS_USERS, About(command, labels.name))
@@ -117,12 +154,3 @@ def keep_labels(store: Store, labels: FileLabels, command: str) -> None:
     fold_if_free(store.root)
     if counts["changed"]:
         log.info("%d labels are now saved in the store too. `undo` takes that back.", counts["changed"])
-
-
-def once_each(rows: pa.Table) -> pa.Table:
-    """The first row with each content."""
-    return rows.take(pc.index_in(rows["content_hash"].unique(), rows["content_hash"]))
-
-
-def _lowest(tables: list[pa.Table], limit: int) -> pa.Table:
-    return once_each(pa.concat_tables(tables).sort_by([("lot", "ascending"), ("origin", "descending")]))[:limit]

@@ -29,9 +29,11 @@ def test_answers_equal_a_matrix_product(classes, top_k, biased, small_parts, sto
     table = pq.read_table(tmp_path / "p.parquet")
     for n, row in enumerate(table.to_pylist()):
         best = np.argsort(-scores[n])[:top_k]
-        assert [each["id"] for each in row["top_k"]] == [f"c{k}" for k in best]
-        np.testing.assert_allclose([each["score"] for each in row["top_k"]], scores[n, best], atol=1e-5)
-        np.testing.assert_allclose([each["probability"] for each in row["top_k"]], probabilities[n, best], atol=1e-4)
+        assert [candidate["id"] for candidate in row["top_k"]] == [f"c{k}" for k in best]
+        np.testing.assert_allclose([candidate["score"] for candidate in row["top_k"]], scores[n, best], atol=1e-5)
+        np.testing.assert_allclose(
+            [candidate["probability"] for candidate in row["top_k"]], probabilities[n, best], atol=1e-4
+        )
         assert (row["prediction"], row["score"], row["probability"]) == tuple(row["top_k"][0].values())
         assert (row["path"], row["label"], row["accepted"], row["used_for_fit"]) == (f"{n:06}.jpg", "c0", True, False)
     checksum = hashlib.sha256((index / "classes.parquet").read_bytes()).hexdigest()

@@ -62,7 +62,7 @@ def test_it_survives_learning_and_labels_of_none_tune_it(job, pile):
     write_index(replace(index, none_rule=index.none_rule._replace(usual_bar=-22, bar=-22)), pile / "index")
     assert "none of these" not in reasons(pile)
     job(pile / "store", index=pile / "index", labels=labels(pile, range(0, 300, 2)), out=pile / "tuned")
-    assert [each == "none of these" for each in reasons(pile, "tuned")] == [False] * 200 + [True] * 100
+    assert [reason == "none of these" for reason in reasons(pile, "tuned")] == [False] * 200 + [True] * 100
 
 
 def test_one_label_of_none_turns_few_images_away_and_is_remembered(pile, caplog):
@@ -84,7 +84,7 @@ def test_a_background_is_none_of_these_too(pile):
 
 
 def test_every_way_of_naming_classes_takes_it(photos, tiny_model, encode, store, tmp_path, monkeypatch):
-    monkeypatch.setattr("embedstore.classification.open_set.BAR_WITH_SIGMOID", 1e4)
+    monkeypatch.setattr("embedstore.classification.open_set.THRESHOLD_WITH_SIGMOID", 1e4)
     options = {"classes": ["hen"], "templates": "bare", "model": tiny_model, "allow_none": True}
     assert predict(photos, **options)["reason"].to_pylist() == ["none of these"] * 3
     assert Classifier(**options).predict(photos / "foxes/fox.jpg")["accepted"].to_pylist() == [False]

@@ -156,7 +156,7 @@ def test_edited_predictions_are_not_replaced(shop, tmp_path):
     pq.write_table(table.set_column(3, "prediction", [["green"] * 4]), "p.parquet")
     with pytest.raises(EmbedstoreError, match="has been changed since"):
         classify(shop, index="colour", out="p.parquet")
-    assert sorted(each.name for each in tmp_path.glob("*.parquet")) == ["copy.parquet", "p.parquet"]
+    assert sorted(file.name for file in tmp_path.glob("*.parquet")) == ["copy.parquet", "p.parquet"]
 
 
 def test_refine_does_not_replace_another_indexs_calibration(tmp_path):

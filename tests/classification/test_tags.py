@@ -43,7 +43,7 @@ def test_classes_do_not_compete_and_an_image_of_none_gets_none(classes, tmp_path
     assert (tagged == scenes.truth[:, :classes]).mean() > 0.93
     assert tagged[~scenes.truth.any(1)].mean() < 0.03
     for row in rows:
-        assert row["tags"][:5] == [each["id"] for each in row["top_k"] if each["probability"] >= 0.5]
+        assert row["tags"][:5] == [candidate["id"] for candidate in row["top_k"] if candidate["probability"] >= 0.5]
 
 
 @pytest.mark.parametrize("top_k", [6, 2])
@@ -52,7 +52,7 @@ def test_the_scores_are_scikit_learns(top_k, tmp_path, caplog):
     rows = pq.read_table(file := scenes.tag(top_k=top_k)).to_pylist()
     tagged = np.array([[key in row["tags"] for key in IDS] for row in rows])
     known = [
-        {each["id"]: each["probability"] for each in row["top_k"]}
+        {candidate["id"]: candidate["probability"] for candidate in row["top_k"]}
         | dict(zip(row["tags"], row["tag_probabilities"], strict=True))
         for row in rows
     ]
@@ -93,9 +93,9 @@ def write_coco(lists, root):
         "images": [{"id": n, "file_name": path} for n, path in enumerate(lists)],
         "categories": [{"id": 7 + n, "name": name} for n, name in enumerate([*IDS, "zebra"])],
         "annotations": [
-            {"image_id": n, "category_id": 7 + [*IDS, "zebra"].index(each)}
+            {"image_id": n, "category_id": 7 + [*IDS, "zebra"].index(tag_id)}
             for n, tags in enumerate(lists.values())
-            for each in [*tags, *tags, "zebra"]
+            for tag_id in [*tags, *tags, "zebra"]
         ],
     }
     return put(root / "t.json", "\ufeff" + json.dumps(data))
@@ -120,7 +120,7 @@ def write_yolo_folder(lists, root):
 )
 def test_every_kind_of_truth_gives_the_same(write, tmp_path):
     file = (scenes := Scenes(tmp_path, noise=0.3)).tag()
-    ours, expected = (evaluate(file, labels=each) for each in (write(scenes.lists, tmp_path), scenes.table()))
+    ours, expected = (evaluate(file, labels=truth) for truth in (write(scenes.lists, tmp_path), scenes.table()))
     assert (ours.classes, ours.overall) == (expected.classes, expected.overall)
 
 

@@ -1,0 +1,149 @@
+"""Standardised scores, which say how clearly an image shows each class.
+
+A raw cosine says little, because some images match every text well. So each image's scores are standardised: against
+its scores for the other classes, and for a general vocabulary, which stands in where the classes are few. The
+strongest classes then explain away what they share with the others, so that a dog does not bring "cat" with it.
+
+Where an image has regions, each is scored in the same way, and the best one is blended with the whole.
+
+The constants were chosen on the 254 photos of coco128. `pipelines.tagging` measures them on others.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from embedstore.formats.index import Index
+from embedstore.formats.store.regions import COUNT, records_of, vectors_in
+from embedstore.vectors import Indices, Vectors, dot_products
+
+VOCABULARY_WEIGHT = 16  # all of it counts as much as this many classes
+COMPETITION = 0.5  # how far an image's high scores lower all of its scores. At 1 this would be a softmax.
+EXPLAINERS = 3  # so many of an image's strongest classes explain away others
+STANDS_OUT = 1.5  # only the part of a score above this explains anything away
+EXPLAINED_SHARE = 0.6  # of that part is taken from another class, in proportion to how alike the two are
+REGION_WEIGHT = 0.6  # of the best region, against the whole image
+REGION_PENALTY = 0.2  # the best of several regions is higher by chance, and pays that back
+SKETCH_DIRECTIONS = 32  # from which `leads_and_spreads` bounds the spread of the vocabulary's scores
+MAX_CACHED_OVERLAPS = 1 << 24  # pairs of classes. With more, the overlaps are computed as they are needed.
+
+
+class TagScores(NamedTuple):
+    """How well each class fits each image."""
+
+    standardised: Vectors  # [rows, classes]
+    cosines: Vectors  # [rows, classes]: the best among the whole image and its regions
+    best_regions: Indices  # [rows that have regions, classes]
+
+
+class TagScorer:
+    """Scores images against its `texts`, which are the classes, then the backgrounds, then the vocabulary."""
+
+    def __init__(self, index: Index, vocabulary: Vectors) -> None:
+        # The text prototypes are used, because what `refine` learns assumes one class for each image.
+        # Backgrounds compete like classes.
+        prototypes = index.text_prototypes[np.argsort(index.background, kind="stable")]
+        self.texts = np.concatenate([prototypes, vocabulary])
+        self.prototype_count = len(prototypes)
+        self._class_count = len(index.class_ids)
+        word_count = len(vocabulary)
+
+        weights = np.r_[np.ones(len(prototypes)), np.full(word_count, VOCABULARY_WEIGHT / word_count)]
+        self._weights = (weights / weights.sum()).astype(np.float32)
+        self._against_all = _Standardiser(self.texts, self._weights)
+        word_weights = np.r_[np.zeros(len(prototypes)), np.full(word_count, 1 / word_count)]
+        self._against_words = _Standardiser(self.texts, word_weights.astype(np.float32))
+
+        self._directions = (prototypes - self._against_all.centre) * self._against_all.scales[: len(prototypes), None]
+        self._overlaps: Vectors | None = None
+        if len(prototypes) ** 2 <= MAX_CACHED_OVERLAPS:
+            self._overlaps = self._overlaps_of(np.arange(len(prototypes)))
+        self._sketch: Vectors | None = None
+
+    def score(self, vectors: Vectors, regions: pa.ChunkedArray | None) -> TagScores:
+        """Scores images [rows, dim], together with the regions of those that have any."""
+        cosines = dot_products(vectors, self.texts)
+        scores = self._standardise(cosines)
+        cosines = cosines[:, : self._class_count]
+        if regions is None or regions.null_count == len(regions):
+            return TagScores(scores, cosines, np.empty((0, self._class_count), np.int64))
+
+        has_regions = np.asarray(regions.is_valid())
+        dimension = vectors.shape[1]
+        region_cosines = vectors_in(records_of(regions, dimension)).reshape(-1, dimension) @ self.texts.T
+        shape = (-1, COUNT, self._class_count)  # [rows that have regions, regions, classes]
+        region_scores = self._standardise(region_cosines).reshape(shape)
+        scores[has_regions] += REGION_WEIGHT * (region_scores.max(1) - scores[has_regions]) - REGION_PENALTY
+        best_cosines = region_cosines[:, : self._class_count].reshape(shape).max(1)
+        cosines[has_regions] = np.maximum(cosines[has_regions], best_cosines)
+        return TagScores(scores, cosines, region_scores.argmax(1))
+
+    def leads_and_spreads(self, vectors: Vectors) -> tuple[Vectors, Vectors]:
+        """Returns leads [rows, classes] and spreads [rows, 1]. A positive score is at most their quotient.
+
+        A score is at most a lead over the vocabulary, divided by the spread of the vocabulary's scores. A few
+        directions of those, in which the first images vary most, give a floor for the spread.
+        """
+        if self._sketch is None:
+            self._sketch = self._make_sketch(vectors[: 8 * SKETCH_DIRECTIONS])
+        leads, components = np.hsplit(vectors @ self._sketch.T, [self._class_count])
+        return leads, np.linalg.norm(components, axis=1, keepdims=True)
+
+    def _make_sketch(self, sample: Vectors) -> Vectors:
+        """Returns a direction for each class's lead, followed by those that measure the spread."""
+        words = slice(self.prototype_count, None)
+        directions = (self.texts - self.texts[words].mean(0)) * self._against_words.scales[:, None]
+        directions -= directions[words].mean(0)
+        _, _, axes = np.linalg.svd(sample @ directions[words].T, full_matrices=False)
+        spread_directions = axes[:SKETCH_DIRECTIONS] @ directions[words] / math.sqrt(axes.shape[1])
+        return np.concatenate([directions[: self._class_count], spread_directions])
+
+    def _standardise(self, cosines: Vectors) -> Vectors:
+        """Turns cosines [rows, texts] into scores [rows, classes]."""
+        all_scores = self._against_all(cosines)
+        crowding = np.log(np.exp(all_scores) @ self._weights)
+        scores = np.ascontiguousarray(all_scores[:, : self.prototype_count])
+        self._explain_away(scores)
+        scores -= COMPETITION * crowding[:, None]
+        # The best of a hundred dog breeds stands out among them on any photo. It must among the vocabulary too.
+        np.minimum(scores, self._against_words(cosines)[:, : self.prototype_count], out=scores)
+        return scores[:, : self._class_count]
+
+    def _explain_away(self, scores: Vectors) -> None:
+        """Lowers, in place, the scores of the classes that resemble an image's strongest ones."""
+        rows = np.arange(len(scores))
+        explainers = []
+        for _ in range(min(EXPLAINERS, self.prototype_count)):
+            best = scores.argmax(1)
+            best_scores = scores[rows, best]
+            explainers.append((best, best_scores))
+            explained = self._overlaps_of(best) if self._overlaps is None else self._overlaps[best]
+            explained *= (best_scores - STANDS_OUT).clip(min=0)[:, None]
+            scores -= explained
+            scores[rows, best] = -np.inf  # so that the next round picks another class
+        for best, best_scores in explainers:
+            scores[rows, best] = best_scores
+
+    def _overlaps_of(self, classes: Indices) -> Vectors:
+        """Returns the share of each of these classes' scores that is taken from every prototype."""
+        return np.asarray(EXPLAINED_SHARE * (self._directions[classes] @ self._directions.T).clip(min=0))
+
+
+class _Standardiser:
+    """Standardises an image's cosines to texts [texts, dim], as seen from the texts' weighted mean."""
+
+    def __init__(self, texts: Vectors, weights: Vectors) -> None:
+        self._weights = weights
+        self.centre = np.einsum("t,td->d", weights, texts)  # without BLAS, as in `dot_products`
+        offsets = texts - self.centre
+        self.scales = 1 / np.sqrt(np.einsum("td,td->t", offsets, offsets)).clip(min=1e-6)
+
+    def __call__(self, cosines: Vectors) -> Vectors:
+        """Returns scores [rows, texts] in which each row has a weighted mean of 0 and a weighted variance of 1."""
+        scores: Vectors = cosines - (cosines @ self._weights)[:, None]
+        scores *= self.scales
+        scores -= (scores @ self._weights)[:, None]
+        scores /= np.sqrt(np.square(scores) @ self._weights + 1e-12)[:, None]
+        return scores
