@@ -1,108 +1,103 @@
-"""A temperature that makes probabilities honest, and a threshold that keeps a promised precision."""
+"""Fits a temperature that makes an index's probabilities honest, and a threshold that keeps a promised precision."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
-from scipy.special import betaincinv, logsumexp
-from scipy.stats import binomtest
+from scipy.special import logsumexp, softmax
 
-from embedstore.classification.hierarchy import NOWHERE, Hierarchy
-from embedstore.errors import NoPromise
-from embedstore.vectors import Indices, Vectors
+from embedstore.classification.hierarchy import Hierarchy
+from embedstore.classification.open_set import HINT_ROWS, OpenSetRule, tune_none_rule
+from embedstore.classification.sampling import OTHER, sample_all
+from embedstore.formats.index import Index
+from embedstore.formats.store.reader import Store
+from embedstore.learning.learner import examples_of, refinement_examples
+from embedstore.learning.thresholds import REJECTED, LabelledAnswers, threshold_with_ancestors
+from embedstore.vectors import Indices, Vectors, from_column
 
-# The chance allowed for one threshold's bound to be wrong. It is well below the promised one in ten, because the
-# best of many thresholds is taken, and because the rows that the promise is later checked on are a sample too.
-RISK = 0.02
-FOLDS = 20
-
-
-def fewest_rows(precision: float) -> int:
-    """Below this, not even a run without a single mistake would vouch for that precision."""
-    return math.ceil(math.log(RISK) / math.log(precision))
+MIN_RANDOM_SHARE = 0.9  # if so many of the labels are a random sample, the suggested ones can hardly tilt them
 
 
 def fit_temperature(scores: Vectors, classes: Indices) -> float:
-    """The one under which the true classes are most likely. scores [rows, classes]."""
+    """Returns the temperature under which the true classes are most likely, from scores [rows, classes]."""
     gaps = scores - scores.max(1, keepdims=True)
     # Laplace's rule: n labels leave a doubt of 1 / (n + 2). Without it, no mistakes would mean a temperature of 0.
     doubt = 1 / (len(scores) + 2)
-    expected = (1 - doubt) * gaps[np.arange(len(gaps)), classes].mean() + doubt * gaps.mean()
+    true_gaps = gaps[np.arange(len(gaps)), classes]
+    expected_gap = (1 - doubt) * true_gaps.mean() + doubt * gaps.mean()
 
     def loss(log_temperature: float) -> float:
         scale = math.exp(-log_temperature)
-        return float(logsumexp(gaps * np.float32(scale), axis=1).mean() - scale * expected)
+        return float(logsumexp(gaps * np.float32(scale), axis=1).mean() - scale * expected_gap)
 
-    return math.exp(minimize_scalar(loss, bounds=(math.log(1e-4), math.log(10)), options={"xatol": 1e-3}).x)
-
-
-def assured_precision(probabilities: Vectors, is_right: NDArray[np.bool_]) -> tuple[Vectors, NDArray[np.float64]]:
-    """Every possible threshold, descending, and a lower bound (Clopper-Pearson) on the precision at or above it."""
-    order = np.argsort(-probabilities)
-    thresholds, right = probabilities[order], np.cumsum(is_right[order])
-    wrong = np.arange(1, len(order) + 1) - right
-    bounds = np.where(right > 0, betaincinv(np.maximum(right, 1), wrong + 1, RISK), 0)
-    ends_a_tie = np.append(thresholds[1:] < thresholds[:-1], True)[: len(thresholds)]
-    return thresholds[ends_a_tie], bounds[ends_a_tie]
+    result = minimize_scalar(loss, bounds=(math.log(1e-4), math.log(10)), options={"xatol": 1e-3})
+    return math.exp(result.x)
 
 
-@dataclass(frozen=True)
-class Answers:
-    """To labelled images. One that a background claims has a probability of -1."""
+class Calibrator:
+    """Calibrates an index on labelled rows. Creating one fits the temperature and gives the rows their `answers`."""
 
-    probabilities: Vectors
-    is_right: NDArray[np.bool_]
+    def __init__(self, store: Store, index: Index, rows: pa.Table, scores: Vectors, classes: Indices) -> None:
+        """`scores` [rows, prototypes] are held out. `classes` are the true ones, or OTHER."""
+        self._rows = rows
+        self._classes = classes
+        self._scores = scores[:, ~index.background]
+        is_other = classes == OTHER
+        self._temperature = fit_temperature(self._scores[~is_other], classes[~is_other])
 
-    def threshold(self, rows: NDArray[np.bool_], precision: float) -> float | None:
-        """The lowest at which those rows vouch for that precision."""
-        rows = rows & (self.probabilities >= 0)
-        thresholds, bounds = assured_precision(self.probabilities[rows], self.is_right[rows])
-        return float(thresholds[bounds >= precision][-1]) if (bounds >= precision).any() else None
+        best_probabilities = softmax(self._scores / self._temperature, axis=1).max(1)
+        is_background = self._scores.max(1) < scores.max(1)
+        probabilities = np.where(is_background, REJECTED, best_probabilities)
+        if index.allow_none:
+            vectors = from_column(rows["embedding"])
+            if is_other.any():
+                collection = from_column(sample_all(store, HINT_ROWS)["embedding"])
+                index = tune_none_rule(index, vectors, is_other, collection)
+            probabilities[OpenSetRule(index).is_none(vectors)] = REJECTED
+        self._index = index
+        self.answers = LabelledAnswers(probabilities, self._scores.argmax(1) == classes)
 
-    def cross_fitted(self, rows: NDArray[np.bool_], precision: float) -> NDArray[np.bool_]:
-        """Whether each answer is accepted by a threshold that was chosen without it."""
-        folds = np.arange(len(rows)) % FOLDS
-        thresholds = [self.threshold(rows & (folds != fold), precision) for fold in range(FOLDS)]
-        return np.asarray(self.probabilities >= np.nan_to_num(np.array(thresholds, float), nan=np.inf)[folds])
+    def calibrated_index(self, precision: float, min_probability: float | None, suggested: Set[str]) -> Index:
+        """Returns the index with its new temperature, and with `min_probability` or else a threshold for `precision`.
 
-    def promise(self, fair: NDArray[np.bool_], precision: float) -> float:
-        """The threshold, or the reason why there is none. `fair` marks the rows that can stand for the collection."""
-        if (threshold := self.threshold(fair, precision)) is not None:
-            return threshold
-        count, needed = int(fair.sum()), fewest_rows(precision)
-        reason = f"On {count:,} labelled images no threshold vouches for a precision of {precision}."
-        if count < needed:
-            reason = f"{count} labelled images are too few to vouch for a precision of {precision}. "
-            reason += f"That takes {needed} even if none is wrong, and a few hundred in practice."
-        if not fair.all():
-            reason += f" {len(fair) - count:,} more were suggested, so they are no random sample and do not count."
-        fix = "Label more (suggest --random), ask for less, or set a threshold yourself with --min-probability."
-        raise NoPromise(f"{reason} {fix}", self.trade_off())
+        `suggested` are the content hashes of the images that were picked for labelling, and so are no random sample.
+        """
+        content_hashes = self._rows["content_hash"].to_pylist()
+        if min_probability is None:
+            is_representative = ~np.isin(content_hashes, list(suggested))
+            if is_representative.mean() >= MIN_RANDOM_SHARE:
+                is_representative[:] = True
+            threshold, accepted = self._choose_threshold(is_representative, precision)
+        else:
+            threshold = min_probability
+            accepted = self.answers.probabilities >= threshold
 
-    def trade_off(self) -> pa.Table:
-        """The thresholds that accept about a tenth, two tenths and so on, with 95% Wilson intervals."""
-        rows = []
-        shares = np.quantile(self.probabilities.clip(min=0), np.arange(10) / 10, method="lower")
-        for threshold in np.unique(np.floor(shares.astype(float) * 1e4) / 1e4):
-            if len(right := self.is_right[self.probabilities >= threshold]):
-                low, high = binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
-                rows.append((threshold, len(right) / len(self.is_right), right.mean(), low, high))
-        return pa.table(list(np.reshape(rows, (-1, 5)).T), ["min_probability", "coverage", "accuracy", "low", "high"])
+        class_ids = self._index.class_ids
+        predictions = [class_ids[best] for best in self._scores.argmax(1)]
+        examples = refinement_examples(self._index) | examples_of(self._rows, predictions, accepted)
+        return replace(
+            self._index,
+            temperature=self._temperature,
+            min_probability=threshold,
+            calibrated_on=frozenset(content_hashes),
+            examples=examples,
+            suggested=frozenset(suggested & examples.keys()),
+        )
 
-
-def for_ancestors(
-    climber: Hierarchy, probabilities: Vectors, classes: Indices, threshold: float, precision: float
-) -> float:
-    """The lowest threshold from that one on at which the promise also holds with the answers that climb."""
-    leaves, sums = probabilities.argmax(1), climber.sums(probabilities)
-    for candidate in 1 - np.geomspace(max(1 - threshold, 1e-4), 1e-4, 100):
-        answered = (reached := climber.reached(leaves, sums, candidate)) != NOWHERE
-        right = int((answered & (classes >= 0) & (climber.lines[classes] == reached[:, None]).any(1)).sum())
-        if right and betaincinv(right, answered.sum() - right + 1, RISK) >= precision:
-            return max(threshold, float(candidate))
-    raise NoPromise(
-        f"No threshold vouches for {precision} of the answers that climb the tree. Ask for less, or label more."
-    )
+    def _choose_threshold(
+        self, is_representative: NDArray[np.bool_], precision: float
+    ) -> tuple[float, NDArray[np.bool_]]:
+        """Returns the threshold, and whether each row is accepted by one that was chosen without it."""
+        threshold = self.answers.require_threshold(is_representative, precision)
+        accepted = self.answers.accepted_when_held_out(is_representative, precision)
+        if self._index.tree:
+            is_used = is_representative & (self.answers.probabilities >= 0)
+            probabilities = softmax(self._scores[is_used] / self._temperature, axis=1)
+            hierarchy = Hierarchy(self._index)
+            threshold = threshold_with_ancestors(hierarchy, probabilities, self._classes[is_used], threshold, precision)
+            accepted &= self.answers.probabilities >= threshold
+        return threshold, accepted

@@ -1,4 +1,4 @@
-"""An index and some labels to a refined index. `refine`, `calibrate` and `review` all learn through this."""
+"""Refines an index by a collection and some labels. `refine`, `calibrate` and `review` all learn through this."""
 
 import logging
 from collections.abc import Sequence
@@ -10,148 +10,220 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.classification.open_set import OpenSetRule, tuned
-from embedstore.classification.sampling import COLUMNS, once_each, sample, sample_all, sample_labelled
+from embedstore.classification.open_set import OpenSetRule, tune_none_rule
+from embedstore.classification.sampling import COLUMNS, drop_copies, sample, sample_all, sample_labelled
 from embedstore.formats.index import Example, Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_users
 from embedstore.formats.store.reader import Store
-from embedstore.learning.few_shot import features_of, refine_labelled
+from embedstore.learning.few_shot import fit_features, refine_labelled
 from embedstore.learning.linear import Linear
 from embedstore.learning.unlabelled import refine_unlabelled
 from embedstore.sources.labels import Labels
-from embedstore.vectors import Vectors, from_column, with_columns
+from embedstore.vectors import Indices, Vectors, from_column, with_columns
 
 log = logging.getLogger(__name__)
 
-MOST_ROWS, MOST_LOGITS = 20_000, 40_000_000
+MOST_ROWS = 20_000  # that are sampled to learn from
+MAX_LOGITS = 40_000_000  # rows x prototypes, which lowers that limit where there are thousands of classes
 
 
 @dataclass(frozen=True)
 class Refined:
+    """A refined index, with an estimate of what it gained."""
+
     index: Index
-    held_out: Vectors  # [examples, rows of the index]: each example's scores from a fit without it
+    held_out: Vectors  # [examples, prototypes]: each example's scores from a fit without it
     before: float | None  # the accuracy on the examples of the index that was never refined
-    after: float | None  # and of `held_out`
+    after: float | None  # the accuracy of `held_out`
 
     def scores(self, rows: pa.Table, index: Index) -> Vectors:
-        """[rows, rows of the index], by `index`, but held out for the examples, of which an index is too sure."""
-        scores = Linear(index.prototypes, index.bias)(from_column(rows["embedding"]))
-        places = pc.index_in(rows["content_hash"], pa.array(list(self.index.examples), pa.string()))
-        scores[np.asarray(places.is_valid())] = self.held_out[places.drop_null().to_numpy()]
+        """Returns scores [rows, prototypes] by `index`. Examples get held-out ones, as an index is too sure of them."""
+        scores = _scores_by(index, rows)
+        positions = pc.index_in(rows["content_hash"], pa.array(list(self.index.examples), pa.string()))
+        is_example = np.asarray(positions.is_valid())
+        scores[is_example] = self.held_out[positions.drop_null().to_numpy()]
         return scores
 
 
 class Learner:
-    """Every round starts from the prototypes that were never refined, so its result depends on the labels alone.
+    """Refines one index on one collection, again each time that the labels change.
 
+    Every round starts from the prototypes that were never refined, so its result depends on the labels alone.
     Backgrounds take part as classes do, so that what they soak up does not drag a class toward it.
     """
 
     def __init__(self, index: Index, vectors: Vectors) -> None:
         """`vectors` are a sample of the collection."""
-        self._index, self._vectors = index, vectors
+        self._index = index
+        self._collection = vectors
         if index.unrefined:
-            self._text = Linear(*index.unrefined)
+            self._text_model = Linear(*index.unrefined)
         else:
-            self._text = Linear(index.prototypes, index.bias) * (1 / index.temperature)
+            self._text_model = Linear(index.prototypes, index.bias) * (1 / index.temperature)
             if index.bias.any():
                 log.warning("An earlier release refined this index. For a sound result, start from build-prototypes.")
 
     def refined(self, labelled: pa.Table) -> Refined:
-        """`labelled` is a sample. Of two rows with one content the first counts, and only if its label is a class."""
-        rows = once_each(labelled).filter(pc.field("label").isin([*self._index.class_ids, NONE_OF_THESE]))
-        is_none = np.asarray(pc.equal(rows["label"], NONE_OF_THESE), bool)
-        index, text, rows, nones = self._index, self._text, (both := rows).filter(~is_none), rows.filter(is_none)
-        if index.allow_none and len(nones):
-            index = tuned(index, from_column(both["embedding"]), is_none, self._vectors)
+        """Refines the index by `labelled`, which has the columns of a sample.
+
+        Of two rows with one content the first counts, and only if its label is a class or (none).
+        """
+        index = self._index
+        usable = drop_copies(labelled).filter(pc.field("label").isin([*index.class_ids, NONE_OF_THESE]))
+        is_none = np.asarray(pc.equal(usable["label"], NONE_OF_THESE), bool)
+        rows = usable.filter(~is_none)
         classes = pc.index_in(rows["label"], pa.array(index.ids)).to_numpy().astype(np.int64)
         vectors = from_column(rows["embedding"])
-        if len(rows):
-            model, held_out = refine_labelled(text, self._without_labels, self._features, vectors, classes)
-        else:
-            model, held_out = self._without_labels, text(vectors)
 
-        answers, first_answers = (np.where(index.background, -np.inf, x).argmax(1) for x in (held_out, text(vectors)))
-        examples = examples_of(rows, [index.ids[n] for n in answers], held_out.argmax(1) == answers)
-        if index.allow_none and len(nones):
-            theirs = model(others := from_column(nones["embedding"]))
-            nearest = np.where(index.background, -np.inf, theirs).argmax(1)
-            examples |= examples_of(nones, [index.ids[n] for n in nearest], ~OpenSetRule(index).is_none(others))
-            held_out = np.concatenate([held_out, theirs])
-        earlier = index.refined_on - index.examples.keys()
-        index = replace(index, examples=examples, refined_on=earlier | examples.keys())
-        scale = 1 / float(np.linalg.norm(text.weights, axis=1).mean())  # which keeps the scores near cosines
-        if model is not text or index.unrefined:
-            scores, start = model * scale, (text.weights, text.bias)
-            index = replace(index, prototypes=scores.weights, bias=scores.bias, unrefined=start)
-            index = replace(index, temperature=scale, min_probability=0.0)
-        before, after = (float((each == classes).mean()) if len(rows) else None for each in (first_answers, answers))
-        return Refined(index, held_out * np.float32(scale), before, after)
+        model, held_out = self._fit(vectors, classes)
+        answers = _best_classes(index, held_out)
+        beats_backgrounds = held_out.argmax(1) == answers
+        examples = examples_of(rows, [index.ids[answer] for answer in answers], beats_backgrounds)
+
+        if index.allow_none and is_none.any():
+            index = tune_none_rule(index, from_column(usable["embedding"]), is_none, self._collection)
+            none_examples, none_logits = _answer_none_rows(index, model, usable.filter(is_none))
+            examples |= none_examples
+            held_out = np.concatenate([held_out, none_logits])
+
+        without_examples = index.refined_on - index.examples.keys()
+        index = replace(index, examples=examples, refined_on=without_examples | examples.keys())
+        scale = self._text_model.cosine_scale()
+        if model is not self._text_model or index.unrefined:
+            index = self._with_model(index, model, scale)
+
+        before = _accuracy(_best_classes(index, self._text_model(vectors)), classes)
+        return Refined(index, held_out * np.float32(scale), before, _accuracy(answers, classes))
 
     def suspects(self, store: Store, refined: Refined, count: int, but: Sequence[str] = ()) -> pa.Table:
-        """Labels that are probably wrong, as a sample with `prediction`: a fit that never saw them much prefers another
-        class. `but` are contents to leave out. A label that a user has set or kept in review is settled."""
-        index, ids, found = refined.index, pa.array(self._index.ids), []
-        wanted = pc.field("label").isin(index.class_ids) & ~pc.field("content_hash").isin(pa.array(but, pa.string()))
-        wanted &= pc.field("origin") != Origin.CORRECTION.value
-        classes = ClassMatcher(index.class_names, store.labels)
+        """Returns the images whose labels are most probably wrong, as a sample with the column `prediction`.
+
+        A label is suspect if a fit that never saw it much prefers another class. One that a user has set or kept in
+        review is settled. `but` are content hashes to leave out.
+        """
+        index = refined.index
+        ids = pa.array(self._index.ids)
+        matcher = ClassMatcher(index.class_names, store.labels)
+        is_candidate = (
+            pc.field("label").isin(index.class_ids)
+            & ~pc.field("content_hash").isin(pa.array(but, pa.string()))
+            & (pc.field("origin") != Origin.CORRECTION.value)
+        )
+
+        tables = []
         for part in store.scan([*COLUMNS, "embedding"]):
-            rows = with_columns(part, label=classes.column(part["label"])).filter(wanted)
+            rows = with_columns(part, label=matcher.column(part["label"])).filter(is_candidate)
             scores = np.where(index.background, -np.inf, refined.scores(rows, index))
-            gaps = scores.max(1) - scores[np.arange(len(rows)), pc.index_in(rows["label"], ids).to_numpy()]
+            classes = pc.index_in(rows["label"], ids).to_numpy()
+            gaps = scores.max(1) - scores[np.arange(len(rows)), classes]
             rows = with_columns(rows, prediction=ids.take(scores.argmax(1)), gap=gaps)
-            found.append(rows.take(np.argsort(-gaps)[: min(count, (gaps > 0).sum())]))
-        return once_each(pa.concat_tables(found).sort_by([("gap", "descending")]))[:count].drop_columns("gap")
+            widest = np.argsort(-gaps)[: min(count, (gaps > 0).sum())]
+            tables.append(rows.take(widest))
+        widest_first = pa.concat_tables(tables).sort_by([("gap", "descending")])
+        return drop_copies(widest_first)[:count].drop_columns("gap")
+
+    def _fit(self, vectors: Vectors, classes: Indices) -> tuple[Linear, Vectors]:
+        """Returns the model for these labels, which may be none, and their held-out logits."""
+        if not len(vectors):
+            return self._unlabelled_model, self._text_model(vectors)
+        return refine_labelled(self._text_model, self._unlabelled_model, self._features, vectors, classes)
+
+    def _with_model(self, index: Index, model: Linear, scale: float) -> Index:
+        """Puts the model into the index. A threshold for the old prototypes does not hold for it, and is dropped."""
+        scaled = model * scale
+        return replace(
+            index,
+            prototypes=scaled.weights,
+            bias=scaled.bias,
+            unrefined=(self._text_model.weights, self._text_model.bias),
+            temperature=scale,
+            min_probability=0.0,
+        )
 
     @cached_property
-    def _without_labels(self) -> Linear:
-        return refine_unlabelled(self._text, self._vectors)
+    def _unlabelled_model(self) -> Linear:
+        return refine_unlabelled(self._text_model, self._collection)
 
     @cached_property
     def _features(self) -> Linear:
-        return features_of(self._vectors)
+        return fit_features(self._collection)
 
 
-def examples_of(rows: pa.Table, answers: list[str], accepted: NDArray[np.bool_]) -> dict[str, Example]:
-    facts = map(Example, rows["label"].to_pylist(), is_users(rows["origin"]).tolist(), answers, accepted.tolist())
-    return dict(zip(rows["content_hash"].to_pylist(), facts, strict=True))
+def _scores_by(index: Index, rows: pa.Table) -> Vectors:
+    return Linear(index.prototypes, index.bias)(from_column(rows["embedding"]))
 
 
-def most_rows(index: Index) -> int:
-    """To sample. Fewer where there are thousands of classes."""
-    return min(MOST_ROWS, MOST_LOGITS // len(index.ids))
+def _best_classes(index: Index, scores: Vectors) -> Indices:
+    """Returns each row's best prototype that is not a background."""
+    return np.asarray(np.where(index.background, -np.inf, scores).argmax(1))
+
+
+def _accuracy(answers: Indices, classes: Indices) -> float | None:
+    return float((answers == classes).mean()) if len(classes) else None
+
+
+def _answer_none_rows(index: Index, model: Linear, rows: pa.Table) -> tuple[dict[str, Example], Vectors]:
+    """Returns the examples and the logits of images labelled (none), which the model was not fitted on."""
+    vectors = from_column(rows["embedding"])
+    logits = model(vectors)
+    predictions = [index.ids[answer] for answer in _best_classes(index, logits)]
+    accepted = ~OpenSetRule(index).is_none(vectors)
+    return examples_of(rows, predictions, accepted), logits
+
+
+def examples_of(rows: pa.Table, predictions: list[str], accepted: NDArray[np.bool_]) -> dict[str, Example]:
+    """Returns labelled rows as an index records them, by content hash."""
+    labels = rows["label"].to_pylist()
+    by_user = is_users(rows["origin"]).tolist()
+    examples = map(Example, labels, by_user, predictions, accepted.tolist())
+    return dict(zip(rows["content_hash"].to_pylist(), examples, strict=True))
+
+
+def refinement_examples(index: Index) -> dict[str, Example]:
+    """Returns the examples that the index was refined on, without those that it was only calibrated on."""
+    return {key: example for key, example in index.examples.items() if key in index.refined_on}
+
+
+def max_rows(index: Index) -> int:
+    """Returns how many rows to sample for this index."""
+    return min(MOST_ROWS, MAX_LOGITS // len(index.ids))
 
 
 def remembered(store: Store, index: Index) -> pa.Table:
-    """As a sample: the images that `index` was refined on, with the labels that they had."""
-    examples = {key: each for key, each in index.examples.items() if key in index.refined_on}
-    contents = pa.array(list(examples), pa.string())
+    """Returns the images that `index` was refined on, as a sample with the labels that they had then."""
+    examples = refinement_examples(index)
+    content_hashes = pa.array(list(examples), pa.string())
 
-    def known(part: pa.Table) -> pa.Table:
-        rows = part.filter(pc.is_in(part["content_hash"], contents))
-        theirs = [examples[key] for key in rows["content_hash"].to_pylist()]
-        origins = [Origin.FILE if each.by_user else Origin.FOLDERS for each in theirs]
-        return with_columns(
-            rows, label=pa.array([each.label for each in theirs], pa.string()), origin=pa.array(origins, pa.int8())
-        )
+    def example_rows(part: pa.Table) -> pa.Table:
+        rows = part.filter(pc.is_in(part["content_hash"], content_hashes))
+        part_examples = [examples[key] for key in rows["content_hash"].to_pylist()]
+        labels = [example.label for example in part_examples]
+        origins = [Origin.FILE if example.by_user else Origin.FOLDERS for example in part_examples]
+        return with_columns(rows, label=pa.array(labels, pa.string()), origin=pa.array(origins, pa.int8()))
 
-    rows = sample(store if examples else replace(store, files=store.files[:1]), max(1, len(examples)), known)
+    if not examples:
+        store = replace(store, files=store.files[:1])  # one part is enough to give an empty table its columns
+    rows = sample(store, max(1, len(examples)), example_rows)
     if missing := len(examples) - len(rows):
         log.warning("%d of the images that the index was refined on are not in this store, and are left out.", missing)
     return rows
 
 
 def held_out_scores(store: Store, index: Index, labels: Labels | None) -> tuple[pa.Table, Vectors]:
-    """The labelled rows, and their scores [rows, rows of the index] from an index that was not refined on them."""
-    rows, examples = sample_labelled(store, labels, most_rows(index), index.all_names), remembered(store, index)
-    rows = rows if labels else once_each(pa.concat_tables([rows, examples]))
-    unknown = pa.array(index.refined_on - index.examples.keys(), pa.string())  # the first release kept no labels
-    is_inner = pc.field("label").isin(
-        pa.array(list(index.tree.names), pa.string())
-    )  # which says of no leaf that it is right
-    rows = rows.filter(~pc.field("content_hash").isin(unknown) & ~is_inner)
+    """Returns the labelled rows, and their scores [rows, prototypes] from an index that was not refined on them."""
+    rows = sample_labelled(store, labels, max_rows(index), index.all_names)
+    examples = remembered(store, index)
+    if not labels:
+        rows = drop_copies(pa.concat_tables([rows, examples]))
+
+    # The first release kept no labels, so the images that it refined on cannot be held out.
+    cannot_hold_out = pa.array(index.refined_on - index.examples.keys(), pa.string())
+    # A label that names an inner class cannot score a leaf.
+    inner_classes = pa.array(list(index.tree.names), pa.string())
+    rows = rows.filter(~pc.field("content_hash").isin(cannot_hold_out) & ~pc.field("label").isin(inner_classes))
+
     if not len(examples):
-        return rows, Linear(index.prototypes, index.bias)(from_column(rows["embedding"]))
-    learner = Learner(index, from_column(sample_all(store, most_rows(index))["embedding"]))
-    return rows, learner.refined(examples).scores(rows, index)
+        return rows, _scores_by(index, rows)
+    collection = from_column(sample_all(store, max_rows(index))["embedding"])
+    return rows, Learner(index, collection).refined(examples).scores(rows, index)

@@ -1,4 +1,4 @@
-"""Linear classifiers, which is all that an index can hold, and the one that Gaussian classes imply."""
+"""Linear classifiers, which are all that an index can hold, and linear discriminant analysis."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,13 @@ from embedstore.vectors import Vectors
 
 @dataclass(frozen=True)
 class Linear:
+    """An affine map from vectors to logits. Adding or scaling such maps adds or scales their logits."""
+
     weights: Vectors  # [classes, dim]
     bias: Vectors  # [classes]
 
     def __call__(self, vectors: Vectors) -> Vectors:
-        """Logits [rows, classes]."""
+        """Returns logits [rows, classes]."""
         return vectors @ self.weights.T + self.bias
 
     def __add__(self, other: "Linear") -> "Linear":
@@ -22,19 +24,24 @@ class Linear:
     def __mul__(self, factor: float) -> "Linear":
         return Linear(self.weights * np.float32(factor), self.bias * np.float32(factor))
 
+    def cosine_scale(self) -> float:
+        """Returns the factor that gives the weights a mean length of 1, and so brings the logits near cosines."""
+        return 1 / float(np.linalg.norm(self.weights, axis=1).mean())
+
 
 def whitening(covariance: Vectors, shrinkage: float) -> Vectors:
-    """[dim, dim], with `shrinkage` times the mean variance added to every direction first."""
+    """Returns a whitening matrix [dim, dim], after adding `shrinkage` times the mean variance to every direction."""
     variances, axes = np.linalg.eigh(covariance)
     variances = variances.clip(min=0)
     return np.asarray(axes / np.sqrt(variances + shrinkage * variances.mean() + 1e-9), np.float32)
 
 
 def discriminant(means: Vectors, whiten: Vectors, centre: Vectors) -> Linear:
-    """The log of how much likelier a vector is under each class's Gaussian than under one at `centre`.
+    """Returns the log of how much likelier a vector is under each class's Gaussian than under one at `centre`.
 
     `means` [classes, k] are already centred and whitened, by `whiten` [dim, k]. A class that nothing is known of has a
     mean of zero, and so a logit of zero: it is left as it was.
     """
     weights = means @ whiten.T
-    return Linear(weights, -weights @ centre - (means**2).sum(1) / 2)
+    bias = -weights @ centre - (means**2).sum(1) / 2
+    return Linear(weights, bias)

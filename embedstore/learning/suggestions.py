@@ -1,4 +1,4 @@
-"""Which images to label: those that stand for many others whose class is in doubt.
+"""Active learning: picks the images to label, which are those that stand for many others whose class is in doubt.
 
 A label is taken to settle its neighbours in proportion to how alike they are. Each pick is the image that settles the
 most doubt that is still open (greedy facility location). Where the index is unsure of everything, that gives a
@@ -6,59 +6,68 @@ typical image of each cluster. Where it is sure of most, the picks go to the few
 """
 
 import heapq
-import logging
 
 import numpy as np
 import pyarrow as pa
 
 from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import Index
+from embedstore.learning.pca import reduced_directions
 from embedstore.vectors import Indices, Vectors, from_column
 
-log = logging.getLogger(__name__)
-
 POOL = 6000  # candidates that are compared with each other
-NEAR_COPY = 0.97  # a cosine
-DIMENSIONS = 128
-SHARPNESS = 2  # likeness is the cosine about the collection's centre, to this power
-DOUBT_POWER = 0.5
+NEAR_COPY = 0.97  # an image with this cosine to a labelled or picked one is not picked
+DIMENSIONS = 128  # in which images are compared
+SIMILARITY_POWER = 2  # similarity is the cosine about the collection's centre, to this power
+DOUBT_POWER = 0.5  # doubt is the probability that the best class is wrong, to this power
 
 
 def suggest_rows(index: Index, pool: pa.Table, done: pa.Table, count: int) -> Indices:
-    """Positions in `pool`, the most useful first. Fewer than `count` if only near copies are left."""
-    candidates, labelled = from_column(pool["embedding"]), from_column(done["embedding"])
+    """Returns the positions in `pool` of the images to label, the most useful first.
+
+    `done` are the images that have a label. There are fewer than `count` if only near copies are left.
+    """
+    candidates = from_column(pool["embedding"])
+    labelled = from_column(done["embedding"])
     if not len(candidates):
         return np.empty(0, np.int64)
-    doubt = (1 - Ranker(index, 1)(candidates).probabilities[:, 0]).clip(min=1e-6) ** DOUBT_POWER
-    ours, theirs = np.split(_directions(np.concatenate([candidates, labelled])), [len(candidates)])
-    likeness, settled = _likeness(ours, ours), _likeness(ours, theirs).max(1, initial=0)
+    confidence = Ranker(index, 1)(candidates).probabilities[:, 0]
+    doubt = (1 - confidence).clip(min=1e-6) ** DOUBT_POWER
+    candidate_directions, labelled_directions = _joint_directions(candidates, labelled)
+    similarity = _similarity(candidate_directions, candidate_directions)
+    settled = _similarity(candidate_directions, labelled_directions).max(1, initial=0)
 
     def gain(row: int) -> float:
-        return float((likeness[row] - settled).clip(min=0) @ doubt)
+        return float((similarity[row] - settled).clip(min=0) @ doubt)
 
     # A gain can only fall, so a row whose fresh gain beats every stale one is the best.
-    queue, picks = sorted((-gain(row), row) for row in range(len(candidates))), list[int]()
-    known = np.concatenate([labelled, np.zeros_like(candidates[:count])])
+    # Gains are negated in the queue, because a heap gives its smallest item first.
+    queue = sorted((-gain(row), row) for row in range(len(candidates)))
+    picks: list[int] = []
+    covered = np.concatenate([labelled, np.zeros_like(candidates[:count])])  # with room for the picks
     while queue and len(picks) < count:
         _, row = heapq.heappop(queue)
-        if (fresh := -gain(row)) > min(queue[:1], default=(0, 0))[0]:
-            heapq.heappush(queue, (fresh, row))
-        elif (known @ candidates[row]).max() < NEAR_COPY:
-            known[len(labelled) + len(picks)] = candidates[row]
-            settled = np.maximum(settled, likeness[row])
+        fresh_gain = gain(row)
+        best_stale_gain = -queue[0][0] if queue else 0
+        if fresh_gain < best_stale_gain:
+            heapq.heappush(queue, (-fresh_gain, row))
+        elif (covered @ candidates[row]).max() < NEAR_COPY:
+            covered[len(labelled) + len(picks)] = candidates[row]
+            settled = np.maximum(settled, similarity[row])
             picks.append(row)
     return np.array(picks, np.int64)
 
 
-def _directions(vectors: Vectors) -> Vectors:
-    centred = vectors - vectors.mean(0)
-    reduced: Vectors = centred @ np.linalg.eigh(centred.T @ centred)[1][:, -DIMENSIONS:]
-    reduced /= np.linalg.norm(reduced, axis=1, keepdims=True).clip(min=1e-9)
-    return reduced
+def _joint_directions(candidates: Vectors, labelled: Vectors) -> tuple[Vectors, Vectors]:
+    """Reduces both sets of vectors by the same PCA."""
+    vectors = np.concatenate([candidates, labelled])
+    directions = reduced_directions(vectors, vectors.mean(0), DIMENSIONS)
+    return directions[: len(candidates)], directions[len(candidates) :]
 
 
-def _likeness(some: Vectors, others: Vectors) -> Vectors:
-    cosines: Vectors = some @ others.T
+def _similarity(rows: Vectors, others: Vectors) -> Vectors:
+    """Returns [rows, others], from 0 to 1. It works in place, because the matrix is large."""
+    cosines: Vectors = rows @ others.T
     cosines.clip(min=0, out=cosines)
-    cosines **= SHARPNESS
+    cosines **= SIMILARITY_POWER
     return cosines

@@ -19,8 +19,9 @@ from embedstore import (
     refine,
 )
 from embedstore.learning import few_shot
-from embedstore.learning.calibration import RISK, assured_precision, fit_temperature
+from embedstore.learning.calibration import fit_temperature
 from embedstore.learning.linear import Linear
+from embedstore.learning.thresholds import RISK, assured_precision
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_the_stored_labels_are_never_used(tmp_path):
 def test_refining_without_labels_spares_small_classes(sizes, tmp_path):
     world = World(tmp_path, sizes)
     refine(world.store, index=world.index, out=tmp_path / "refined")
-    before, after = (world.score(each).classes["accuracy"].to_numpy() for each in (world.index, tmp_path / "refined"))
+    before, after = (world.score(index).classes["accuracy"].to_numpy() for index in (world.index, tmp_path / "refined"))
     assert after.mean() > before.mean() - 0.02
 
 
@@ -73,7 +74,7 @@ def test_a_few_labels_help_are_left_out_and_spare_the_other_classes(tmp_path):
 def test_one_confident_mistake_among_a_few_labels_does_not_discredit_the_prototypes():
     random, text = np.random.default_rng(0), Linear(40 * np.eye(10, 32, dtype=np.float32), np.zeros(10, np.float32))
     vectors = unit(np.eye(10, 32)[classes := np.arange(500) % 10] + random.normal(0, 0.1, (500, 32)))
-    model, _ = few_shot.refine_labelled(text, text, few_shot.features_of(vectors), vectors[:4], np.array([0, 1, 2, 9]))
+    model, _ = few_shot.refine_labelled(text, text, few_shot.fit_features(vectors), vectors[:4], np.array([0, 1, 2, 9]))
     others = (classes != 3) & (classes != 9)
     assert (model(vectors).argmax(1) == classes)[others].all()
     assert np.linalg.norm(model.weights[5]) > 30
@@ -180,10 +181,13 @@ def test_one_set_of_labels_serves_refine_calibrate_and_evaluate(tmp_path):
 
 
 def test_held_out_answers_are_those_of_a_fit_without_the_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(few_shot, "_weights", lambda *_: [0.5, 4, 2])
-    monkeypatch.setattr(few_shot, "_distinct", lambda *_: 4)
+    monkeypatch.setattr(few_shot, "_blend_weights", lambda *_: [0.5, 4, 2])
+    monkeypatch.setattr(few_shot, "_distinct_labels_per_class", lambda *_: 4)
     world = World(tmp_path, [30] * 3)
-    start, features = Linear(10 * prototypes(world.index), np.zeros(3, np.float32)), few_shot.features_of(world.vectors)
+    start, features = (
+        Linear(10 * prototypes(world.index), np.zeros(3, np.float32)),
+        few_shot.fit_features(world.vectors),
+    )
     vectors, classes = world.vectors[::9], world.classes[::9]
     _, held_out = few_shot.refine_labelled(start, start, features, vectors, classes)
     for n in range(len(classes)):
@@ -220,7 +224,7 @@ def test_with_too_few_labels_the_user_chooses_from_the_trade_off(tmp_path):
     calibrate(world.store, **options, min_probability=row["min_probability"])
     world.score(tmp_path / "sure")
     rows = pq.read_table(tmp_path / "p.parquet").take(list(used)).to_pylist()
-    right = [each["prediction"] == each["label"] for each in rows if each["accepted"]]
+    right = [row["prediction"] == row["label"] for row in rows if row["accepted"]]
     assert (row["coverage"], row["accuracy"]) == (len(right) / 40, np.mean(right))
     assert row["low"] < row["accuracy"] <= row["high"]
 

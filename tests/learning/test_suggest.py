@@ -57,7 +57,7 @@ def test_the_file_is_filled_in_and_given_back_as_it_is(world, blind, tmp_path):
     done = {row["path"]: row["label"] for row in rows[:24]}
     assert done.keys().isdisjoint(suggest(blind, index=tmp_path / "refined", count=100)["path"].to_pylist())
     label(blind, file)
-    assert {path: each for path, each in labels_of(blind).items() if each} == done
+    assert {path: label for path, label in labels_of(blind).items() if label} == done
 
 
 def test_only_a_random_sample_supports_a_promise(world, blind, tmp_path):
