@@ -1,65 +1,95 @@
-"""The groups that a sample of vectors falls into, without being told how many."""
+"""Clusters a sample of vectors, without having to be told the number of groups."""
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 
+from embedstore.learning.pca import directions_of, reduced_directions
 from embedstore.vectors import Indices, Vectors, unit
 
-LINKED, DIMENSIONS, ROUNDS = 4000, 128, 8  # rows whose every pair is compared; of those; of k-means on all rows
-MOST_GROUPS, ROWS_PER_GROUP = 250, 12
-# Most collections split into two or three best, which tells nobody anything. So few must stand well apart.
-FEW, WELL_APART, COST = 8, 0.25, 0.03  # the last two are silhouettes, and COST is for each factor of e in the count
-ODD = 0.3  # an image fits no group if its cosine to its own, about the sample's centre, is below this
+MAX_LINKED_ROWS = 4000  # rows whose every pair is compared, to build Ward's tree
+DIMENSIONS = 128  # in which they are compared
+KMEANS_ROUNDS = 8  # on all the rows, starting from the tree's groups
+
+# Choosing the number of groups
+MAX_GROUPS = 250
+ROWS_PER_GROUP = 12  # a small sample gets fewer groups, so that they have this mean size
+COUNT_PENALTY = 0.03  # is taken from the silhouette for each factor of e in the number of groups
+# Most collections split into two or three best, which tells nobody anything. So few groups must stand well apart.
+FEW_GROUPS = 8  # fewer than this are few
+WELL_APART = 0.25  # the silhouette that they then need
 
 
-def centres_of(vectors: Vectors, count: int | None) -> Vectors:
-    """Unit-length [groups, dim], largest group first. Ward's tree is cut where the silhouette is best."""
-    some = vectors[:LINKED] - vectors.mean(0)
-    some = _directions(some @ np.linalg.eigh(some.T @ some)[1][:, -DIMENSIONS:])
-    distances = np.sqrt((2 - 2 * some @ some.T).clip(min=0))
+def cluster_centres(vectors: Vectors, count: int | None) -> Vectors:
+    """Returns unit-length centres [groups, dim], largest group first.
+
+    Ward's tree is cut into `count` groups, or else where the silhouette is best. Then k-means refines them.
+    """
+    directions = reduced_directions(vectors[:MAX_LINKED_ROWS], vectors.mean(0), DIMENSIONS)
+    distances = np.sqrt((2 - 2 * directions @ directions.T).clip(min=0))
     np.fill_diagonal(distances, 0)
     tree = linkage(squareform(distances, checks=False), "ward")
+    groups = _cut(tree, count or _best_count(tree, distances))
 
-    def cut(count: int) -> Indices:
-        return np.asarray(fcluster(tree, count, "maxclust") - 1)
-
-    def merit(count: int) -> float:
-        groups = cut(count)
-        silhouette, found = _silhouette(distances, groups), groups.max() + 1
-        return float(silhouette - COST * np.log(found) - (found < FEW and silhouette < WELL_APART))
-
-    most = max(min(FEW, len(some) // 3), min(MOST_GROUPS, len(some) // ROWS_PER_GROUP), 2)
-    if not count:
-        roughly = max(np.unique(np.geomspace(2, most, 40).round().astype(int)), key=merit)
-        count = max(range(max(2, roughly - 5), min(most, roughly + 5) + 1), key=merit)
-    groups = cut(count)
-    for _ in range(ROUNDS):
-        centres = unit(sums_of(vectors[: len(groups)], np.unique(groups, return_inverse=True)[1]))
+    for _ in range(KMEANS_ROUNDS):
+        _, renumbered = np.unique(groups, return_inverse=True)  # which leaves out the groups that became empty
+        centres = unit(sum_by_group(vectors[: len(groups)], renumbered))  # at first only the linked rows have a group
         groups = (vectors @ centres.T).argmax(1)
     sizes = np.bincount(groups, minlength=len(centres))
-    return centres[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]]
+    largest_first = np.argsort(-sizes, kind="stable")
+    return centres[largest_first[: np.count_nonzero(sizes)]]
 
 
-def sums_of(rows: Vectors, groups: Indices, count: int = 0) -> Vectors:
-    return np.asarray((np.arange(count or groups.max() + 1)[:, None] == groups).astype(np.float32) @ rows)
+def sum_by_group(rows: Vectors, groups: Indices, count: int = 0) -> Vectors:
+    """Returns the sum of each group's rows. `count` is the number of groups, if the last ones may be empty."""
+    is_member = np.arange(count or groups.max() + 1)[:, None] == groups  # [groups, rows]
+    return np.asarray(is_member.astype(np.float32) @ rows)
 
 
-def fit_of(vectors: Vectors, groups: Indices) -> Vectors:
-    """How typical each row is of its group: see ODD."""
-    centred = _directions(vectors - vectors.mean(0))
-    return np.asarray(np.einsum("rd,rd->r", centred, _directions(sums_of(centred, groups))[groups]))
+def typicality(vectors: Vectors, groups: Indices) -> Vectors:
+    """Returns the cosine between each row and its group, about the centre of all the rows."""
+    directions = directions_of(vectors - vectors.mean(0))
+    group_directions = directions_of(sum_by_group(directions, groups))
+    return np.asarray(np.einsum("rd,rd->r", directions, group_directions[groups]))
 
 
-def _directions(rows: Vectors) -> Vectors:
-    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-9))
+def _cut(tree: NDArray[np.float64], count: int) -> Indices:
+    """Returns each row's group, numbered from 0, when the tree is cut into at most `count`."""
+    return np.asarray(fcluster(tree, count, "maxclust") - 1)
+
+
+def _best_count(tree: NDArray[np.float64], distances: Vectors) -> int:
+    """Returns the number of groups with the best silhouette, by a coarse search and then a fine one."""
+
+    def merit(count: int) -> float:
+        groups = _cut(tree, count)
+        group_count = groups.max() + 1
+        silhouette = _silhouette(distances, groups)
+        score = float(silhouette - COUNT_PENALTY * np.log(group_count))
+        if group_count < FEW_GROUPS and silhouette < WELL_APART:
+            score -= 1
+        return score
+
+    rows = len(distances)
+    max_count = max(min(FEW_GROUPS, rows // 3), min(MAX_GROUPS, rows // ROWS_PER_GROUP), 2)
+    coarse_counts = np.unique(np.geomspace(2, max_count, 40).round().astype(int))
+    rough_count = max(coarse_counts, key=merit)
+    fine_counts = range(max(2, rough_count - 5), min(max_count, rough_count + 5) + 1)
+    return max(fine_counts, key=merit)
 
 
 def _silhouette(distances: Vectors, groups: Indices) -> float:
-    sizes, totals, own = np.bincount(groups), sums_of(distances, groups), (groups, np.arange(len(groups)))
+    """Returns the mean silhouette: how much nearer rows are to their group than to the next one, from -1 to 1."""
+    sizes = np.bincount(groups)
     if len(sizes) == 1:
         return 0
-    within, means = totals[own] / (sizes[groups] - 1).clip(min=1), totals / sizes[:, None]
-    means[own] = np.inf
+    totals = sum_by_group(distances, groups)  # [groups, rows]
+    member_cells = (groups, np.arange(len(groups)))
+    within = totals[member_cells] / (sizes[groups] - 1).clip(min=1)
+    means = totals / sizes[:, None]
+    means[member_cells] = np.inf
     between = means.min(0)
-    return float(((between - within) / np.maximum(between, within).clip(min=1e-9) * (sizes[groups] > 1)).mean())
+    silhouettes = (between - within) / np.maximum(between, within).clip(min=1e-9)
+    silhouettes[sizes[groups] == 1] = 0
+    return float(silhouettes.mean())

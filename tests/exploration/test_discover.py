@@ -5,7 +5,7 @@ from support import make_store, picture, put, unit
 
 from embedstore import Embedder, EmbedstoreError, attach, classify, discover, duplicates, info, refine, sql, tag
 from embedstore.cli import run
-from embedstore.exploration.clusters import centres_of
+from embedstore.exploration.clusters import cluster_centres
 from embedstore.formats.index import read_index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.models.checkpoint import open_checkpoint
@@ -17,7 +17,7 @@ NAMES = ["owl", "fox", "hen", "elk"]
 def test_the_number_of_groups_is_found(count):
     random, truth = np.random.default_rng(0), np.arange(800) % count
     vectors = unit(unit(random.normal(size=(count, 64)))[truth] + random.normal(0, 0.06, (800, 64)))
-    groups = (vectors @ centres_of(vectors, None).T).argmax(1)
+    groups = (vectors @ cluster_centres(vectors, None).T).argmax(1)
     assert len(set(groups)) == len(set(zip(groups, truth, strict=True))) == count
 
 

@@ -25,10 +25,10 @@ def test_exact_copies_and_the_leak_between_two_sources(photos, encode, store, tm
     }
 
 
-@pytest.mark.parametrize("exact_up_to", [10**6, 100], ids=["all pairs", "cells"])
-def test_near_copies_are_those_that_all_pairs_give(exact_up_to, store, monkeypatch):
-    monkeypatch.setattr(near_duplicates, "EXACT_UP_TO", exact_up_to)
-    monkeypatch.setattr(near_duplicates, "BLOCK", 128)
+@pytest.mark.parametrize("max_exact_rows", [10**6, 100], ids=["all pairs", "cells"])
+def test_near_copies_are_those_that_all_pairs_give(max_exact_rows, store, monkeypatch):
+    monkeypatch.setattr(near_duplicates, "MAX_EXACT_ROWS", max_exact_rows)
+    monkeypatch.setattr(near_duplicates, "BLOCK_ROWS", 128)
     random = np.random.default_rng(0)
     originals = unit(random.normal(size=(1500, 48)))
     copies = originals[[*range(100), *range(20), *[999] * 200]]  # pairs, triples and a crowd
@@ -36,7 +36,7 @@ def test_near_copies_are_those_that_all_pairs_give(exact_up_to, store, monkeypat
     found = groups(duplicates(make_store(store, matrix)))
 
     components = connected_components(matrix @ matrix.T >= 0.97)[1]
-    expected = [[f"{n:06}.jpg" for n in np.flatnonzero(components == each)] for each in set(components)]
+    expected = [[f"{n:06}.jpg" for n in np.flatnonzero(components == component)] for component in set(components)]
     assert sorted(found.values()) == sorted(paths for paths in expected if len(paths) > 1)
     assert {key[1:] for key in found} == {("near", False)}
 
