@@ -1,8 +1,7 @@
-"""Answers for images in memory, for a web service or a notebook."""
+"""Classifies and tags images in memory, for a web service or a notebook."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -43,25 +42,23 @@ class Classifier:
         precision: str = "auto",
     ) -> None:
         if prompts := Prompts.unless(index, classes, templates, template, background, allow_none):
-            options: dict[str, Any] = {"device": device, "precision": precision}
-            self._model = (
-                model if isinstance(model, LoadedModel) else LoadedModel(choose_checkpoint(model, None), **options)
-            )
-            self._indexes = [prompts.index(self._model.checkpoint.space, Ensemble(self._model.prompts))]
+            if not isinstance(model, LoadedModel):
+                model = LoadedModel(choose_checkpoint(model, None), device=device, precision=precision)
+            self._model = model
+            self._indexes = [prompts.index(model.checkpoint.space, Ensemble(model.prompts))]
         else:
-            places = listed(index or ())
-            self._indexes = read_indexes(places)
-            self._model = loaded_for(self._indexes[0].space, model, str(places[0]), device=device, precision=precision)
-        self._index = self._indexes[0]
-        self._rankers = lru_cache(4)(lambda *options: [Ranker(each, *options) for each in self._indexes])
-        self._tagger = lru_cache(4)(
-            lambda *options: Tagger(self._index, vocabulary_of(self._index, lambda: self._model.prompts), *options)
-        )
+            locations = listed(index or ())
+            self._indexes = read_indexes(locations)
+            space = self._indexes[0].space
+            self._model = loaded_for(space, model, str(locations[0]), device=device, precision=precision)
+        # These are kept for the last few combinations of options.
+        self._rankers = lru_cache(4)(self._make_rankers)
+        self._tagger = lru_cache(4)(self._make_tagger)
 
     def predict(
         self, images: ImageInput | Iterable[ImageInput], *, top_k: int = 5, min_probability: float | None = None
     ) -> pa.Table:
-        """A row for each image, in order: prediction, score, probability, top_k, accepted, error.
+        """Returns a row for each image, in order: prediction, score, probability, top_k, accepted, error.
 
         With several indexes: QUESTION, QUESTION_probability and QUESTION_accepted for each, and error.
         """
@@ -70,27 +67,36 @@ class Classifier:
         tables = [with_columns(table, accepted=table["accepted"].fill_null(False)) for table in tables]
         if len(tables) == 1:
             return tables[0].append_column("error", errors)
-        columns = {
-            ranker.index.question + SUFFIXES[name]: table[name]
-            for ranker, table in zip(rankers, tables, strict=True)
-            for name in ("prediction", "probability", "accepted")
-        }
+        columns = {}
+        for ranker, table in zip(rankers, tables, strict=True):
+            for name in ("prediction", "probability", "accepted"):
+                columns[ranker.index.question + SUFFIXES[name]] = table[name]
         return pa.table(columns).append_column("error", errors)
 
     def tag(
         self, images: ImageInput | Iterable[ImageInput], *, top_k: int = 5, min_probability: float = 0.5
     ) -> pa.Table:
-        """A row for each image, in order: tags, tag_probabilities, top_k, error."""
+        """Returns a row for each image, in order: tags, tag_probabilities, top_k, error."""
         if len(self._indexes) > 1:
             raise EmbedstoreError("tag takes one index, and this Classifier has several.")
-        (table,), errors = self._answers(images, [self._tagger(top_k, min_probability)])
-        return table.append_column("error", errors)
+        tagger = self._tagger(top_k, min_probability)
+        tables, errors = self._answers(images, [tagger])
+        return tables[0].append_column("error", errors)
+
+    def _make_rankers(self, top_k: int, min_probability: float | None) -> list[Ranker]:
+        return [Ranker(index, top_k, min_probability) for index in self._indexes]
+
+    def _make_tagger(self, top_k: int, min_probability: float) -> Tagger:
+        index = self._indexes[0]
+        vocabulary = vocabulary_of(index, lambda: self._model.prompts)
+        return Tagger(index, vocabulary, top_k, min_probability)
 
     def _answers(
         self, images: ImageInput | Iterable[ImageInput], methods: Sequence[Ranker | Tagger]
     ) -> tuple[list[pa.Table], pa.Array]:
-        """Each method's answers, and for each image the reason why it has none."""
+        """Returns each method's answers, and for each image the reason why it has none."""
         vectors, errors = self._model.images(as_images(images))
-        reasons = pa.array([errors.get(n) for n in range(len(vectors))], pa.string())
+        reasons = pa.array([errors.get(row) for row in range(len(vectors))], pa.string())
+        # Taking a null position gives a row of nulls.
         rows = pa.array(np.arange(len(vectors)), mask=np.asarray(reasons.is_valid()))
         return [method.answers(vectors).take(rows) for method in methods], reasons

@@ -1,4 +1,4 @@
-"""classify: a store and an index to predictions, one part at a time."""
+"""classify: turns a store and an index into predictions, one part at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from embedstore.storage.locations import Location
 
 @dataclass(frozen=True)
 class ClassifySummary:
+    """What `classify` wrote."""
+
     images: int
     classes: int
     accepted: int
@@ -49,18 +51,23 @@ def classify(
     output = Output.claim(out, overwrite)
     if len(indexes) == 1:
         ranker = Ranker(indexes[0], top_k, min_probability)
-        asking = opened.asking(ranker.index.question)
+        question_store = opened.asking(ranker.index.question)
         images, accepted = answer_store(
-            asking, ranker, output, _accepted, where=where, group_by=group_by, progress=progress
+            question_store, ranker, output, _count_accepted, where=where, group_by=group_by, progress=progress
         )
     else:
-        asked = Questions(opened, indexes, min_probability, group_by and opened.column(group_by))
-        tables = asked.answered(opened.scan(asked.columns, where, progress))
-        images, accepted = write_answers(
-            output, tables, questions.delivered, lambda rows: [questions.all_accepted(rows)], opened.no_image(where)
-        )
-    return ClassifySummary(images, sum(len(each.class_ids) for each in indexes), accepted)
+        group_column = opened.column(group_by) if group_by else None
+        all_questions = Questions(opened, indexes, min_probability, group_column)
+        tables = all_questions.answered(opened.scan(all_questions.columns, where, progress))
+        if_empty = opened.no_image(where)
+        images, accepted = write_answers(output, tables, questions.delivered, _count_all_accepted, if_empty)
+    class_count = sum(len(question_index.class_ids) for question_index in indexes)
+    return ClassifySummary(images, class_count, accepted)
 
 
-def _accepted(rows: pa.Table) -> list[int]:
+def _count_accepted(rows: pa.Table) -> list[int]:
     return [pc.sum(rows["accepted"]).as_py()]
+
+
+def _count_all_accepted(rows: pa.Table) -> list[int]:
+    return [questions.all_accepted(rows)]

@@ -1,13 +1,12 @@
-"""predict: from images to answers in one call. It is encode-images, build-prototypes and classify in turn."""
+"""predict: goes from images to answers in one call. It is encode-images, build-prototypes and classify in turn."""
 
 import logging
 import time
 from collections.abc import Sequence
-from itertools import count
 
 import pyarrow as pa
 
-from embedstore.classification.batch import answered, columns_for, named_rows
+from embedstore.classification.batch import answered, columns_for, rows_by_uri
 from embedstore.classification.questions import Questions
 from embedstore.classification.ranker import Ranker
 from embedstore.encoding.coordinator import Progress
@@ -28,6 +27,8 @@ from embedstore.storage.cache import cache_path
 from embedstore.storage.locations import Location, absolute, listed
 
 log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.5  # between attempts to lock the store
 
 
 def predict(
@@ -50,7 +51,7 @@ def predict(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> pa.Table:
-    """A row for each image of `sources`, by path: path, prediction, name, probability, answered_by, uri.
+    """Return a row for each image of `sources`, by path: path, prediction, name, probability, answered_by, uri.
 
     The classes are those of `index`, or are named as for `build_prototypes`. The vectors are kept in `store`, by
     default one in the cache, so no image is encoded twice. `out` is a .csv or .jsonl file to save the rows in.
@@ -58,9 +59,10 @@ def predict(
     QUESTION and QUESTION_probability for each.
     """
     prompts = Prompts.unless(index, classes, templates, template, background, allow_none)
-    output, found = Output.claim(out, overwrite, RECORDS) if out else None, find_sources(listed(sources))
-    if not any(source.has_files() for source in found):
-        raise no_image_error(found)
+    output = Output.claim(out, overwrite, RECORDS) if out else None
+    image_sources = find_sources(listed(sources))
+    if not any(source.has_files() for source in image_sources):
+        raise no_image_error(image_sources)
     existing = Store.find(store) if store else None
     if prompts:
         checkpoint = choose_checkpoint(model, existing)
@@ -68,24 +70,44 @@ def predict(
     else:
         indexes = read_indexes(index or (), existing)
     check_share("min-probability", min_probability)
-    prototypes = indexes[0]
-    if len(prototypes.ids) == 1 and not prototypes.allow_none:
+    first_index = indexes[0]
+    if len(first_index.ids) == 1 and not first_index.allow_none:
         log.warning("There is only one class, so it is every image's answer. Repeat --class, or add --allow-none.")
 
-    root, space = absolute(store or cache_path("stores", prototypes.space.id)), (existing or prototypes).space
-    space = checkpoint_for(space, model, holder=root).space if model else space
-    paths = _in_turn(Run(found, root, Settings(space, "auto", fast, None), device), progress)
+    root = absolute(store or cache_path("stores", first_index.space.id))
+    space = existing.space if existing else first_index.space
+    if model:
+        space = checkpoint_for(space, model, holder=root).space
+    settings = Settings(space, "auto", fast, None)
+    paths = _encode_when_unlocked(Run(image_sources, root, settings, device), progress)
+
     opened = Store.open(root)
-    group_by = group_by and opened.column(group_by)
-    table = _answers(opened, paths, indexes, min_probability, group_by, user_labels=user_labels)
-    if not store:  # the cache's store also has the columns of other runs' sources
-        kept = {group_by, *(each.question for each in indexes if len(indexes) > 1)}
-        others = [name for name in opened.users_columns if name in table.column_names and name not in kept]
-        table = table.drop_columns([name for name in others if table[name].null_count == len(table)])
+    group_column = opened.column(group_by) if group_by else None
+    table = _answers(opened, paths, indexes, min_probability, group_column, user_labels=user_labels)
+    if not store:
+        table = _drop_other_runs_columns(table, opened, indexes, group_column)
     table = table.sort_by([("path", "ascending"), ("uri", "ascending")])
     if output:
         output.write([table])
     return table
+
+
+def _encode_when_unlocked(run: Run, progress: Progress | None) -> dict[str, str]:
+    """Encodes the images, and returns each one's path by its uri.
+
+    Every call with one model shares the store in the cache, so it may have to wait for another.
+    """
+    paths: dict[str, str] = {}
+    has_waited = False
+    while True:
+        try:
+            run(progress, paths)
+            return paths
+        except Locked:
+            if not has_waited:
+                log.info("Waiting for another run that is writing to the store.")
+            has_waited = True
+            time.sleep(RETRY_SECONDS)
 
 
 def _answers(
@@ -97,26 +119,24 @@ def _answers(
     *,
     user_labels: bool,
 ) -> pa.Table:
+    """Classifies the stored images whose uris are the keys of `paths`."""
     if len(indexes) > 1:
-        asked = Questions(store, indexes, min_probability, group_by)
-        tables = asked.answered(named_rows(store, paths, asked.columns))
-        return pa.concat_tables(questions.delivered(each, user_labels=user_labels) for each in tables)
+        all_questions = Questions(store, indexes, min_probability, group_by)
+        tables = all_questions.answered(rows_by_uri(store, paths, all_questions.columns))
+        return pa.concat_tables(questions.delivered(table, user_labels=user_labels) for table in tables)
+
     ranker = Ranker(indexes[0], 1, min_probability)
     store = store.asking(ranker.index.question)
-    classes = ClassMatcher(ranker.index.all_names, store.labels)
-    tables = answered(named_rows(store, paths, columns_for(store, group_by)), ranker, group_by)
-    return pa.concat_tables(ranker.kind.delivered(each, classes, user_labels=user_labels) for each in tables)
+    matcher = ClassMatcher(ranker.index.all_names, store.labels)
+    parts = rows_by_uri(store, paths, columns_for(store, group_by))
+    tables = answered(parts, ranker, group_by)
+    return pa.concat_tables(ranker.kind.delivered(table, matcher, user_labels=user_labels) for table in tables)
 
 
-def _in_turn(run: Run, progress: Progress | None) -> dict[str, str]:
-    """Each image's path, by uri. Every call with one model shares the store in the cache, so it may have to wait."""
-    paths: dict[str, str] = {}
-    for attempt in count():
-        try:
-            run(progress, paths)
-            break
-        except Locked:
-            if not attempt:
-                log.info("Waiting for another run that is writing to the store.")
-            time.sleep(0.5)
-    return paths
+def _drop_other_runs_columns(table: pa.Table, store: Store, indexes: list[Index], group_by: str | None) -> pa.Table:
+    """Drops the empty columns that the cache's store has from the sources of other runs."""
+    needed = {group_by}
+    if len(indexes) > 1:
+        needed.update(index.question for index in indexes)
+    optional = [name for name in store.users_columns if name in table.column_names and name not in needed]
+    return table.drop_columns([name for name in optional if table[name].null_count == len(table)])

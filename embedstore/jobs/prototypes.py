@@ -1,4 +1,4 @@
-"""build-prototypes: class names and templates to an index."""
+"""build-prototypes: turns class names and templates into an index."""
 
 import logging
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PrototypeSummary:
+    """What `build_prototypes` made an index from."""
+
     classes: int
     templates: int
     prompts: int
@@ -52,12 +54,14 @@ def build_prototypes(
     """Write the index `out`, with a prototype for each class: the mean of its names in every template.
 
     The classes are those of `classes` (a file, or a list of names and `Path`s to files), or else the labels of
-    `store`, which also decides the model.
-    `templates` is a set's name or a file, and `template` adds single ones. An image that is
-    nearer to a `background` than to every class is not `accepted`. With `fast`, most classes are put into only a few
-    templates, and the mean of all is estimated. With `tree`, `men` is the parent of `men/shoes`.
-    With `allow_none`, an image that looks like none of the classes is not `accepted` either. The labels for
-    the index are those in the store's column `question`.
+    `store`, which also decides the model. With `tree`, `men` is the parent of `men/shoes`. The labels for the index
+    are those in the store's column `question`.
+
+    `templates` is a set's name or a file, and `template` adds single ones. With `fast`, most classes are put into only
+    a few templates, and the mean of all is estimated.
+
+    An image that is nearer to a `background` than to every class is not `accepted`. With `allow_none`, an image that
+    looks like none of the classes is not `accepted` either.
     """
     check_choice("average", average, ("unit", "raw"))
     check_choice("precision", precision, PRECISIONS)
@@ -65,10 +69,14 @@ def build_prototypes(
     opened = Store.open(store).asking(question) if store else None
     question = opened.question if opened else question_name(question)
     prompts = Prompts.gather(classes, templates, template, background, store=opened, tree=tree)
-    encoder = PromptEncoder(checkpoint := choose_checkpoint(model, opened), device=device, precision=precision)
+
+    checkpoint = choose_checkpoint(model, opened)
+    encoder = PromptEncoder(checkpoint, device=device, precision=precision)
     log.info("Prompts such as %s", a_few(prompts.examples()))
     ensemble = Ensemble(encoder, average == "raw", progress)
-    index = replace(prompts.index(checkpoint.space, ensemble, fast=fast), question=question)
+    index = prompts.index(checkpoint.space, ensemble, fast=fast)
+    index = replace(index, question=question)
+    # The summary comes first, so that it does not count the vocabulary's prompts.
     summary = PrototypeSummary(len(prompts.classes), len(prompts.templates), ensemble.used, encoder.encoded)
     write_index(with_vocabulary(index, encoder, allow_none=allow_none), out)
     return summary

@@ -1,4 +1,4 @@
-"""tag: a store and an index to every class that each image shows."""
+"""tag: finds every class of an index that each stored image shows."""
 
 from dataclasses import dataclass
 
@@ -20,6 +20,8 @@ from embedstore.storage.locations import Location
 
 @dataclass(frozen=True)
 class TagSummary:
+    """What `tag` wrote."""
+
     images: int
     classes: int
     tags: int
@@ -51,14 +53,23 @@ def tag(
     """
     opened, prototypes = open_with_index(store, index)
     output = Output.claim(out, overwrite)
-    words = vocabulary_of(prototypes, lambda: PromptEncoder(checkpoint_for(prototypes.space, model, holder=str(index))))
-    tagger = Tagger(prototypes, words, top_k, min_probability)
+
+    def load_encoder() -> PromptEncoder:
+        return PromptEncoder(checkpoint_for(prototypes.space, model, holder=str(index)))
+
+    vocabulary = vocabulary_of(prototypes, load_encoder)
+    tagger = Tagger(prototypes, vocabulary, top_k, min_probability)
     if labels:
-        tagger.learn(opened, TrueTags(labels, prototypes.class_names, ColumnNames(path_column, label_column)))
-    images, *counts = answer_store(opened, tagger, output, _count, where=where, group_by=group_by, progress=progress)
-    return TagSummary(images, len(prototypes.class_ids), *counts)
+        truth = TrueTags(labels, prototypes.class_names, ColumnNames(path_column, label_column))
+        tagger.learn(opened, truth)
+    images, tags, untagged, used_for_fit = answer_store(
+        opened, tagger, output, _count_tags, where=where, group_by=group_by, progress=progress
+    )
+    return TagSummary(images, len(prototypes.class_ids), tags, untagged, used_for_fit)
 
 
-def _count(rows: pa.Table) -> list[int]:
-    lengths = pc.list_value_length(rows["tags"])
-    return [pc.sum(each).as_py() for each in (lengths, pc.equal(lengths, 0), rows["used_for_fit"])]
+def _count_tags(rows: pa.Table) -> list[int]:
+    """Counts the tags, the rows without any, and the rows that were used for fitting."""
+    tag_counts = pc.list_value_length(rows["tags"])
+    is_untagged = pc.equal(tag_counts, 0)
+    return [pc.sum(column).as_py() for column in (tag_counts, is_untagged, rows["used_for_fit"])]
