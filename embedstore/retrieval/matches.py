@@ -1,4 +1,4 @@
-"""Whether an image shows what a text names. That is `tag` with one class."""
+"""Decides whether an image shows what a text names. That is `tag` with one class."""
 
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -20,71 +20,116 @@ from embedstore.prompts.classes import Class
 from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.templates import gather_templates
 from embedstore.prompts.vocabulary import embed_vocabulary
+from embedstore.retrieval.hits import LEADING_COLUMNS, NAME_COLUMNS, VECTOR_COLUMNS
 from embedstore.vectors import Vectors, from_column, with_columns
 
 if TYPE_CHECKING:
     from embedstore.formats.store.conditions import Condition
 
-
-TEMPLATES = "openai-7"  # on coco128 these gave 3 points more F1 than the bare text
+TEMPLATES = "openai-7"  # On coco128 these gave 3 points more F1 than the bare text.
+DEFAULT_MIN_PROBABILITY = 0.5  # An image matches a text if it more likely shows it than not.
 
 
 class TextMatcher:
+    """Makes taggers for single texts. They share one background vocabulary, which is embedded once."""
+
     def __init__(self, encoder: PromptEncoder, space: Space) -> None:
-        self._encoder, self._space, self._templates = encoder, space, gather_templates(TEMPLATES, [])
-        self._words = embed_vocabulary(encoder)
+        self._encoder = encoder
+        self._space = space
+        self._templates = gather_templates(TEMPLATES, [])
+        self._vocabulary = embed_vocabulary(encoder)
 
-    def tagger(self, text: str, min_probability: float = 0.5) -> Tagger:
-        prototype, bias = (
-            Ensemble(self._encoder).exact([Class(text, (text,))], self._templates),
-            np.zeros(1, np.float32),
-        )
-        index = Index(self._space, [text], [text], prototype, bias, bias.astype(bool), self._templates, 1.0)
-        return Tagger(index, self._words, 1, min_probability)
+    def tagger(self, text: str, min_probability: float = DEFAULT_MIN_PROBABILITY) -> Tagger:
+        """Returns a tagger whose only class is the text."""
+        prototype = Ensemble(self._encoder).exact([Class(text, (text,))], self._templates)
+        bias = np.zeros(1, np.float32)
+        is_background = np.zeros(1, bool)
+        class_index = Index(self._space, [text], [text], prototype, bias, is_background, self._templates, 1.0)
+        return Tagger(class_index, self._vocabulary, 1, min_probability)
 
 
-def all_matches(store: Store, tagger: Tagger, where: "Condition | None", group_by: str | None) -> pa.Table:
-    """As the rows of a tags file, best first. Only one part's vectors are in memory at a time."""
+def find_matches(store: Store, tagger: Tagger, where: "Condition | None", group_by: str | None) -> pa.Table:
+    """Returns every image or group that gets the tagger's tag, best first, as the rows of a tags file.
 
-    def likely() -> Iterator[pa.Table]:
-        for part in store.scan([*columns, *["regions"] * bool(store.regions)], where):
-            yield part if store.regions else part.filter(tagger.may_tag(from_column(part["embedding"])))
+    Only one part's vectors are in memory at a time.
+    """
+    columns = list(columns_for(store, group_by))
+    if store.regions:
+        columns.append("regions")
 
-    columns = columns_for(store, group_by)
-    nothing = store.read(store.parts[-1], [*columns, *["regions"] * bool(store.regions)])[:0]
-    tables = [rows.filter(pc.list_value_length(rows["tags"]).cast(pa.bool_())) for rows in answered(likely(), tagger)]
-    found = pa.concat_tables(tables or answered([nothing], tagger))
-    found = found.take(np.argsort(-pc.list_flatten(found["tag_probabilities"]).to_numpy(), kind="stable"))
-    if not group_by:
-        return found
-    order = np.argsort(numbers := group_numbers(found[group_by]), kind="stable")
-    starts = np.unique(numbers[order], return_index=True)[1]
-    groups = with_columns(found.take(order[starts]), **members(found.take(order), starts))
+    def likely_rows() -> Iterator[pa.Table]:
+        for part in store.scan(columns, where):
+            if store.regions:  # A region may match where the whole image does not.
+                yield part
+            else:
+                yield part.filter(tagger.may_tag(from_column(part["embedding"])))
+
+    no_rows = store.read(store.parts[-1], columns)[:0]  # gives the columns' types if nothing is scanned
+    tables = []
+    for rows in answered(likely_rows(), tagger):
+        has_tag = pc.list_value_length(rows["tags"]).cast(pa.bool_())
+        tables.append(rows.filter(has_tag))
+    matches = pa.concat_tables(tables or answered([no_rows], tagger))
+
+    probabilities = pc.list_flatten(matches["tag_probabilities"]).to_numpy()
+    matches = matches.take(np.argsort(-probabilities, kind="stable"))
+    if group_by:
+        return _group_matches(matches, tagger, group_by)
+    return matches
+
+
+def _group_matches(matches: pa.Table, tagger: Tagger, group_by: str) -> pa.Table:
+    """Returns one row for each group: its best match and its members. The rows come and stay best first."""
+    numbers = group_numbers(matches[group_by])
+    by_group = np.argsort(numbers, kind="stable")
+    _, starts = np.unique(numbers[by_group], return_index=True)
+    best_rows = by_group[starts]
+    groups = with_columns(matches.take(best_rows), **members(matches.take(by_group), starts))
     schema = tagger.kind.schema(tagger.index, tagger.k, groups.schema, group_by)
-    return conformed(groups.take(np.argsort(order[starts])), schema)
+    return conformed(groups.take(np.argsort(best_rows)), schema)
 
 
-def as_hits(matches: pa.Table, columns: list[str]) -> pa.Table:
+def matches_as_hits(matches: pa.Table, user_columns: list[str]) -> pa.Table:
+    """Turns the rows of `find_matches` into the columns that a search returns."""
     best = pc.list_flatten(matches["top_k"])
-    hits = {"score": pc.struct_field(best, "score")} | {name: matches[name] for name in ("path", "label", "uri")}
-    hits["probability"] = pc.struct_field(best, "probability")
+    columns = {"score": pc.struct_field(best, "score")}
+    for name in NAME_COLUMNS:
+        columns[name] = matches[name]
+    columns["probability"] = pc.struct_field(best, "probability")
     if "boxes" in matches.column_names:
-        hits["box"] = pc.list_flatten(matches["boxes"])
-    return pa.table(hits | {name: matches[name] for name in columns})
+        columns["box"] = pc.list_flatten(matches["boxes"])
+    for name in user_columns:
+        columns[name] = matches[name]
+    return pa.table(columns)
 
 
-def described(hits: pa.Table, queries: Vectors, taggers: Iterable[tuple[int, Tagger]]) -> pa.Table:
-    """With `probability` for the queries of `taggers` in place of `embedding`, and `box` in place of `regions`."""
-    asked, chances = hits["query"].to_numpy(), np.full(len(hits), np.nan, np.float32)
+def add_probabilities_and_boxes(hits: pa.Table, queries: Vectors, taggers: Iterable[tuple[int, Tagger]]) -> pa.Table:
+    """Returns the hits with `probability` in place of `embedding`, and `box` in place of `regions`.
+
+    `taggers` pairs the number of each text query with its tagger. Other queries' hits get a null probability.
+    """
+    query_numbers = hits["query"].to_numpy()
     regions = hits["regions"] if "regions" in hits.column_names else None
-    for n, tagger in taggers:
-        if len(rows := np.arange(*asked.searchsorted([n, n + 1]))):
-            vectors, theirs = from_column(hits["embedding"].take(rows)), None if regions is None else regions.take(rows)
-            best = tagger.answers(vectors, None, theirs)["top_k"]
-            chances[rows] = pc.struct_field(pc.list_flatten(best), "probability")
-    first = with_columns(hits.select(range(5)), probability=pa.array(chances, mask=np.isnan(chances)))
+    probabilities = np.full(len(hits), np.nan, np.float32)
+    for query_number, tagger in taggers:
+        start, end = query_numbers.searchsorted([query_number, query_number + 1])
+        if start == end:
+            continue
+        rows = np.arange(start, end)
+        vectors = from_column(hits["embedding"].take(rows))
+        row_regions = None if regions is None else regions.take(rows)
+        best = tagger.answers(vectors, None, row_regions)["top_k"]
+        probabilities[rows] = pc.struct_field(pc.list_flatten(best), "probability")
+
+    table = hits.select(range(len(LEADING_COLUMNS)))
+    table = with_columns(table, probability=pa.array(probabilities, mask=np.isnan(probabilities)))
     if regions is not None:
-        records, has = records_of(regions, queries.shape[1]), np.asarray(regions.is_valid(), bool)
-        nearest = np.einsum("rcd,rd->rc", vectors_in(records), queries[asked[has]]).argmax(1)
-        first = with_columns(first, box=boxes_in(records[np.arange(len(records)), nearest], has))
-    return with_columns(first, **{x: hits[x] for x in hits.column_names[5:] if x not in ("embedding", "regions")})
+        records = records_of(regions, queries.shape[1])
+        has_regions = np.asarray(regions.is_valid(), bool)
+        # [hits, regions, dim] x [hits, dim] -> [hits, regions]
+        scores = np.einsum("rcd,rd->rc", vectors_in(records), queries[query_numbers[has_regions]])
+        best_records = records[np.arange(len(records)), scores.argmax(1)]
+        table = with_columns(table, box=boxes_in(best_records, has_regions))
+
+    later_names = hits.column_names[len(LEADING_COLUMNS) :]
+    return with_columns(table, **{name: hits[name] for name in later_names if name not in VECTOR_COLUMNS})

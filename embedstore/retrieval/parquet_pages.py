@@ -1,7 +1,10 @@
-"""Reading single vectors straight out of a store's Parquet parts.
+"""Reads single vectors straight out of a store's Parquet parts.
 
 A Parquet reader unpacks a whole column to get at one row. But the parts hold their floats plain and uncompressed, so
-each page ends in a run of them. The pages' headers say where, and the index needs no second copy of the vectors.
+each page ends in a run of them. The pages' headers say where, and the search index needs no second copy of the vectors.
+
+Those headers are Thrift structs. This module parses them by hand because no dependency gives the offset of each page:
+the metadata of PyArrow and of DuckDB stops at the first page of a column chunk.
 """
 
 import bisect
@@ -18,6 +21,19 @@ from embedstore.formats.store.reader import Part, PartChanged
 from embedstore.storage.cache import cache_path
 from embedstore.storage.locations import scheme_of, storage_for
 
+FLOAT_BYTES = 4
+
+# The numbers of the fields in Parquet's PageHeader.
+PAGE_SIZE_FIELD = 3
+DATA_HEADER_FIELD = 5
+DATA_HEADER_V2_FIELD = 8
+VALUE_COUNT_FIELD = 1  # within either data header
+
+# The types of Thrift's compact protocol.
+THRIFT_BOOLEANS = (1, 2)
+THRIFT_BINARY = 8
+THRIFT_STRUCT = 12
+
 
 class Pages(NamedTuple):
     """Where one column's values lie in a local file. They are lists, since a query reads few rows of each part."""
@@ -29,8 +45,11 @@ class Pages(NamedTuple):
 
 
 def read_rows(part: Part, column: str, rows: Sequence[int], out: memoryview) -> bool:
-    """Fills `out` with those rows of a column of fixed width. False if another tool has compressed the file."""
-    pages = _pages(part, column)
+    """Fills `out` with those rows of a column of fixed width.
+
+    Returns False if another tool has compressed the file, and raises `PartChanged` if it has been replaced.
+    """
+    pages = _locate_pages(part, column)
     if pages is None:
         return False
     with suppress(FileNotFoundError):
@@ -42,69 +61,89 @@ def read_rows(part: Part, column: str, rows: Sequence[int], out: memoryview) -> 
                 return True
         finally:
             os.close(descriptor)
-    _pages.cache_clear()  # it may be only the cache's copy of a remote part that has gone
+    _locate_pages.cache_clear()  # It may be only the cache's copy of a remote part that has gone.
     raise PartChanged(part.uri)
 
 
 def _read_into(out: memoryview, descriptor: int, pages: Pages, rows: Sequence[int]) -> None:
-    size = len(out) // max(1, len(rows))
+    """Copies the bytes of those rows from the open file into `out`."""
+    row_bytes = len(out) // max(1, len(rows))
     filled = 0
     for row in rows:
-        position = row * size
-        end = position + size
-        while position < end:  # a row may go on in the next page
+        position = row * row_bytes
+        end = position + row_bytes
+        while position < end:  # A row may go on in the next page.
             page = bisect.bisect(pages.starts, position) - 1
             length = min(end, pages.starts[page + 1]) - position
-            os.preadv(descriptor, [out[filled : filled + length]], pages.offsets[page] + position - pages.starts[page])
+            file_offset = pages.offsets[page] + position - pages.starts[page]
+            os.preadv(descriptor, [out[filled : filled + length]], file_offset)
             position += length
             filled += length
 
 
 @functools.lru_cache(1 << 14)
-def _pages(part: Part, name: str) -> Pages | None:
+def _locate_pages(part: Part, column: str) -> Pages | None:
+    """Walks the column's page headers. Returns None unless its values are plain and uncompressed."""
     with part.unchanged(), open(local_copy(part), "rb") as file:
         stat = os.fstat(file.fileno())
-        pages = Pages(file.name, (stat.st_size, stat.st_mtime_ns), [0], [])
-        about = pq.read_metadata(file)
-        number = next(n for n in range(about.num_columns) if about.schema.column(n).path.startswith(name))
-        width = about.schema.column(number).length or 4
-        for group in range(about.num_row_groups):
-            column = about.row_group(group).column(number)
-            is_plain = set(column.encodings) <= {"PLAIN", "RLE"} and not column.has_dictionary_page
-            if column.compression != "UNCOMPRESSED" or not is_plain:
+        pages = Pages(file.name, (stat.st_size, stat.st_mtime_ns), starts=[0], offsets=[])
+        metadata = pq.read_metadata(file)
+        schema = metadata.schema
+        column_number = next(n for n in range(metadata.num_columns) if schema.column(n).path.startswith(column))
+        value_width = schema.column(column_number).length or FLOAT_BYTES
+        for group in range(metadata.num_row_groups):
+            chunk = metadata.row_group(group).column(column_number)
+            is_plain = set(chunk.encodings) <= {"PLAIN", "RLE"} and not chunk.has_dictionary_page
+            if chunk.compression != "UNCOMPRESSED" or not is_plain:
                 return None
-            end = file.seek(column.data_page_offset) + column.total_compressed_size
-            while file.tell() < end:
-                header = _thrift(file)  # 3 is the page's size. 5 or 8 is its own header, whose 1 counts the values.
-                value_bytes = width * (header.get(5) or header[8])[1]
-                page_end = file.seek(header[3], os.SEEK_CUR)
+            file.seek(chunk.data_page_offset)
+            chunk_end = chunk.data_page_offset + chunk.total_compressed_size
+            while file.tell() < chunk_end:
+                header = _read_thrift_struct(file)
+                data_header = header.get(DATA_HEADER_FIELD) or header[DATA_HEADER_V2_FIELD]
+                value_bytes = value_width * data_header[VALUE_COUNT_FIELD]
+                page_end = file.seek(header[PAGE_SIZE_FIELD], os.SEEK_CUR)
                 pages.starts.append(pages.starts[-1] + value_bytes)
                 pages.offsets.append(page_end - value_bytes)
     return pages
 
 
-def _thrift(file: BinaryIO) -> dict[int, Any]:
-    """A struct in Thrift's compact protocol, of the types that a page's header has: structs, bytes, flags, counts."""
-    fields, number = dict[int, Any](), 0
-    while head := file.read(1)[0]:
-        number, kind = number + (head >> 4), head & 15
-        value = _varint(file) if 2 < kind < 12 else 0
-        fields[number] = _thrift(file) if kind == 12 else file.read(value) if kind == 8 else value >> 1
+def _read_thrift_struct(file: BinaryIO) -> dict[int, Any]:
+    """Reads a struct in Thrift's compact protocol, and returns its fields by number.
+
+    It knows only the types that a page's header has: structs, bytes, flags and counts.
+    """
+    fields: dict[int, Any] = {}
+    number = 0
+    while field_header := file.read(1)[0]:  # A zero ends the struct.
+        number += field_header >> 4
+        field_type = field_header & 0x0F
+        if field_type == THRIFT_STRUCT:
+            fields[number] = _read_thrift_struct(file)
+        elif field_type == THRIFT_BINARY:
+            fields[number] = file.read(_read_varint(file))
+        elif field_type not in THRIFT_BOOLEANS:  # A flag has no bytes of its own, and none is needed.
+            fields[number] = _read_varint(file) >> 1  # The lowest bit is the sign, and no count is negative.
     return fields
 
 
-def _varint(file: BinaryIO) -> int:
-    return byte if (byte := file.read(1)[0]) < 128 else byte - 128 + (_varint(file) << 7)
+def _read_varint(file: BinaryIO) -> int:
+    """Reads an integer of seven bits a byte, lowest first. A byte's top bit says that more follow."""
+    byte = file.read(1)[0]
+    if byte < 0x80:
+        return byte
+    return (byte & 0x7F) + (_read_varint(file) << 7)
 
 
 def local_copy(file: Part) -> str:
-    """The file itself if it is local. A remote one is downloaded once, and replaces its earlier versions."""
+    """Returns a local path to the file. A remote one is downloaded once, and replaces its earlier versions."""
     if not scheme_of(file.uri):
         return file.uri
     folder = cache_path("copies", file.uri)
-    if not (copy := folder / cache_path("", file.version).name).exists():
-        for old in folder.glob("[!.]*"):
-            old.unlink(missing_ok=True)
+    copy = folder / cache_path("", file.version).name
+    if not copy.exists():
+        for old_copy in folder.glob("[!.]*"):
+            old_copy.unlink(missing_ok=True)
         with storage_for(file.uri).open(file.uri) as remote, storage_for("").writing(str(copy)) as local:
             shutil.copyfileobj(remote, local)
             file.check()

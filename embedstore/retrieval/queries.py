@@ -1,4 +1,4 @@
-"""From what a user searches for to unit vectors."""
+"""Turns what a user searches for into unit vectors."""
 
 import os
 import re
@@ -20,8 +20,8 @@ from embedstore.sources.names import images_named, spelled, spellings_of
 from embedstore.storage.locations import absolute, storage_for
 from embedstore.vectors import Vectors, unit
 
-TEXT_WEIGHT = 3.0  # beside an image, whose scores spread three or four times as widely over a collection
-UNLIKE_WEIGHT = 0.5
+TEXT_WEIGHT = 3.0  # Relative to an image, whose scores spread three or four times as widely over a collection.
+UNLIKE_WEIGHT = 0.5  # The share of the `unlike` examples' mean that is subtracted from a query.
 
 Example = ImageInput  # or a text, or a float vector [dim]
 
@@ -41,96 +41,154 @@ class Text(str):
     """A text, even if it ends in .jpg."""
 
 
-class Named(str):
+class ImageName(str):
     """An image's name, even if it has no suffix."""
 
 
-def likes_of(queries: Query | Iterable[Query]) -> list[Like]:
-    likes = (each if isinstance(each, Like) else Like([each]) for each in _several(queries))
-    return [Like(_several(each.examples), _several(each.unlike)) for each in likes]
+def parse_queries(queries: Query | Iterable[Query]) -> list[Like]:
+    """Returns one query or several as a list of `Like`, whose fields are lists."""
+    likes = []
+    for query in _as_list(queries):
+        like = query if isinstance(query, Like) else Like([query])
+        likes.append(Like(_as_list(like.examples), _as_list(like.unlike)))
+    return likes
 
 
 def text_of(like: Like) -> str | None:
-    """If it is one text and nothing else."""
-    first = like.examples[0] if len(like.examples) == 1 and not like.unlike else None
-    return first if isinstance(first, str) and not _is_name(first) else None
+    """Returns the query's text if it is one text and nothing else, and otherwise None."""
+    if len(like.examples) != 1 or like.unlike:
+        return None
+    example = like.examples[0]
+    if isinstance(example, str) and not _is_image_name(example):
+        return example
+    return None
 
 
-def embed_queries(likes: list[Like], store: Store, model: Callable[[], LoadedModel]) -> Vectors:
-    """[queries, dim]. The model is asked for only if a text or a new image needs it."""
-    groups = [group for like in likes for group in (like.examples, like.unlike)]
-    vectors, are_texts = _embed([example for group in groups for example in group], store, model)
-    weighted = np.split(
-        vectors * np.where(are_texts, TEXT_WEIGHT, 1)[:, None], np.cumsum([len(group) for group in groups])
-    )
-    found = np.zeros((len(likes), store.space.dimension), np.float32)
-    for n, (like, unlike) in enumerate(zip(weighted[:-1:2], weighted[1::2], strict=True)):
-        if not len(like):
-            raise EmbedstoreError(f"The query at position {n} has no example.")
-        found[n] = like.mean(0) - (UNLIKE_WEIGHT * unlike.mean(0) if len(unlike) else 0)
-    return unit(found)
+def embed_queries(likes: list[Like], store: Store, get_model: Callable[[], LoadedModel]) -> Vectors:
+    """Returns unit vectors [queries, dim]. The model is asked for only if a text or a new image needs it."""
+    examples: list[Example] = []
+    for like in likes:
+        examples.extend(like.examples)
+        examples.extend(like.unlike)
+    vectors, is_text = _embed_examples(examples, store, get_model)
+    weighted = vectors * np.where(is_text, TEXT_WEIGHT, 1)[:, None]
+
+    queries = np.zeros((len(likes), store.space.dimension), np.float32)
+    end = 0
+    for position, like in enumerate(likes):
+        if not like.examples:
+            raise EmbedstoreError(f"The query at position {position} has no example.")
+        start = end
+        unlike_start = start + len(like.examples)
+        end = unlike_start + len(like.unlike)
+        query = weighted[start:unlike_start].mean(0)
+        if like.unlike:
+            query = query - UNLIKE_WEIGHT * weighted[unlike_start:end].mean(0)
+        queries[position] = query
+    return unit(queries)
 
 
-def _several(given: Any) -> list[Any]:
-    if isinstance(given, np.ndarray):
-        return list(given) if given.ndim == 4 or (given.ndim == 2 and given.dtype.kind == "f") else [given]
-    return [given] if isinstance(given, str | os.PathLike | bytes | Image.Image | Like) else list(given)
+def _as_list(value: Any) -> list[Any]:
+    """Wraps a single query or example in a list, and turns a collection of them into one."""
+    if isinstance(value, np.ndarray):
+        is_image_batch = value.ndim == 4
+        is_vector_batch = value.ndim == 2 and value.dtype.kind == "f"
+        return list(value) if is_image_batch or is_vector_batch else [value]
+    if isinstance(value, str | os.PathLike | bytes | Image.Image | Like):
+        return [value]
+    return list(value)
 
 
-def _embed(examples: list[Any], store: Store, model: Callable[[], LoadedModel]) -> tuple[Vectors, list[bool]]:
+def _embed_examples(
+    examples: list[Any], store: Store, get_model: Callable[[], LoadedModel]
+) -> tuple[Vectors, list[bool]]:
+    """Returns the examples' vectors, and which of them are texts. A stored image is not encoded again."""
     vectors = np.zeros((len(examples), store.space.dimension), np.float32)
-    names = {os.fspath(each) for each in examples if _is_name(each)}
-    stored, texts, images = _stored_vectors(names, store), dict[int, str](), dict[int, ImageInput]()
-    for n, example in enumerate(examples):
-        if _is_name(example) and os.fspath(example) in stored:
-            vectors[n] = stored[os.fspath(example)]
-        elif isinstance(example, str) and not _is_name(example):
+    names = {os.fspath(example) for example in examples if _is_image_name(example)}
+    stored = _stored_vectors(names, store)
+    texts: dict[int, str] = {}
+    images: dict[int, ImageInput] = {}
+    for position, example in enumerate(examples):
+        is_name = _is_image_name(example)
+        if is_name and os.fspath(example) in stored:
+            vectors[position] = stored[os.fspath(example)]
+        elif isinstance(example, str) and not is_name:
             if not example.strip():
                 raise EmbedstoreError("A text to search for is empty.")
-            texts[n] = example
+            texts[position] = example
         elif isinstance(example, list | tuple) or (isinstance(example, np.ndarray) and example.ndim == 1):
-            vectors[n] = _checked(example, store.space.dimension)
+            vectors[position] = _to_unit_vector(example, store.space.dimension)
         else:
-            images[n] = example
+            images[position] = example
     if texts:
-        vectors[list(texts)] = model().texts(list(texts.values()))
+        vectors[list(texts)] = get_model().texts(list(texts.values()))
     if images:
-        vectors[list(images)] = model().sound_images(list(images.values()))
-    return vectors, [n in texts for n in range(len(examples))]
+        vectors[list(images)] = get_model().sound_images(list(images.values()))
+    return vectors, [position in texts for position in range(len(examples))]
 
 
-def _is_name(example: object) -> bool:
-    if isinstance(example, str) and not isinstance(example, Named):
-        return not isinstance(example, Text) and "." in example and named_as_image(example)
-    return isinstance(example, Named | os.PathLike)
+def _is_image_name(example: object) -> bool:
+    """Says whether the example names an image. A plain string does if it ends like an image's name."""
+    if isinstance(example, ImageName):
+        return True
+    if isinstance(example, Text):
+        return False
+    if isinstance(example, str):
+        return "." in example and named_as_image(example)
+    return isinstance(example, os.PathLike)
 
 
-def _checked(given: Any, dimension: int) -> Vectors:
+def _to_unit_vector(numbers: Any, dimension: int) -> Vectors:
+    """Checks a vector that the user gave, and scales it to length 1."""
     with suppress(ValueError, TypeError):
-        vector = np.asarray(given, np.float32)
+        vector = np.asarray(numbers, np.float32)
         if vector.shape == (dimension,) and np.isfinite(vector).all() and vector.any():
             return unit(vector)
-    raise EmbedstoreError(f"A query of length {len(given)} is not a vector of {dimension} finite numbers, not all 0.")
+    raise EmbedstoreError(f"A query of length {len(numbers)} is not a vector of {dimension} finite numbers, not all 0.")
 
 
 def _stored_vectors(names: set[str], store: Store) -> dict[str, Vectors]:
-    """A file that exists is found by its uri, if it has not changed since. Any other name may be a path or a uri."""
-    files = {name: storage_for("").stat(absolute(name)) for name in names if os.path.isfile(name)}
-    asked, found = (
-        {files[name][0] if name in files else name: name for name in names},
-        defaultdict[str, list[Any]](list),
-    )
-    endings = "|".join(re.escape(each) for key in asked for each in spellings_of(spelled(key).rpartition("/")[2]))
-    for part in store.parts if names else ():
-        if pc.any(near := pc.match_substring_regex(store.read(part, ["uri"])["uri"], endings)).as_py():
-            rows = store.read(part, ["uri", "path", "size", "version", "content_hash", "embedding"]).filter(near)
-            for key, positions in images_named(asked, rows).items():
-                found[asked[key]] += rows.take(positions).to_pylist()
-    for name, named in found.items():
-        if len({row["content_hash"] for row in named}) > 1:
-            raise EmbedstoreError(f"{name} could be {a_few([row['uri'] for row in named])}. Give the whole uri.")
-    return {
-        name: np.array(row["embedding"], np.float32)
-        for name, (row, *_) in found.items()
-        if name not in files or files[name][1:] == (row["size"], row["version"])
-    }
+    """Returns the vectors of the named images that the store holds.
+
+    A file that exists is found by its uri, if it has not changed since. Any other name may be a path or a uri.
+    """
+    if not names:
+        return {}
+    names_by_key = {}
+    file_stamps = {}
+    for name in names:
+        if os.path.isfile(name):
+            uri, size, version = storage_for("").stat(absolute(name))
+            names_by_key[uri] = name
+            file_stamps[name] = (size, version)
+        else:
+            names_by_key[name] = name
+
+    vectors = {}
+    for name, rows in _find_named_rows(names_by_key, store).items():
+        if len({row["content_hash"] for row in rows}) > 1:
+            uris = [row["uri"] for row in rows]
+            raise EmbedstoreError(f"{name} could be {a_few(uris)}. Give the whole uri.")
+        row = rows[0]
+        if name not in file_stamps or file_stamps[name] == (row["size"], row["version"]):
+            vectors[name] = np.array(row["embedding"], np.float32)
+    return vectors
+
+
+def _find_named_rows(names_by_key: dict[str, str], store: Store) -> dict[str, list[Any]]:
+    """Looks up each key, which is a path or a uri, and returns its rows under the name that the user gave."""
+    # A part's vectors are read only if one of its uris contains one of the file names.
+    file_names: list[str] = []
+    for key in names_by_key:
+        file_names.extend(spellings_of(spelled(key).rpartition("/")[2]))
+    pattern = "|".join(map(re.escape, file_names))
+
+    rows_by_name: dict[str, list[Any]] = defaultdict(list)
+    for part in store.parts:
+        may_match = pc.match_substring_regex(store.read(part, ["uri"])["uri"], pattern)
+        if not pc.any(may_match).as_py():
+            continue
+        rows = store.read(part, ["uri", "path", "size", "version", "content_hash", "embedding"]).filter(may_match)
+        for key, positions in images_named(names_by_key, rows).items():
+            rows_by_name[names_by_key[key]] += rows.take(positions).to_pylist()
+    return rows_by_name

@@ -14,7 +14,7 @@ from support import column, image_bytes, make_index, make_store, prototypes, put
 import embedstore
 from embedstore import Embedder, EmbedstoreError, Like, Searcher, build_search, search
 from embedstore.formats.store.reader import Store
-from embedstore.retrieval.build import _rotation
+from embedstore.retrieval.build import _learn_rotation
 from embedstore.retrieval.parquet_pages import read_rows
 from embedstore.retrieval.segment import SearchParams
 from embedstore.storage.disk import Disk
@@ -33,7 +33,7 @@ MATRIX, QUERIES = clustered(ROWS), np.concatenate([clustered(20, 1), unit(np.eye
 @pytest.fixture
 def indexed(store, monkeypatch):
     monkeypatch.setattr("embedstore.formats.store.writer.PART_ROWS", 2000)
-    monkeypatch.setattr("embedstore.retrieval.maintenance.SEGMENT_ROWS", 7000)
+    monkeypatch.setattr("embedstore.retrieval.maintenance.MAX_SEGMENT_ROWS", 7000)
     monkeypatch.setattr("embedstore.jobs.build_search._text_queries", lambda *_: unit(-np.eye(64)))
     make_store(store, MATRIX, ["rare" if n % 700 == 0 else "even" if n % 2 == 0 else None for n in range(ROWS)])
     assert build_search(store).indexed == ROWS
@@ -51,7 +51,7 @@ def recall(hits, allowed=None):
     return (true >= np.sort(scores)[:, -10:-9]).mean()
 
 
-def test_the_index_finds_what_a_scan_finds_with_any_filter(indexed, monkeypatch):
+def test_the_search_index_finds_what_a_scan_finds_with_any_filter(indexed, monkeypatch):
     searcher, numbers = Searcher(indexed), np.arange(ROWS)
     assert recall(searcher.search(QUERIES, exact=True)) == 1
     assert len(searcher.search(QUERIES[0], top_k=np.int64(3), exact=True)) == 3
@@ -66,7 +66,7 @@ def test_the_index_finds_what_a_scan_finds_with_any_filter(indexed, monkeypatch)
     assert embedstore.info(indexed).search.image_recall >= 0.99
 
 
-def test_the_index_reads_few_rows_and_its_recall_is_not_that_of_a_scan(indexed, monkeypatch):
+def test_the_search_index_reads_few_rows_and_its_recall_is_not_that_of_a_scan(indexed, monkeypatch):
     """With too little effort the same check fails, so the effort that was chosen is what makes it pass."""
     read, original = [], read_rows
     monkeypatch.setattr(
@@ -74,7 +74,7 @@ def test_the_index_reads_few_rows_and_its_recall_is_not_that_of_a_scan(indexed, 
     )
     assert recall(Searcher(indexed).search(QUERIES)) >= 0.99
     assert 0 < sum(read) < len(QUERIES) * ROWS / 10
-    monkeypatch.setattr("embedstore.retrieval.candidates._effort_for", lambda *_: SearchParams(1, 10))
+    monkeypatch.setattr("embedstore.retrieval.candidates._params_for", lambda *_: SearchParams(1, 10))
     assert recall(Searcher(indexed).search(QUERIES)) < 0.9
 
 
@@ -93,7 +93,7 @@ def test_every_vector_is_read_rightly_out_of_its_pages(store):
         assert (found == matrix[::-1]).all()
 
 
-def test_a_copy_of_the_store_keeps_its_index_and_other_vectors_lose_it(indexed, tmp_path):
+def test_a_copy_of_the_store_keeps_its_search_index_and_other_vectors_lose_it(indexed, tmp_path):
     copy = shutil.copytree(indexed, tmp_path / "copy", copy_function=shutil.copy)
     assert (embedstore.info(copy).search.indexed, build_search(copy).indexed_now) == (ROWS, 0)
     table = pq.read_table(first := copy / "embeddings/part-000000.parquet")
@@ -122,7 +122,7 @@ def test_a_search_during_writes_is_always_right(indexed, tmp_path):
 
 def test_the_rotation_keeps_cosines_and_gives_each_code_a_like_share_of_the_variance():
     skewed = unit(np.random.default_rng(0).normal(size=(2000, 128)) / np.arange(1, 129))
-    rotated = _rotation(skewed, 64).apply(skewed)
+    rotated = _learn_rotation(skewed, 64).apply(skewed)
     np.testing.assert_allclose(rotated[:9] @ rotated.T, skewed[:9] @ skewed.T, atol=1e-5)
     before, after = (each.var(0).reshape(64, 2).sum(1) for each in (skewed, rotated))
     assert before.max() > 0.5 > 0.1 > after.max()
@@ -143,7 +143,7 @@ def test_a_search_is_right_before_the_update_which_costs_one_part(indexed, tmp_p
 
 
 @pytest.mark.parametrize("suffix", ["faiss", "arrow"])
-def test_a_damaged_index_only_makes_a_search_slower(suffix, indexed, caplog):
+def test_a_damaged_segment_only_makes_a_search_slower(suffix, indexed, caplog):
     file = min(indexed.glob(f"search/*.{suffix}"))
     file.write_bytes(file.read_bytes()[:1000])
     assert recall(Searcher(indexed).search(QUERIES)) >= 0.99
@@ -162,7 +162,7 @@ def test_a_build_that_is_killed_before_its_commit_harms_nothing(store):
     assert [file.suffix for file in store.glob("search/[!.]*")] == [".faiss"]
 
 
-def test_a_read_only_store_has_its_index_in_the_cache(store, tiny_model, monkeypatch):
+def test_a_read_only_store_has_its_search_index_in_the_cache(store, tiny_model, monkeypatch):
     from embedstore.models.checkpoint import open_checkpoint
 
     make_store(store, unit(MATRIX[:300, :32]), space=open_checkpoint(str(tiny_model)).space)
