@@ -9,25 +9,36 @@ from embedstore.formats.store.reader import Progress, Store
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.loaded import LoadedModel
 from embedstore.prompts.imagenet import imagenet_names
-from embedstore.retrieval.maintenance import SearchSummary, update_index
+from embedstore.retrieval.maintenance import SearchSummary, update_search_index
 from embedstore.storage.locations import Location
 from embedstore.vectors import Vectors
 
 log = logging.getLogger(__name__)
 
+NAME_STRIDE = 5  # Every fifth of ImageNet's class names is a test query, which makes 200.
+
 
 def build_search(
     store: Location, *, model: Location | None = None, device: str = "auto", progress: Progress | None = None
 ) -> SearchSummary:
-    """Index the parts that are new or changed, and measure the recall. `progress(done, total)` counts parts."""
-    return update_index(opened := Store.open(store), lambda: _text_queries(opened, model, device), progress)
+    """Adds new and changed parts to the search index, and measures the recall. `progress(done, total)` counts parts."""
+    snapshot = Store.open(store)
+    return update_search_index(snapshot, lambda: _text_queries(snapshot, model, device), progress)
 
 
 def _text_queries(store: Store, model: Location | None, device: str) -> Vectors:
-    """200 of ImageNet's class names, half of them in a sentence. They are cached, like every prompt."""
-    prompts = [name if n % 4 < 2 else f"a photo of a {name}" for n, name in enumerate(imagenet_names()[::5])]
+    """Embeds 200 of ImageNet's class names, half of them in a sentence. They are cached, like every prompt.
+
+    Returns no vectors if the store's model cannot be loaded, unless the user named it.
+    """
+    prompts = []
+    for position, name in enumerate(imagenet_names()[::NAME_STRIDE]):
+        # The forms alternate in pairs, so that the even and the odd queries, which tuning splits, each have both.
+        is_bare = position % 4 < 2
+        prompts.append(name if is_bare else f"a photo of a {name}")
     try:
-        return LoadedModel(checkpoint_for(store.space, model, holder=store.root), device=device).texts(prompts)
+        checkpoint = checkpoint_for(store.space, model, holder=store.root)
+        return LoadedModel(checkpoint, device=device).texts(prompts)
     except EmbedstoreError as error:
         if model:
             raise

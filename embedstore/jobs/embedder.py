@@ -1,4 +1,4 @@
-"""Vectors for those who want the vectors themselves."""
+"""Embedder: turn texts and images into vectors, for use outside embedstore."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from embedstore.vectors import Vectors
 
 
 class Embedder:
-    """A loaded model: that of `store`, or `model`, or the default one. Threads may share it."""
+    """Embeds texts and images with the model of `store`, or `model`, or the default one. Threads may share it."""
 
     def __init__(
         self,
@@ -20,13 +20,16 @@ class Embedder:
         device: str = "auto",
         precision: str = "auto",
     ) -> None:
-        checkpoint = choose_checkpoint(model, Store.open(store) if store else None)
+        snapshot = Store.open(store) if store else None
+        checkpoint = choose_checkpoint(model, snapshot)
         self._model = LoadedModel(checkpoint, device=device, precision=precision)
 
     def texts(self, texts: str | Iterable[str]) -> Vectors:
-        """Unit-length float32 [texts, dim]."""
-        return self._model.texts([texts] if isinstance(texts, str) else list(texts))
+        """Returns unit-length float32 [texts, dim], for one text or several."""
+        if isinstance(texts, str):
+            texts = [texts]
+        return self._model.texts(list(texts))
 
     def images(self, images: ImageInput | Iterable[ImageInput]) -> Vectors:
-        """Unit-length float32 [images, dim], for paths, bytes, PIL images or arrays. A bad one is an error."""
+        """Returns unit-length float32 [images, dim], for paths, bytes, PIL images or arrays. A bad one is an error."""
         return self._model.sound_images(as_images(images))

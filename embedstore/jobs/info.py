@@ -1,4 +1,4 @@
-"""info: what a store or an index holds."""
+"""info: describe what a store or an index of classes holds."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,14 +8,16 @@ import pyarrow.compute as pc
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index, is_index, read_index
 from embedstore.formats.store.reader import Store, parquet_files
-from embedstore.retrieval.maintenance import SearchSummary, summarise
-from embedstore.retrieval.segment import index_folders
+from embedstore.retrieval.maintenance import SearchSummary, summarise_search_index
+from embedstore.retrieval.segment import search_index_folders
 from embedstore.storage.locations import Location, absolute, storage_for
 from embedstore.tables.parquet import read_parquet
 
 
 @dataclass(frozen=True)
 class StoreInfo:
+    """What a store holds."""
+
     model: str
     revision: str | None
     space_id: str
@@ -24,19 +26,21 @@ class StoreInfo:
     failures: int
     parts: int
     sources: dict[str, int]
-    """Images by source, most first. `labels` and `encoders` likewise."""
+    """The number of images from each source, most first. `labels` and `encoders` count likewise."""
     labels: dict[str, int]
     encoders: dict[str, int]
     search: SearchSummary | None = None
-    """None if build-search has not been run."""
+    """The state of the search index, or None if build-search has not been run."""
     columns: dict[str, str] = field(default_factory=dict)
-    """The user's own, with their types."""
+    """The user's own columns, with their types."""
     regions: int = 0
-    """The images that have regions."""
+    """The number of images that have regions."""
 
 
 @dataclass(frozen=True)
 class IndexInfo:
+    """What an index of classes holds."""
+
     model: str
     revision: str | None
     space_id: str
@@ -55,23 +59,34 @@ class IndexInfo:
 
 
 def info(location: Location) -> StoreInfo | IndexInfo:
-    """Describe a store or an index."""
+    """Describes a store, or an index of classes."""
     if store := Store.find(location):
-        return _of_store(store)
+        return _describe_store(store)
     if is_index(absolute(location)):
-        return _of_index(read_index(location))
+        return _describe_index(read_index(location))
     raise EmbedstoreError(f"{location} is neither a store nor an index: it has no embeddings/ and no classes.parquet.")
 
 
-def _of_store(store: Store) -> StoreInfo:
+def _describe_store(store: Store) -> StoreInfo:
+    """Counts what the store holds, in a scan of a few small columns."""
     counts: dict[str, Counter[str]] = {"source": Counter(), "label": Counter(), "encoder": Counter()}
     for part in store.scan(list(counts)):
         for column, counter in counts.items():
-            counter.update(dict(row.values() for row in part[column].drop_null().value_counts().to_pylist()))
-    space = store.space
+            for entry in part[column].drop_null().value_counts().to_pylist():
+                counter[entry["values"]] += entry["counts"]
     failures = sum(len(read_parquet(file, ["uri"])) for file in parquet_files(f"{store.root}/failures"))
+
+    images_with_regions = 0
+    if store.regions:
+        images_with_regions = sum(pc.sum(part["has_regions"]).as_py() for part in store.scan(["has_regions"]))
+    has_search_index = any(storage_for(folder).files_in(folder) for folder in search_index_folders(store))
+
+    space = store.space
     return StoreInfo(
-        *(space.model, space.revision, space.id, space.dimension),
+        model=space.model,
+        revision=space.revision,
+        space_id=space.id,
+        dimension=space.dimension,
         images=counts["source"].total(),
         failures=failures,
         parts=len(store.parts),
@@ -79,15 +94,18 @@ def _of_store(store: Store) -> StoreInfo:
         labels=dict(counts["label"].most_common()),
         encoders=dict(counts["encoder"].most_common()),
         columns={name: str(store.metadata.field(name).type) for name in store.users_columns},
-        regions=sum(pc.sum(part[0]).as_py() for part in store.scan(["has_regions"])) if store.regions else 0,
-        search=summarise(store) if any(storage_for(each).files_in(each) for each in index_folders(store)) else None,
+        regions=images_with_regions,
+        search=summarise_search_index(store) if has_search_index else None,
     )
 
 
-def _of_index(index: Index) -> IndexInfo:
+def _describe_index(index: Index) -> IndexInfo:
     space = index.space
     return IndexInfo(
-        *(space.model, space.revision, space.id, space.dimension),
+        model=space.model,
+        revision=space.revision,
+        space_id=space.id,
+        dimension=space.dimension,
         classes=index.class_ids,
         backgrounds=[name for name, background in zip(index.names, index.background, strict=True) if background],
         templates=index.templates,

@@ -1,4 +1,4 @@
-"""search: the stored images nearest to texts, images or vectors."""
+"""search: find the stored images nearest to texts, images or vectors."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -12,19 +12,27 @@ from embedstore.formats.answers import AnswersFile
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import PAGES, Output
 from embedstore.formats.store.reader import Store, condition_of
-from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.loaded import LoadedModel, loaded_for
-from embedstore.models.text_encoder import PromptEncoder
 from embedstore.retrieval.filters import Filter, Selection
-from embedstore.retrieval.matches import TextMatcher, all_matches, as_hits, described
-from embedstore.retrieval.nearest_rows import NearestRows, best_of_groups
-from embedstore.retrieval.queries import Like, Named, Query, Text, embed_queries, likes_of, text_of
+from embedstore.retrieval.hits import best_of_groups
+from embedstore.retrieval.matches import (
+    DEFAULT_MIN_PROBABILITY,
+    TextMatcher,
+    add_probabilities_and_boxes,
+    find_matches,
+    matches_as_hits,
+)
+from embedstore.retrieval.nearest_rows import NearestRows
+from embedstore.retrieval.queries import ImageName, Like, Query, Text, embed_queries, parse_queries, text_of
 from embedstore.storage.locations import Location, absolute, listed, storage_for
 from embedstore.tables.reading import read_lines
 
+CACHED_FILTERS = 4  # The conditions whose matching rows a Searcher remembers.
+CACHED_TAGGERS = 16  # The texts whose taggers it remembers.
+
 
 class Searcher:
-    """Searches a store again and again, with its model and its index in memory. Threads may share one.
+    """Searches a store again and again, with its model and its search index in memory. Threads may share one.
 
     Every search sees the store as it is at that moment. `model` says where the store's model is, if it has moved.
     """
@@ -32,10 +40,11 @@ class Searcher:
     def __init__(self, store: Location, *, model: Location | LoadedModel | None = None, device: str = "auto") -> None:
         self._store = Store.open(store)
         self._nearest = NearestRows(self._store)
-        self._model_name, self._device = model, device
-        self._loaded: LoadedModel | None = None
-        self._loading = threading.Lock()
-        self._filter = lru_cache(4)(_filter)
+        self._model_name = model
+        self._device = device
+        self._model: LoadedModel | None = None
+        self._model_lock = threading.Lock()
+        self._filter_for = lru_cache(CACHED_FILTERS)(_make_filter)
 
     def search(
         self,
@@ -47,8 +56,10 @@ class Searcher:
         predictions: Location | None = None,
         group_by: str | None = None,
     ) -> pa.Table:
-        """Each query's `top_k` nearest images, best first: query (its position), score (the cosine), path, label, uri,
-        probability (that it shows what a text names) and, if the store has regions, box.
+        """Returns each query's `top_k` nearest images, best first.
+
+        The columns are query (its position), score (the cosine), path, label, uri, probability (that the image shows
+        what a text names) and, if the store has regions, box.
 
         A query is a text, an image (a path, bytes or a PIL image), a vector, or a `Like` of several. A string that
         ends like an image's name is a path. `where` is an SQL condition on the columns of the store and of
@@ -58,30 +69,92 @@ class Searcher:
         check_count("top-k", top_k)
         if predictions and where is None:
             raise EmbedstoreError("--predictions only gives --where more columns. Add a condition, or leave it out.")
-        answers = storage_for(file := absolute(predictions)).stat(file) if predictions else None
-        allowed = where if callable(where) else self._filter(where, answers)
-        likes, store = likes_of(queries), self._store.now()
-        vectors, texts = embed_queries(likes, store, self._model), list(map(text_of, likes))
-        column = [store.column(group_by)] if group_by else []
-        also = [*column, *["embedding"] * any(texts), *["regions"] * bool(store.regions)]
-        find = partial(self._nearest, store, vectors, where=allowed, exact=exact, also=also)
-        hits = best_of_groups(find, column[0], top_k) if column else find(top_k)
-        return described(hits, vectors, ((n, self._tagger(text)) for n, text in enumerate(texts) if text))
+        selection = self._selection(where, predictions)
+        likes = parse_queries(queries)
+        store = self._store.now()
+        vectors = embed_queries(likes, store, self._get_model)
+        texts = [text_of(like) for like in likes]
+
+        group_column = store.column(group_by) if group_by else None
+        extra_columns = []
+        if group_column:
+            extra_columns.append(group_column)
+        if any(texts):
+            extra_columns.append("embedding")  # to give each hit a probability
+        if store.regions:
+            extra_columns.append("regions")
+
+        find = partial(self._nearest.search, store, vectors, where=selection, exact=exact, extra_columns=extra_columns)
+        hits = best_of_groups(find, group_column, top_k) if group_column else find(top_k)
+        taggers = ((position, self._tagger_for(text)) for position, text in enumerate(texts) if text)
+        return add_probabilities_and_boxes(hits, vectors, taggers)
+
+    def all_matches(
+        self,
+        text: str,
+        min_probability: float = DEFAULT_MIN_PROBABILITY,
+        where: str | None = None,
+        *,
+        predictions: Location | None = None,
+        group_by: str | None = None,
+        out: Location | None = None,
+        overwrite: bool = False,
+    ) -> pa.Table:
+        """Returns every image that shows what `text` names with at least `min_probability`, likeliest first.
+
+        The columns are those of `search`, without query. `where` (as SQL), `predictions` and `group_by` mean what
+        they do there. `out` also saves the matches as a tags file. This scans the store, and uses no search index.
+        """
+        if not text.strip():
+            raise EmbedstoreError("A text to search for is empty.")
+        output = Output.claim(out, overwrite) if out else None
+        store = self._store.now()
+        predictions_file = AnswersFile.open(predictions).file if predictions else None
+        condition = condition_of(where, predictions_file)
+        tagger = self._tagger_for(text, min_probability)
+        group_column = store.column(group_by) if group_by else None
+
+        matches = find_matches(store, tagger, condition, group_column)
+        if output and output.is_records:
+            classes = ClassMatcher(tagger.index.class_names)
+            output.write([tagger.kind.delivered(matches, classes)])
+        elif output:
+            output.write([matches])
+        return matches_as_hits(matches, store.users_columns)
+
+    def _selection(self, where: str | Selection | None, predictions: Location | None) -> Selection | None:
+        """Returns the filter for a condition. A recent one is used again, unless the predictions have changed."""
+        predictions_stat = None
+        if predictions:
+            uri = absolute(predictions)
+            predictions_stat = storage_for(uri).stat(uri)
+        if callable(where):
+            return where
+        return self._filter_for(where, predictions_stat)
 
     @cached_property
-    def _tagger(self) -> Callable[[str], Tagger]:
-        return lru_cache(16)(TextMatcher(self._model().prompts, self._store.space).tagger)
+    def _tagger_for(self) -> Callable[..., Tagger]:
+        """`TextMatcher.tagger` with a cache. It is made on first use, since it needs the model."""
+        matcher = TextMatcher(self._get_model().prompts, self._store.space)
+        return lru_cache(CACHED_TAGGERS)(matcher.tagger)
 
-    def _model(self) -> LoadedModel:
-        with self._loading:
-            if self._loaded is None:
-                space, root = self._store.space, self._store.root
-                self._loaded = loaded_for(space, self._model_name, root, device=self._device, expected_images=0)
-            return self._loaded
+    def _get_model(self) -> LoadedModel:
+        """Returns the model, and loads it if this is its first use."""
+        with self._model_lock:
+            if self._model is None:
+                self._model = loaded_for(
+                    self._store.space, self._model_name, self._store.root, device=self._device, expected_images=0
+                )
+            return self._model
 
 
-def _filter(where: str | None, predictions: tuple[str, int, str] | None) -> Filter | None:
-    condition = condition_of(where, AnswersFile.open(predictions[0]).file if predictions else None)
+def _make_filter(where: str | None, predictions_stat: tuple[str, int, str] | None) -> Filter | None:
+    """Compiles a condition. The predictions come as uri, size and version, so that a cache notices a new file."""
+    predictions_file = None
+    if predictions_stat:
+        uri, _, _ = predictions_stat
+        predictions_file = AnswersFile.open(uri).file
+    condition = condition_of(where, predictions_file)
     return Filter(condition) if condition else None
 
 
@@ -105,42 +178,53 @@ def search(
     device: str = "auto",
     overwrite: bool = False,
 ) -> pa.Table:
-    """The `top_k` nearest images, best first: score (the cosine), path, label, uri, probability.
+    """Returns the `top_k` nearest images, best first: score (the cosine), path, label, uri, probability.
 
-    With `all`, it is every image that shows `text` with at least `min_probability` (0.5), which `out` saves as tags.
+    With `all`, it returns every image that shows `text` with at least `min_probability` (0.5), and `out`
+    saves them as tags.
+
     `text` and every `image` make one query together, which is steered away from each text or image in `unlike`.
     `queries` is instead a file with one query a line, and adds the columns query (its position) and text.
     """
-    images, texts = listed(image or ()), [text] if text and text.strip() else []
+    images = listed(image or ())
+    texts = [text] if text and text.strip() else []
     if bool(images or texts) == bool(queries):
         raise EmbedstoreError("Search for a text, one or more --image, or both. Or give --queries instead.")
-    if (images or unlike or queries) if all else (out or min_probability is not None):
+    has_other_query = bool(images or unlike or queries)
+    has_option_of_all = bool(out) or min_probability is not None
+    if (all and has_other_query) or (not all and has_option_of_all):
         raise EmbedstoreError("--all takes one text and no other query. --min-probability and --out need --all.")
     page = Output.claim(html, overwrite, PAGES) if html else None
-    if queries and not (titles := list(read_lines(absolute(queries)))):
-        raise EmbedstoreError(f"{queries} is empty. Expected one query a line.")
-    if queries:
-        asked = [Like([line], listed(unlike)) for line in titles]
-    else:
-        asked, titles = [Like([*map(Text, texts), *map(Named, images)], listed(unlike))], [" + ".join(texts + images)]
+    likes, titles = _gather_queries(texts, images, listed(unlike), queries)
+
+    searcher = Searcher(store, model=model, device=device)
     if all:
-        output, opened = Output.claim(out, overwrite) if out else None, Store.open(store)
-        condition = condition_of(where, AnswersFile.open(predictions).file if predictions else None)
-        encoder = PromptEncoder(checkpoint_for(opened.space, model, holder=opened.root), device=device)
-        tagger = TextMatcher(encoder, opened.space).tagger(
-            texts[0], 0.5 if min_probability is None else min_probability
+        if min_probability is None:
+            min_probability = DEFAULT_MIN_PROBABILITY
+        hits = searcher.all_matches(
+            texts[0], min_probability, where, predictions=predictions, group_by=group_by, out=out, overwrite=overwrite
         )
-        matches = all_matches(opened, tagger, condition, group_by and opened.column(group_by))
-        if output:
-            classes = ClassMatcher(tagger.index.class_names)
-            output.write([tagger.kind.delivered(matches, classes) if output.is_records else matches])
-        hits = as_hits(matches, opened.users_columns)
         hits = hits.add_column(0, "query", pa.repeat(0, len(hits)))
     else:
-        searcher = Searcher(store, model=model, device=device)
-        hits = searcher.search(asked, top_k, where, exact, predictions=predictions, group_by=group_by)
+        hits = searcher.search(likes, top_k, where, exact, predictions=predictions, group_by=group_by)
+
     if page:
         from embedstore.analysis.html_pages import write_hits
 
         write_hits(page, titles, hits)
-    return hits.add_column(1, "text", pa.array(titles).take(hits["query"])) if queries else hits.drop_columns("query")
+    if queries:
+        return hits.add_column(1, "text", pa.array(titles).take(hits["query"]))
+    return hits.drop_columns("query")
+
+
+def _gather_queries(
+    texts: list[str], images: list[str], unlike: list[str], queries_file: Location | None
+) -> tuple[list[Like], list[str]]:
+    """Returns the queries and their titles: one for each line of the file, or else one of the texts and images."""
+    if not queries_file:
+        examples = [*map(Text, texts), *map(ImageName, images)]
+        return [Like(examples, unlike)], [" + ".join(texts + images)]
+    lines = list(read_lines(absolute(queries_file)))
+    if not lines:
+        raise EmbedstoreError(f"{queries_file} is empty. Expected one query a line.")
+    return [Like([line], unlike) for line in lines], lines

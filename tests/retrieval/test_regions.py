@@ -148,3 +148,25 @@ def test_all_the_matches_are_the_tags_of_one_class(has_regions, encode, many, st
         assert export(tmp_path / "all.parquet", folders=tmp_path / "none", out=tmp_path / "owls.csv").images == 0
     with pytest.raises(EmbedstoreError, match="need --all"):
         search(store, "an owl", min_probability=0.5)
+
+
+def test_a_searcher_gives_all_the_matches_in_the_store_as_it_is_now(encode, many, photos, store, tmp_path):
+    encode(photos)
+    searcher = Searcher(store)
+    assert len(searcher.all_matches("an owl", 1e-9)) == 3
+
+    encode(many)
+    build_prototypes(store=store, classes=["an owl"], templates="openai-7", out=tmp_path / "index")
+    tag(store, index=tmp_path / "index", out=tmp_path / "tags.parquet", min_probability=1e-9)
+    tags = pq.read_table(tmp_path / "tags.parquet").to_pylist()
+    expected = {row["path"]: row["tag_probabilities"][0] for row in tags}
+
+    hits = searcher.all_matches("an owl", 1e-9, out=tmp_path / "all.parquet")
+    assert hits.column_names == ["score", "path", "label", "uri", "probability"]
+    assert {hit["path"]: hit["probability"] for hit in hits.to_pylist()} == pytest.approx(expected, rel=1e-3)
+    assert hits.equals(search(store, "an owl", all=True, min_probability=1e-9))
+    assert pq.read_table(tmp_path / "all.parquet")["path"].to_pylist() == hits["path"].to_pylist()
+    assert searcher.all_matches("an owl", 1e-9, "path = '07.jpg'")["path"].to_pylist() == ["07.jpg"]
+    assert len(searcher.all_matches("an owl", 1 - 1e-7)) == 0
+    with pytest.raises(EmbedstoreError, match="is empty"):
+        searcher.all_matches(" ")
