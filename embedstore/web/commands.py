@@ -1,4 +1,4 @@
-"""serve and review, which run one application."""
+"""serve and review: start the web application, at the browse page or at the review page."""
 
 import os
 import secrets
@@ -13,10 +13,15 @@ from embedstore.web.app import application
 from embedstore.web.server import Access, listening
 from embedstore.web.site import Site
 
+TOKEN_BYTES = 24  # The random bytes in a token that is made up.
+
 
 @dataclass(frozen=True)
 class ReviewSummary:
+    """What a review has left behind."""
+
     labelled: int
+    """The number of images that were labelled. Exact copies count once."""
     index: str
     """Where the refined index is, if any image was labelled."""
 
@@ -32,13 +37,15 @@ def serve(
     device: str = "auto",
     ready: Callable[[str, str], None],
 ) -> None:
-    """Serve the pages and the API until Ctrl-C. `ready` is given the page's address and the token.
+    """Serves the pages and the API until Ctrl-C. `ready` is given the page's address and the token.
 
     The token is that of EMBEDSTORE_TOKEN, or else made up. Port 0 is any free one.
     """
-    access = Access(token := os.environ.get("EMBEDSTORE_TOKEN") or secrets.token_urlsafe(24))
+    token = os.environ.get("EMBEDSTORE_TOKEN") or secrets.token_urlsafe(TOKEN_BYTES)
+    access = Access(token)
     site = Site(Store.open(store), index, read_only=read_only, model=model, device=device)
-    with closing(site), listening(access.guard(application(site, "browse")), host, port) as (address, run):
+    app = application(site, "browse")
+    with closing(site), listening(access.guard(app), host, port) as (address, run):
         site.warm_up()
         run(lambda: ready(f"{address}/{access.key}/", token))
 
@@ -52,15 +59,17 @@ def review(
     overwrite: bool = False,
     ready: Callable[[str], None],
 ) -> ReviewSummary:
-    """Serve the review page on loopback until Ctrl-C. `ready` is given its address, which holds a secret.
+    """Serves the review page on loopback until Ctrl-C. `ready` is given its address, which holds a secret.
 
     Labels go into `store`. The refined index goes to `out`, by default INDEX-reviewed. Port 0 is any free one.
     """
     if out and absolute(out) == absolute(index):
         raise EmbedstoreError(f"--out is {index} itself. Give the refined index a new name.")
-    site, access = Site(Store.open(store), index, out=out, overwrite=overwrite), Access(secrets.token_urlsafe(24))
-    (app := application(site, "review")).config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]
+    site = Site(Store.open(store), index, out=out, overwrite=overwrite)
+    access = Access(secrets.token_urlsafe(TOKEN_BYTES))
+    app = application(site, "review")
+    app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]
     with closing(site), listening(access.guard(app), "127.0.0.1", port) as (address, run):
-        site.session()
+        site.session()  # Started now, so that an `out` that is in the way stops the command.
         run(lambda: ready(f"{address}/{access.key}/"))
-    return ReviewSummary(len(site.labels.given), site.out)
+    return ReviewSummary(len(site.labels.saved), site.out)

@@ -1,7 +1,7 @@
-"""Labels from the pages. Each says which label it replaces, so that nobody undoes a colleague's work unawares."""
+"""Saves labels from the pages. Each says which label it replaces, so nobody undoes a colleague's work unawares."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,79 +13,116 @@ from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_users
 from embedstore.formats.store.rows import Row
 from embedstore.tables.reading import valid_text
 from embedstore.web.collection import Collection
-from embedstore.web.saving import Saver
+from embedstore.web.saving import LabelSaver
 
-MOST_CHANGES, LONGEST = 200, 200
+MAX_CHANGES = 200  # In one request.
+MAX_LABEL_LENGTH = 200  # The characters in a label that is typed freely.
 
 
 class Change(NamedTuple):
+    """A request to label one image."""
+
     uri: str
-    label: str | None  # None puts back what the image had before this server first labelled it
-    replaces: str | None
+    label: str | None  # None puts back what the image had before this server first labelled it.
+    replaces: str | None  # The label that the user saw.
 
 
-class Conflict(Exception):
+class LabelConflict(Exception):
+    """Some images no longer have the label that the user saw. `labels` gives their present ones, by uri."""
+
     def __init__(self, labels: dict[str, str | None]) -> None:
         super().__init__(f"Nothing was saved: {len(labels)} of these were labelled elsewhere in the meantime.")
         self.labels = labels
 
 
 class Labels:
+    """Checks and saves the labels that one server is given, and remembers enough to undo them."""
+
     def __init__(self, collection: Collection) -> None:
         self.collection = collection
-        self.given: dict[str, tuple[str, pa.Table]] = {}  # by content: its label and a row. Replaced, never changed.
-        self._before: dict[str, Row] = {}  # by uri: its label and origin
-        self._saver, self._lock = Saver(collection.store), threading.Lock()
+        # By content hash: the label and a row. The dict is replaced and never changed, so `is` detects a new label.
+        self.saved: dict[str, tuple[str, pa.Table]] = {}
+        self._originals: dict[str, Row] = {}  # by uri: the label and origin to go back to
+        self._saver = LabelSaver(collection.store)
+        self._lock = threading.Lock()
 
     def set(self, changes: Sequence[Change]) -> dict[str, str | None]:
-        """All or none of them, each for every exact copy. Gives the labels that those images have now."""
+        """Saves all the changes or none, each for every exact copy. Returns those images' new labels, by uri."""
         with self._lock:
-            named = self.collection.find("uri", [each.uri for each in changes])
-            rows = {uri: named.take([n]) for n, uri in enumerate(named["uri"].to_pylist())}
-            if any(each.uri not in rows for each in changes):
-                raise EmbedstoreError("That image is not in the store.")
-            now = {uri: row["label"][0].as_py() for uri, row in rows.items()}
-            for each in changes:
-                self._check(each.label, now[each.uri])
-            if stale := {each.uri: now[each.uri] for each in changes if each.replaces != now[each.uri]}:
-                raise Conflict(stale)
-            wanted = {rows[each.uri]["content_hash"][0].as_py(): (each.label, rows[each.uri]) for each in changes}
-            seen = {row["content_hash"][0].as_py(): now[uri] for uri, row in rows.items()}
-            offers = {}
-            for part, copies in self.collection.copies(list(wanted)).items():
-                # Where someone gave a copy a label of its own, that stays.
-                same = [
-                    x
-                    for x in copies
-                    if x["uri"] in now or not is_users(x["origin"]) or x["label"] == seen[x["content_hash"]]
-                ]
-                offers[part] = pa.Table.from_pylist([self._offer(x, wanted[x["content_hash"]][0]) for x in same], OFFER)
+            table = self.collection.find("uri", [change.uri for change in changes])
+            uris = table["uri"].to_pylist()
+            current_labels = dict(zip(uris, table["label"].to_pylist(), strict=True))
+            self._check_changes(changes, current_labels)
+
+            content_hashes = dict(zip(uris, table["content_hash"].to_pylist(), strict=True))
+            seen_labels = {content_hashes[uri]: label for uri, label in current_labels.items()}
+            new_labels = {content_hashes[change.uri]: change.label for change in changes}
+            offers = self._make_offers(new_labels, seen_labels, set(uris))
             if offers:
                 self._saver.save(offers)
-            self.given = {key: (label, row) for key, (label, row) in {**self.given, **wanted}.items() if label}
-            return {row["uri"]: row["label"] for table in offers.values() for row in table.to_pylist()}
 
-    def _offer(self, copy: Row, label: str | None) -> Row:
-        if copy["content_hash"] not in self.given:
-            self._before[copy["uri"]] = copy
-        before = self._before.setdefault(copy["uri"], copy)
-        return before if label is None else {"uri": copy["uri"], "label": label, "origin": Origin.CORRECTION}
+            rows = {uri: table.take([position]) for position, uri in enumerate(uris)}
+            updates = {content_hashes[change.uri]: (change.label, rows[change.uri]) for change in changes}
+            merged = {**self.saved, **updates}
+            self.saved = {content_hash: (label, row) for content_hash, (label, row) in merged.items() if label}
+            return {row["uri"]: row["label"] for part_offers in offers.values() for row in part_offers.to_pylist()}
 
     def close(self) -> None:
         self._saver.close()
 
-    def _check(self, label: str | None, present: str | None) -> None:
+    def _check_changes(self, changes: Sequence[Change], current_labels: dict[str, str | None]) -> None:
+        """Raises if an image is unknown, a label is not allowed, or someone else has labelled an image meanwhile."""
+        if any(change.uri not in current_labels for change in changes):
+            raise EmbedstoreError("That image is not in the store.")
+        conflicts = {}
+        for change in changes:
+            current = current_labels[change.uri]
+            self._check_label(change.label, current)
+            if change.replaces != current:
+                conflicts[change.uri] = current
+        if conflicts:
+            raise LabelConflict(conflicts)
+
+    def _check_label(self, label: str | None, current: str | None) -> None:
+        """Raises unless the label is a class or unchanged. A server without classes accepts any short text."""
         classes = self.collection.classes.classes
-        is_known = label in (present, NONE_OF_THESE, *classes)
-        is_new = label and not classes and 0 < len(label.strip()) <= LONGEST and valid_text(label) == label
-        if label is not None and not (is_known or is_new):
-            raise EmbedstoreError(f"{label[:LONGEST]!r} is not a class.")
+        if label is None or label in (current, NONE_OF_THESE, *classes):
+            return
+        if not classes and 0 < len(label.strip()) <= MAX_LABEL_LENGTH and valid_text(label) == label:
+            return
+        raise EmbedstoreError(f"{label[:MAX_LABEL_LENGTH]!r} is not a class.")
+
+    def _make_offers(
+        self, new_labels: dict[str, str | None], seen_labels: dict[str, str | None], named_uris: Container[str]
+    ) -> dict[str, pa.Table]:
+        """Returns the labels to write, by part, for the named images and their copies. The dicts go by content hash."""
+        offers = {}
+        for part_uri, copies in self.collection.copies(list(new_labels)).items():
+            rows = []
+            for copy in copies:
+                content_hash = copy["content_hash"]
+                is_named = copy["uri"] in named_uris
+                if not is_named and is_users(copy["origin"]) and copy["label"] != seen_labels[content_hash]:
+                    continue  # Someone gave this copy a different label, which stays.
+                rows.append(self._make_offer(copy, new_labels[content_hash]))
+            offers[part_uri] = pa.Table.from_pylist(rows, OFFER)
+        return offers
+
+    def _make_offer(self, copy: Row, label: str | None) -> Row:
+        """Returns the row to write for one copy, and notes what an undo would go back to."""
+        uri = copy["uri"]
+        if copy["content_hash"] not in self.saved or uri not in self._originals:
+            self._originals[uri] = copy
+        if label is None:
+            return self._originals[uri]
+        return {"uri": uri, "label": label, "origin": Origin.CORRECTION}
 
 
-def changes_of(given: Any) -> list[Change]:
-    if isinstance(given, list) and len(given) <= MOST_CHANGES:
+def parse_changes(body: Any) -> list[Change]:
+    """Returns the changes in a request's JSON body."""
+    if isinstance(body, list) and len(body) <= MAX_CHANGES:
         with suppress(TypeError):
-            changes = [Change(**each) for each in given]
-            if all(isinstance(value, str | None) for each in changes for value in each):
+            changes = [Change(**entry) for entry in body]
+            if all(isinstance(value, str | None) for change in changes for value in change):
                 return changes
-    raise EmbedstoreError(f"Expected a JSON list of up to {MOST_CHANGES} objects with uri, label and replaces.")
+    raise EmbedstoreError(f"Expected a JSON list of up to {MAX_CHANGES} objects with uri, label and replaces.")

@@ -1,4 +1,4 @@
-"""Stored images as JPEGs for the pages. A file's own bytes are never served, whatever its format."""
+"""Renders stored images as JPEGs for the pages. A file's own bytes are never served, whatever its format."""
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,33 +11,49 @@ from embedstore.images.decode import thumbnail
 from embedstore.resources import usable_cores
 from embedstore.sources.fetch import container_of, fetch, recall_credentials
 
-MOST_KNOWN = 100_000
+MAX_KNOWN_URIS = 100_000  # Beyond this many, they are forgotten and looked up in the store again.
 
 
 class Pictures:
-    def __init__(self, store: Store) -> None:
-        self._store, self._files, self._known = store, store.files, set[str]()
-        self._reader, self._decoding = ThreadPoolExecutor(1, "pictures"), threading.Semaphore(usable_cores())
-        self._expected: dict[str, Future[dict[str, bytes]]] = {}
-        self._recall = cache(lambda source: recall_credentials([source]))
+    """Makes thumbnails, and remembers which uris are rows of the store, since only those may be read."""
 
-    def expect(self, rows: pa.Table) -> None:
-        """A screenful is read together, so that an archive is gone through once and not once for each image."""
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._known_uris: set[str] = set()
+        self._known_for_parts = store.files  # The versions of the parts when those uris were rows.
+        self._archive_reader = ThreadPoolExecutor(1, "pictures")
+        self._prefetched: dict[str, Future[dict[str, bytes]]] = {}  # by uri: the batch that has its bytes
+        self._decoding = threading.Semaphore(usable_cores())
+        self._recall_credentials = cache(lambda source: recall_credentials([source]))
+
+    def prefetch(self, rows: pa.Table) -> None:
+        """Notes that these rows are about to be shown, and starts to read those that lie in archives.
+
+        A screenful is read together, so that an archive is gone through once and not once for each image.
+        """
         uris = rows["uri"].to_pylist()
-        is_good = self._files == (files := self._store.now().files) and len(self._known) < MOST_KNOWN
-        self._known, self._files = {*uris, *(self._known if is_good else ())}, files
+        parts = self._store.now().files
+        known_uris = set(uris)
+        if parts == self._known_for_parts and len(self._known_uris) < MAX_KNOWN_URIS:
+            known_uris |= self._known_uris
+        self._known_uris = known_uris
+        self._known_for_parts = parts
+
         for uri, source in zip(uris, rows["source"].to_pylist(), strict=True):
             if uri.startswith("http"):
-                self._recall(source)
-        if len(members := list(filter(container_of, uris))) > 1:
-            self._expected = dict.fromkeys(members, self._reader.submit(dict, fetch(members)))
+                self._recall_credentials(source)
+        members = [uri for uri in uris if container_of(uri)]
+        if len(members) > 1:
+            batch = self._archive_reader.submit(dict, fetch(members))
+            self._prefetched = dict.fromkeys(members, batch)
 
-    def knows(self, uri: str) -> bool:
-        """Whether it was a row when it was expected, and no part has changed since."""
-        return uri in self._known and self._files == self._store.now().files
+    def is_known(self, uri: str) -> bool:
+        """Says whether the uri was among the prefetched rows, and no part has changed since."""
+        return uri in self._known_uris and self._known_for_parts == self._store.now().files
 
     def jpeg(self, uri: str, side: int) -> bytes | None:
-        """The whole image, in about side x side pixels. None if it can no longer be read."""
-        found = batch.result() if (batch := self._expected.get(uri)) else dict(fetch([uri]))
+        """Returns the whole image in about side x side pixels, or None if it can no longer be read."""
+        batch = self._prefetched.get(uri)
+        bytes_by_uri = batch.result() if batch else dict(fetch([uri]))
         with self._decoding:
-            return thumbnail(found.get(uri, b""), side)
+            return thumbnail(bytes_by_uri.get(uri, b""), side)

@@ -1,4 +1,4 @@
-"""What a request asks for, within the limits. No string of a client's is taken as a path, an address or SQL."""
+"""Reads what a request asks for, within limits. No string of a client's is taken as a path, an address or SQL."""
 
 import math
 import threading
@@ -15,76 +15,119 @@ from embedstore.errors import EmbedstoreError
 from embedstore.images.decode import open_image
 from embedstore.retrieval.queries import Example, Like, Text
 from embedstore.vectors import from_column
-from embedstore.web.filters import ColumnFilter, filters_of
+from embedstore.web.filters import ColumnFilter, parse_filters
 from embedstore.web.site import Site
 
-MOST_IMAGES, MOST_PIXELS, MOST_HITS, LONGEST_TEXT = 64, 64_000_000, 1000, 1000
-MOST_AT_ONCE = 32  # requests that use the model. The server has more threads, which stay free for the others.
+MAX_IMAGES = 64  # The uploads in one request.
+MAX_PIXELS = 64_000_000  # In one upload.
+MAX_HITS = 1000  # The largest top_k.
+MAX_TEXT_LENGTH = 1000  # The characters in a text to search for.
+MAX_URI_LENGTH = 1 << 13  # The characters in the uri of a stored image.
+MAX_MODEL_REQUESTS = 32  # That use the model at once. The server has more threads, which stay free for the others.
 
 Number = TypeVar("Number", int, float)
-_turns = threading.Semaphore(MOST_AT_ONCE)
+_model_slots = threading.Semaphore(MAX_MODEL_REQUESTS)
 
 
 @contextmanager
-def turn() -> Iterator[None]:
-    if not _turns.acquire(blocking=False):
+def model_slot() -> Iterator[None]:
+    """Holds one of the slots for requests that use the model, or answers 503 if none is free."""
+    if not _model_slots.acquire(blocking=False):
         abort(503, "The server is busy. Try again in a moment.", retry_after=1)
     try:
         yield
     finally:
-        _turns.release()
+        _model_slots.release()
 
 
 def value(name: str) -> Any:
-    """From a JSON body, a form or the address."""
-    body = request.get_json() if request.is_json and request.method == "POST" else {}
-    return (body if isinstance(body, dict) else abort(400, "Expected a JSON object.")).get(
-        name, request.values.get(name)
-    )
+    """Returns a parameter from the JSON body, the form or the address, or None if it is absent."""
+    if request.is_json and request.method == "POST":
+        body = request.get_json()
+        if not isinstance(body, dict):
+            abort(400, "Expected a JSON object.")
+        if name in body:
+            return body[name]
+    return request.values.get(name)
 
 
-def number(name: str, usual: Number, least: Number, most: Number) -> Number:
+def number(name: str, *, default: Number, minimum: Number, maximum: Number) -> Number:
+    """Returns a parameter as a number of the same type as `default`."""
+    raw = value(name)
+    if raw is None:
+        return default
     with suppress(ValueError):
-        if least <= (given := usual if value(name) is None else type(usual)(str(value(name)))) <= most:
-            return given
-    raise EmbedstoreError(f"{name} must be a {'whole ' * isinstance(usual, int)}number from {least:,} to {most:,}.")
+        parsed = type(default)(str(raw))
+        if minimum <= parsed <= maximum:
+            return parsed
+    kind = "whole number" if isinstance(default, int) else "number"
+    raise EmbedstoreError(f"{name} must be a {kind} from {minimum:,} to {maximum:,}.")
 
 
-def text(name: str, longest: int = LONGEST_TEXT) -> str:
-    if not isinstance(given := value(name) or "", str) or len(given) > longest:
-        raise EmbedstoreError(f"{name} must be a text of at most {longest:,} characters.")
-    return given
+def text(name: str, max_length: int = MAX_TEXT_LENGTH) -> str:
+    """Returns a parameter as a string, which is empty if it is absent."""
+    raw = value(name) or ""
+    if not isinstance(raw, str) or len(raw) > max_length:
+        raise EmbedstoreError(f"{name} must be a text of at most {max_length:,} characters.")
+    return raw
+
+
+def strings(name: str) -> list[str]:
+    """Returns the strings in a parameter that is a JSON list, and ignores anything else."""
+    raw = value(name)
+    if not isinstance(raw, list):
+        return []
+    return [item for item in raw if isinstance(item, str)]
 
 
 def images() -> list[bytes]:
-    if len(files := request.files.getlist("image")) > MOST_IMAGES:
-        abort(413, f"A request can have at most {MOST_IMAGES} images.")
-    found = [file.read() for file in files]
-    if any(_pixels(data) > MOST_PIXELS for data in found):
-        abort(413, f"An image can have at most {MOST_PIXELS // 10**6} megapixels.")
-    return found
+    """Returns the bytes of the uploaded images."""
+    files = request.files.getlist("image")
+    if len(files) > MAX_IMAGES:
+        abort(413, f"A request can have at most {MAX_IMAGES} images.")
+    uploads = [file.read() for file in files]
+    if any(_count_pixels(upload) > MAX_PIXELS for upload in uploads):
+        abort(413, f"An image can have at most {MAX_PIXELS // 10**6} megapixels.")
+    return uploads
 
 
 def filters(site: Site) -> list[ColumnFilter]:
-    return filters_of(given, site.collection.filterable(site.store.now())) if (given := value("filters")) else []
+    """Returns the request's filters, checked against the store's columns."""
+    raw = value("filters")
+    if not raw:
+        return []
+    return parse_filters(raw, site.collection.filterable_columns(site.store.now()))
 
 
-def hits(site: Site, top_k: int) -> pa.Table | None:
-    """For the text `q`, the uploads and the stored image `like` together. None if there is none of them."""
-    examples: list[Example] = [*images(), *[Text(text("q"))] * bool(text("q").strip())]
-    if like := text("like", 1 << 13):
-        rows = site.collection.find("uri", [like]) or abort(404, "That image is not in the store.")
-        examples.append(from_column(rows["embedding"])[0])
+def stored_image(site: Site, uri: str) -> pa.Table:
+    """Returns the store's row for a uri that the client named, or answers 404."""
+    rows = site.collection.find("uri", [uri])
+    if not len(rows):
+        abort(404, "That image is not in the store.")
+    return rows
+
+
+def run_search(site: Site, top_k: int) -> pa.Table | None:
+    """Searches for the text `q`, the uploads and the stored image `like` together. None if the request has none."""
+    examples: list[Example] = [*images()]
+    query_text = text("q")
+    if query_text.strip():
+        examples.append(Text(query_text))
+    if like_uri := text("like", MAX_URI_LENGTH):
+        row = stored_image(site, like_uri)
+        examples.append(from_column(row["embedding"])[0])
     if not examples:
         return None
-    where = partial(site.collection.selection, tests) if (tests := filters(site)) else None
+    column_filters = filters(site)
+    where = partial(site.collection.selection, column_filters) if column_filters else None
     return site.searcher.search(Like(examples), top_k, where)
 
 
-def _pixels(data: bytes) -> float:
+def _count_pixels(data: bytes) -> float:
+    """Returns an image's number of pixels, without decoding it."""
     try:
         return math.prod(open_image(data).size)
     except Image.DecompressionBombError:
         return math.inf
-    except Exception:  # its row will say what is wrong with it
+    except Exception:  # Its row in the answer will say what is wrong with it.
         return 0

@@ -1,4 +1,4 @@
-"""The web server, and who may use it."""
+"""Runs the web server, and checks who may use it."""
 
 import hashlib
 import hmac
@@ -18,62 +18,89 @@ from werkzeug import Response
 
 from embedstore.errors import EmbedstoreError, first_line
 
-THREADS, QUEUE = 48, 256  # a connection beyond both gets a 503
-MOST_BYTES = 64 << 20
-GRACE = 60  # seconds for the requests in flight, once it is told to stop
+THREADS = 48  # The requests that are handled at once.
+QUEUE_SIZE = 256  # The connections that may wait for a thread. Any more get a 503.
+MAX_BODY_BYTES = 64 << 20
+MAX_HEADER_BYTES = 1 << 16
+SHUTDOWN_SECONDS = 60  # For the requests in flight, once the server is told to stop.
 REFUSAL = "The token is missing or wrong. If the server was restarted, open the address that it printed."
+
+Serve = Callable[[Callable[[], None]], None]  # Calls its argument once the server is up, then serves until Ctrl-C.
 
 
 class Access:
-    """A program sends the token in a header. A browser has `key` as the first part of the path, so that an address can
-    be sent to a colleague, and another site's page can neither read nor post."""
+    """Admits only the requests that carry the server's token.
+
+    A program sends the token in a header. A browser has `key` as the first part of the path, so that an address can
+    be sent to a colleague, and another site's page can neither read nor post.
+    """
 
     def __init__(self, token: str) -> None:
         self._header = f"Bearer {token}".encode()
-        self.key = (
-            token if re.fullmatch(r"[\w-]{16,}", token, re.ASCII) else hashlib.sha256(self._header).hexdigest()[:32]
-        )
+        # A token that is short, or that cannot stand in a path, is replaced there by its hash.
+        if re.fullmatch(r"[\w-]{16,}", token, re.ASCII):
+            self.key = token
+        else:
+            self.key = hashlib.sha256(self._header).hexdigest()[:32]
 
     def guard(self, app: WSGIApplication) -> WSGIApplication:
+        """Wraps the application so that everything but /health needs the key or the token."""
+
         def guarded(environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
-            path, header = (environ.get(name, "").encode("latin-1") for name in ("PATH_INFO", "HTTP_AUTHORIZATION"))
-            if hmac.compare_digest(path[1:].partition(b"/")[0], self.key.encode()):
-                shift_path_info(environ)
+            path = environ.get("PATH_INFO", "").encode("latin-1")
+            header = environ.get("HTTP_AUTHORIZATION", "").encode("latin-1")
+            first_component = path[1:].partition(b"/")[0]
+            if hmac.compare_digest(first_component, self.key.encode()):
+                shift_path_info(environ)  # The routes see the path without the key.
             elif path != b"/health" and not hmac.compare_digest(header, self._header):
-                body, headers = json.dumps({"error": REFUSAL}), {"WWW-Authenticate": "Bearer"}
-                return Response(body, 401, headers, "application/json")(environ, respond)
+                body = json.dumps({"error": REFUSAL})
+                refusal = Response(body, 401, {"WWW-Authenticate": "Bearer"}, "application/json")
+                return refusal(environ, respond)
             return app(environ, respond)
 
         return guarded
 
 
 @contextmanager
-def listening(app: WSGIApplication, host: str, port: int) -> Iterator[tuple[str, Callable[[Callable[[], None]], None]]]:
-    """The address, and a function that serves until Ctrl-C, after calling its argument."""
-    server = Server((host, port), app, THREADS, "embedstore", request_queue_size=QUEUE, shutdown_timeout=GRACE)
-    server.requests = ThreadPool(server, THREADS, accepted_queue_size=QUEUE, accepted_queue_timeout=0)
-    server.max_request_body_size, server.max_request_header_size, server.keep_alive_conn_limit = (
-        MOST_BYTES,
-        1 << 16,
-        QUEUE,
-    )
-    try:
-        server.prepare()
-    except (OSError, OverflowError) as error:
-        raise EmbedstoreError(
-            f"Cannot listen on port {port} of {host} ({first_line(error)}). Choose another."
-        ) from None
+def listening(app: WSGIApplication, host: str, port: int) -> Iterator[tuple[str, Serve]]:
+    """Opens the port, and yields the server's address and a function that serves. Leaving stops the server."""
+    server = _bind(app, host, port)
     thread = threading.Thread(target=server.serve, name="server")
 
-    def run(ready: Callable[[], None]) -> None:
-        thread.start()  # the interrupt then finds this thread idle, and not in the middle of a connection
+    def serve(ready: Callable[[], None]) -> None:
+        # Another thread serves, so that Ctrl-C finds this one idle, and not in the middle of a connection.
+        thread.start()
         with suppress(KeyboardInterrupt):
             ready()
             while thread.is_alive():
                 time.sleep(0.2)
 
-    name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
     try:
-        yield f"http://{name}:{server.bind_addr[1]}", run
+        yield f"http://{_host_for_url(host)}:{server.bind_addr[1]}", serve
     finally:
         server.stop()
+
+
+def _bind(app: WSGIApplication, host: str, port: int) -> Server:
+    """Returns a server that has its limits set and its port open."""
+    server = Server(
+        (host, port), app, THREADS, "embedstore", request_queue_size=QUEUE_SIZE, shutdown_timeout=SHUTDOWN_SECONDS
+    )
+    server.requests = ThreadPool(server, THREADS, accepted_queue_size=QUEUE_SIZE, accepted_queue_timeout=0)
+    server.max_request_body_size = MAX_BODY_BYTES
+    server.max_request_header_size = MAX_HEADER_BYTES
+    server.keep_alive_conn_limit = QUEUE_SIZE
+    try:
+        server.prepare()
+    except (OSError, OverflowError) as error:
+        message = f"Cannot listen on port {port} of {host} ({first_line(error)}). Choose another."
+        raise EmbedstoreError(message) from None
+    return server
+
+
+def _host_for_url(host: str) -> str:
+    if host in ("0.0.0.0", "::"):  # every interface
+        return socket.gethostname()
+    if ":" in host:  # IPv6
+        return f"[{host}]"
+    return host

@@ -1,4 +1,4 @@
-"""What the review page shows and changes. The vectors that it needs are read once, and then kept in memory."""
+"""Chooses the images that the review page shows, and refines the index of classes on the labels that come back."""
 
 import threading
 from collections.abc import Sequence
@@ -19,90 +19,131 @@ from embedstore.storage.locations import Location
 from embedstore.vectors import from_column, with_columns
 from embedstore.web.labels import Labels
 
-SCREENFUL, MOST_LABELS = 24, 3000
+CARDS_PER_SCREEN = 24
+CHOICES_PER_CARD = 9  # One for each of the keys 1 to 9.
+MAX_STORED_LABELS = 3000  # The size of the sample that is drawn from the labels already in the store.
 
 
 @dataclass(frozen=True)
 class Card:
+    """One image on the review page."""
+
     uri: str
     path: str
     label: str | None
     choices: list[str]  # the likeliest classes, best first
 
 
-class Session:
+class ReviewSession:
+    """The state of a review. The vectors that it needs are read once, and then kept in memory."""
+
     def __init__(self, labels: Labels, index: Index, out: Location) -> None:
         self.status = ""
-        self._labels, self._store, self._out, self._lock = labels, labels.collection.store, out, threading.RLock()
-        self._pool = sample_all(self._store, POOL)
+        self._labels = labels
+        self._collection = labels.collection
+        self._store = labels.collection.store
+        self._out = out
+        self._lock = threading.RLock()
+        self._pool = sample_all(self._store, POOL)  # the rows that suggestions are picked from
         self._learner = Learner(index, from_column(self._pool["embedding"]))
-        stored = sample_labelled(self._store, None, MOST_LABELS, index.class_names)
-        self._earlier = pa.concat_tables([stored, remembered(self._store, index)]).replace_schema_metadata()
-        self._passed: set[str] = set()  # contents that were skipped, or labelled by another program
-        self._latest: tuple[object, Refined] | None = None
+        stored = sample_labelled(self._store, None, MAX_STORED_LABELS, index.class_names)
+        self._earlier_examples = pa.concat_tables([stored, remembered(self._store, index)]).replace_schema_metadata()
+        self._skipped: set[str] = set()  # content hashes that were skipped, or labelled by another program
+        self._refined: Refined | None = None
+        self._refined_for: object = None  # the `Labels.saved` that it was made from
 
     def skip(self, uris: Sequence[str]) -> None:
-        self._passed |= set(self._labels.collection.find("uri", uris)["content_hash"].to_pylist())
+        """Keeps these images and their copies off later screens."""
+        rows = self._collection.find("uri", uris)
+        self._skipped |= set(rows["content_hash"].to_pylist())
 
     def suggested(self) -> list[Card]:
+        """Returns a screen of the unlabelled images that are most worth labelling."""
         with self._lock:
-            refined, labelled = self.refined(), self._labelled()
-            done = pa.array([*self._passed, *labelled["content_hash"].to_pylist()], pa.string())
-            is_open = pc.field("label").is_null() & ~pc.field("content_hash").isin(done)
-            if len(rows := self._pool.filter(is_open)) < POOL // 2:  # the store may have more, or new ones
-                rows = self._pool = sample(self._store.now(), POOL, lambda part: part.filter(is_open))
-            picked = rows.take(suggest_rows(refined.index, rows, labelled, SCREENFUL))
-            note_suggested(self._store, picked["content_hash"].to_pylist())
-            cards = self._cards(picked, refined.index)
-            if labelled_since := [card.uri for card in cards if card.label]:
-                self.skip(labelled_since)
-            return [card for card in cards if not card.label] or (self.suggested() if cards else [])
+            while cards := self._pick_suggestions():
+                # The pool is older than the store, so another program may have labelled some of its rows.
+                if labelled_since := [card.uri for card in cards if card.label]:
+                    self.skip(labelled_since)
+                if unlabelled := [card for card in cards if not card.label]:
+                    return unlabelled
+            return []
 
     def suspects(self) -> list[Card]:
+        """Returns a screen of the images whose labels are most likely to be wrong."""
         with self._lock:
-            refined = self.refined()
-            rows = self._learner.suspects(self._store.now(), refined, SCREENFUL, but=list(self._passed))
-            return self._cards(rows, refined.index)
+            refined = self.refine()
+            rows = self._learner.suspects(self._store.now(), refined, CARDS_PER_SCREEN, but=list(self._skipped))
+            return self._make_cards(rows, refined.index)
 
-    def refined(self) -> Refined:
-        """On the labels so far. It is saved once there are any."""
+    def refine(self) -> Refined:
+        """Returns the index of classes refined on the labels so far, and saves it once there are any."""
         with self._lock:
-            if not self._latest or self._latest[0] is not self._labels.given:
-                given, refined = self._labels.given, self._learner.refined(self._labelled())
-                picked = frozenset((suggested(self._store) | refined.index.suggested) & refined.index.examples.keys())
-                if given or self._latest:
-                    write_index(replace(refined.index, suggested=picked), self._out)
-                self._latest, self.status = (given, refined), _status(refined, len(picked))
-            return self._latest[1]
+            saved = self._labels.saved
+            if self._refined is not None and self._refined_for is saved:
+                return self._refined
 
-    def _labelled(self) -> pa.Table:
-        """The latest word on each content comes first."""
-        given = self._labels.given.values()
-        rows = pa.concat_tables([self._earlier[:0], *(row.select([*COLUMNS, "embedding"]) for _, row in given)])
-        labels = self._labels.collection.classes.column(pa.chunked_array([[label for label, _ in given]], pa.string()))
-        rows = with_columns(rows.combine_chunks(), label=labels, origin=np.full(len(given), Origin.CORRECTION, np.int8))
-        return pa.concat_tables([rows, self._earlier])
+            refined = self._learner.refined(self._examples())
+            ever_suggested = suggested(self._store) | refined.index.suggested
+            suggested_examples = frozenset(ever_suggested & refined.index.examples.keys())
+            if saved or self._refined is not None:  # An undo of the only label must be written too.
+                write_index(replace(refined.index, suggested=suggested_examples), self._out)
+            self.status = _describe_accuracy(refined, len(suggested_examples))
+            self._refined = refined
+            self._refined_for = saved
+            return refined
 
-    def _cards(self, rows: pa.Table, index: Index) -> list[Card]:
-        """With the labels that are stored now. A `prediction` among the columns is the first choice."""
-        stored = self._labels.collection.find("uri", rows["uri"].to_pylist())
+    def _pick_suggestions(self) -> list[Card]:
+        """Picks a screen from the pool, and draws a new pool first if half of it is used up."""
+        refined = self.refine()
+        examples = self._examples()
+        done = pa.array([*self._skipped, *examples["content_hash"].to_pylist()], pa.string())
+        is_open = pc.field("label").is_null() & ~pc.field("content_hash").isin(done)
+        rows = self._pool.filter(is_open)
+        if len(rows) < POOL // 2:  # The store may have more rows, or new ones.
+            self._pool = sample(self._store.now(), POOL, lambda part: part.filter(is_open))
+            rows = self._pool
+        picked = rows.take(suggest_rows(refined.index, rows, examples, CARDS_PER_SCREEN))
+        note_suggested(self._store, picked["content_hash"].to_pylist())
+        return self._make_cards(picked, refined.index)
+
+    def _examples(self) -> pa.Table:
+        """Returns the labelled rows to learn from. This server's labels come first, so they win over earlier ones."""
+        saved = self._labels.saved.values()
+        tables = [row.select([*COLUMNS, "embedding"]) for _, row in saved]
+        rows = pa.concat_tables([self._earlier_examples[:0], *tables]).combine_chunks()
+        labels = [label for label, _ in saved]
+        class_ids = self._collection.classes.column(pa.chunked_array([labels], pa.string()))
+        origins = np.full(len(saved), Origin.CORRECTION, np.int8)
+        rows = with_columns(rows, label=class_ids, origin=origins)
+        return pa.concat_tables([rows, self._earlier_examples])
+
+    def _make_cards(self, rows: pa.Table, index: Index) -> list[Card]:
+        """Returns a card for each row that is still in the store, with the label that it has there now.
+
+        If the rows have a `prediction` column, that is the first choice.
+        """
+        stored = self._collection.find("uri", rows["uri"].to_pylist())
         labels = dict(zip(stored["uri"].to_pylist(), stored["label"].to_pylist(), strict=True))
-        ranked = np.array(index.class_ids, object)[Ranker(index, 9)(from_column(rows["embedding"])).classes].tolist()
-        return [
-            Card(
-                row["uri"], row["path"], labels[row["uri"]], list(dict.fromkeys([row.get("prediction", ids[0]), *ids]))
-            )
-            for row, ids in zip(rows.drop_columns("embedding").to_pylist(), ranked, strict=True)
-            if row["uri"] in labels
-        ]
+        ranking = Ranker(index, CHOICES_PER_CARD)(from_column(rows["embedding"]))
+        ranked_ids = np.array(index.class_ids, object)[ranking.classes].tolist()
+        cards = []
+        for row, class_ids in zip(rows.drop_columns("embedding").to_pylist(), ranked_ids, strict=True):
+            if row["uri"] not in labels:
+                continue
+            first_choice = row.get("prediction", class_ids[0])
+            choices = list(dict.fromkeys([first_choice, *class_ids]))
+            cards.append(Card(row["uri"], row["path"], labels[row["uri"]], choices))
+        return cards
 
 
-def _status(refined: Refined, picked: int) -> str:
+def _describe_accuracy(refined: Refined, suggested_count: int) -> str:
+    """Returns the line that the page shows above the images."""
     if refined.before is None or refined.after is None:
         return "Confirm or correct a screenful to start."
-    count = len(refined.index.examples)
-    caveat = f" {picked:,} were suggested, not drawn at random, so the collection's figure will differ." * bool(picked)
-    return (
-        f"Accuracy on {count:,} labelled images, cross-validated: "
-        f"{refined.before:.0%} from the class names, {refined.after:.0%} now.{caveat}"
+    status = (
+        f"Accuracy on {len(refined.index.examples):,} labelled images, cross-validated: "
+        f"{refined.before:.0%} from the class names, {refined.after:.0%} now."
     )
+    if suggested_count:
+        status += f" {suggested_count:,} were suggested, not drawn at random, so the collection's figure will differ."
+    return status

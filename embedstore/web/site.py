@@ -1,4 +1,4 @@
-"""All that one server holds: a store, perhaps an index, and one model."""
+"""Holds what the requests of one server share: a store, perhaps an index of classes, and one model."""
 
 import threading
 from functools import cached_property
@@ -16,12 +16,14 @@ from embedstore.storage.locations import Location, absolute
 from embedstore.web.collection import Collection
 from embedstore.web.labels import Labels
 from embedstore.web.pictures import Pictures
-from embedstore.web.session import Session
+from embedstore.web.session import ReviewSession
 
-NO_INDEX = "This server has no classes. Start it with --index."
+NO_CLASSES = "This server has no classes. Start it with --index."
 
 
 class Site:
+    """The state of one server. The model and the review session are made when they are first needed."""
+
     def __init__(
         self,
         store: Store,
@@ -34,14 +36,22 @@ class Site:
         device: str = "auto",
     ) -> None:
         self.index = read_index(index, store) if index else None
-        self.store = store = store.asking(self.index.question) if self.index else store
+        if self.index:
+            store = store.asking(self.index.question)
+        self.store = store
         self.read_only = read_only
-        self.out = absolute(out or f"{absolute(index)}-reviewed") if index else ""
-        self.collection, self.pictures = Collection(store, self.index), Pictures(store)
+        self.out = ""  # where a review writes the refined index of classes
+        if index:
+            self.out = absolute(out or f"{absolute(index)}-reviewed")
+        self.collection = Collection(store, self.index)
+        self.pictures = Pictures(store)
         self.labels = Labels(self.collection)
-        self._index_name, self._overwrite, self._model_name, self._device = index, overwrite, model, device
-        self._session: Session | None = None
-        self._lock = threading.Lock()
+        self._index_name = index
+        self._overwrite = overwrite
+        self._model_name = model
+        self._device = device
+        self._session: ReviewSession | None = None
+        self._session_lock = threading.Lock()
 
     @cached_property
     def model(self) -> LoadedModel:
@@ -54,21 +64,23 @@ class Site:
     @cached_property
     def classifier(self) -> Classifier:
         if not self._index_name:
-            raise EmbedstoreError(NO_INDEX)
+            raise EmbedstoreError(NO_CLASSES)
         return Classifier(self._index_name, model=self.model)
 
-    def session(self) -> Session:
-        with self._lock:
+    def session(self) -> ReviewSession:
+        """Returns the review session. The first call claims `out` and starts it."""
+        with self._session_lock:
             if not self.index:
-                raise EmbedstoreError(NO_INDEX)
+                raise EmbedstoreError(NO_CLASSES)
             if not self._session:
-                kept, names = self.index.refined_on, self.index.names
-                claim_index(self.out, self._overwrite, keeping=kept, store=self.store, names=names)
-                self._session = Session(self.labels, self.index, self.out)
+                claim_index(
+                    self.out, self._overwrite, keeping=self.index.refined_on, store=self.store, names=self.index.names
+                )
+                self._session = ReviewSession(self.labels, self.index, self.out)
             return self._session
 
     def warm_up(self) -> None:
-        """So that no request waits for the model."""
+        """Loads the model, the search index and the lookup tables, so that no request waits for them."""
         self.model.prompts.load()
         self.model.sound_images([Image.linear_gradient("L"), Image.radial_gradient("L")])
         self.searcher.search("a photo", 1)
@@ -77,6 +89,7 @@ class Site:
             _ = self.classifier
 
     def close(self) -> None:
+        """Finishes saving the labels, and writes the refined index of classes if a review has changed it."""
         self.labels.close()
         if self._session:
-            self._session.refined()
+            self._session.refine()

@@ -1,182 +1,355 @@
-// The address holds the state. Only a dropped picture cannot be in it, and stays in the history's entry.
-import {$, NONE, about, ask, element, nameOf, names, pictureOf, say, send} from "./common.js";
+// The browse page: searches and filters the store, and shows one image at a time in a dialog.
+// The address holds the state. Only a dropped picture cannot be in it, and stays in `history.state`.
+import {
+  $, LARGE_SIDE, NONE, THUMBNAIL_SIDE, about, arrowStep, classNames, element, nameOf, pictureUrl, request, requestJson,
+  showError, showMessage,
+} from "./common.js";
 
-const NO_CLASS = "(no class)", HIDDEN = ["uri", "box", "name", "query"], captions = new WeakMap();
-let rows = [], shown = null, loads = 0, loading = false;  // A row's `query` is the probability that it shows the text.
-let isOpenedHere = false;  // the enlarged image added an entry to the history, which closing it takes back
+const NO_CLASS = "(no class)";  // the class menu's entry for images without a prediction
+const HIDDEN_FIELDS = ["uri", "box", "name", "query"];  // left out of the dialog
+const MIN_PROBABILITY = 0.5;  // below this, an image probably does not show the text
+const DOWNLOAD_LIFETIME_MS = 60000;
+const SHOW_MORE = "Show more";
 
-const state = () => new URLSearchParams(location.search);
-const filters = () => JSON.parse(state().get("filters") ?? "[]");
-const option = (value, textContent = value) => element("option", {value, textContent});
-const percent = share => `${Math.round(100 * share)}%`;
+const hasClasses = classNames.size > 0;
+const captions = new WeakMap();  // each row's caption element
+let rows = [];  // A row's `query` is the probability that it shows the text.
+let shownQuery = null;  // the query string that `rows` belong to
+let latestLoad = 0;  // numbers the requests, so that a late answer to an old one is ignored
+let isLoading = false;
+let dialogAddedHistory = false;  // Opening the dialog added an entry to the history, which closing it takes back.
 
+// ---- The address
+
+function addressParams() {
+  return new URLSearchParams(location.search);
+}
+
+function currentFilters() {
+  return JSON.parse(addressParams().get("filters") ?? "[]");
+}
+
+// Returns the address with those parameters changed. An empty value removes one.
 function addressWith(changes) {
-  const next = state();
-  for (const [key, value] of Object.entries(changes)) value ? next.set(key, value) : next.delete(key);
-  return next.size ? `?${next}` : location.pathname;
+  const params = addressParams();
+  for (const [key, value] of Object.entries(changes)) {
+    if (value) params.set(key, value);
+    else params.delete(key);
+  }
+  return params.size ? `?${params}` : location.pathname;
 }
 
-function go(changes, picture = history.state) {
-  history.pushState(picture, "", addressWith({open: "", ...changes}));
-  show();
+function navigate(changes, droppedPicture = history.state) {
+  history.pushState(droppedPicture, "", addressWith({open: "", ...changes}));
+  render();
 }
 
-function form(more) {
-  const body = new FormData(), chosen = state().get("class"), all = filters();
-  if (chosen) all.push({column: "prediction", op: "=", value: chosen === NO_CLASS ? null : chosen});
-  const fields = {q: state().get("q"), like: state().get("like"), image: history.state, filters: JSON.stringify(all), ...more};
-  for (const [key, value] of Object.entries(fields)) if (value) body.set(key, value);
-  return body;
+// Returns the address's query and filters as a form for the server.
+function searchForm(extraFields) {
+  const params = addressParams();
+  const filters = currentFilters();
+  const chosenClass = params.get("class");
+  if (chosenClass) {
+    filters.push({column: "prediction", op: "=", value: chosenClass === NO_CLASS ? null : chosenClass});
+  }
+  const fields = {
+    q: params.get("q"),
+    like: params.get("like"),
+    image: history.state,
+    filters: JSON.stringify(filters),
+    ...extraFields,
+  };
+  const form = new FormData();
+  for (const [key, value] of Object.entries(fields)) {
+    if (value) form.set(key, value);
+  }
+  return form;
+}
+
+// ---- The header
+
+function option(value, textContent = value) {
+  return element("option", {value, textContent});
+}
+
+function classOptions() {
+  return [...classNames].map(([id, name]) => option(id, name));
 }
 
 function chip(text, remove) {
   return element("button", {textContent: `${text} ×`, ariaLabel: `Remove: ${text}`, onclick: remove});
 }
 
+function removeFilter(position) {
+  const filters = currentFilters();
+  filters.splice(position, 1);
+  navigate({filters: JSON.stringify(filters)});
+}
+
 function drawControls() {
-  $("#q").value = state().get("q") ?? "";
-  $("#class").value = state().get("class") ?? "";
-  const without = n => JSON.stringify(filters().filter((_, other) => other !== n));
-  $("#chips").replaceChildren(
-    ...filters().map((each, n) => chip(`${each.column} ${each.op} ${each.value}`, () => go({filters: without(n)}))),
-    ...state().has("like") ? [chip(`Like ${state().get("like").split("/").pop()}`, () => go({like: ""}))] : [],
-    ...history.state ? [chip(`Like ${history.state.name}`, () => go({picture: ""}, null))] : [],
+  const params = addressParams();
+  $("#q").value = params.get("q") ?? "";
+  $("#class").value = params.get("class") ?? "";
+  const chips = currentFilters().map(
+    ({column, op, value}, position) => chip(`${column} ${op} ${value}`, () => removeFilter(position)),
   );
+  if (params.has("like")) {
+    chips.push(chip(`Like ${fileName(params.get("like"))}`, () => navigate({like: ""})));
+  }
+  if (history.state) {
+    chips.push(chip(`Like ${history.state.name}`, () => navigate({picture: ""}, null)));
+  }
+  $("#chips").replaceChildren(...chips);
 }
 
-function caption(row) {
-  if (row.answered_by === "user") return `${nameOf(row.prediction ?? NONE)} ✓`;
-  if (row.prediction) return `${nameOf(row.prediction)} ${percent(row.probability)}`;
-  return names.size ? row.reason ?? "not sure" : row.label ?? row.path.split("/").pop();
-}
-
-function card(row) {
-  const picture = element("img", {loading: "lazy", alt: row.path, src: pictureOf(row.uri, 240)});
-  const onclick = () => { history.pushState(history.state, "", addressWith({open: row.uri})); isOpenedHere = true; enlarge(row); };
-  captions.set(row, element("span", {textContent: caption(row)}));
-  return element("button", {className: "card", title: row.path, onclick}, picture, captions.get(row));
-}
-
-function summary() {
-  if (state().has("picture") && !history.state) return "This address was for a dropped picture, which it cannot hold. Drop the picture again.";
-  if (!rows.length) return shown === "" ? "This store has no images yet." : "No image matches. Remove a filter, or choose another class.";
-  const count = `${rows.length.toLocaleString()} ${rows.length === 1 ? "image" : "images"}${$("#more").hidden ? "" : " so far"}`;
-  if (rows.every(row => typeof row.query === "number" && row.query < 0.5)) return `${count}. None seems to show that, so these are only the nearest.`;
+// Returns the line that says what the grid shows.
+function describeRows() {
+  if (addressParams().has("picture") && !history.state) {
+    return "This address was for a dropped picture, which it cannot hold. Drop the picture again.";
+  }
+  if (!rows.length) {
+    if (shownQuery === "") return "This store has no images yet.";
+    return "No image matches. Remove a filter, or choose another class.";
+  }
+  let count = `${rows.length.toLocaleString()} ${rows.length === 1 ? "image" : "images"}`;
+  if (!$("#more").hidden) count += " so far";
+  if (rows.every(row => typeof row.query === "number" && row.query < MIN_PROBABILITY)) {
+    return `${count}. None seems to show that, so these are only the nearest.`;
+  }
   return "score" in rows[0] ? `${count}, best first.` : `${count}.`;
 }
 
-async function load() {
-  const mine = ++loads;
-  loading = true;
-  say("Loading…");
+// ---- The grid
+
+function fileName(path) {
+  return path.split("/").pop();
+}
+
+function captionText(row) {
+  if (row.answered_by === "user") return `${nameOf(row.prediction ?? NONE)} ✓`;
+  if (row.prediction) return `${nameOf(row.prediction)} ${Math.round(100 * row.probability)}%`;
+  if (hasClasses) return row.reason ?? "not sure";
+  return row.label ?? fileName(row.path);
+}
+
+function makeCard(row) {
+  const picture = element("img", {loading: "lazy", alt: row.path, src: pictureUrl(row.uri, THUMBNAIL_SIDE)});
+  const caption = element("span", {textContent: captionText(row)});
+  captions.set(row, caption);
+  const onclick = () => {
+    history.pushState(history.state, "", addressWith({open: row.uri}));
+    dialogAddedHistory = true;
+    showDialog(row);
+  };
+  return element("button", {className: "card", title: row.path, onclick}, picture, caption);
+}
+
+async function loadMore() {
+  const thisLoad = ++latestLoad;
+  isLoading = true;
+  showMessage("Loading…");
   try {
-    const page = await ask("rows", form({start: rows.length}));
-    if (mine !== loads) return;
+    const page = await requestJson("rows", searchForm({start: rows.length}));
+    if (thisLoad !== latestLoad) return;
     rows.push(...page.rows);
-    $("#grid").append(...page.rows.map(card));
-    Object.assign($("#more"), {hidden: !page.more, textContent: "Show more"});
-    say(summary());
+    $("#grid").append(...page.rows.map(makeCard));
+    Object.assign($("#more"), {hidden: !page.more, textContent: SHOW_MORE});
+    showMessage(describeRows());
   } catch (error) {
-    if (mine !== loads) return;
-    say(error.message, true);
+    if (thisLoad !== latestLoad) return;
+    showError(error.message);
     Object.assign($("#more"), {hidden: false, textContent: "Try again"});
   }
-  loading = false;
+  isLoading = false;
 }
 
-async function show() {
-  const view = state();
-  isOpenedHere = false;
-  view.delete("open");
-  try { drawControls(); } catch { return go({filters: ""}); }  // an address that was cut short
-  if (shown !== `${view}`) {
-    [shown, rows, $("#more").hidden] = [`${view}`, [], true];
+// Makes the page show what the address says.
+async function render() {
+  dialogAddedHistory = false;
+  try {
+    drawControls();
+  } catch {
+    navigate({filters: ""});  // The address was cut short, so its filters are not JSON.
+    return;
+  }
+
+  const params = addressParams();
+  params.delete("open");
+  if (shownQuery !== params.toString()) {
+    shownQuery = params.toString();
+    rows = [];
+    $("#more").hidden = true;
     $("#detail").close();
     $("#grid").replaceChildren();
-    await load();
+    await loadMore();
   }
-  const uri = state().get("open");
-  if (!uri) return $("#detail").close();
-  const row = rows.find(each => each.uri === uri) ?? await ask("rows", {like: uri}).then(
-    page => page.rows.find(each => each.uri === uri), error => say(error.message, true));
-  if (row) enlarge(row);
+
+  const uri = addressParams().get("open");
+  if (!uri) {
+    $("#detail").close();
+    return;
+  }
+  const row = rows.find(candidate => candidate.uri === uri) ?? await fetchRow(uri);
+  if (row) showDialog(row);
 }
 
-function enlarge(row) {
-  const [left, top, right, bottom] = row.box ?? [], box = $("#detail i");
-  $("#detail img").src = pictureOf(row.uri, 900);
-  box.hidden = !row.box;
-  if (row.box) box.style.inset = [top, 1 - right, 1 - bottom, left].map(share => `${100 * share}%`).join(" ");
-  const facts = Object.entries(row).filter(([key, value]) => value !== null && !HIDDEN.includes(key));
-  $("#detail dl").replaceChildren(...facts.flatMap(([key, value]) => [
-    element("dt", {textContent: key.replaceAll("_", " ")}), element("dd", {textContent: key === "prediction" ? nameOf(value) : value}),
-  ]));
-  const field = $(names.size ? "#label" : "#typed");
-  const stored = [...field.options ?? []].find(each => [each.value, each.text].some(x => x.toLowerCase() === row.label?.toLowerCase()));
-  field.value = (names.size ? stored?.value ?? row.prediction : row.label) ?? "";
+// Fetches a row that is not in the grid, by searching for images like it.
+async function fetchRow(uri) {
+  try {
+    const page = await requestJson("rows", {like: uri});
+    return page.rows.find(row => row.uri === uri);
+  } catch (error) {
+    showError(error.message);
+    return undefined;
+  }
+}
+
+// ---- The dialog
+
+function drawBox(box) {
+  const outline = $("#detail i");
+  outline.hidden = !box;
+  if (!box) return;
+  const [left, top, right, bottom] = box;
+  outline.style.inset = [top, 1 - right, 1 - bottom, left].map(share => `${100 * share}%`).join(" ");
+}
+
+function drawFields(row) {
+  const items = [];
+  for (const [key, value] of Object.entries(row)) {
+    if (value === null || HIDDEN_FIELDS.includes(key)) continue;
+    items.push(element("dt", {textContent: key.replaceAll("_", " ")}));
+    items.push(element("dd", {textContent: key === "prediction" ? nameOf(value) : value}));
+  }
+  $("#detail dl").replaceChildren(...items);
+}
+
+// Returns what the label field starts with. A stored label may be a class's id or its name.
+function initialLabel(row) {
+  if (!hasClasses) return row.label ?? "";
+  const label = row.label?.toLowerCase();
+  const stored = [...$("#label").options].find(
+    ({value, text}) => value.toLowerCase() === label || text.toLowerCase() === label,
+  );
+  return stored?.value ?? row.prediction ?? "";
+}
+
+function showDialog(row) {
+  $("#detail img").src = pictureUrl(row.uri, LARGE_SIDE);
+  drawBox(row.box);
+  drawFields(row);
+  const field = $(hasClasses ? "#label" : "#typed");
+  field.value = initialLabel(row);
   $("#saved").textContent = "";
-  $("#like").onclick = () => go({like: row.uri, q: "", picture: ""}, null);
-  $("#correct").onsubmit = event => { event.preventDefault(); correct(row, field.value.trim()); };
+  $("#like").onclick = () => navigate({like: row.uri, q: "", picture: ""}, null);
+  $("#correct").onsubmit = event => {
+    event.preventDefault();
+    saveLabel(row, field.value.trim());
+  };
   if (!$("#detail").open) $("#detail").showModal();
 }
 
-async function correct(row, label) {
+async function saveLabel(row, label) {
   try {
-    const saved = await ask("labels", [{uri: row.uri, label, replaces: row.label}]);
-    for (const each of new Set([row, ...rows.filter(other => other.uri in saved)])) {
-      Object.assign(each, {label}, names.size ? {prediction: label, probability: null, answered_by: "user"} : {});
-      captions.get(each)?.replaceChildren(caption(each));
+    const saved = await requestJson("labels", [{uri: row.uri, label, replaces: row.label}]);
+    const copies = rows.filter(other => other.uri in saved);
+    for (const changed of new Set([row, ...copies])) {
+      changed.label = label;
+      if (hasClasses) Object.assign(changed, {prediction: label, probability: null, answered_by: "user"});
+      captions.get(changed)?.replaceChildren(captionText(changed));
     }
-    enlarge(row);
+    showDialog(row);
     $("#saved").textContent = "Saved.";
   } catch (error) {
-    if (error.labels) row.label = error.labels[row.uri];
-    $("#saved").textContent = error.labels
-      ? `Not saved: someone has just labelled this "${nameOf(row.label) ?? ""}". Save again to replace that.` : `Not saved. ${error.message}`;
+    if (error.labels) {
+      row.label = error.labels[row.uri];
+      const name = nameOf(row.label) ?? "";
+      $("#saved").textContent = `Not saved: someone has just labelled this "${name}". Save again to replace that.`;
+    } else {
+      $("#saved").textContent = `Not saved. ${error.message}`;
+    }
   }
 }
 
-async function download() {
+function onDialogClosed() {
+  if ($("#detail").open) return;  // It was opened again before this event came.
+  if (dialogAddedHistory) history.back();
+  else history.replaceState(history.state, "", addressWith({open: ""}));
+}
+
+// ---- Actions
+
+async function downloadCsv() {
   try {
-    const href = URL.createObjectURL(await (await send("selection.csv", form({count: rows.length}))).blob());
+    const response = await request("selection.csv", searchForm({count: rows.length}));
+    const href = URL.createObjectURL(await response.blob());
     element("a", {href, download: `${about.name}.csv`}).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60000);
-  } catch (error) { say(error.message, true); }
+    setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_LIFETIME_MS);
+  } catch (error) {
+    showError(error.message);
+  }
 }
 
-function searchBy(file) {
-  if (file) go({q: "", like: "", picture: `${Date.now()}`}, file);
+function searchByPicture(file) {
+  // The time makes the address differ for each picture, so that the grid is loaded again.
+  if (file) navigate({q: "", like: "", picture: `${Date.now()}`}, file);
 }
 
-const classes = () => [...names].map(([id, name]) => option(id, name));
-$("#class").append(...classes(), option(NO_CLASS, "No class"));
-$("#label").append(...classes(), option(NONE, nameOf(NONE)));
-$("#column").append(...about.columns.map(name => option(name)));
-$("#op").append(...about.operators.map(name => option(name)));
-$(names.size ? "#typed" : "#label").remove();
-$("#class").hidden = !names.size;
-$("#review").hidden = !names.size || about.read_only;
-$("#correct").hidden = about.read_only;
+function searchByText(event) {
+  event.preventDefault();
+  navigate({q: $("#q").value.trim(), like: "", picture: ""}, null);
+}
 
-$("#search").onsubmit = event => { event.preventDefault(); go({q: $("#q").value.trim(), like: "", picture: ""}, null); };
-$("#filter").onsubmit = event => {
+function addFilter(event) {
   event.preventDefault();
   $("details").open = false;
-  go({filters: JSON.stringify([...filters(), {column: $("#column").value, op: $("#op").value, value: $("#value").value}])});
-};
-$("#class").onchange = () => go({class: $("#class").value});
+  const filter = {column: $("#column").value, op: $("#op").value, value: $("#value").value};
+  navigate({filters: JSON.stringify([...currentFilters(), filter])});
+}
+
+function moveFocus(event) {
+  const step = arrowStep(event.key);
+  if (!step || event.altKey) return;
+  event.preventDefault();
+  const cards = [...$("#grid").children];
+  cards[cards.indexOf(event.target) + step]?.focus();
+}
+
+// Loads the next page as its button nears the window. After an error, it waits for a click.
+function loadWhenNear([entry]) {
+  if (entry.isIntersecting && $("#more").textContent === SHOW_MORE) $("#more").click();
+}
+
+// ---- Start
+
+$("#class").append(...classOptions(), option(NO_CLASS, "No class"));
+$("#label").append(...classOptions(), option(NONE, nameOf(NONE)));
+$("#column").append(...about.columns.map(name => option(name)));
+$("#op").append(...about.operators.map(name => option(name)));
+$(hasClasses ? "#typed" : "#label").remove();
+$("#class").hidden = !hasClasses;
+$("#review").hidden = !hasClasses || about.read_only;
+$("#correct").hidden = about.read_only;
+
+$("#search").onsubmit = searchByText;
+$("#filter").onsubmit = addFilter;
+$("#class").onchange = () => navigate({class: $("#class").value});
 $("#choose").onclick = () => $("#file").click();
-$("#file").onchange = ({target}) => { searchBy(target.files[0]); target.value = ""; };
-$("#download").onclick = download;
-$("#more").onclick = () => loading || load();
-$("#detail").onclose = () => $("#detail").open || (isOpenedHere ? history.back() : history.replaceState(history.state, "", addressWith({open: ""})));
-$("#grid").onkeydown = event => {
-  const cards = [...$("#grid").children], across = getComputedStyle($("#grid")).gridTemplateColumns.split(" ").length;
-  const step = {ArrowLeft: -1, ArrowRight: 1, ArrowUp: -across, ArrowDown: across}[event.key];
-  if (step && !event.altKey) { event.preventDefault(); cards[cards.indexOf(event.target) + step]?.focus(); }
+$("#file").onchange = ({target}) => {
+  searchByPicture(target.files[0]);
+  target.value = "";  // so that the same file can be chosen again
 };
+$("#download").onclick = downloadCsv;
+$("#more").onclick = () => {
+  if (!isLoading) loadMore();
+};
+$("#detail").onclose = onDialogClosed;
+$("#grid").onkeydown = moveFocus;
 addEventListener("dragover", event => event.preventDefault());
-addEventListener("drop", event => { event.preventDefault(); searchBy(event.dataTransfer.files[0]); });
-addEventListener("popstate", show);
-new IntersectionObserver(([end]) => end.isIntersecting && $("#more").textContent === "Show more" && $("#more").click(), {rootMargin: "300px"}).observe($("#more"));
-show();
+addEventListener("drop", event => {
+  event.preventDefault();
+  searchByPicture(event.dataTransfer.files[0]);
+});
+addEventListener("popstate", render);
+new IntersectionObserver(loadWhenNear, {rootMargin: "300px"}).observe($("#more"));
+render();

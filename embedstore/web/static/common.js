@@ -1,34 +1,79 @@
+// What both pages share: building elements, calling the server, and the names of the classes.
 // Names and paths are users' text. They reach a page only through textContent and properties.
-export const NONE = "(none)", $ = selector => document.querySelector(selector);
+
+export const NONE = "(none)";  // the label that means "none of these"
+export const THUMBNAIL_SIDE = 240;
+export const LARGE_SIDE = 900;
+
+export const $ = selector => document.querySelector(selector);
 
 export function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
-export function say(text, failed = false) {
-  Object.assign($("#message"), {textContent: text, className: failed ? "failed" : ""});
+export function showMessage(text) {
+  Object.assign($("#message"), {textContent: text, className: ""});
 }
 
-// A form is posted as it is, and anything else as JSON.
-export async function send(route, body) {
-  const json = {headers: {"Content-Type": "application/json"}, body: JSON.stringify(body), keepalive: true};
-  const response = await fetch(route, body && {method: "POST", ...body instanceof FormData ? {body} : json}).catch(() => {
+export function showError(text) {
+  Object.assign($("#message"), {textContent: text, className: "failed"});
+}
+
+// Returns the options of fetch: a GET without a body, a form posted as it is, and anything else posted as JSON.
+function requestOptions(body) {
+  if (!body) return undefined;
+  if (body instanceof FormData) return {method: "POST", body};
+  return {method: "POST", headers: {"Content-Type": "application/json"}, body: JSON.stringify(body), keepalive: true};
+}
+
+// Returns the server's response, or throws. After a conflict, the error's `labels` has the stored labels by uri.
+export async function request(route, body) {
+  let response;
+  try {
+    response = await fetch(route, requestOptions(body));
+  } catch {
     throw new Error("The server does not answer. Check that it is still running, and try again.");
-  });
+  }
   if (response.ok) return response;
   const refusal = await response.json().catch(() => ({}));
-  throw Object.assign(new Error(refusal.error ?? `${response.statusText}.`), {labels: refusal.labels});
+  const error = new Error(refusal.error ?? `${response.statusText}.`);
+  error.labels = refusal.labels;
+  throw error;
 }
 
-export const ask = async (route, body) => (await send(route, body)).json();
-export const pictureOf = (uri, side) => `pictures/${side}?${new URLSearchParams({uri})}`;
+export async function requestJson(route, body) {
+  const response = await request(route, body);
+  return response.json();
+}
 
-export const about = await ask("about").catch(error => { say(error.message, true); throw error; });
+export function pictureUrl(uri, side) {
+  return `pictures/${side}?${new URLSearchParams({uri})}`;
+}
 
-// Where two classes have one name, each shows its id too.
-const uses = new Map();
-for (const [, name] of about.classes) uses.set(name, (uses.get(name) ?? 0) + 1);
-export const names = new Map(about.classes.map(([id, name]) => [id, uses.get(name) > 1 ? `${name} (${id})` : name]));
-export const nameOf = label => label === NONE ? "none of these" : names.get(label) ?? label;
+// Returns how many cards an arrow key moves through the grid, or undefined for any other key.
+export function arrowStep(key) {
+  const columns = getComputedStyle($("#grid")).gridTemplateColumns.split(" ").length;
+  return {ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns}[key];
+}
+
+// Maps each class's id to the name to show. Where two classes have one name, each shows its id too.
+function displayNames(classes) {
+  const counts = new Map();
+  for (const [, name] of classes) counts.set(name, (counts.get(name) ?? 0) + 1);
+  const names = new Map();
+  for (const [id, name] of classes) names.set(id, counts.get(name) > 1 ? `${name} (${id})` : name);
+  return names;
+}
+
+export const about = await requestJson("about").catch(error => {
+  showError(error.message);
+  throw error;
+});
+export const classNames = displayNames(about.classes);
+
+export function nameOf(label) {
+  if (label === NONE) return "none of these";
+  return classNames.get(label) ?? label;
+}
