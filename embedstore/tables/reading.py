@@ -1,4 +1,4 @@
-"""The lists and tables that users write: classes, labels, manifests, captions. Every cell is text."""
+"""Reads the lists and tables that users write: classes, labels, manifests and captions. Every cell is text."""
 
 import csv
 import io
@@ -18,7 +18,10 @@ from embedstore.tables.spreadsheet import unmarked
 
 Column = tuple[str, ...]  # the names that a column goes by, the preferred one first
 
-TITLE_LINES = 20  # how far down the header may be
+MAX_HEADER_LINE = 20  # how far down a CSV file its header may be
+MAX_HEADER_LENGTH = 10_000  # how many characters of a line are searched for the header
+JSON_HEADER_RECORDS = 1000  # how many records of a JSON Lines file are searched for its keys
+DELIMITERS = ",;\t|"  # in the order in which they are tried
 
 
 class NoHeader(EmbedstoreError):
@@ -26,30 +29,43 @@ class NoHeader(EmbedstoreError):
 
 
 def read_lines(uri: str) -> Iterator[str]:
-    """The lines that are not blank, stripped."""
+    """Yields the lines that are not blank, stripped."""
     return filter(None, map(str.strip, _raw_lines(uri)))
 
 
 def read_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] = ()) -> Iterator[list[str]]:
-    """The stripped cells of those columns, "" where there is none, for each row that has any."""
+    """Yields the stripped cells of those columns, with "" for a missing cell. Empty rows are skipped."""
     return read_table(uri, required, optional)[1]
 
 
 def read_table(
     uri: str, required: Sequence[Column], optional: Sequence[Column] = ()
 ) -> tuple[list[str], Iterator[list[str]]]:
-    """The name that each of those columns has in the file, in lower case, and then as `read_rows`."""
-    reader = _parquet_rows if is_parquet(uri) else _json_rows if is_json_lines(uri) else _csv_rows
-    rows = reader(uri, required, optional)
-    return [name.strip().lower() for name in next(rows)], (row for row in rows if any(row))
+    """Returns the name that each of those columns has in the file, in lower case, and the rows as in `read_rows`."""
+    if is_parquet(uri):
+        rows = _parquet_rows(uri, required, optional)
+    elif is_json_lines(uri):
+        rows = _json_rows(uri, required, optional)
+    else:
+        rows = _csv_rows(uri, required, optional)
+    header = [name.strip().lower() for name in next(rows)]
+    return header, (row for row in rows if any(row))
 
 
 def read_all(uri: str, required: Sequence[Column]) -> tuple[list[str], Iterator[list[str]], bool]:
-    """The headings as written, the required ones first; the rows; and whether a comma may be the decimal mark."""
-    is_json = is_json_lines(uri)
-    rows = (_json_rows if is_json else _csv_rows)(uri, required, None)
-    has_semicolons = not is_json and _find_header(uri, _raw_lines(uri), required)[2] == ";"
-    return [name.strip() for name in next(rows)], (row for row in rows if any(row)), has_semicolons
+    """Reads every column of a CSV or JSON Lines file, with the required ones first.
+
+    Returns the header as written, the rows, and whether the delimiter is ";", so that a comma may be a decimal mark.
+    """
+    if is_json_lines(uri):
+        rows = _json_rows(uri, required, None)
+        has_semicolons = False
+    else:
+        rows = _csv_rows(uri, required, None)
+        _, _, delimiter = _find_header(uri, _raw_lines(uri), required)
+        has_semicolons = delimiter == ";"
+    header = [name.strip() for name in next(rows)]
+    return header, (row for row in rows if any(row)), has_semicolons
 
 
 def is_parquet(uri: str) -> bool:
@@ -61,30 +77,37 @@ def is_json_lines(uri: str) -> bool:
 
 
 def _suffix(uri: str) -> str:
-    return (uri.partition("?")[0] if "://" in uri else uri).lower().rpartition(".")[2]
+    """Returns what follows the last dot, in lower case. A URL's query string is ignored."""
+    path = uri.partition("?")[0] if "://" in uri else uri
+    return path.lower().rpartition(".")[2]
 
 
 def nfc(text: str) -> str:
-    """macOS writes é as two characters and keyboards as one. Names, labels and ids are compared in the second form."""
+    """Returns the text in Unicode's composed form, in which names, labels and ids are compared.
+
+    macOS writes é as two characters, and keyboards write it as one.
+    """
     return unicodedata.normalize("NFC", text)
 
 
 def valid_text(text: str) -> str:
-    """JSON can hold half of an emoji, and UTF-8 cannot."""
+    """Replaces lone surrogates with question marks. JSON can hold half of an emoji, but UTF-8 cannot."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def typed_path(cell: str) -> str:
-    """A path from a table, as the store would spell it."""
+    """Returns a path that a user typed in a table, as the store would spell it."""
     return cell.removeprefix("file://").replace("\\", "/").removeprefix("./")
 
 
 def in_chunks(rows: Iterator[A], size: int) -> Iterator[list[A]]:
+    """Yields the rows in lists of `size`. The last list may be shorter."""
     while chunk := list(islice(rows, size)):
         yield chunk
 
 
 def _raw_lines(uri: str) -> Iterator[str]:
+    """Yields the lines of a UTF-8 file with their line endings, and without a byte order mark."""
     try:
         with io.TextIOWrapper(storage_for(uri).open(uri), encoding="utf-8-sig", newline="") as text:
             yield from text
@@ -95,32 +118,51 @@ def _raw_lines(uri: str) -> Iterator[str]:
 
 
 def _positions(header: Sequence[str], columns: Sequence[Column]) -> list[int | None]:
-    names = [name.strip().lower() for name in header]
-    return [next((names.index(name) for name in map(str.lower, column) if name in names), None) for column in columns]
+    """Returns each column's position in the header, or None if it is missing. Letter case is ignored."""
+    headings = [heading.strip().lower() for heading in header]
+    positions = []
+    for names in columns:
+        matches = [headings.index(name) for name in map(str.lower, names) if name in headings]
+        positions.append(matches[0] if matches else None)
+    return positions
 
 
-def _wanted(header: Sequence[str], required: Sequence[Column], optional: Sequence[Column] | None) -> list[int | None]:
-    """An `optional` of None stands for all the other columns."""
-    positions = _positions(header, [*required, *(optional or ())])
-    return positions + [n for n in range(len(header)) if optional is None and n not in positions]
+def _positions_to_read(
+    header: Sequence[str], required: Sequence[Column], optional: Sequence[Column] | None
+) -> list[int | None]:
+    """Returns the positions of the required columns, then of the optional ones. None stands for all the others."""
+    if optional is not None:
+        return _positions(header, [*required, *optional])
+    positions = _positions(header, required)
+    return positions + [position for position in range(len(header)) if position not in positions]
 
 
-def _no_header(uri: str, found: Sequence[str], required: Sequence[Column]) -> NoHeader:
-    expected = " and ".join(f"{first} (or {', '.join(others)})" if others else first for first, *others in required)
-    return NoHeader(f"{uri} has {a_few(found, 6) or 'nothing'} where a header with {expected} was expected.")
+def _headings_at(header: Sequence[str], positions: Sequence[int | None]) -> list[str]:
+    """Returns the heading at each position, and "" for a missing column."""
+    return ["" if position is None else header[position] for position in positions]
+
+
+def _no_header(uri: str, headings: Sequence[str], required: Sequence[Column]) -> NoHeader:
+    """Returns the error for a file that has `headings` where the required columns should be."""
+    descriptions = [f"{name} (or {', '.join(aliases)})" if aliases else name for name, *aliases in required]
+    expected = " and ".join(descriptions)
+    return NoHeader(f"{uri} has {a_few(headings, 6) or 'nothing'} where a header with {expected} was expected.")
 
 
 def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] | None) -> Iterator[list[str]]:
+    """Yields the headings of those columns of a CSV file, and then the rows."""
     lines = _raw_lines(uri)
-    above, header, delimiter = _find_header(uri, lines, required)
-    positions = _wanted(header, required, optional)
-    yield ["" if n is None else header[n] for n in positions]
+    header_line, header, delimiter = _find_header(uri, lines, required)
+    positions = _positions_to_read(header, required, optional)
+    yield _headings_at(header, positions)
+
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     width = len(header)
-    places = [width if position is None else position for position in positions]  # at `width` lies an empty cell
+    # Each row is padded with an empty cell at `width`, from which the missing columns are read.
+    places = [width if position is None else position for position in positions]
     try:
         for cells in reader:
-            if cells == header:  # as it is again where two files were joined
+            if cells == header:  # the header comes again where two files were joined
                 continue
             if len(cells) > width and any(map(str.strip, cells[width:])):
                 raise csv.Error(f"{len(cells)} cells under {width} headings. Quote a value with {delimiter!r}")
@@ -128,36 +170,43 @@ def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] |
             row = [cells[place].strip() for place in places]
             yield list(map(unmarked, row)) if "'" in "".join(row) else row
     except csv.Error as error:
-        raise EmbedstoreError(f"{uri}, line {above + reader.line_num}: {error}.") from None
+        raise EmbedstoreError(f"{uri}, line {header_line + reader.line_num}: {error}.") from None
 
 
 def _find_header(uri: str, lines: Iterator[str], required: Sequence[Column]) -> tuple[int, list[str], str]:
-    """The first line that some delimiter splits into the required names: its number, its cells, that delimiter."""
-    passed = []
-    for line in islice(lines, TITLE_LINES):
-        passed.append(line.strip()[:80])
-        for delimiter in ",;\t|":
-            header = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+    """Finds the first line that some delimiter splits into the required names.
+
+    Returns the line's number, its cells and that delimiter. `lines` is left just after the header.
+    """
+    first_text = ""
+    for number, line in enumerate(islice(lines, MAX_HEADER_LINE), 1):
+        first_text = first_text or line.strip()[:80]
+        for delimiter in DELIMITERS:
+            reader = csv.reader([line[:MAX_HEADER_LENGTH]], delimiter=delimiter, skipinitialspace=True)
+            header = next(reader, [])
             if None not in _positions(header, required):
-                return len(passed), header, delimiter
-    raise _no_header(uri, list(filter(None, passed))[:1], required)
+                return number, header, delimiter
+    raise _no_header(uri, [first_text] if first_text else [], required)
 
 
 def _json_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] | None) -> Iterator[list[str]]:
-    """JSON Lines. A row may leave a key out, so the header is the keys of the first few."""
+    """Yields the keys of those columns of a JSON Lines file, and then the rows."""
     records = _json_records(uri)
-    first = list(islice(records, 1000))
-    header = list(
-        dict.fromkeys(key for record in (_json_records(uri) if optional is None else first) for key in record)
-    )
+    first_records = list(islice(records, JSON_HEADER_RECORDS))
+    # A record may leave a key out. So the header comes from many records, and from all if every column is wanted.
+    header_records = _json_records(uri) if optional is None else first_records
+    header = list(dict.fromkeys(chain.from_iterable(header_records)))
     if None in _positions(header, required):
         raise _no_header(uri, header, required)
-    yield (names := ["" if n is None else header[n] for n in _wanted(header, required, optional)])
-    for record in chain(first, records):
+
+    names = _headings_at(header, _positions_to_read(header, required, optional))
+    yield names
+    for record in chain(first_records, records):
         yield [_text(record.get(name)) for name in names]
 
 
 def _json_records(uri: str) -> Iterator[dict[str, object]]:
+    """Yields the object on each line that is not blank. Fractions are Decimals, which keep their digits."""
     for number, line in enumerate(_raw_lines(uri), 1):
         try:
             if line.strip():
@@ -167,30 +216,34 @@ def _json_records(uri: str) -> Iterator[dict[str, object]]:
 
 
 def _texts(column: pa.Array) -> list[str]:
-    return list(map(_text, (column if pa.types.is_nested(column.type) else column.cast(pa.string())).to_pylist()))
+    """Returns an Arrow column's cells as text."""
+    if not pa.types.is_nested(column.type):
+        column = column.cast(pa.string())
+    return list(map(_text, column.to_pylist()))
 
 
 def _text(value: object) -> str:
-    """A list becomes JSON, which is how a CSV holds one."""
+    """Returns a cell as text. A list becomes JSON, which is how a CSV holds one."""
     if isinstance(value, Decimal):  # with its digits as they were written
         return str(value)
     if value is None or isinstance(value, str):
         return valid_text(value or "").strip()
-    return valid_text(json.dumps(value, ensure_ascii=False, default=_plain))
+    return valid_text(json.dumps(value, ensure_ascii=False, default=_json_default))
 
 
-def _plain(value: object) -> float | str:
+def _json_default(value: object) -> float | str:
     return float(value) if isinstance(value, Decimal) else str(value)
 
 
 def _parquet_rows(uri: str, required: Sequence[Column], optional: Sequence[Column]) -> Iterator[list[str]]:
+    """Yields the names of those columns of a Parquet file, and then the rows."""
     try:
         with open_parquet(uri) as file:
             header = file.schema_arrow.names
             if None in _positions(header, required):
                 raise _no_header(uri, header, required)
-            names = [None if n is None else header[n] for n in _wanted(header, required, optional)]
-            yield [name or "" for name in names]
+            names = _headings_at(header, _positions_to_read(header, required, optional))
+            yield names
             for batch in file.iter_batches(columns=[name for name in names if name], use_threads=False):
                 columns = [_texts(batch[name]) if name else [""] * len(batch) for name in names]
                 yield from map(list, zip(*columns, strict=True))

@@ -1,4 +1,4 @@
-"""Tables written for people and other programs: CSV and JSON Lines."""
+"""Writes tables as CSV and JSON Lines, for people and other programs."""
 
 import csv
 import decimal
@@ -16,13 +16,20 @@ if TYPE_CHECKING:  # the command line imports this, and must tune the allocator 
 
 
 def as_records(file: str, tables: Iterable["pa.Table"]) -> Iterator[bytes]:
-    """In the format that the suffix names. In a CSV, the items of a list are joined by |."""
-    for n, table in enumerate(tables):
-        text, rows = io.StringIO(), with_short_floats(table).to_pylist()
+    """Yields each table as CSV or JSON Lines, as the file's suffix says. In a CSV, a list's items are joined by |."""
+    is_csv = file.lower().endswith(".csv")
+    for position, table in enumerate(tables):
+        rows = with_short_floats(table).to_pylist()
         for row in rows:  # whatever gave the rows, no credential is written
-            row |= {name: without_credentials(row[name]) for name in ("path", "uri") if row.get(name)}
-        if file.lower().endswith(".csv"):
-            write_csv(text, [table.column_names] * (n == 0) + [list(map(_joined, row.values())) for row in rows])
+            for name in ("path", "uri"):
+                if row.get(name):
+                    row[name] = without_credentials(row[name])
+
+        text = io.StringIO()
+        if is_csv:
+            if position == 0:
+                write_csv(text, [table.column_names])
+            write_csv(text, (list(map(_join_list, row.values())) for row in rows))
         else:
             text.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
         yield text.getvalue().encode()
@@ -37,14 +44,19 @@ def with_short_floats(table: "pa.Table") -> "pa.Table":
 
 
 def write_csv(stream: TextIO, rows: Iterable[Sequence[Any]]) -> None:
-    usual, quoted = (csv.writer(stream, lineterminator="\n", quoting=q) for q in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL))
+    """Writes rows as CSV, and escapes the text that a spreadsheet would take for a formula."""
+    plain_writer = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_MINIMAL)
+    quoting_writer = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_ALL)
     for row in rows:
         cells = [as_text(value) if isinstance(value, str) else value for value in row]
-        (quoted if any("\r" in str(cell) for cell in cells) else usual).writerow(cells)  # csv would leave it bare
+        if any("\r" in str(cell) for cell in cells):  # the plain writer would leave a carriage return unquoted
+            quoting_writer.writerow(cells)
+        else:
+            plain_writer.writerow(cells)
 
 
 def jsonable(value: object) -> object:
-    """What JSON can hold."""
+    """Converts a value to types that JSON can hold. NaN and infinity become None, and unknown types text."""
     if isinstance(value, dict):
         return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -56,5 +68,5 @@ def jsonable(value: object) -> object:
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
-def _joined(value: object) -> object:
+def _join_list(value: object) -> object:
     return "|".join(map(str, value)) if isinstance(value, list) else value
