@@ -1,1 +1,1 @@
-"""How good the answers are, and any other question to a store or to answers, in SQL."""
+"""Scores predictions against labels, writes reports, and sets up the views for SQL queries."""

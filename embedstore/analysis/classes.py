@@ -1,13 +1,14 @@
-"""Runs of classify set against the labels, and against each other, in SQL."""
+"""Scores runs of `classify` against the labels and against each other, in SQL."""
 
 from collections import Counter
 from dataclasses import replace
 
 import pyarrow as pa
 
-from embedstore.analysis.findings import findings
+from embedstore.analysis.findings import class_findings
 from embedstore.analysis.scoring import Record, Scoring
 from embedstore.errors import a_few
+from embedstore.formats.answers import AnswersFile
 from embedstore.formats.matching import ClassMatcher
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import open_labels
@@ -24,7 +25,7 @@ WITH truth AS (
            first(prediction ORDER BY count DESC, prediction) FILTER (prediction <> label) AS mistaken_for,
            coalesce(max(count) FILTER (prediction <> label), 0) AS mistaken_count
     FROM confusion GROUP BY label
-), claimed AS (
+), predicted_counts AS (
     SELECT prediction AS label, sum(count) AS predicted FROM confusion GROUP BY prediction
 )
 SELECT label, count, correct,
@@ -33,10 +34,11 @@ SELECT label, count, correct,
        wilson(correct, count, 1.959964) AS high,
        correct / predicted AS precision,
        mistaken_for, mistaken_count
-FROM truth LEFT JOIN claimed USING (label)
+FROM truth LEFT JOIN predicted_counts USING (label)
 ORDER BY label
 """
 
+# The parameter says whether the file keeps enough classes for top-5. `gained` and `lost` compare with the first run.
 OVERALL = """
 SELECT sum(count)::BIGINT AS count,
        coalesce(sum(count) FILTER (hit), 0) / sum(count) AS top1,
@@ -51,6 +53,7 @@ SELECT sum(count)::BIGINT AS count,
 FROM scored
 """
 
+# The accuracy at each level of a class tree.
 LEVELS = """
 SELECT run, level, count, correct / count AS accuracy,
        wilson(correct, count, -1.959964) AS low, wilson(correct, count, 1.959964) AS high
@@ -58,7 +61,7 @@ FROM (SELECT n, run, level, sum(times)::BIGINT AS count, sum(times * hit::INT) A
 ORDER BY n, level
 """
 
-# A row for each way that an image can have fared.
+# The number of images with each combination of status, label and answers.
 TALLY = """
 SELECT status, label, COLUMNS('^(prediction|in_top5|accepted|leaf|ancestor)'), count(*) AS count
 FROM images GROUP BY ALL
@@ -79,96 +82,123 @@ CROSS_VALIDATED = (
 
 
 class ClassScoring(Scoring):
-    """`images` has uri, path, label, status, and the nth run's prediction{n}, probability{n} and so on."""
+    """Scores predictions files.
 
-    template, measure = "classes.html", "accuracy"
+    The view `images` has uri, path, label and status, and the nth run's prediction{n}, probability{n} and so on.
+    """
+
+    template = "classes.html"
+    measure = "accuracy"
     outcomes = """
         SELECT uri, if(accepted{n}, [leaf{n}], []) AS ids, if(status = 'scored', prediction{n} = label, NULL) AS hit
         FROM images
     """
 
     def _create_views(self, labels: Location | None, columns: ColumnNames) -> None:
-        if given := open_labels(labels, replace(columns, question=self.runs[0].question)):
-            self._add_given(given.of)
-            given.report()
-        for n, run in enumerate(self.runs):
+        truth = open_labels(labels, replace(columns, question=self.runs[0].question))
+        if truth:
+            self._add_truth(truth.of)
+            truth.report()
+        for n in range(len(self.runs)):
             rows = f"written{n}"
-            if given and not n:
-                replaced = "* EXCLUDE (given) REPLACE (coalesce(given, label) AS label)"
-                rows = f"(SELECT {replaced} FROM written0 LEFT JOIN given USING (uri))"
-            ids = ClassMatcher(run.all_names).ids(
-                self.db.query(f"SELECT DISTINCT label FROM {rows}")[0].drop_null().to_pylist()
-            )
-            if any(label != key for label, key in ids.items()):
-                self.db.add_texts(f"meant{n}", label=list(ids), meant=list(ids.values()))
-                replaced = "coalesce(meant, label) AS label"
-                rows = f"(SELECT * EXCLUDE (meant) REPLACE ({replaced}) FROM {rows} LEFT JOIN meant{n} USING (label))"
-            self.db.query(f"CREATE VIEW run{n} AS FROM {rows}")
-            lines = pa.array([run.tree.line(key) for key in run.classes] if run.tree else [], pa.list_(pa.string()))
-            self.db.add_rows(
-                f"lines{n}", [pa.table({"leaf": pa.array(list(run.classes)[: len(lines)], pa.string()), "line": lines})]
-            )
+            if truth and n == 0:  # the first run's label takes precedence in `images`
+                rows = """(
+                    SELECT * EXCLUDE (given) REPLACE (coalesce(given, label) AS label)
+                    FROM written0 LEFT JOIN truth_file USING (uri)
+                )"""
+            self.db.query(f"CREATE VIEW run{n} AS FROM {self._with_class_ids(n, rows)}")
+            self._add_lineages(n)
         self._create_images()
         self.db.query(f"CREATE VIEW tally AS {TALLY}")
+
+    def _with_class_ids(self, n: int, rows: str) -> str:
+        """Returns SQL for `rows`, with each label replaced by the id of the nth run's class that it means."""
+        labels = self.db.query(f"SELECT DISTINCT label FROM {rows}")[0].drop_null().to_pylist()
+        class_ids = ClassMatcher(self.runs[n].all_names).ids(labels)
+        if all(label == class_id for label, class_id in class_ids.items()):
+            return rows
+        self.db.add_texts(f"meant{n}", label=list(class_ids), meant=list(class_ids.values()))
+        return f"""(
+            SELECT * EXCLUDE (meant) REPLACE (coalesce(meant, label) AS label)
+            FROM {rows} LEFT JOIN meant{n} USING (label)
+        )"""
+
+    def _add_lineages(self, n: int) -> None:
+        """Creates the table `lines{n}`: each leaf class with its path from the top of the tree, if there is one."""
+        run = self.runs[n]
+        leaves = list(run.classes) if run.tree else []
+        lines = [run.tree.line(leaf) for leaf in leaves]
+        table = pa.table({"leaf": pa.array(leaves, pa.string()), "line": pa.array(lines, pa.list_(pa.string()))})
+        self.db.add_rows(f"lines{n}", [table])
 
     def _count(self) -> tuple[dict[str, int], dict[str, int]]:
         counts = self.tally()
         if "scored" not in counts and "fit" in counts:
             self._create_images(held_out=True)
-            if "scored" in (counts := self.tally()):
+            counts = self.tally()
+            if "scored" in counts:
                 self._note(CROSS_VALIDATED)
-        unknown = "sum(count)::BIGINT AS n FROM tally WHERE status = 'unknown'"
-        labels = self.db.pairs(f"SELECT label, {unknown} GROUP BY ALL ORDER BY n DESC, label")
-        reason = f"have a label that is not among the classes ({a_few(labels)})"
-        if turned_away := self.db.value(f"SELECT {unknown} AND NOT accepted{len(self.runs) - 1}"):
-            reason += f", of which {turned_away:,} were rightly not accepted"
-        self._note_left_out(counts, ClassMatcher(self.runs[0].classes).mismatch(labels) * bool(labels), unknown=reason)
-        return counts, labels
+
+        unknown_labels = self.db.pairs("""
+            SELECT label, sum(count)::BIGINT AS n FROM tally WHERE status = 'unknown'
+            GROUP BY ALL ORDER BY n DESC, label
+        """)
+        last = len(self.runs) - 1
+        rejected = self.db.value(
+            f"SELECT sum(count)::BIGINT FROM tally WHERE status = 'unknown' AND NOT accepted{last}"
+        )
+        reason = f"have a label that is not among the classes ({a_few(unknown_labels)})"
+        if rejected:
+            reason += f", of which {rejected:,} were rightly not accepted"
+        fix = ClassMatcher(self.runs[0].classes).mismatch(unknown_labels) if unknown_labels else ""
+        self._note_left_out(counts, fix, unknown=reason)
+        return counts, unknown_labels
 
     def findings(self, *, is_scored: bool) -> tuple[list[Record], Record]:
-        return findings(self.db, len(self.runs), list(self.runs[-1].all_names), is_scored=is_scored)
+        return class_findings(self.db, len(self.runs), list(self.runs[-1].all_names), is_scored=is_scored)
 
-    def _levels(self) -> pa.Table | None:
-        counts = Counter[tuple[int, int | None, bool]]()  # by run, level and whether it is right
+    def _score_levels(self) -> pa.Table | None:
+        rows = []
         for n, run in enumerate(self.runs):
-            query = f"SELECT label, leaf{n}, ancestor{n}, count FROM tally WHERE status = 'scored'"
-            for label, leaf, ancestor, count in (
-                zip(*self.db.query(query).to_pydict().values(), strict=True) if run.tree else ()
-            ):
-                truth, given = run.tree.line(label), run.tree.line(leaf)
-                for level in range(1, len(truth) + 1):
-                    counts[n, level, truth[:level] == given[:level]] += count
-                if ancestor:
-                    counts[n, None, ancestor in truth or label in run.tree.line(ancestor)] += count
-        rows = [
-            {"n": n, "run": self.names[n], "level": level, "hit": hit, "times": x}
-            for (n, level, hit), x in counts.items()
-        ]
+            if not run.tree:
+                continue
+            for (level, hit), times in self._count_level_hits(n).items():
+                rows.append({"n": n, "run": self.names[n], "level": level, "hit": hit, "times": times})
         if not rows:
             return None
         self.db.connection.register("levels", pa.Table.from_pylist(rows))
         return self.db.query(LEVELS)
 
+    def _count_level_hits(self, n: int) -> Counter[tuple[int | None, bool]]:
+        """Counts the nth run's answers by level and by whether they are right. The level None is for `ancestor`."""
+        tree = self.runs[n].tree
+        answers = self.db.query(f"SELECT label, leaf{n}, ancestor{n}, count FROM tally WHERE status = 'scored'")
+        counts: Counter[tuple[int | None, bool]] = Counter()
+        for label, leaf, ancestor, count in zip(*answers.to_pydict().values(), strict=True):
+            true_line = tree.line(label)
+            predicted_line = tree.line(leaf)
+            for level in range(1, len(true_line) + 1):
+                is_right = true_line[:level] == predicted_line[:level]
+                counts[level, is_right] += count
+            if ancestor:
+                is_right = ancestor in true_line or label in tree.line(ancestor)
+                counts[None, is_right] += count
+        return counts
+
     def tally(self) -> dict[str, int]:
-        """One pass over the files, which the view `tally` need then not repeat."""
+        """Counts the images by status, and saves the view `tally` so that it need not read the files again."""
         self.db.query(f"CREATE OR REPLACE TABLE tallied AS {TALLY}; CREATE OR REPLACE VIEW tally AS FROM tallied")
         return self.db.pairs("SELECT status, sum(count)::BIGINT FROM tally GROUP BY ALL")
 
     def _create_images(self, *, held_out: bool = False) -> None:
+        """Creates the view `images`. With `held_out`, an image that shaped the index gets its held-out answer."""
         numbers = range(len(self.runs))
-        runs = [HELD_OUT.format(n=n) if held_out else f"run{n}" for n in numbers]
-        joins = "".join(f" JOIN {runs[n]} ON run{n}.uri = run0.uri" for n in numbers[1:])
-        label = [f"run{n}.label" for n in numbers]
-        label += [f"run{n}.held_out.label" for n in numbers]
-        answers = ""
-        for n, run in enumerate(self.runs):
-            # A label may name an inner class. Any leaf below that is then the right answer.
-            joins += f" LEFT JOIN lines{n} ON lines{n}.leaf = run{n}.prediction" * bool(run.tree)
-            below = f"coalesce(list_contains(lines{n}.line, truth), false)" if run.tree else "false"
-            answers += f""", if({below}, truth, run{n}.prediction) AS prediction{n}, run{n}.prediction AS leaf{n},
-                {f"run{n}.ancestor" if run.tree else "NULL"} AS ancestor{n}, run{n}.probability AS probability{n},
-                run{n}.accepted AS accepted{n}, {f"run{n}.reason" if "reason" in run.others else "NULL"} AS reason{n},
-                {below} OR list_contains([given.id FOR given IN run{n}.top_k[:5]], truth) AS in_top5{n}"""
+        tables = [HELD_OUT.format(n=n) if held_out else f"run{n}" for n in numbers]
+        joins = [f"JOIN {tables[n]} ON run{n}.uri = run0.uri" for n in numbers[1:]]
+        joins += [f"LEFT JOIN lines{n} ON lines{n}.leaf = run{n}.prediction" for n in numbers if self.runs[n].tree]
+        labels = [f"run{n}.label" for n in numbers] + [f"run{n}.held_out.label" for n in numbers]
+        used_for_fit = " OR ".join(f"run{n}.used_for_fit" for n in numbers)
+        answers = ", ".join(_answer_columns(n, run) for n, run in enumerate(self.runs))
         self.db.query(f"""
             CREATE OR REPLACE VIEW images AS
             SELECT * EXCLUDE (truth, fit), truth AS label,
@@ -176,9 +206,8 @@ class ClassScoring(Scoring):
                         WHEN fit THEN 'fit'
                         WHEN truth NOT IN (SELECT id FROM classes) THEN 'unknown'
                         ELSE 'scored' END AS status
-            FROM (SELECT run0.uri, run0.path, coalesce({", ".join(label)}) AS truth,
-                         {" OR ".join(f"run{n}.used_for_fit" for n in numbers)} AS fit {answers}
-                  FROM {runs[0]} {joins})
+            FROM (SELECT run0.uri, run0.path, coalesce({", ".join(labels)}) AS truth, {used_for_fit} AS fit, {answers}
+                  FROM {tables[0]} {" ".join(joins)})
         """)
 
     def add_accuracy(self, n: int) -> None:
@@ -192,20 +221,54 @@ class ClassScoring(Scoring):
         """)
 
     def _score(self, n: int) -> tuple[pa.Table, pa.Table]:
-        db, run = self.db, self.runs[n]
         self.add_accuracy(n)
-        db.query("CREATE TABLE IF NOT EXISTS baseline AS SELECT label, accuracy AS before FROM class_accuracy")
-        difference = f", CASE WHEN {n} THEN accuracy - before END AS difference"
+        # The first run creates the baseline, and the later ones are compared with it.
+        self.db.query("CREATE TABLE IF NOT EXISTS baseline AS SELECT label, accuracy AS before FROM class_accuracy")
+        difference = f", CASE WHEN {n} > 0 THEN accuracy - before END AS difference"
         classes = self._by_class(n, difference, "JOIN baseline USING (label)")
-        overall = db.query(OVERALL, [run.top_k >= min(5, len(run.classes))])
-        gained, lost, count = (overall[column][0].as_py() for column in ("gained", "lost", "count"))
-        overall = overall.drop_columns(["gained", "lost"]).add_column(0, "run", [[self.names[n]]])
-        overall = overall.append_column("difference", pa.array([(gained - lost) / count if n else None], pa.float64()))
-        return overall.append_column("p_value", pa.array([mcnemar(gained, lost) if n else None], pa.float64())), classes
+        return self._score_overall(n), classes
+
+    def _score_overall(self, n: int) -> pa.Table:
+        """Returns the nth run's row of `Evaluation.overall`, from the views that `add_accuracy` has created."""
+        run = self.runs[n]
+        has_top5 = run.top_k >= min(5, len(run.classes))
+        overall = self.db.query(OVERALL, [has_top5])
+
+        difference = p_value = None
+        if n > 0:
+            totals = overall.to_pylist()[0]
+            difference = (totals["gained"] - totals["lost"]) / totals["count"]
+            p_value = mcnemar(totals["gained"], totals["lost"])
+
+        overall = overall.drop_columns(["gained", "lost"])
+        overall = overall.add_column(0, "run", [[self.names[n]]])
+        overall = overall.append_column("difference", pa.array([difference], pa.float64()))
+        return overall.append_column("p_value", pa.array([p_value], pa.float64()))
+
+
+def _answer_columns(n: int, run: AnswersFile) -> str:
+    """Returns the SQL for the nth run's columns of the view `images`."""
+    # A label may name an inner class. Any leaf below that class is then a right answer.
+    is_below_truth = f"coalesce(list_contains(lines{n}.line, truth), false)" if run.tree else "false"
+    ancestor = f"run{n}.ancestor" if run.tree else "NULL"
+    reason = f"run{n}.reason" if "reason" in run.others else "NULL"
+    return f"""
+        if({is_below_truth}, truth, run{n}.prediction) AS prediction{n},
+        run{n}.prediction AS leaf{n},
+        {ancestor} AS ancestor{n},
+        run{n}.probability AS probability{n},
+        run{n}.accepted AS accepted{n},
+        {reason} AS reason{n},
+        {is_below_truth} OR list_contains([given.id FOR given IN run{n}.top_k[:5]], truth) AS in_top5{n}
+    """
 
 
 def mcnemar(gained: int, lost: int) -> float:
-    """The chance of so lopsided a split, if either run were as likely to win each image on which they differ."""
+    """Returns the p-value of McNemar's exact test for two runs.
+
+    It is the chance of so uneven a split, if either run were as likely to win each image on which they differ.
+    """
     from scipy.special import bdtr
 
-    return min(1.0, 2 * float(bdtr(min(gained, lost), gained + lost, 0.5)))
+    one_tail = float(bdtr(min(gained, lost), gained + lost, 0.5))
+    return min(1.0, 2 * one_tail)

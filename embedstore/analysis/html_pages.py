@@ -1,4 +1,4 @@
-"""Self-contained HTML pages, with small pictures of images wherever they are."""
+"""Writes self-contained HTML pages, with thumbnails of images from any storage."""
 
 import base64
 import logging
@@ -14,42 +14,46 @@ from embedstore.sources.fetch import fetch
 
 log = logging.getLogger(__name__)
 
-MOST_THUMBNAILS, MOST_IN_A_ROW = 3000, 8
+MAX_THUMBNAILS = 3000  # on one page, which holds their bytes
+MAX_PER_STRIP = 8  # thumbnails in one strip of a report
+HIT_SIDE = 160  # pixels, as in the style sheet of hits.html
 
 
-def pictures_each(strips: int) -> int:
-    return max(1, min(MOST_IN_A_ROW, MOST_THUMBNAILS // strips))
+def pictures_per_strip(strip_count: int) -> int:
+    """Returns how many thumbnails each strip may have, on a page with that many strips."""
+    return max(1, min(MAX_PER_STRIP, MAX_THUMBNAILS // strip_count))
 
 
 def data_uri(data: bytes, format: str = "jpeg") -> str:
+    """Returns a URL that holds the image itself."""
     return f"data:image/{format};base64,{base64.b64encode(data).decode()}"
 
 
 def write_page(
     out: Output, template: str, contents: dict[str, Any], uris: Collection[str], side: int = 96, *, square: bool = True
 ) -> None:
-    """The template finds the images' thumbnails in `pictures`."""
-    pictures = {uri: data_uri(jpeg) for uri, data in fetch(uris) if (jpeg := thumbnail(data, side, square=square))}
+    """Renders a template with `contents`, and with the thumbnails of the images `uris` in `pictures`."""
+    pictures = {}
+    for uri, data in fetch(uris):
+        if jpeg := thumbnail(data, side, square=square):
+            pictures[uri] = data_uri(jpeg)
     if missing := len(uris) - len(pictures):
         log.warning("%d of %d images can no longer be read, and are shown by name.", missing, len(uris))
     loader = jinja2.PackageLoader("embedstore.analysis")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    out.write_page(environment.get_template(template).render(contents, pictures=pictures).lstrip())
+    html = environment.get_template(template).render(contents, pictures=pictures)
+    out.write_page(html.lstrip())
 
 
 def write_groups(out: Output, titles: Sequence[str], groups: Sequence[pa.Table]) -> None:
-    numbered = (rows.append_column("query", pa.repeat(n, len(rows))) for n, rows in enumerate(groups))
+    """Writes a page with a titled section for each group of images."""
+    numbered = [rows.append_column("query", pa.repeat(n, len(rows))) for n, rows in enumerate(groups)]
     write_hits(out, titles, pa.concat_tables(numbered))
 
 
 def write_hits(out: Output, titles: Sequence[str], hits: pa.Table) -> None:
-    """Past MOST_THUMBNAILS, hits are shown by name."""
-    uris = set(hits["uri"].unique()[:MOST_THUMBNAILS].to_pylist())
-    write_page(
-        out,
-        "hits.html",
-        {"titles": titles, "hits": hits.to_pylist()},
-        uris,
-        side=160,
-        square="box" not in hits.column_names,
-    )
+    """Writes a page with a titled section for each query. Hits past `MAX_THUMBNAILS` are shown by name."""
+    uris = set(hits["uri"].unique()[:MAX_THUMBNAILS].to_pylist())
+    contents = {"titles": titles, "hits": hits.to_pylist()}
+    has_boxes = "box" in hits.column_names  # a box is drawn on the whole image, so that must not be cropped
+    write_page(out, "hits.html", contents, uris, side=HIT_SIDE, square=not has_boxes)

@@ -1,9 +1,9 @@
-"""One self-contained HTML page about one or more runs."""
+"""Writes the report: one self-contained HTML page about one or more runs."""
 
+import math
 from collections import Counter, defaultdict
-from contextlib import suppress
 
-from embedstore.analysis.html_pages import MOST_THUMBNAILS, write_page
+from embedstore.analysis.html_pages import MAX_THUMBNAILS, write_page
 from embedstore.analysis.scoring import NothingToScore, Record, Scoring
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.outputs import Output
@@ -14,29 +14,74 @@ STRIPS = ("surest", "least_sure", "wrong", "missed")
 
 
 def write_report(scoring: Scoring, out: Output, by: str | None) -> None:
-    run, overall, scores, groups = scoring.runs[-1], [], defaultdict(list), list[Record]()
-    if not (images := scoring.db.value("SELECT count(*) FROM images")):
+    """Writes the page. It has the scores of every run, and the pictures of the last."""
+    image_count = scoring.db.value("SELECT count(*) FROM images")
+    if not image_count:
         raise EmbedstoreError("The prediction files have no image in common.")
-    with suppress(NothingToScore):  # there is still what each class was given, and how surely
-        overall = (evaluation := scoring.evaluate(by)).overall.to_pylist()
-        groups = evaluation.groups.to_pylist() if evaluation.groups else []
-        for row in evaluation.classes.to_pylist():
-            scores[row["label"]].append(row)
-    galleries, contents = scoring.findings(is_scored=bool(overall))
-    classes, uris = [row for row in galleries if row["id"] in run.classes], set[str]()
-    for row in classes:  # strips that the page has no room for stay empty
-        row |= {kind: (row.get(kind) or []) if len(uris) < MOST_THUMBNAILS else [] for kind in STRIPS}
-        row |= {"name": run.classes[row["id"]], "scores": scores[row["id"]]}
-        row["least_sure"] = [image for image in row["least_sure"] if image not in row["surest"]]
-        uris |= {image["uri"] for kind in STRIPS for image in row[kind]}
-    classes.sort(key=lambda row: row["scores"][-1][scoring.measure] if row["scores"] else 2)
-    contents |= {"runs": scoring.names, "model": run.space.model, "images": images, "names": run.all_names}
-    contents |= {"left_out": " ".join(scoring.notes), "overall": overall, "classes": classes}
-    # The chart has colours for the commonest answers only.
-    common = Counter[str]()
+
+    run = scoring.runs[-1]
+    overall, class_scores, groups = _evaluate(scoring, by)
+    galleries, findings = scoring.findings(is_scored=bool(overall))
+    classes = [gallery for gallery in galleries if gallery["id"] in run.classes]
+    uris = _fit_strips(classes)
+    uris.update(image["uri"] for image in findings.get("also_shown", ()))
+
+    for row in classes:
+        row["name"] = run.classes[row["id"]]
+        row["scores"] = class_scores[row["id"]]
+    # The worst classes come first, and those without a score last.
+    classes.sort(key=lambda row: row["scores"][-1][scoring.measure] if row["scores"] else math.inf)
+
+    contents = findings | {
+        "runs": scoring.names,
+        "model": run.space.model,
+        "images": image_count,
+        "names": run.all_names,
+        "left_out": " ".join(scoring.notes),
+        "overall": overall,
+        "classes": classes,
+        "unused": len(run.classes) - len(classes),
+        "by": by,
+        "groups": groups,
+        "colours": _answer_colours(groups),
+    }
+    web_sources = scoring.db.query("SELECT DISTINCT source FROM run0 WHERE uri LIKE 'http%'")[0].to_pylist()
+    recall_credentials(web_sources)
+    write_page(out, scoring.template, contents, uris)
+
+
+def _evaluate(scoring: Scoring, by: str | None) -> tuple[list[Record], defaultdict[str, list[Record]], list[Record]]:
+    """Returns the overall scores, each class's scores in every run, and the scores of the groups."""
+    class_scores: defaultdict[str, list[Record]] = defaultdict(list)
+    try:
+        evaluation = scoring.evaluate(by)
+    except NothingToScore:  # the report can still show which images each class got, and how surely
+        return [], class_scores, []
+    for row in evaluation.classes.to_pylist():
+        class_scores[row["label"]].append(row)
+    groups = evaluation.groups.to_pylist() if evaluation.groups else []
+    return evaluation.overall.to_pylist(), class_scores, groups
+
+
+def _fit_strips(galleries: list[Record]) -> set[str]:
+    """Gives each gallery all its strips, which are empty once the page is full. Returns the uris of their images."""
+    uris: set[str] = set()
+    for gallery in galleries:
+        is_full = len(uris) >= MAX_THUMBNAILS
+        for strip in STRIPS:
+            if is_full or not gallery.get(strip):
+                gallery[strip] = []
+        gallery["least_sure"] = [image for image in gallery["least_sure"] if image not in gallery["surest"]]
+        for strip in STRIPS:
+            uris.update(image["uri"] for image in gallery[strip])
+    return uris
+
+
+def _answer_colours(groups: list[Record]) -> dict[str, str]:
+    """Returns a colour for each of the commonest answers, by class id. The chart of groups shows only these."""
+    image_counts: Counter[str] = Counter()
     for group in groups:
-        common.update({each["id"]: each["share"] * group["images"] for each in group["mix"]})
-    contents |= {"by": by, "groups": groups, "colours": dict(zip(dict(common.most_common()), COLOURS, strict=False))}
-    contents["unused"] = len(run.classes) - len(classes)
-    recall_credentials(scoring.db.query("SELECT DISTINCT source FROM run0 WHERE uri LIKE 'http%'")[0].to_pylist())
-    write_page(out, scoring.template, contents, uris | {image["uri"] for image in contents.get("also_shown", ())})
+        for answer in group["mix"]:
+            image_counts[answer["id"]] += answer["share"] * group["images"]
+    commonest = [class_id for class_id, _ in image_counts.most_common()]
+    return dict(zip(commonest, COLOURS, strict=False))

@@ -1,4 +1,4 @@
-"""What the scoring of classes and of tags have in common."""
+"""Defines `Scoring`, the base class for scoring classes and tags, and `Evaluation`, its result."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from embedstore.analysis.groups import by_group
+from embedstore.analysis.groups import score_groups
 from embedstore.classification.group_by import matched_per_group
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.answers import AnswersFile
@@ -20,10 +20,15 @@ log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
+MAX_NAME_DEPTH = 99  # the most path components in a run's name
+
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Shares run from 0 to 1. A `difference` is from the first run, and null for that run itself."""
+    """Holds the scores of one or more runs.
+
+    Shares run from 0 to 1. A `difference` is from the first run, and null for that run itself.
+    """
 
     overall: pa.Table
     """A row for each run: run, count, top1, low, high, top5, mean_per_class, coverage, accepted_accuracy,
@@ -38,123 +43,160 @@ class Evaluation:
     """The labels that are not among the classes, with their numbers of images. Like the two above, not scored."""
     levels: pa.Table | None = None
     """For classes in a tree, a row for each run and level: run, level, count, accuracy, low, high. Level 1 is the top.
-    The level is null in the row for the answers as they climbed, whose count is of those that got one."""
+    The row with a null level scores the `ancestor` answers, and counts only the images that got one."""
     groups: pa.Table | None = None
     """With `by`, a row for each value in the last run: value, images, not_accepted, mix (each answer's id and share),
     count (of those scored), accuracy, low, high, p_value, and whether it is worse than the rest."""
 
 
 class NothingToScore(EmbedstoreError):
-    pass
+    """No image has a label that its answer can be compared with."""
 
 
 class Scoring(ABC):
-    """Files of one kind, set against the labels and against each other. The nth is the view `run{n}`.
+    """Compares files of one kind with the labels and with each other.
 
-    The view `images` has the images that all of them have, each with its `status`: scored, or why it is not.
+    The nth file is the view `written{n}` as it was written, and `run{n}` with the true labels. The view `images` has
+    the images that are in every file, each with a `status`: "scored", or the reason why it is not scored.
+
+    The files may carry the user's columns, so SQL on them may only bring in reserved names, such as `given`.
     """
 
-    template: str  # of the report
-    outcomes: str  # a query for each image of the run {n}: uri, the ids that it was given, and whether they are right
-    measure: str  # by which the report puts the worst classes first
+    template: str  # the report's template
+    outcomes: str  # a query with a row for each image of run {n}: uri, the ids that it got, and whether they are right
+    measure: str  # the score by which the report puts the worst classes first
 
     def __init__(
         self, db: Database, runs: Sequence[AnswersFile], labels: Location | None, columns: ColumnNames
     ) -> None:
-        self.db, self.runs, self.names = db, runs, _short_names([run.file for run in runs])
+        self.db = db
+        self.runs = runs
+        self.names = _short_names([run.file for run in runs])
         self.notes: list[str] = []  # what was left out, once `evaluate` has run
-        shared = set(runs[0].all_names).intersection(*(run.all_names for run in runs))
-        common = {key: name for key, name in runs[0].all_names.items() if key in shared}
-        db.add_texts("classes", id=list(common), name=list(common.values()))
+
+        shared_ids = set(runs[0].all_names).intersection(*(run.all_names for run in runs))
+        shared_classes = {class_id: name for class_id, name in runs[0].all_names.items() if class_id in shared_ids}
+        db.add_texts("classes", id=list(shared_classes), name=list(shared_classes.values()))
         for n, run in enumerate(runs):
             db.read_parquet([run.file]).select(run.select_list).create_view(f"written{n}")
         self._create_views(labels, columns)
 
     @abstractmethod
-    def _create_views(self, labels: Location | None, columns: ColumnNames) -> None: ...
+    def _create_views(self, labels: Location | None, columns: ColumnNames) -> None:
+        """Creates the views `run{n}` and `images`."""
 
     @abstractmethod
     def _count(self) -> tuple[dict[str, int], dict[str, int]]:
-        """The images by status, and by each label that is no class."""
+        """Counts the images by status, and by each label that is not a class. Raises if none can be scored."""
 
     @abstractmethod
     def add_accuracy(self, n: int) -> None:
-        """The views `scored` and `class_accuracy` of the nth run, and any others that `sql` offers."""
+        """Creates the views `scored` and `class_accuracy` for the nth run, and any others that `sql` offers."""
 
     @abstractmethod
     def _score(self, n: int) -> tuple[pa.Table, pa.Table]:
-        """That run's rows of `Evaluation`."""
+        """Returns the nth run's rows of `Evaluation.overall` and of `Evaluation.classes`."""
 
     @abstractmethod
     def findings(self, *, is_scored: bool) -> tuple[list[Record], Record]:
-        """For the report, of the last run: each class's strips of images, and what else its template needs."""
+        """Returns each class's strips of images in the last run, and the other values that `template` needs."""
 
     def tally(self) -> dict[str, int]:
-        """The images by status."""
+        """Counts the images by status."""
         return self.db.pairs("SELECT status, count(*) FROM images GROUP BY ALL")
 
     def evaluate(self, by: str | None = None) -> Evaluation:
-        """With `by`, it is no error if no image can be scored."""
+        """Scores every run. With `by`, it is not an error if no image can be scored."""
         try:
-            counts, unknown = self._count()
+            counts, unknown_labels = self._count()
         except NothingToScore:
             if not by:
                 raise
             counts = self.tally()
-            nothing = pa.table({"run": pa.nulls(0, pa.string())})
-            return Evaluation(
-                nothing, nothing, counts.get("unlabelled", 0), counts.get("fit", 0), {}, None, self._groups(by)
-            )
-        overall, classes = map(pa.concat_tables, zip(*map(self._score, range(len(self.runs))), strict=True))
-        left_out = counts.get("unlabelled", 0), counts.get("fit", 0), unknown
-        return Evaluation(overall, classes, *left_out, self._levels(), self._groups(by) if by else None)
+            unknown_labels = {}
+            overall = classes = pa.table({"run": pa.nulls(0, pa.string())})
+            levels = None
+        else:
+            scores = [self._score(n) for n in range(len(self.runs))]
+            overall = pa.concat_tables(run_overall for run_overall, _ in scores)
+            classes = pa.concat_tables(run_classes for _, run_classes in scores)
+            levels = self._score_levels()
+        return Evaluation(
+            overall=overall,
+            classes=classes,
+            unlabelled=counts.get("unlabelled", 0),
+            used_for_fit=counts.get("fit", 0),
+            unknown_labels=unknown_labels,
+            levels=levels,
+            groups=self._score_groups(by) if by else None,
+        )
 
-    def _levels(self) -> pa.Table | None:
+    def _score_levels(self) -> pa.Table | None:
+        """Returns `Evaluation.levels`, which only classes in a tree have."""
         return None
 
-    def _groups(self, by: str) -> pa.Table:
+    def _score_groups(self, by: str) -> pa.Table:
+        """Returns `Evaluation.groups`: the last run's scores for each value of the column `by`."""
         last = len(self.runs) - 1
-        column = quoted(name) if (name := self.runs[last].column(by)) in self.runs[last].columns else "NULL"
-        return by_group(self.db, f"(SELECT uri, {column} AS value FROM written{last})", self.outcomes.format(n=last))
+        name = self.runs[last].column(by)
+        column = quoted(name) if name in self.runs[last].columns else "NULL"
+        values = f"(SELECT uri, {column} AS value FROM written{last})"
+        return score_groups(self.db, values, self.outcomes.format(n=last))
 
-    def _add_given(self, match: Callable[[pa.Table], pa.Array]) -> None:
-        """The table `given`: uri, and what `match` says of the first run's images."""
-        parts = self.runs[0].scan([name for name in self.runs[0].columns if name in ("uri", "path", "uris", "paths")])
-        found = (pa.table({"uri": rows["uri"], "given": matched_per_group(rows, match)}) for rows in parts)
-        self.db.add_rows("given", (table.drop_null() for table in found))
+    def _add_truth(self, match: Callable[[pa.Table], pa.Array]) -> None:
+        """Creates the table `truth_file`, with each image's uri and, as `given`, what `match` finds for it."""
+        run = self.runs[0]
+        name_columns = [name for name in run.columns if name in ("uri", "path", "uris", "paths")]
+
+        def matched(rows: pa.Table) -> pa.Table:
+            return pa.table({"uri": rows["uri"], "given": matched_per_group(rows, match)}).drop_null()
+
+        self.db.add_rows("truth_file", map(matched, run.scan(name_columns)))
 
     def _note(self, text: str) -> None:
+        """Logs a warning, and keeps it for the report."""
         log.warning("%s", text)
         self.notes.append(text)
 
     def _note_left_out(self, counts: Mapping[str, int], fix: str = "", **reasons: str) -> None:
-        reasons = {
-            "unlabelled": "have no label (--truth gives them one)",
-            "fit": "were used to fit the index",
-        } | reasons
-        found = [f"{counts[status]:,} {reason}" for status, reason in reasons.items() if status in counts]
+        """Says which images are not scored and why, or raises `NothingToScore` if that is all of them.
+
+        `reasons` adds or replaces the wording for a status. `fix` is advice for the end of the error.
+        """
+        usual_reasons = {"unlabelled": "have no label (--truth gives them one)", "fit": "were used to fit the index"}
+        reasons = usual_reasons | reasons
+        left_out = [f"{counts[status]:,} {reason}" for status, reason in reasons.items() if status in counts]
         if len(self.runs) > 1:
-            everything = " UNION ".join(f"SELECT uri FROM run{n}" for n in range(len(self.runs)))
-            if apart := self.db.value(f"SELECT count(*) FROM ({everything})") - sum(counts.values()):
-                found.append(f"{apart:,} are not in every file")
+            all_uris = " UNION ".join(f"SELECT uri FROM run{n}" for n in range(len(self.runs)))
+            not_shared = self.db.value(f"SELECT count(*) FROM ({all_uris})") - sum(counts.values())
+            if not_shared:
+                left_out.append(f"{not_shared:,} are not in every file")
         if "scored" not in counts:
-            raise NothingToScore(f"No image can be scored: {'; '.join(found)}. {fix}".strip())
-        if found:
-            self._note(f"Images left out: {'; '.join(found)}.")
+            raise NothingToScore(f"No image can be scored: {'; '.join(left_out)}. {fix}".strip())
+        if left_out:
+            self._note(f"Images left out: {'; '.join(left_out)}.")
 
     def _by_class(self, n: int, columns: str = "", join: str = "") -> pa.Table:
+        """Saves `class_accuracy` as the table `by_class`, and returns it with the names of the run and the classes.
+
+        `columns` and `join` are SQL that adds more columns.
+        """
         classes = self.runs[n].all_names
         self.db.add_texts("names", label=list(classes), name=list(classes.values()))
-        query = (
-            f"SELECT ? AS run, label, name, by_class.* EXCLUDE (label) {columns} FROM by_class JOIN names USING (label)"
-        )
         self.db.query("CREATE OR REPLACE TABLE by_class AS FROM class_accuracy")
-        return self.db.query(f"{query} {join} ORDER BY label", [self.names[n]])
+        query = f"""
+            SELECT ? AS run, label, name, by_class.* EXCLUDE (label) {columns}
+            FROM by_class JOIN names USING (label) {join}
+            ORDER BY label
+        """
+        return self.db.query(query, [self.names[n]])
 
 
 def _short_names(files: Sequence[str]) -> list[str]:
-    """As much of each path as tells it from the others."""
+    """Names each file by as much of its path as tells it from the others. Names that still repeat are numbered."""
     paths = [file.removesuffix(".parquet").split("/") for file in files]
-    depth = next((n for n in range(1, 99) if len({tuple(path[-n:]) for path in paths}) == len(set(files))), 99)
-    names = ["/".join(path[-depth:]) for path in paths]
-    return [f"{name} ({n + 1})" if names.count(name) > 1 else name for n, name in enumerate(names)]
+    for depth in range(1, MAX_NAME_DEPTH + 1):
+        names = ["/".join(path[-depth:]) for path in paths]
+        if len(set(names)) == len(set(files)):
+            break
+    return [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]

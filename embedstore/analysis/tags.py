@@ -1,8 +1,8 @@
-"""Runs of tag set against the true tags, in SQL."""
+"""Scores runs of `tag` against the true tags, in SQL."""
 
 import pyarrow as pa
 
-from embedstore.analysis.html_pages import pictures_each
+from embedstore.analysis.html_pages import pictures_per_strip
 from embedstore.analysis.scoring import Record, Scoring
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import NONE_OF_THESE
@@ -10,8 +10,11 @@ from embedstore.sources.columns import ColumnNames
 from embedstore.sources.truth import TrueTags
 from embedstore.storage.locations import Location
 
-# Average precision is scikit-learn's: images with one probability count together. So, last of all, do those whose
-# list is too short to hold the class. Intervals are Wilson's, at 95%; that of AP counts the images that show the class.
+STRIPS_PER_CLASS = 4  # in the report: surest, least sure, wrong and missed
+
+# Average precision (AP) is computed as in scikit-learn: images with the same probability share a rank. The images whose
+# list is too short to hold the class share the last rank.
+# The intervals are 95% Wilson intervals. For AP, the sample size is the number of images that show the class.
 CLASS_ACCURACY = """
 WITH shown AS (
     SELECT label, count(*) AS count FROM (SELECT unnest(truth) AS label FROM scored) GROUP BY label
@@ -59,16 +62,17 @@ SELECT ? AS run, (SELECT count(*) FROM scored) AS count, avg(ap) AS map,
 FROM by_class
 """
 
+# For each class: how often it was a tag, and its surest, least sure, wrongly tagged and missed images.
 GALLERIES = """
 SELECT * FROM (
     SELECT id, count(*) AS predicted, avg(probability) AS mean_probability,
-           max_by(image, probability, {each}) AS surest, min_by(image, probability, {each}) AS least_sure,
-           max_by(image, probability, {each}) FILTER (NOT list_contains(truth, id)) AS wrong
+           max_by(image, probability, {per_strip}) AS surest, min_by(image, probability, {per_strip}) AS least_sure,
+           max_by(image, probability, {per_strip}) FILTER (NOT list_contains(truth, id)) AS wrong
     FROM (SELECT *, struct_pack(uri, path, probability) AS image
           FROM (SELECT uri, path, truth, unnest(tags) AS id, unnest(tag_probabilities) AS probability FROM {run}))
     GROUP BY id
 ) FULL JOIN (
-    SELECT id, min_by(struct_pack(uri, path, probability := NULL::FLOAT), uri, {each}) AS missed
+    SELECT id, min_by(struct_pack(uri, path, probability := NULL::FLOAT), uri, {per_strip}) AS missed
     FROM (SELECT uri, path, tags, unnest(truth) AS id FROM {run}) WHERE NOT list_contains(tags, id) GROUP BY id
 ) USING (id)
 ORDER BY predicted DESC NULLS LAST, id
@@ -76,47 +80,64 @@ ORDER BY predicted DESC NULLS LAST, id
 
 
 class TagScoring(Scoring):
-    """Each run has the column `truth`. Without a file, an image's stored label is taken as its only tag."""
+    """Scores tags files.
 
-    template, measure = "tags.html", "f1"
+    Each view `run{n}` has the column `truth`. Without a file of true tags, an image's stored label is its only tag.
+    """
+
+    template = "tags.html"
+    measure = "f1"
     outcomes = """
         SELECT uri, tags AS ids, if(images.status = 'scored', list_sort(tags) = list_sort(images.truth), NULL) AS hit
         FROM run{n} JOIN images USING (uri)
     """
 
     def _create_views(self, labels: Location | None, columns: ColumnNames) -> None:
-        numbers, self._unknown = range(len(self.runs)), {}
+        self._unknown_labels: dict[str, int] = {}
         if labels:
-            self._add_given((truth := TrueTags(labels, self.runs[0].classes, columns)).of)
+            truth = TrueTags(labels, self.runs[0].classes, columns)
+            self._add_truth(truth.of)
             truth.report()
-            self._unknown = dict(truth.unknown.most_common())
+            self._unknown_labels = dict(truth.unknown.most_common())
+            truth_join = "LEFT JOIN truth_file USING (uri)"
         else:
-            stored = self.db.query("SELECT DISTINCT label FROM written0")[0].drop_null().to_pylist()
-            tags = {
-                NONE_OF_THESE: [],
-                **{key: [one] for key, one in ClassMatcher(self.runs[0].classes).ids(stored).items()},
-            }
-            self.db.add_rows(
-                "given", [pa.table({"label": list(tags), "given": pa.array(tags.values(), pa.list_(pa.string()))})]
-            )
+            self._add_label_tags()
+            truth_join = "LEFT JOIN label_tags USING (label)"
+
+        numbers = range(len(self.runs))
         for n in numbers:
-            joined = f"written{n} LEFT JOIN given USING ({'uri' if labels else 'label'})"
-            self.db.query(f"CREATE VIEW run{n} AS SELECT * EXCLUDE (given), given AS truth FROM {joined}")
+            self.db.query(f"""
+                CREATE VIEW run{n} AS SELECT * EXCLUDE (given), given AS truth FROM written{n} {truth_join}
+            """)
+        used_for_fit = " OR ".join(f"run{n}.used_for_fit" for n in numbers)
+        joins = " ".join(f"JOIN run{n} USING (uri)" for n in numbers[1:])
         self.db.query(f"""
             CREATE VIEW images AS
-            SELECT uri, run0.truth, CASE WHEN {" OR ".join(f"run{n}.used_for_fit" for n in numbers)} THEN 'fit'
-                                         WHEN run0.truth IS NULL THEN 'unlabelled' ELSE 'scored' END AS status
-            FROM run0 {"".join(f"JOIN run{n} USING (uri) " for n in numbers[1:])}
+            SELECT uri, run0.truth,
+                   CASE WHEN {used_for_fit} THEN 'fit'
+                        WHEN run0.truth IS NULL THEN 'unlabelled'
+                        ELSE 'scored' END AS status
+            FROM run0 {joins}
         """)
+
+    def _add_label_tags(self) -> None:
+        """Creates the table `label_tags`, with the list of true tags that each stored label stands for."""
+        labels = self.db.query("SELECT DISTINCT label FROM written0")[0].drop_null().to_pylist()
+        tags: dict[str, list[str]] = {NONE_OF_THESE: []}
+        for label, class_id in ClassMatcher(self.runs[0].classes).ids(labels).items():
+            tags[label] = [class_id]
+        table = pa.table({"label": list(tags), "given": pa.array(tags.values(), pa.list_(pa.string()))})
+        self.db.add_rows("label_tags", [table])
 
     def _count(self) -> tuple[dict[str, int], dict[str, int]]:
         counts = self.tally()
         self._note_left_out(counts, fit="were used to fit the thresholds")
-        for run in [run for run in self.runs if run.top_k < len(run.classes)][:1]:
-            self._note(
-                f"AP is too low, as only {run.top_k} classes an image are ranked. Tag with --top-k {len(run.classes)}."
-            )
-        return counts, self._unknown
+        for run in self.runs:
+            if run.top_k < len(run.classes):
+                fix = f"Tag with --top-k {len(run.classes)}."
+                self._note(f"AP is too low, as only {run.top_k} classes an image are ranked. {fix}")
+                break
+        return counts, self._unknown_labels
 
     def add_accuracy(self, n: int) -> None:
         self.db.query(f"""
@@ -132,6 +153,9 @@ class TagScoring(Scoring):
         return self.db.query(OVERALL, [self.names[n]]), classes
 
     def findings(self, *, is_scored: bool) -> tuple[list[Record], Record]:
-        run = f"(SELECT last.* EXCLUDE (truth), images.truth FROM run{len(self.runs) - 1} last JOIN images USING (uri))"
-        galleries = self.db.query(GALLERIES.format(run=run, each=pictures_each(4 * len(self.runs[-1].classes))))
-        return galleries.to_pylist(), {"untagged": self.db.value(f"SELECT count(*) FROM {run} WHERE len(tags) = 0")}
+        last = len(self.runs) - 1
+        run = f"(SELECT last.* EXCLUDE (truth), images.truth FROM run{last} last JOIN images USING (uri))"
+        per_strip = pictures_per_strip(STRIPS_PER_CLASS * len(self.runs[last].classes))
+        galleries = self.db.query(GALLERIES.format(run=run, per_strip=per_strip))
+        untagged = self.db.value(f"SELECT count(*) FROM {run} WHERE len(tags) = 0")
+        return galleries.to_pylist(), {"untagged": untagged}

@@ -7,7 +7,8 @@ import pytest
 from scipy.stats import binomtest
 from support import make_index, make_store, put, unit
 
-from embedstore import EmbedstoreError, classify, evaluate, info, sql
+from embedstore import EmbedstoreError, attach, classify, evaluate, info, sql
+from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import Writer, lock_store
 
 IDS = ["007", "7", "it's"]
@@ -102,6 +103,45 @@ def test_the_five_views(predict, folder):
     assert info(folder / "store").labels == {"007": 10, "7": 4, "NA": 3, "it's": 2}
 
 
+@pytest.fixture
+def store_with_column(store, tmp_path):
+    make_store(store, np.eye(1, dtype=np.float32))
+    attach(store, put(tmp_path / "shops.csv", "path,shop\n000000.jpg,Leeds\n"))
+    return store
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ("SELECT shop FROM embeddings", "Leeds"),
+        ("SELECT e FROM embeddings e", "Leeds"),
+        ("SELECT to_json(Embeddings) FROM embeddings", "Leeds"),
+        ("SELECT e.to_json() FROM embeddings e", "Leeds"),
+        ("WITH t AS (FROM embeddings) SELECT t FROM t", "Leeds"),
+        ("SELECT t FROM query_table('embeddings') t", "Leeds"),
+        ("CREATE TABLE t AS FROM embeddings; SELECT t FROM t", "Leeds"),
+        ("DESCRIBE embeddings", "shop"),
+        ("SELECT name FROM pragma_table_info('embeddings')", "shop"),
+        ("SELECT attname FROM pg_attribute", "shop"),
+    ],
+)
+def test_a_query_sees_the_users_columns_without_naming_them(query, expected, store_with_column):
+    assert expected in str(sql(query, store=store_with_column).to_pylist())
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT count(*) FROM embeddings",
+        "SELECT e.path, width * height FROM embeddings e",
+        "WITH t AS (SELECT path FROM embeddings) SELECT path FROM t, range(1)",
+    ],
+)
+def test_a_query_of_the_parts_own_columns_reads_no_others(query, store_with_column, monkeypatch):
+    monkeypatch.delattr(Store, "read")
+    assert len(sql(query, store=store_with_column)) == 1
+
+
 @pytest.mark.parametrize(
     ("query", "message"), [("SELEC 1", "syntax error"), ("FROM confusion", "needs --predictions"), (" ", "empty")]
 )
@@ -111,8 +151,6 @@ def test_a_bad_query_is_one_line(query, message):
 
 
 def test_reading_while_parts_are_rewritten(store):
-    from embedstore.formats.store.reader import Store
-
     make_store(store, unit(np.random.default_rng(0).normal(size=(500, 16))))
     finished = threading.Event()
 
