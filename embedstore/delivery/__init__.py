@@ -1,1 +1,1 @@
-"""Answers as others receive them: rows for a spreadsheet, or images sorted into folders."""
+"""Exports answers as rows for a spreadsheet, or as images sorted into folders."""

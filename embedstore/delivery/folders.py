@@ -1,158 +1,176 @@
-"""Images copied or linked into a folder for each class.
+"""Copies or links images into a folder for each class.
 
-A journal in the folder lists the files that are ours. Only those are ever replaced or removed, and only while they
-are as we left them.
+A journal in the root folder lists the files that an export has made. Only those are ever replaced or removed, and
+only if nobody has changed them since.
 """
 
 import functools
-import hashlib
 import json
 import os
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import count
-from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
+from pathlib import Path
+from typing import NamedTuple
 
+from embedstore.delivery.names import file_name
 from embedstore.errors import EmbedstoreError
-from embedstore.formats.answers import NONE, NOT_SURE
-from embedstore.formats.tree import Tree
 from embedstore.sources.fetch import container_of, fetch, recall_credentials
-from embedstore.sources.items import HEAD_BYTES, IMAGE_MAGIC, named_as_image
 from embedstore.storage.disk import Disk, sweep
 from embedstore.storage.locations import scheme_of, storage_for
 from embedstore.tables.reading import nfc
 
 JOURNAL = ".embedstore-export.jsonl"
-LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
-
-Place = tuple[str, str]  # an image's uri, and a folder below the root
 
 
-def folder_names(classes: Mapping[str, str], tree: Tree) -> dict[str, str]:
-    """By id. Classes that would share a folder, on a disk that ignores case too, get a digest each."""
+class Origin(NamedTuple):
+    """Says what an exported file is made from. The file is up to date while this stays the same."""
 
-    def folder(key: str, name: str) -> str:
-        # Where the name is only the id put into words, the id is how the user wrote it, and `men/shoes` nests.
-        is_spoken_id = re.sub(r"[\W_]", "", name.casefold()) == re.sub(r"[\W_]", "", key.casefold())
-        return "/".join(map(_safe, key.split("/"))) if is_spoken_id else _safe(name)
-
-    own = {key: folder(key, each.partition("|")[0]) for key, each in classes.items()}
-    names = {
-        key: "/".join(own[x].rpartition("/")[2] for x in tree.line(key)) if key in tree.parents else own[key]
-        for key in own
-    }
-    sharing = Counter(name.casefold() for name in [*names.values(), NONE, NOT_SURE])
-    return {key: name if sharing[name.casefold()] == 1 else f"{name}-{_digest(key)}" for key, name in names.items()}
+    is_link: bool
+    version: str | None  # of the image or its container, and None if that is gone
 
 
 def sort_into(root: Path, wanted: Mapping[str, Sequence[str]], sources: Iterable[str], *, link: bool) -> list[str]:
-    """`wanted` has each image's folders, by uri. Returns the images that cannot be read."""
-    _check(root, {folder for folders in wanted.values() for folder in folders}, sources)
-    sweep(*{root / folder for folders in wanted.values() for folder in folders})
-    recall_credentials(sources if any(uri.startswith("http") for uri in wanted) else ())
-    ours = _read_journal(root)
-    # What a file must have been made from to be up to date. Containers are asked about once.
-    holders = {uri: container_of(uri) or uri for uri in wanted}
-    versions = {holder: _version(holder) for holder in set(holders.values())}
-    origins = {uri: [link and _can_link(uri), versions[holder]] for uri, holder in holders.items()}
+    """Puts each image into its folders below `root`, and returns the uris of the images that cannot be read.
 
-    done, stale = set[Place](), defaultdict(list)
-    for name, (uri, origin, _) in ours.items():
-        folder = name.rpartition("/")[0]
-        # A copy of an image that is gone may be the last one, and stays.
-        if uri in wanted and folder in wanted[uri] and (origin == origins[uri] or not origins[uri][1]):
-            done.add((uri, folder))
-        elif uri in wanted and origins[uri][1]:
-            stale[uri].append(root / name)
-    missing = {uri: left for uri, folders in wanted.items() if (left := [f for f in folders if (uri, f) not in done])}
-    links = {uri for uri in missing if all(origins[uri])}
+    `wanted` has each image's folders, by uri.
+    """
+    all_folders = {folder for folders in wanted.values() for folder in folders}
+    _check_folders(root, all_folders, sources)
+    sweep(*{root / folder for folder in all_folders})
+    has_web_images = any(uri.startswith("http") for uri in wanted)
+    recall_credentials(sources if has_web_images else ())
+
+    origins = _current_origins(wanted, link=link)
+    missing, stale = _compare_with_journal(root, wanted, origins)
+    to_link = {uri for uri in missing if origins[uri].is_link and origins[uri].version}
+    to_copy = missing.keys() - to_link
+    only_to_remove = stale.keys() - missing.keys()
 
     root.mkdir(parents=True, exist_ok=True)
-    taken = functools.cache(lambda folder: {nfc(file.name).casefold() for file in folder.glob("*")})
+    taken_names = functools.cache(_names_in)  # each set is updated as files come and go
     with (root / JOURNAL).open("a", encoding="utf-8", buffering=1) as journal:
         journal.write("\n")  # a kill may have cut the last line short
-        # An old copy may be the last one, so it goes only once the image has been read again.
-        for uri, data in _contents(links | (stale.keys() - missing.keys()), missing.keys() - links):
-            for file in stale[uri]:
-                file.unlink()
-                taken(file.parent).discard(nfc(file.name).casefold())
-                with suppress(OSError):  # unless it is empty now
-                    file.parent.rmdir()
+        # An old copy may be the last one, so it is removed only once the image has been read again.
+        for uri, data in _read_images(to_copy, without_reading=to_link | only_to_remove):
+            for file in stale.get(uri, ()):
+                _remove_file(file, taken_names(file.parent))
             for folder in missing.pop(uri, ()):
-                file = _place(root / folder, uri, data, taken(root / folder))
-                journal.write(json.dumps([f"{folder}/{file.name}", uri, origins[uri], _stamp(file)]) + "\n")
+                file = _create_file(root / folder, uri, data, taken_names(root / folder))
+                entry = [f"{folder}/{file.name}", uri, origins[uri], _stamp(file)]
+                journal.write(json.dumps(entry) + "\n")
     return list(missing)
 
 
-def _check(root: Path, folders: Iterable[str], sources: Iterable[str]) -> None:
-    roots = set(sources)
+def _check_folders(root: Path, folders: Iterable[str], sources: Iterable[str]) -> None:
+    """Raises if a folder would lie outside `root`, or inside a source."""
+    source_paths = set(sources)
     for folder in folders:
-        if not (real := (root / folder).resolve()).is_relative_to(root):
-            raise EmbedstoreError(f"{root / folder} is a link that leads out of {root}. Export to another folder.")
-        if inside := next((each for each in (real, *real.parents) if each.as_posix() in roots), None):
-            raise EmbedstoreError(
-                f"{root / folder} would be inside the source {inside}. Export to a folder outside it."
-            )
+        path = root / folder
+        real_path = path.resolve()
+        if not real_path.is_relative_to(root):
+            raise EmbedstoreError(f"{path} is a link that leads out of {root}. Export to another folder.")
+        for parent in (real_path, *real_path.parents):
+            if parent.as_posix() in source_paths:
+                raise EmbedstoreError(f"{path} would be inside the source {parent}. Export to a folder outside it.")
 
 
-def _read_journal(root: Path) -> dict[str, tuple[str, object, object]]:
-    ours = {}
-    for line in (root / JOURNAL).read_text("utf-8").splitlines() if (root / JOURNAL).exists() else ():
-        with suppress(ValueError, OSError):
+def _current_origins(uris: Iterable[str], *, link: bool) -> dict[str, Origin]:
+    """Returns the origin that each image's files must have to be up to date. Each container is looked at once."""
+    files = {uri: container_of(uri) or uri for uri in uris}
+    versions = {file: _version(file) for file in set(files.values())}
+    return {uri: Origin(link and _can_link(uri), versions[file]) for uri, file in files.items()}
+
+
+def _compare_with_journal(
+    root: Path, wanted: Mapping[str, Sequence[str]], origins: Mapping[str, Origin]
+) -> tuple[dict[str, list[str]], dict[str, list[Path]]]:
+    """Returns the folders that each image is missing from, and each image's outdated files, both by uri."""
+    in_place = set()  # pairs of uri and folder
+    stale = defaultdict(list)
+    for name, (uri, recorded_origin) in _read_journal(root).items():
+        if uri not in wanted:
+            continue
+        folder = name.rpartition("/")[0]
+        is_gone = not origins[uri].version  # then this copy may be the last one, so it stays
+        if folder in wanted[uri] and (is_gone or recorded_origin == list(origins[uri])):
+            in_place.add((uri, folder))
+        elif not is_gone:
+            stale[uri].append(root / name)
+
+    missing = {}
+    for uri, folders in wanted.items():
+        if missing_folders := [folder for folder in folders if (uri, folder) not in in_place]:
+            missing[uri] = missing_folders
+    return missing, stale
+
+
+def _read_journal(root: Path) -> dict[str, tuple[str, object]]:
+    """Returns the uri and origin of each exported file that is still as it was made, by its path below `root`."""
+    journal = root / JOURNAL
+    if not journal.exists():
+        return {}
+    entries = {}
+    for line in journal.read_text("utf-8").splitlines():
+        with suppress(ValueError, OSError):  # the line is blank or cut short, or the file is gone
             name, uri, origin, stamp = json.loads(line)
-            if stamp == _stamp(root / name) and (root / name).parent.resolve().is_relative_to(root):
-                ours[name] = uri, origin, stamp
-    return ours
+            file = root / name
+            if stamp == _stamp(file) and file.parent.resolve().is_relative_to(root):
+                entries[name] = uri, origin
+    return entries
 
 
-def _contents(unread: Iterable[str], copies: set[str]) -> Iterator[tuple[str, bytes | None]]:
-    yield from ((uri, None) for uri in sorted(unread))
-    yield from fetch(sorted(copies))
+def _read_images(uris: Iterable[str], without_reading: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:
+    """Yields each of `without_reading` with None, and then each of `uris` that can be read with its bytes."""
+    for uri in sorted(without_reading):
+        yield uri, None
+    yield from fetch(sorted(uris))
 
 
-def _place(folder: Path, uri: str, data: bytes | None, taken: set[str]) -> Path:
-    """Under its own name if that is free, in any letter case, and with the suffix of its format if it lacks one."""
+def _names_in(folder: Path) -> set[str]:
+    """Returns the case-folded names of the files in a folder."""
+    return {nfc(file.name).casefold() for file in folder.glob("*")}
+
+
+def _remove_file(file: Path, taken: set[str]) -> None:
+    """Removes a file and frees its name. Its folder is removed too, if that is now empty."""
+    file.unlink()
+    taken.discard(nfc(file.name).casefold())
+    with suppress(OSError):
+        file.parent.rmdir()
+
+
+def _create_file(folder: Path, uri: str, data: bytes | None, taken: set[str]) -> Path:
+    """Writes a copy of the image under a free name, or a link to it if `data` is None. Returns the new file."""
     folder.mkdir(parents=True, exist_ok=True)
-    holder = container_of(uri)
-    inner = uri[len(holder) + 1 :] if holder else unquote(uri.partition("?")[0]) if uri.startswith("http") else uri
-    own = inner.rstrip("/").rpartition("/")[2]
-    format = None if named_as_image(own) else IMAGE_MAGIC.match(data or storage_for(uri).read(uri, HEAD_BYTES))
-    name = PurePosixPath(_safe(f"{own}.{format.lastgroup}" if format else own))
-    names = (name.name if not n else f"{name.stem}-{_digest(f'{n}{uri}')}{name.suffix}" for n in count())
-    file = folder / next(name for name in names if name.casefold() not in taken)
+    file = folder / file_name(uri, data, taken)
     taken.add(file.name.casefold())
     if data is None:
         file.symlink_to(uri)
-    else:
-        Disk().publish(str(file), data)
-        with suppress(OSError):  # only a file on a disk has dates to keep
-            os.utime(file, ns=((original := os.stat(uri)).st_atime_ns, original.st_mtime_ns))
+        return file
+    Disk().publish(str(file), data)
+    with suppress(OSError):  # only a file on a disk has dates to keep
+        original = os.stat(uri)
+        os.utime(file, ns=(original.st_atime_ns, original.st_mtime_ns))
     return file
 
 
-def _safe(name: str) -> str:
-    """One part of a path, which Windows accepts too, and which is neither hidden nor `..`."""
-    plain = re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$', "_", nfc(name)) or "_"
-    return plain.encode()[-LONGEST_NAME:].decode(errors="ignore")
-
-
 def _can_link(uri: str) -> bool:
+    """Returns whether the image is a file of its own on a local disk."""
     return not scheme_of(uri) and not container_of(uri)
 
 
 def _version(uri: str) -> str | None:
+    """Returns a text that changes when the file does, or None if the file is gone. Web servers are not asked."""
+    if uri.startswith("http"):
+        return "unversioned"
     try:
-        return "unversioned" if uri.startswith("http") else str(storage_for(uri).stat(uri)[1:])
+        return str(storage_for(uri).stat(uri)[1:])
     except (OSError, EmbedstoreError):
         return None
 
 
 def _stamp(file: Path) -> list[int]:
-    return [(stat := file.lstat()).st_size, stat.st_mtime_ns]
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
+    """Returns the size and modification time, which show whether anyone has changed an exported file."""
+    stat = file.lstat()
+    return [stat.st_size, stat.st_mtime_ns]

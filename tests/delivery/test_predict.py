@@ -26,7 +26,7 @@ def batch(photos, encode, store, tmp_path):
 
 
 def test_predict_gives_the_batch_jobs_answers_and_saves_what_it_prints(batch, photos, tiny_model, tmp_path):
-    classes = [each for name in NAMES for each in ("--class", name)]
+    classes = [word for name in NAMES for word in ("--class", name)]
     options = ["--templates", "bare", "--model", tiny_model, "--format", "json", "--out", tmp_path / "a.csv"]
     printed = json.loads(run("predict", photos, *classes, *options, check=True).stdout)
     for name in ("path", "prediction"):
@@ -122,9 +122,9 @@ def test_a_classifier_from_names_tags_as_the_job_does_from_several_threads(batch
     classifier = Classifier(classes=NAMES, templates="bare", model=tiny_model)
     with ThreadPoolExecutor(4) as threads:
         found = threads.map(lambda n: classifier.tag(image_bytes(n % 3), min_probability=0.01).to_pylist()[0], range(9))
-    for ours, theirs in zip(found, expected, strict=True):
-        assert ours["tags"] == theirs["tags"]
-        assert ours["top_k"] == [pytest.approx(each, abs=1e-3) for each in theirs["top_k"]]
+    for row, expected_row in zip(found, expected, strict=True):
+        assert row["tags"] == expected_row["tags"]
+        assert row["top_k"] == [pytest.approx(candidate, abs=1e-3) for candidate in expected_row["top_k"]]
 
 
 def test_a_classifier_honours_a_threshold(batch, photos, tmp_path):
