@@ -1,1 +1,1 @@
-"""One module, or folder, for each command."""
+"""Holds one module for each public function or class. A job checks its arguments and calls the layers below."""

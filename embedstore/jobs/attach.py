@@ -1,8 +1,10 @@
-"""attach: join a table of the user's own columns to a store, without its sources or its model."""
+"""Joins a table of the user's own columns to a store, without its sources or its model."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.change import About
@@ -21,9 +23,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AttachSummary:
+    """Says how many images the table named, and which columns were attached and dropped."""
+
     images: int
     columns: list[str]
-    """Under the names that they have in the store."""
+    """The attached columns, under the names that they have in the store."""
     dropped: list[str]
 
 
@@ -35,51 +39,69 @@ def attach(
     drop: Sequence[str] = (),
     clear_empty: bool = False,
 ) -> AttachSummary:
-    """Remove the columns `drop`. Then add or update the columns of the table `file`, for the images that it names.
+    """Removes the columns `drop`, then adds or updates the columns of the table `file`, for the images that it names.
 
     An empty cell changes nothing, unless `clear_empty`. It is all one change, which `undo` takes back.
     """
     opened = Store.open(store)
     table = Attachment(absolute(file), ColumnNames(path_column).names) if file else None
-    if not (table.columns if table else drop):
-        raise EmbedstoreError(f"{file} has no other column to attach." if file else "Give a FILE, or --drop COLUMN.")
     if table:
+        if not table.columns:
+            raise EmbedstoreError(f"{file} has no other column to attach.")
         table.refuse_conflicts()
+    elif not drop:
+        raise EmbedstoreError("Give a FILE, or --drop COLUMN.")
 
     with writing(opened.root, opened.space) as writer:
         snapshot = writer.store
-        dropped = _droppable(snapshot, listed(drop), writer.state.dropped)
-        given, images = _matched(snapshot, table, clear_empty=clear_empty) if table else (None, 0)
-        columns = list(table.names_in(snapshot).values()) if table else []
-        users = [name for name in dropped if name in snapshot.users_columns]
-        detail = " ".join([*([table.name] if table else []), *(f"--drop {name}" for name in users)])
-        spared = join(snapshot, About("attach", detail), given, users)
+        dropped = _columns_to_drop(snapshot, listed(drop), writer.state.dropped)
+        matched = None
+        images = 0
+        columns = []
+        arguments = []  # as the history shows them
+        if table:
+            matched, images = _match_images(snapshot, table, clear_empty=clear_empty)
+            columns = list(table.names_in(snapshot).values())
+            arguments.append(table.name)
+        dropped_user_columns = [name for name in dropped if name in snapshot.users_columns]
+        arguments += [f"--drop {name}" for name in dropped_user_columns]
+        empty_cells = join(snapshot, About("attach", " ".join(arguments)), matched, dropped_user_columns)
         _drop_recorded(writer, [name for name in dropped if name in RECORDED.names])
-    if spared:
-        log.warning("%d cells of %s are empty, and their values stay. To clear them, add --clear-empty.", spared, file)
+    if empty_cells:
+        message = "%d cells of %s are empty, and their values stay. To clear them, add --clear-empty."
+        log.warning(message, empty_cells, file)
     return AttachSummary(images, columns, dropped)
 
 
-def _droppable(store: Store, names: Sequence[str], dropped_before: Sequence[str]) -> list[str]:
-    """The names as the store spells them. One that is gone already is no error, so that a command can be repeated."""
-    found = [name if name.lower() in dropped_before else store.column(name) for name in names]
-    for name in found:
+def _columns_to_drop(store: Store, names: Sequence[str], dropped_before: Sequence[str]) -> list[str]:
+    """Returns the names as the store spells them, and raises if one cannot be dropped.
+
+    A column that is already gone is not an error, so that a command can be repeated.
+    """
+    columns = [name if name.lower() in dropped_before else store.column(name) for name in names]
+    for name in columns:
         if name not in store.metadata.names and name.lower() not in dropped_before and name not in RECORDED.names:
             raise EmbedstoreError(f"{name} is not one of your columns, and cannot be dropped.")
-    return found
+    return columns
 
 
-def _matched(store: Store, table: Attachment, *, clear_empty: bool) -> tuple[Join, int]:
-    """With the number of images that the table names."""
+def _match_images(store: Store, table: Attachment, *, clear_empty: bool) -> tuple[Join, int]:
+    """Matches the table's rows to the store's images. Returns the join, and the number of images that it names."""
     rows = dict(zip(store.parts, table.match(store), strict=True))
     table.names.report()
-    images = sum(int((each != ABSENT).sum()) for each in rows.values())
+    images = sum(int((table_rows != ABSENT).sum()) for table_rows in rows.values())
     if not images:
         raise EmbedstoreError(f"{table.file} names no image of {store.root}. Check --path-column.")
     return Join(table, rows, clear_empty=clear_empty), images
 
 
 def _drop_recorded(writer: Writer, names: list[str]) -> None:
-    """These come from the images, and may be private, so the history keeps no copy."""
-    for part in range(len(writer.parts) if names else 0):
-        writer.change_columns(part, lambda rows: rows.drop_columns([x for x in names if x in rows.column_names]))
+    """Drops columns that were recorded from the images. They may be private, so the history keeps no copy."""
+    if not names:
+        return
+
+    def without_columns(rows: pa.Table) -> pa.Table:
+        return rows.drop_columns([name for name in names if name in rows.column_names])
+
+    for part in range(len(writer.parts)):
+        writer.change_columns(part, without_columns)

@@ -1,4 +1,4 @@
-"""evaluate: how each class did, in one run or in several side by side."""
+"""Scores each class, in one run or in several side by side."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,8 @@ from embedstore.analysis.views import open_scoring
 from embedstore.sources.columns import ColumnNames
 from embedstore.storage.locations import Location
 from embedstore.tables.database import Database
+
+MEMORY_LIMIT = "400MB"  # DuckDB spills to disk beyond this
 
 
 def evaluate(
@@ -17,11 +19,12 @@ def evaluate(
     label_column: str | None = None,
     by: str | None = None,
 ) -> Evaluation:
-    """Score one or more prediction files on the labelled images that all of them have.
+    """Scores one or more prediction files on the labelled images that all of them have.
 
     `labels`, "folders" or a table, takes the place of the stored label for the images that it names. For tags it is
     a table with several rows or a list for an image, COCO JSON, or YOLO's .yaml or folder of label files.
-    `by` names a column, and each of its values is then scored apart.
+    `by` names a column, and each of its values is then scored separately.
     """
-    with Database(memory_limit="400MB") as db:
-        return open_scoring(db, predictions, labels, ColumnNames(path_column, label_column)).evaluate(by)
+    with Database(memory_limit=MEMORY_LIMIT) as db:
+        scoring = open_scoring(db, predictions, labels, ColumnNames(path_column, label_column))
+        return scoring.evaluate(by)

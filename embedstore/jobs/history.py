@@ -1,4 +1,4 @@
-"""history and undo: the changes to a store's labels and columns, and taking one back."""
+"""Lists the changes to a store's labels and columns, and takes one back."""
 
 import logging
 from dataclasses import dataclass
@@ -31,6 +31,8 @@ HISTORY = pa.schema(
 
 @dataclass(frozen=True)
 class UndoSummary:
+    """Says which change was taken back, and how many images that changed."""
+
     change: int
     """The number of the change that was taken back."""
     command: str
@@ -38,12 +40,15 @@ class UndoSummary:
 
 
 def history(store: Location) -> pa.Table:
-    """A row for each change, oldest first: change, time, user, command, detail, columns, images, undoes, undone_by."""
+    """Returns a row for each change, oldest first.
+
+    The columns are change, time, user, command, detail, columns, images, undoes and undone_by.
+    """
     changes = [change for change in kept_changes(Store.open(store).root) if change.about.is_listed]
     undos = undone_by(changes)
     rows = [
-        vars(change.about)
-        | {
+        {
+            **vars(change.about),
             "change": change.number,
             "time": datetime.fromisoformat(change.about.time).replace(microsecond=0),
             "columns": list(change.types),
@@ -56,16 +61,16 @@ def history(store: Location) -> pa.Table:
 
 
 def undo(store: Location, change: int | None = None) -> UndoSummary:
-    """Take back a change: by default the latest one that is not an undo, and has not been undone.
+    """Takes back a change: by default the latest one that is not an undo, and has not been undone.
 
     A value that a later change has replaced stays as it is. The undo is itself a change, which can be undone.
     """
     opened = Store.open(store)
     with writing(opened.root, opened.space) as writer:
-        chosen = change_to_undo(opened.root, change)
-        images, changed_since = take_back(writer.store, chosen)
+        target = change_to_undo(opened.root, change)
+        images, changed_since = take_back(writer.store, target)
     if changed_since:
         log.warning("%d values have been changed again since, and stay as they are.", changed_since)
-    if chosen.about.command == "remove":
+    if target.about.command == "remove":
         log.info("Run encode-images to bring those images back. They will have their labels and columns again.")
-    return UndoSummary(chosen.number, chosen.about.command, images)
+    return UndoSummary(target.number, target.about.command, images)

@@ -1,4 +1,4 @@
-"""label: set labels in a store, without its sources or its model."""
+"""Sets labels in a store, without its sources or its model."""
 
 import logging
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LabelSummary:
+    """Counts the images that the labels named."""
+
     changed: int
     unchanged: int
     """The images that were named, and had that label already."""
@@ -32,7 +34,7 @@ def label(
     path_column: str | None = None,
     label_column: str | None = None,
 ) -> LabelSummary:
-    """Give the images that the table `file` names its labels, as one change. They stay until the user changes them.
+    """Sets the labels from the table `file`, as one change. They stay until the user changes them.
 
     The labels for a `question` go into the column of that name. An empty cell changes nothing, unless `clear_empty`.
     """
@@ -40,8 +42,13 @@ def label(
     if question is None:
         question = LABEL if file == "folders" else question_in(file)
     columns = ColumnNames(path_column, label_column, question=question)
-    labels: Labels = FolderLabels() if file == "folders" else FileLabels(file, columns, clear_empty=clear_empty)
-    rule = Rule.BY_RANK if file == "folders" else Rule.CORRECTING
+    labels: Labels
+    if file == "folders":
+        labels = FolderLabels()
+        rule = Rule.BY_RANK
+    else:
+        labels = FileLabels(file, columns, clear_empty=clear_empty)
+        rule = Rule.CORRECTING
 
     with writing(opened.root, opened.space) as writer:
         snapshot = writer.store.asking(question)

@@ -1,4 +1,4 @@
-"""remove: take rows out of a store. No image file is touched."""
+"""Removes rows from a store. No image file is touched."""
 
 from dataclasses import dataclass
 
@@ -12,21 +12,26 @@ from embedstore.storage.locations import Location
 
 @dataclass(frozen=True)
 class RemoveSummary:
+    """Counts the rows that were removed."""
+
     removed: int
 
 
 def remove(store: Location, *, where: str) -> RemoveSummary:
-    """Remove the rows that meet the SQL condition `where`. Their labels and columns are kept for their return."""
+    """Removes the rows that meet the SQL condition `where`.
+
+    Their labels and columns are kept, and come back if the images are encoded again.
+    """
     opened = Store.open(store)
     condition = condition_of(where or "")
     with writing(opened.root, opened.space) as writer:
         snapshot = writer.store
-        leaving = [snapshot.read(part, ["uri"], condition)["uri"] for part in snapshot.parts]
-        note = Draft(snapshot.space, About("remove", where), {})
-        note.images = sum(map(len, leaving))
-        if note.images:
-            publish(snapshot, note)
-            for part, uris in enumerate(leaving):
+        uris_by_part = [snapshot.read(part, ["uri"], condition)["uri"] for part in snapshot.parts]
+        change = Draft(snapshot.space, About("remove", where), {})
+        change.images = sum(map(len, uris_by_part))
+        if change.images:
+            publish(snapshot, change)
+            for part, uris in enumerate(uris_by_part):
                 writer.remove(part, uris.to_pylist())
             restore_work(writer, fold)
-    return RemoveSummary(note.images)
+    return RemoveSummary(change.images)

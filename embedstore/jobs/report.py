@@ -1,4 +1,4 @@
-"""report: one self-contained HTML page about one or more runs."""
+"""Writes one self-contained HTML page about one or more runs."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,8 @@ from embedstore.formats.outputs import PAGES, Output
 from embedstore.sources.columns import ColumnNames
 from embedstore.storage.locations import Location
 from embedstore.tables.database import Database
+
+MEMORY_LIMIT = "1GB"  # DuckDB spills to disk beyond this
 
 
 def report(
@@ -20,7 +22,8 @@ def report(
     by: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Write the page `out`. Labels are optional; with several files, the pictures are those of the last."""
+    """Writes the report `out`. Labels are optional. With several files, the pictures are those of the last."""
     page = Output.claim(out, overwrite, PAGES)
-    with Database(memory_limit="1GB") as db:
-        write_report(open_scoring(db, predictions, labels, ColumnNames(path_column, label_column)), page, by)
+    with Database(memory_limit=MEMORY_LIMIT) as db:
+        scoring = open_scoring(db, predictions, labels, ColumnNames(path_column, label_column))
+        write_report(scoring, page, by)

@@ -1,9 +1,10 @@
-"""verify: check every promise of the store format, and drop the parts that break one."""
+"""Checks a store against every rule of its format, and drops the files that break one."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 from embedstore.errors import Damaged, EmbedstoreError
+from embedstore.formats.footer import Space
 from embedstore.formats.store.faults import check_failures, check_part, check_tables, usual_space
 from embedstore.formats.store.hash_index import HashIndex
 from embedstore.formats.store.reader import Progress, parquet_files
@@ -15,44 +16,57 @@ from embedstore.tables.parquet import read_parquet
 
 @dataclass(frozen=True)
 class Verification:
+    """Says what a store holds, and which of its files are damaged."""
+
     parts: int
     images: int
-    """In the parts that are sound."""
+    """The number of images in the sound parts."""
     faults: dict[str, str]
     """What is wrong, by file. Empty for a sound store."""
 
 
 def verify(store: Location, *, drop: bool = False, progress: Progress | None = None) -> Verification:
-    """Read the whole store. With `drop`, empty each part at fault, so that the next run encodes its images again.
+    """Checks the whole store. With `drop`, empties each damaged part, so that the next run encodes its images again.
 
     Whatever can still be read of its labels and columns returns with them. Its bytes are kept in `STORE/dropped/`.
     """
-    if not parquet_files(f"{(root := absolute(store))}/embeddings"):
+    root = absolute(store)
+    if not parquet_files(f"{root}/embeddings"):
         raise EmbedstoreError(f"{store} is not a store: it has no embeddings/*.parquet.")
     with lock_store(root) if drop else nullcontext() as lock:
         parts = parquet_files(f"{root}/embeddings")
-        space, seen, images, faults = usual_space(root, parts), HashIndex(), 0, {}
-        for done, part in enumerate(parts, 1):
-            try:
-                images += check_part(read_parquet(part), part, space, seen)
-            except Damaged as error:
-                faults[part] = error.reason
-            if progress:
-                progress(done, len(parts))
-        failures, beside = check_failures(f"{root}/failures"), check_tables(f"{root}/metadata")
-        beside |= check_tables(f"{root}/departed")
-        regions, changes = check_tables(f"{root}/regions", "regions"), check_tables(f"{root}/history")
+        space = usual_space(root, parts)
+        images, bad_parts = _check_parts(parts, space, progress)
+        bad_failures = check_failures(f"{root}/failures")
+        bad_sidecars = check_tables(f"{root}/metadata") | check_tables(f"{root}/departed")
+        bad_regions = check_tables(f"{root}/regions", "regions")
+        bad_changes = check_tables(f"{root}/history")
 
         if lock:
             with Writer(root, space, lock, check=False) as writer:
-                for file in regions:
+                for file in bad_regions:
                     writer.drop_sidecar(file, keep_copy=False)
-                for file in beside:
+                for file in bad_sidecars:
                     writer.drop_sidecar(file)
-                for file in changes:
+                for file in bad_changes:
                     writer.drop_change(file)
-                for part in faults:
+                for part in bad_parts:
                     writer.drop(parts.index(part))
-                for file in failures:
+                for file in bad_failures:
                     writer.write_failures(file, FAILURES.empty_table())
-    return Verification(len(parts), images, faults | failures | beside | regions | changes)
+    return Verification(len(parts), images, bad_parts | bad_failures | bad_sidecars | bad_regions | bad_changes)
+
+
+def _check_parts(parts: list[str], space: Space, progress: Progress | None) -> tuple[int, dict[str, str]]:
+    """Returns the number of images in the sound parts, and what is wrong with each of the other parts."""
+    seen = HashIndex()
+    images = 0
+    faults = {}
+    for done, part in enumerate(parts, 1):
+        try:
+            images += check_part(read_parquet(part), part, space, seen)
+        except Damaged as error:
+            faults[part] = error.reason
+        if progress:
+            progress(done, len(parts))
+    return images, faults
