@@ -1,4 +1,4 @@
-"""The command line: each command parses its options, makes one call of the library and prints the result."""
+"""Defines the command line. Each command parses its options, calls the library once and prints the result."""
 
 import gc
 import logging
@@ -13,16 +13,20 @@ from embedstore.cli.output import StderrHandler, one_line
 from embedstore.cli.tuning import tune_process
 from embedstore.errors import EmbedstoreError, first_line
 
+EXIT_INTERRUPTED = 130  # what a shell reports for Ctrl-C
 
-class InOrder(click.Group):
+
+class OrderedGroup(click.Group):
+    """Lists the commands in the order in which they were added, and not alphabetically."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
 
-@click.group(cls=InOrder, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=OrderedGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="embedstore")
 def cli() -> None:
-    """Classify, tag and search a pile of images without training.
+    """Classify, tag and search a collection of images without training.
 
     \b
       embedstore predict photos --class cat --class dog
@@ -44,6 +48,7 @@ for module in (answer, encode, prototypes, analyse, teach, search, explore, trai
 
 
 def main() -> None:
+    """Sets up logging and the process, runs the command in `sys.argv`, and exits."""
     log = logging.getLogger("embedstore")
     log.addHandler(StderrHandler())
     log.setLevel(logging.INFO)
@@ -52,26 +57,32 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     tune_process()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice is as good as Ctrl-C
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a scheduler's SIGTERM acts like Ctrl-C
     status = run(sys.argv[1:])
     gc.freeze()  # or Python would look through all of torch's objects for cycles as it exits
     sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status. A mistake is one line; a bug keeps its traceback."""
+    """Runs a command and returns its exit status. A user's mistake prints one line, and a bug keeps its traceback."""
     try:
         return int(cli.main(arguments, "embedstore", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return error.exit_code
     except click.ClickException as error:
-        message, status = error.format_message(), error.exit_code
+        _show_error(error.format_message())
+        return error.exit_code
     except click.Abort:
-        message, status = "Interrupted. What was finished is saved, and the same command goes on from there.", 130
+        _show_error("Interrupted. What was finished is saved, and the same command goes on from there.")
+        return EXIT_INTERRUPTED
     except EmbedstoreError as error:
-        message, status = str(error), 1
+        _show_error(str(error))
+        return 1
     except OSError as error:
-        message, status = f"{error.filename}: {first_line(error)}" if error.filename else first_line(error), 1
+        _show_error(f"{error.filename}: {first_line(error)}" if error.filename else first_line(error))
+        return 1
+
+
+def _show_error(message: str) -> None:
     click.echo(f"Error: {one_line(message)}", err=True)
-    return status

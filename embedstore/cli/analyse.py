@@ -1,4 +1,4 @@
-"""The commands that say how good the answers are, and what a store holds."""
+"""Defines the commands that score answers and describe a store."""
 
 from typing import Any
 
@@ -14,6 +14,8 @@ from embedstore.cli.options import (
 from embedstore.cli.output import one_line, show
 from embedstore.cli.search import describe_search
 
+MAX_ITEMS_SHOWN = 4  # of each list that `info` prints
+
 
 @click.command()
 @click.argument("predictions", metavar="PREDICTIONS.parquet...", nargs=-1, required=True)
@@ -21,7 +23,7 @@ from embedstore.cli.search import describe_search
 @by_option
 @format_option
 def evaluate(style: str, **options: Any) -> None:
-    """Say how each class did. Several files are set side by side, with a paired test.
+    """Measure the accuracy of each class. Several files are compared with a paired test.
 
     \b
       embedstore evaluate one-prompt.parquet eighty-prompts.parquet
@@ -31,8 +33,8 @@ def evaluate(style: str, **options: Any) -> None:
 
 @click.command()
 @click.argument("query")
-@click.option("--store", metavar="STORE", help="For the views embeddings and failures.")
-@click.option("--predictions", metavar="FILE", help="For the views predictions, class_accuracy and confusion.")
+@click.option("--store", metavar="STORE", help="Provides the views embeddings and failures.")
+@click.option("--predictions", metavar="FILE", help="Provides the views predictions, class_accuracy and confusion.")
 @truth_options
 @format_option
 def sql(style: str, **options: Any) -> None:
@@ -41,7 +43,7 @@ def sql(style: str, **options: Any) -> None:
     \b
       embedstore sql "SELECT prediction, count(*) FROM predictions GROUP BY 1" --predictions predictions.parquet
     """
-    show(embedstore.sql(**options), style)
+    show(embedstore.sql(**options), style, may_hold_user_values=True)
 
 
 @click.command()
@@ -56,8 +58,23 @@ def info(location: str) -> None:
         if name == "search":
             value = describe_search(value) if value else "no index (see build-search)"
         if isinstance(value, dict):
-            value = [f"{key} ({count:{',' * isinstance(count, int)}})" for key, count in value.items()]
+            value = [_describe_entry(key, detail) for key, detail in value.items()]
         if isinstance(value, list):
-            value = f"{len(value):,}{': ' * bool(value)}{', '.join(value[:4])}{', ...' * (len(value) > 4)}"
+            value = _describe_list(value)
         if value is not None:
             click.echo(f"{name:<16} {one_line(str(value))}")
+
+
+def _describe_entry(key: str, detail: object) -> str:
+    """Returns a name with its count or other detail, such as `cat (1,200)`."""
+    return f"{key} ({detail:,})" if isinstance(detail, int) else f"{key} ({detail})"
+
+
+def _describe_list(items: list[str]) -> str:
+    """Returns the number of items and the first few, such as `6: a, b, c, d, ...`."""
+    if not items:
+        return "0"
+    shown = items[:MAX_ITEMS_SHOWN]
+    if len(items) > MAX_ITEMS_SHOWN:
+        shown.append("...")
+    return f"{len(items):,}: {', '.join(shown)}"

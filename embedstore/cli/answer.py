@@ -1,4 +1,4 @@
-"""The commands that give answers and hand them over."""
+"""Defines the commands that classify and tag images, and export the answers."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ from embedstore.cli.output import one_line, show, with_progress
 
 top_k_option = click.option("--top-k", default=5, show_default=True, help="How many classes to keep for each image.")
 threshold_option = click.option(
-    "--min-probability", type=float, metavar="P", help="Below this, an answer is not accepted."
+    "--min-probability", type=float, metavar="P", help="Do not accept an answer with a lower probability."
 )
 
 
@@ -34,7 +34,7 @@ threshold_option = click.option(
 @threshold_option
 @user_labels_option
 @model_option
-@click.option("--fast", is_flag=True, help="As for encode-images and build-prototypes: quicker, and less exact.")
+@click.option("--fast", is_flag=True, help="Encode images and prompts faster, but less exactly.")
 @device_option
 @format_option
 @group_by_option
@@ -46,15 +46,8 @@ def predict(style: str, **options: Any) -> None:
       embedstore predict photos --class cat --class dog
     """
     table = with_progress("images", embedstore.predict, options)
-    if style == "table" and len(options["index"]) > 1:
-        table = table.drop_columns("uri") if len(table["path"].unique()) == len(table) else table
-    elif style == "table":  # for reading: without the columns that say nothing new
-        dull = {
-            "name": table["name"].equals(table["prediction"]),
-            "answered_by": "user" not in table["answered_by"].unique().to_pylist(),
-            "uri": len(table["path"].unique()) == len(table),
-        }
-        table = table.drop_columns([name for name, is_dull in dull.items() if is_dull])
+    if style == "table":
+        table = table.drop_columns(_redundant_columns(table, has_several_questions=len(options["index"]) > 1))
     show(table, style)
 
 
@@ -63,7 +56,12 @@ def predict(style: str, **options: Any) -> None:
 @click.option(
     "--index", metavar="INDEX", required=True, multiple=True, help="The classes. Repeat it for each question."
 )
-@click.option("--out", metavar="PREDICTIONS.parquet", required=True, help="A .csv or .jsonl gets what export writes.")
+@click.option(
+    "--out",
+    metavar="PREDICTIONS.parquet",
+    required=True,
+    help="The file to write. A .csv or .jsonl is written as by export.",
+)
 @top_k_option
 @threshold_option
 @where_option
@@ -83,12 +81,20 @@ def classify(**options: Any) -> None:
 @click.command()
 @click.argument("store")
 @index_option
-@click.option("--out", metavar="TAGS.parquet", required=True, help="A .csv or .jsonl gets what export writes.")
+@click.option(
+    "--out", metavar="TAGS.parquet", required=True, help="The file to write. A .csv or .jsonl is written as by export."
+)
 @top_k_option
 @fit_options("True tags of some images, to fit each class's threshold on.")
-@click.option("--min-probability", default=0.5, show_default=True, metavar="P", help="The lowest that makes a tag.")
+@click.option(
+    "--min-probability",
+    default=0.5,
+    show_default=True,
+    metavar="P",
+    help="The lowest probability that counts as a tag.",
+)
 @where_option
-@click.option("--model", metavar="M", help="Where the model is now, if it has moved and the index is an old one.")
+@click.option("--model", metavar="M", help="The model's new location, if it has moved. Only an old index needs this.")
 @group_by_option
 @overwrite_option
 def tag(**options: Any) -> None:
@@ -113,18 +119,37 @@ def tag(**options: Any) -> None:
 @click.option("--column", metavar="NAME", multiple=True, help="Also write added, taken, camera, latitude or longitude.")
 @overwrite_option
 def export(**options: Any) -> None:
-    """Hand over answers as a table, or as a folder for each class.
+    """Export answers as a table, or as a folder for each class.
 
     \b
       embedstore export predictions.parquet --out answers.csv
     """
     summary = embedstore.export(**options)
-    counts = {"not sure": summary.not_sure, "none of these": summary.none_of_these}
-    counts |= {"labelled by you": summary.by_user, "unreadable": summary.unreadable}
+    counts = {
+        "not sure": summary.not_sure,
+        "none of these": summary.none_of_these,
+        "labelled by you": summary.by_user,
+        "unreadable": summary.unreadable,
+    }
     notes = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
     written = " and ".join(filter(None, [options["out"], options["folders"]]))
     click.echo(one_line(f"Wrote {written}: {summary.images:,} images{notes}"))
 
 
+def _redundant_columns(table: Any, *, has_several_questions: bool) -> list[str]:
+    """Returns the columns of `predict`'s table that would tell a reader nothing new."""
+    redundant = []
+    if len(table["path"].unique()) == len(table):
+        redundant.append("uri")
+    if has_several_questions:
+        return redundant
+    if table["name"].equals(table["prediction"]):
+        redundant.append("name")
+    if "user" not in table["answered_by"].unique().to_pylist():
+        redundant.append("answered_by")
+    return redundant
+
+
 def _unit(options: dict[str, Any]) -> str:
+    """Returns what a row of the output stands for."""
     return "groups" if options["group_by"] else "images"

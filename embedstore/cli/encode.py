@@ -1,4 +1,4 @@
-"""The commands that write a store."""
+"""Defines the commands that create, change and check a store."""
 
 from typing import Any
 
@@ -23,15 +23,19 @@ clear_empty_option = click.option("--clear-empty", is_flag=True, help="An empty 
 @click.option("--labels", metavar="folders|FILE", help="True classes: the images' folders, or a table of path, label.")
 @click.option("--device", metavar="D", default="auto", help="cpu, cuda, mps, a list such as cuda:0,cuda:1, or all.")
 @precision_option
-@click.option("--fast", is_flag=True, help="Trade a little accuracy for speed. A run without it encodes these again.")
+@click.option(
+    "--fast",
+    is_flag=True,
+    help="Trade a little accuracy for speed. A later run without --fast encodes these images again.",
+)
 @click.option("--regions", is_flag=True, help="Also store vectors of regions, so that small things are found.")
 @click.option("--compile/--no-compile", default=None, help="Use torch.compile on CUDA. Default: only for long jobs.")
 @click.option("--ray", metavar="ADDRESS", help="Encode on this Ray cluster, one worker for each GPU.")
 @click.option("--prune", is_flag=True, help="Remove the rows of images that are no longer in these sources.")
 @click.option(
-    "--exclude", metavar="GLOB", multiple=True, help="Leave out these paths, as a .gitignore would. Repeat it."
+    "--exclude", metavar="GLOB", multiple=True, help="Leave out these paths, as a .gitignore would. Can be repeated."
 )
-@click.option("--strict", is_flag=True, help="Exit with an error if any picture failed or cannot be read.")
+@click.option("--strict", is_flag=True, help="Exit with an error if any image failed or cannot be read.")
 @column_options
 @click.option("--image-column", metavar="NAME", help="The column of a Parquet source that holds the images.")
 def encode_images(**options: Any) -> None:
@@ -44,9 +48,9 @@ def encode_images(**options: Any) -> None:
       embedstore encode-images photos --out store --labels folders
     """
     summary = with_progress("images", embedstore.encode_images, options)
-    always, if_any = ["encoded", "unchanged", "reused", "failed"], ["relabelled", "moved", "pruned"]
-    shown = always + [name for name in if_any if getattr(summary, name)]
-    click.echo(", ".join(f"{getattr(summary, name):,} {name}" for name in shown))
+    counts = ["encoded", "unchanged", "reused", "failed"]
+    counts += [name for name in ("relabelled", "moved", "pruned") if getattr(summary, name)]
+    click.echo(", ".join(f"{getattr(summary, name):,} {name}" for name in counts))
 
 
 @click.command()
@@ -69,7 +73,7 @@ def label(**options: Any) -> None:
 @click.argument("store")
 @click.argument("file", required=False)
 @click.option("--path-column", metavar="NAME", help="The table's column of file names, if it has an unusual name.")
-@click.option("--drop", metavar="COLUMN", multiple=True, help="Remove this column from the store. Repeat it.")
+@click.option("--drop", metavar="COLUMN", multiple=True, help="Remove this column from the store. Can be repeated.")
 @clear_empty_option
 def attach(**options: Any) -> None:
     """Join a table of your own columns to the stored images. No image is read.
@@ -100,7 +104,7 @@ def history(style: str, store: str) -> None:
 @click.argument("store")
 @click.argument("change", type=int, required=False)
 def undo(**options: Any) -> None:
-    """Take back a change to the labels and columns. Default: the latest.
+    """Undo a change to the labels and columns. Default: the latest.
 
     \b
       embedstore undo store
@@ -113,12 +117,13 @@ def undo(**options: Any) -> None:
 @click.argument("store")
 @click.option("--where", metavar="SQL", required=True, help='The rows to remove, such as "width < 100".')
 def remove(**options: Any) -> None:
-    """Take rows out of a store. Their labels and columns are kept, and no image is deleted.
+    """Remove rows from a store. Their labels and columns are kept, and no image is deleted.
 
     \b
       embedstore remove store --where "width < 100"
     """
-    click.echo(f"{embedstore.remove(**options).removed:,} images removed")
+    summary = embedstore.remove(**options)
+    click.echo(f"{summary.removed:,} images removed")
 
 
 @click.command()
@@ -130,9 +135,10 @@ def verify(**options: Any) -> None:
     \b
       embedstore verify store
     """
-    result, drop = with_progress("parts", embedstore.verify, options), options["drop"]
+    result = with_progress("parts", embedstore.verify, options)
+    prefix = "dropped " if options["drop"] else ""
     for file, fault in result.faults.items():
-        click.echo(one_line(f"{'dropped ' * drop}{file}: {fault}"))
+        click.echo(one_line(f"{prefix}{file}: {fault}"))
     click.echo(f"{result.images:,} good images, {result.parts:,} parts, {len(result.faults):,} damaged files")
-    if result.faults and not drop:
+    if result.faults and not options["drop"]:
         raise click.ClickException("The store is damaged. --drop empties those files; encode-images then refills them.")

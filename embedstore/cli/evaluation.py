@@ -1,127 +1,184 @@
-"""An evaluation, laid out for reading."""
+"""Prints an evaluation as tables, CSV or JSON."""
 
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from embedstore.cli.output import interval, one_line, percent, points, show, show_csv, show_json, show_table
+from embedstore.cli.output import (
+    SIGNIFICANCE,
+    interval,
+    one_line,
+    percent,
+    points,
+    show,
+    show_csv,
+    show_json,
+    show_table,
+)
 
 if TYPE_CHECKING:
     from embedstore import Evaluation
 
 Records = list[dict[str, Any]]
 
+MAX_ANSWERS_SHOWN = 4  # of the commonest answers in each group
+
 
 def show_evaluation(evaluation: "Evaluation", style: str) -> None:
-    overall, classes = evaluation.overall.to_pylist(), evaluation.classes.to_pylist()
+    """Prints an evaluation. If it has groups, the table and CSV styles show only those."""
+    overall = evaluation.overall.to_pylist()
+    classes = evaluation.classes.to_pylist()
     levels: Records = evaluation.levels.to_pylist() if evaluation.levels else []
     groups: Records = evaluation.groups.to_pylist() if evaluation.groups else []
     if style == "json":
         tables = {"overall": overall, "classes": classes, "levels": levels, "groups": groups}
         show_json({key: tables.get(key, value) for key, value in vars(evaluation).items() if value is not None})
+    elif style == "csv" and groups:
+        show(evaluation.groups, style)
+    elif style == "csv":
+        _show_as_csv(overall, classes)
     elif groups:
-        show(evaluation.groups, style) if style == "csv" else _show_groups(groups)
-    elif style == "csv":  # one table, in which a run's own row is the one without a label
-        renamed = {"top1": "accuracy"}
-        rows = [*classes, *({renamed.get(key, key): value for key, value in row.items()} for row in overall)]
-        header = list(rows[0] | rows[-1])
-        show_csv(header, [[row.get(name) for name in header] for row in rows])
-    elif "map" in overall[0]:
-        _show_tags(overall, classes)
-    else:
-        (_show_classes if len(overall) == 1 else _show_side_by_side)(classes)
+        _show_groups(groups)
+    elif "map" in overall[0]:  # only tags have a mean average precision
+        _show_tag_classes(classes, has_several_runs=len(overall) > 1)
         click.echo()
-        _show_overall(overall)
-        if levels:
-            click.echo()
-            cells = [
-                [x["run"], x["level"] or "as answered", x["count"], percent(x["accuracy"]), interval(x)] for x in levels
-            ]
-            show_table(["run", "level of the tree", "images", "accuracy", "95% interval"], cells)
+        _show_tag_overall(overall)
+    else:
+        _show_predictions(overall, classes, levels)
+
+
+def _show_as_csv(overall: Records, classes: Records) -> None:
+    """Prints the classes and the runs as one table, in which a run's overall row is the one without a label."""
+    rows = list(classes)
+    for run in overall:
+        rows.append({"accuracy" if key == "top1" else key: value for key, value in run.items()})
+    header = list(rows[0] | rows[-1])
+    show_csv(header, [[row.get(name) for name in header] for row in rows])
 
 
 def _show_groups(groups: Records) -> None:
-    header = ["value", "images", "not accepted", "answers", "scored", "accuracy", "95% interval", "worse than the rest"]
-    rows = [
-        [
-            *("(no value)" if row["value"] is None else row["value"], row["images"], percent(row["not_accepted"])),
-            ", ".join(f"{each['id']} {each['share']:.0%}" for each in row["mix"][:4]),
-            *(row["count"], percent(row["accuracy"]), interval(row), "yes" * row["worse"]),
-        ]
-        for row in groups
-    ]
-    shown = len(header) if any(row["count"] for row in groups) else 4
-    show_table(header[:shown], [row[:shown] for row in rows])
+    """Prints a row for each value of the --by column, with its scores if any image has a label."""
+    has_scores = any(group["count"] for group in groups)
+    header = ["value", "images", "not accepted", "answers"]
+    if has_scores:
+        header += ["scored", "accuracy", "95% interval", "worse than the rest"]
+    rows = []
+    for group in groups:
+        value = "(no value)" if group["value"] is None else group["value"]
+        answers = ", ".join(f"{answer['id']} {answer['share']:.0%}" for answer in group["mix"][:MAX_ANSWERS_SHOWN])
+        cells = [value, group["images"], percent(group["not_accepted"]), answers]
+        if has_scores:
+            cells += [group["count"], percent(group["accuracy"]), interval(group), "yes" if group["worse"] else ""]
+        rows.append(cells)
+    show_table(header, rows)
 
 
-def _title(row: dict[str, Any]) -> str:
-    """The id, and the name too where the id does not say it."""
-    letters = ["".join(filter(str.isalnum, row[key].lower())) for key in ("label", "name")]
-    return str(row["label"]) if letters[0] in letters[1] else f"{row['label']} ({row['name']})"
+def _show_predictions(overall: Records, classes: Records, levels: Records) -> None:
+    """Prints the tables for runs of classify: by class, overall, and by level if the classes form a tree."""
+    if len(overall) == 1:
+        _show_classes(classes)
+    else:
+        _show_side_by_side(classes)
+    click.echo()
+    _show_overall(overall)
+    if levels:
+        click.echo()
+        _show_levels(levels)
 
 
 def _show_classes(classes: Records) -> None:
-    show_table(
-        ["class", "images", "accuracy", "95% interval", "precision", "most mistaken for"],
-        [
-            [
-                *(_title(row), row["count"], percent(row["accuracy"]), interval(row), percent(row["precision"])),
-                f"{row['mistaken_for']} ({row['mistaken_count']})" if row["mistaken_count"] else "",
-            ]
-            for row in classes
-        ],
-    )
+    """Prints the scores of each class in a single run."""
+    rows = []
+    for row in classes:
+        mistake = f"{row['mistaken_for']} ({row['mistaken_count']})" if row["mistaken_count"] else ""
+        scores = [percent(row["accuracy"]), interval(row), percent(row["precision"])]
+        rows.append([_class_title(row), row["count"], *scores, mistake])
+    show_table(["class", "images", "accuracy", "95% interval", "precision", "most mistaken for"], rows)
 
 
 def _show_side_by_side(classes: Records) -> None:
-    header, rows = ["class", "images"], dict[str, list[object]]()
+    """Prints a row for each class, with its accuracy in each run and the difference from the first run."""
+    header = ["class", "images"]
+    cells_by_class: dict[str, list[object]] = {}
     for row in classes:
-        later = row["difference"] is not None
-        if row["label"] == classes[0]["label"]:
-            header += [row["run"], "difference"][: 1 + later]
-        cells = rows.setdefault(row["label"], [_title(row), row["count"]])
-        cells += [percent(row["accuracy"]), points(row["difference"])][: 1 + later]
-    show_table(header, list(rows.values()))
+        headings = [row["run"]]
+        scores = [percent(row["accuracy"])]
+        if row["difference"] is not None:
+            headings.append("difference")
+            scores.append(points(row["difference"]))
+        if row["label"] == classes[0]["label"]:  # this happens once for each run
+            header += headings
+        cells = cells_by_class.setdefault(row["label"], [_class_title(row), row["count"]])
+        cells += scores
+    show_table(header, list(cells_by_class.values()))
 
 
 def _show_overall(overall: Records) -> None:
-    shares = {"top5": "top-5", "mean_per_class": "mean per class"}
-    if any(row["coverage"] < 1 for row in overall):
-        shares |= {"coverage": "coverage", "accepted_accuracy": "accuracy if accepted"}
-    show_table(
-        ["run", "images", "top-1", "95% interval", *shares.values()],
-        [
-            [row["run"], row["count"], percent(row["top1"]), interval(row), *(percent(row[key]) for key in shares)]
-            for row in overall
-        ],
-    )
-    for row in overall[1:]:
-        verdict = "more than chance" if row["p_value"] < 0.05 else "could be chance"
-        comparison = f"{row['run']} against {overall[0]['run']}: {points(row['difference'])} points"
-        click.echo(f"\n{one_line(comparison)}, {verdict} (McNemar's exact test, p = {row['p_value']:.2g})")
+    """Prints a row for each run, and how each later run compares with the first."""
+    headings = {"top5": "top-5", "mean_per_class": "mean per class"}
+    if any(run["coverage"] < 1 for run in overall):
+        headings |= {"coverage": "coverage", "accepted_accuracy": "accuracy if accepted"}
+    rows = []
+    for run in overall:
+        shares = [percent(run[key]) for key in headings]
+        rows.append([run["run"], run["count"], percent(run["top1"]), interval(run), *shares])
+    show_table(["run", "images", "top-1", "95% interval", *headings.values()], rows)
+
+    for run in overall[1:]:
+        verdict = "more than chance" if run["p_value"] < SIGNIFICANCE else "could be chance"
+        comparison = f"{run['run']} against {overall[0]['run']}: {points(run['difference'])} points"
+        click.echo(f"\n{one_line(comparison)}, {verdict} (McNemar's exact test, p = {run['p_value']:.2g})")
 
 
-def _show_tags(overall: Records, classes: Records) -> None:
-    runs, shares = ["run"] * (len(overall) > 1), {"precision": "precision", "recall": "recall", "ap": "AP"}
-    show_table(
-        ["class", *runs, "images", "tagged", *(title for name in shares.values() for title in (name, "95% interval"))],
-        [
-            [
-                *(_title(row), *(row[key] for key in runs), row["count"], row["tagged"]),
-                *(cell for key in shares for cell in (percent(row[key]), interval(row, f"{key}_"))),
-            ]
-            for row in sorted(classes, key=lambda row: row["label"])
-        ],
-    )
-    click.echo()
-    shares = {
+def _show_levels(levels: Records) -> None:
+    """Prints the accuracy at each level of a class tree."""
+    rows = []
+    for row in levels:
+        level = row["level"] or "as answered"
+        rows.append([row["run"], level, row["count"], percent(row["accuracy"]), interval(row)])
+    show_table(["run", "level of the tree", "images", "accuracy", "95% interval"], rows)
+
+
+def _show_tag_classes(classes: Records, *, has_several_runs: bool) -> None:
+    """Prints the scores of each class in runs of tag."""
+    plain_columns = ["run"] if has_several_runs else []
+    headings = {"precision": "precision", "recall": "recall", "ap": "AP"}
+    header = ["class", *plain_columns, "images", "tagged"]
+    for heading in headings.values():
+        header += [heading, "95% interval"]
+    rows = []
+    for row in sorted(classes, key=lambda row: row["label"]):
+        cells = [_class_title(row)]
+        cells += [row[key] for key in (*plain_columns, "count", "tagged")]
+        for key in headings:
+            cells += [percent(row[key]), interval(row, f"{key}_")]
+        rows.append(cells)
+    show_table(header, rows)
+
+
+def _show_tag_overall(overall: Records) -> None:
+    """Prints a row for each run of tag."""
+    headings = {
         "map": "mAP",
         "micro_f1": "micro F1",
         "macro_f1": "macro F1",
         "precision": "precision",
         "recall": "recall",
     }
-    show_table(
-        ["run", "images", *shares.values()],
-        [[row["run"], row["count"], *(percent(row[key]) for key in shares)] for row in overall],
-    )
+    rows = []
+    for run in overall:
+        shares = [percent(run[key]) for key in headings]
+        rows.append([run["run"], run["count"], *shares])
+    show_table(["run", "images", *headings.values()], rows)
+
+
+def _class_title(row: dict[str, Any]) -> str:
+    """Returns the class's id, and its name too unless the name merely contains the id."""
+    if _letters(row["label"]) in _letters(row["name"]):
+        return str(row["label"])
+    return f"{row['label']} ({row['name']})"
+
+
+def _letters(text: str) -> str:
+    """Returns only the letters and digits, in lower case."""
+    return "".join(filter(str.isalnum, text.lower()))

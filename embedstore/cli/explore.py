@@ -1,4 +1,4 @@
-"""The commands for looking at a collection."""
+"""Defines the commands for exploring a collection."""
 
 import os
 from typing import Any
@@ -21,11 +21,15 @@ from embedstore.cli.output import one_line, show
 @click.command()
 @click.argument("store")
 @click.option("--out", metavar="INDEX", required=True, help="The folder to write.")
-@click.option("--count", type=int, metavar="N", help="How many groups. Default: as many as stand apart best.")
+@click.option(
+    "--count", type=int, metavar="N", help="The number of groups. Default: the number that separates them best."
+)
 @click.option("--vocabulary", metavar="FILE", help="The names to choose from, one on each line.")
 @where_option
 @click.option("--index", metavar="INDEX", help="Start from the groups of an earlier run.")
-@click.option("--rename", metavar="OLD=NEW", multiple=True, help="Rename a group. Those with one name are merged.")
+@click.option(
+    "--rename", metavar="OLD=NEW", multiple=True, help="Rename a group. Groups with the same name are merged."
+)
 @click.option("--html", metavar="FILE", help="Also write the groups as a page of pictures.")
 @moved_model_option
 @device_option
@@ -43,8 +47,10 @@ def discover(style: str, **options: Any) -> None:
 @click.command()
 @click.argument("store")
 @click.option("--index", metavar="INDEX", help="The classes, for answers and for /api/classify and /api/tag.")
-@click.option("--host", metavar="H", default="127.0.0.1", show_default=True, help="0.0.0.0 lets other machines in.")
-@click.option("--port", default=8000, show_default=True, help="0 is any free one.")
+@click.option(
+    "--host", metavar="H", default="127.0.0.1", show_default=True, help="Use 0.0.0.0 to let other machines connect."
+)
+@click.option("--port", default=8000, show_default=True, help="Use 0 for any free port.")
 @click.option("--read-only", is_flag=True, help="Forbid labelling.")
 @moved_model_option
 @device_option
@@ -65,23 +71,30 @@ def serve(**options: Any) -> None:
 
 @click.command()
 @click.argument("store")
-@click.option("--threshold", default=0.97, show_default=True, help="The cosine of a near copy. 1: exact copies only.")
+@click.option(
+    "--threshold",
+    default=0.97,
+    show_default=True,
+    help="The lowest cosine similarity of a near copy. Use 1 for exact copies only.",
+)
 @format_option
 def duplicates(style: str, **options: Any) -> None:
-    """List groups of exact and near copies, those that cross two sources first.
+    """List groups of exact and near copies. Groups that span several sources come first.
 
     \b
       embedstore duplicates store --format csv > copies.csv
     """
-    found = embedstore.duplicates(**options)
-    show(found.drop_columns(["source", "path", "content_hash"]) if style == "table" else found, style)
-    groups, crossing = (len(rows["group"].unique()) for rows in (found, found.filter(found["crosses_sources"])))
-    click.echo(f"{len(found):,} images in {groups:,} groups, of which {crossing:,} cross sources", err=True)
+    copies = embedstore.duplicates(**options)
+    hidden_columns = ["source", "path", "content_hash"] if style == "table" else []
+    show(copies.drop_columns(hidden_columns), style)
+    groups = len(copies["group"].unique())
+    crossing = len(copies.filter(copies["crosses_sources"])["group"].unique())
+    click.echo(f"{len(copies):,} images in {groups:,} groups, of which {crossing:,} cross sources", err=True)
 
 
 @click.command()
 @click.argument("predictions", metavar="PREDICTIONS.parquet...", nargs=-1, required=True)
-@click.option("--out", metavar="report.html", required=True)
+@click.option("--out", metavar="report.html", required=True, help="The page to write.")
 @truth_options
 @by_option
 @overwrite_option

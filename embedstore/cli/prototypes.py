@@ -1,4 +1,4 @@
-"""The commands that write an index, or help to choose its prompts."""
+"""Defines the commands that build an index and help to choose its prompts."""
 
 from typing import Any
 
@@ -15,17 +15,24 @@ from embedstore.cli.options import (
     precision_option,
     truth_options,
 )
-from embedstore.cli.output import interval, percent, points, show, show_json, show_table, with_progress
+from embedstore.cli.output import SIGNIFICANCE, interval, percent, points, show, show_json, show_table, with_progress
+
+MAX_TEMPLATES_SHOWN = 5  # of those that help most, and of those that hurt most
 
 
 @click.command("build-prototypes")
 @class_options
-@click.option("--store", metavar="STORE", help="Take its model and, if no class is given, its labels.")
+@click.option("--store", metavar="STORE", help="Use this store's model, and its labels if no class is given.")
 @click.option("--out", metavar="INDEX", required=True, help="The folder to write.")
 @click.option("--question", metavar="NAME", default="label", help="The column that holds its labels. Default: label.")
 @model_option
-@click.option("--average", type=click.Choice(["unit", "raw"]), default="unit", help="raw: do not normalise first.")
-@click.option("--tree", is_flag=True, help="Take names such as men/shoes for classes in a tree.")
+@click.option(
+    "--average",
+    type=click.Choice(["unit", "raw"]),
+    default="unit",
+    help="With raw, prompt vectors are not normalised before they are averaged.",
+)
+@click.option("--tree", is_flag=True, help="Read names such as men/shoes as a tree of classes.")
 @click.option("--fast", is_flag=True, help="Estimate each prototype from a few of the templates.")
 @device_option
 @precision_option
@@ -45,9 +52,9 @@ def build_prototypes(**options: Any) -> None:
 
 @click.command("compare-templates")
 @click.argument("store")
-@click.option("--classes", metavar="FILE", help="Default: the store's labels.")
-@click.option("--templates", metavar="FILE", multiple=True, help="A set of your own, with one template a line.")
-@click.option("--template", metavar="TEXT", multiple=True, help="These together are one more set.")
+@click.option("--classes", metavar="FILE", help="The classes. Default: the store's labels.")
+@click.option("--templates", metavar="FILE", multiple=True, help="A set of your own, with one template per line.")
+@click.option("--template", metavar="TEXT", multiple=True, help="One template. All that you give form one more set.")
 @truth_options
 @moved_model_option
 @device_option
@@ -59,29 +66,31 @@ def compare_templates(style: str, **options: Any) -> None:
       embedstore compare-templates store --template "an X-ray of a {label}"
     """
     result = with_progress("prompts", embedstore.compare_templates, options)
-    sets, each = result.sets.to_pylist(), result.templates.to_pylist()
+    sets = result.sets.to_pylist()
+    templates = result.templates.to_pylist()  # the most helpful first
     if style == "json":
-        show_json({"rows": result.rows, "sets": sets, "templates": each})
+        show_json({"rows": result.rows, "sets": sets, "templates": templates})
     elif style == "csv":
         show(result.sets, style)
     else:
-        show_table(
-            ["set", "templates", f"top-1 of {result.rows:,}", "95% interval", "worse than the best"],
-            [
-                [
-                    row["name"],
-                    row["templates"],
-                    percent(row["accuracy"]),
-                    interval(row),
-                    "yes" * (row["p_value"] < 0.05),
-                ]
-                for row in sets
-            ],
-        )
-        for title, rows, sign in (("helps most", each[:5], 1), ("hurts most", each[:-6:-1], -1)):
-            click.echo()
-            shown = [row for row in rows if row["effect"] * sign > 0]
-            show_table(
-                [title, "effect", "alone"],
-                [[r["template"], points(r["effect"]), percent(r["accuracy"])] for r in shown],
-            )
+        _show_sets(sets, result.rows)
+        best = templates[:MAX_TEMPLATES_SHOWN]
+        worst = reversed(templates[-MAX_TEMPLATES_SHOWN:])
+        _show_templates("helps most", [row for row in best if row["effect"] > 0])
+        _show_templates("hurts most", [row for row in worst if row["effect"] < 0])
+
+
+def _show_sets(sets: list[dict[str, Any]], image_count: int) -> None:
+    """Prints the accuracy of each template set."""
+    rows = []
+    for row in sets:
+        is_worse = "yes" if row["p_value"] < SIGNIFICANCE else ""
+        rows.append([row["name"], row["templates"], percent(row["accuracy"]), interval(row), is_worse])
+    show_table(["set", "templates", f"top-1 of {image_count:,}", "95% interval", "worse than the best"], rows)
+
+
+def _show_templates(title: str, templates: list[dict[str, Any]]) -> None:
+    """Prints each template's effect on the accuracy, and its accuracy alone."""
+    click.echo()
+    rows = [[row["template"], points(row["effect"]), percent(row["accuracy"])] for row in templates]
+    show_table([title, "effect", "alone"], rows)

@@ -1,4 +1,4 @@
-"""The commands that search a store."""
+"""Defines the commands that search a store."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +21,17 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("store")
 @click.argument("text", required=False)
-@click.option("--image", metavar="FILE", multiple=True, help="Find images like this file or stored path. Repeat it.")
-@click.option("--unlike", metavar="TEXT|FILE", multiple=True, help="Steer away from this text or image. Repeat it.")
+@click.option(
+    "--image", metavar="FILE", multiple=True, help="Find images like this file or stored path. Can be repeated."
+)
+@click.option(
+    "--unlike", metavar="TEXT|FILE", multiple=True, help="Steer away from this text or image. Can be repeated."
+)
 @click.option("--queries", metavar="FILE", help="Run many searches: a file with one text or image on each line.")
 @click.option("--top-k", default=10, show_default=True, help="How many images to return for each query.")
-@click.option("--all", is_flag=True, help="Give every image that shows the text, and none if there is none.")
+@click.option("--all", is_flag=True, help="Return every image that shows the text, which may be none.")
 @click.option(
-    "--min-probability", type=float, metavar="P", help="With --all: the lowest that is a match. Default: 0.5."
+    "--min-probability", type=float, metavar="P", help="With --all: the lowest probability of a match. Default: 0.5."
 )
 @click.option("--out", metavar="FILE", help="With --all: save the matches as tags, in .parquet, .csv or .jsonl.")
 @click.option("--where", metavar="SQL", help="Search only the rows that meet this condition, such as 'width > 500'.")
@@ -45,12 +49,16 @@ def search(style: str, **options: Any) -> None:
     \b
       embedstore search store "a red bicycle"
     """
-    found = embedstore.search(**options)
-    dull = ["path", *["probability"] * (0 < len(found) == found["probability"].null_count)]
+    hits = embedstore.search(**options)
+    hidden_columns = []
+    if style == "table":
+        hidden_columns.append("path")
+        if len(hits) and hits["probability"].null_count == len(hits):
+            hidden_columns.append("probability")
     if not options["out"]:
-        show(found.drop_columns(dull) if style == "table" else found, style)
+        show(hits.drop_columns(hidden_columns), style)
     if options["all"]:
-        click.echo(f"{len(found):,} matches", err=not options["out"])
+        click.echo(f"{len(hits):,} matches", err=not options["out"])
 
 
 @click.command("build-search")
@@ -68,7 +76,11 @@ def build_search(**options: Any) -> None:
 
 
 def describe_search(summary: "SearchSummary") -> str:
+    """Describes a search index in one line: its size, whether it is up to date, and its recall."""
     recalls = {"text": summary.text_recall, "image": summary.image_recall}
     measured = [f"{recall:.3f} for {kind} queries" for kind, recall in recalls.items() if recall is not None]
-    stale = f"{summary.stale_parts:,} parts out of date (run build-search)" if summary.stale_parts else "up to date"
-    return f"{summary.indexed:,} images, {stale}" + (f", recall@10 {' and '.join(measured)}" if measured else "")
+    state = f"{summary.stale_parts:,} parts out of date (run build-search)" if summary.stale_parts else "up to date"
+    description = f"{summary.indexed:,} images, {state}"
+    if measured:
+        description += f", recall@10 {' and '.join(measured)}"
+    return description

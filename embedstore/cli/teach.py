@@ -1,4 +1,4 @@
-"""The commands that turn a few labels into a better index."""
+"""Defines the commands that use a few labels to improve an index."""
 
 from typing import Any
 
@@ -17,7 +17,9 @@ from embedstore.errors import NoPromise
 @click.command()
 @click.argument("store")
 @index_option
-@click.option("--count", metavar="N", type=int, required=True, help="How many images. Four a class is a good start.")
+@click.option(
+    "--count", metavar="N", type=int, required=True, help="How many images to pick. Four per class is a good start."
+)
 @click.option("--out", metavar="FILE.csv", required=True, help="A table with an empty label column to fill in.")
 @click.option("--random", is_flag=True, help="Draw a random sample instead, as calibrate and evaluate need.")
 @overwrite_option
@@ -37,7 +39,7 @@ def suggest(**options: Any) -> None:
 @click.argument("store")
 @index_option
 @click.option("--out", metavar="INDEX2", help="Where to save the refined index. Default: INDEX-reviewed.")
-@click.option("--port", default=0, help="Default: any free one.")
+@click.option("--port", default=0, help="The port to listen on. Default: any free port.")
 @overwrite_option
 def review(**options: Any) -> None:
     """Confirm and correct answers in the browser, and refine the index as you go.
@@ -45,9 +47,11 @@ def review(**options: Any) -> None:
     \b
       embedstore review store --index index
     """
-    summary = embedstore.review(
-        **options, ready=lambda address: click.echo(f"Open {address} and press Ctrl-C here when done.")
-    )
+
+    def ready(address: str) -> None:
+        click.echo(f"Open {address} and press Ctrl-C here when done.")
+
+    summary = embedstore.review(**options, ready=ready)
     saved = f" The refined index is {summary.index}" if summary.labelled else ""
     click.echo(one_line(f"{summary.labelled:,} labels were saved.{saved}"))
 
@@ -71,7 +75,8 @@ def refine(**options: Any) -> None:
         f"{percent(summary.changed)} of the answers changed"
     )
     if summary.labelled:
-        before, after = percent(summary.accuracy_before), percent(summary.accuracy_after)
+        before = percent(summary.accuracy_before)
+        after = percent(summary.accuracy_after)
         click.echo(f"Accuracy on the labelled images, cross-validated: {before} from the class names, {after} now")
         if summary.suggested:
             click.echo(
@@ -88,13 +93,15 @@ def refine(**options: Any) -> None:
     "precision",
     default=0.95,
     show_default=True,
-    help="Of the accepted answers.",
+    help="The accuracy that the accepted answers must reach.",
 )
-@fit_options("Fit on these, and not on the stored labels.")
-@click.option("--min-probability", type=float, metavar="P", help="Set this threshold, and promise no precision.")
+@fit_options("Fit on this table of labels instead of the stored labels.")
+@click.option(
+    "--min-probability", type=float, metavar="P", help="Use this threshold instead of fitting one to a target accuracy."
+)
 @overwrite_option
 def calibrate(**options: Any) -> None:
-    """Fit the temperature, and a threshold that keeps a promised precision.
+    """Fit the temperature, and a threshold at which accepted answers reach a target accuracy.
 
     \b
       embedstore calibrate store --index index --target-accuracy 0.95 --out calibrated
@@ -112,10 +119,9 @@ def calibrate(**options: Any) -> None:
 
 
 def _show_trade_off(table: Any) -> None:
-    show_table(
-        ["min-probability", "coverage", "accuracy if accepted", "95% interval"],
-        [
-            [f"{row['min_probability']:.4f}", percent(row["coverage"]), percent(row["accuracy"]), interval(row)]
-            for row in table.to_pylist()
-        ],
-    )
+    """Prints the coverage and the accuracy that each threshold would give."""
+    rows = [
+        [f"{row['min_probability']:.4f}", percent(row["coverage"]), percent(row["accuracy"]), interval(row)]
+        for row in table.to_pylist()
+    ]
+    show_table(["min-probability", "coverage", "accuracy if accepted", "95% interval"], rows)

@@ -1,4 +1,4 @@
-"""The command that writes a model."""
+"""Defines the command that trains a model."""
 
 from typing import Any
 
@@ -10,13 +10,28 @@ from embedstore.cli.output import percent, with_progress
 
 @click.command()
 @click.argument("images")
-@click.option("--captions", metavar="FILE", required=True, help="Flickr8k's token file, COCO's JSON, or path, caption.")
+@click.option(
+    "--captions",
+    metavar="FILE",
+    required=True,
+    help="A Flickr8k token file, COCO JSON, or a table of path and caption.",
+)
 @click.option("--out", metavar="MODEL", required=True, help="A new folder, or that of an interrupted run to resume.")
-@click.option("--epochs", default=20, show_default=True)
-@click.option("--freeze-backbones", is_flag=True, help="Train only the projections: minutes on a CPU.")
-@click.option("--seed", default=0, show_default=True)
-@click.option("--image-backbone", default="resnet50.a1_in1k", show_default=True, help="A timm name or folder.")
-@click.option("--text-backbone", default="distilbert/distilbert-base-uncased", show_default=True)
+@click.option("--epochs", default=20, show_default=True, help="How many passes to make over the images.")
+@click.option("--freeze-backbones", is_flag=True, help="Train only the projections, which takes minutes on a CPU.")
+@click.option("--seed", default=0, show_default=True, help="The random seed.")
+@click.option(
+    "--image-backbone",
+    default="resnet50.a1_in1k",
+    show_default=True,
+    help="The image model to start from: a timm name or folder.",
+)
+@click.option(
+    "--text-backbone",
+    default="distilbert/distilbert-base-uncased",
+    show_default=True,
+    help="The text model to start from.",
+)
 @click.option("--batch-size", type=int, help="Default: up to 64, or up to 256 with frozen backbones.")
 @click.option("--device", metavar="D", default="auto", help="cpu, cuda or mps.")
 def train(**options: Any) -> None:

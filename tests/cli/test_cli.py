@@ -88,6 +88,35 @@ def test_text_stays_text_in_every_format(capsys):
     assert len(outputs["table"].splitlines()) == 6
 
 
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        ("0.10405733::FLOAT AS score", "0.104"),
+        ("2 / 3 AS probability", "0.667"),
+        ("[0.91234565, 0.5]::FLOAT[] AS tag_probabilities", "0.912, 0.500"),
+        ("19.99::FLOAT AS price", "19.99"),
+        ("19.99::DOUBLE AS score", "19.99"),
+        ("1234567.5::DOUBLE AS score", "1234567.5"),
+        ("0.00002::DOUBLE AS probability", "0.00002"),
+        ("-33.8567844::DOUBLE AS latitude", "-33.8567844"),
+        ("100::DOUBLE AS weight", "100"),
+        ("['a.jpg', 'b.jpg'] AS paths", "a.jpg, b.jpg"),
+        ("[{'id': 'owl', 'probability': 0.98765::FLOAT}] AS top_k", "(id: owl, probability: 0.988)"),
+    ],
+)
+def test_a_table_rounds_only_scores_and_prints_lists_plainly(column, expected, capsys):
+    assert run_here(["sql", f"SELECT {column}"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].strip() == expected
+
+
+def test_csv_and_json_keep_every_digit_and_their_lists(capsys):
+    query = "SELECT 2 / 3 AS probability, ['a'] AS paths"
+    run_here(["sql", query, "--format", "csv"])
+    assert list(csv.reader(io.StringIO(capsys.readouterr().out)))[1] == [str(2 / 3), '["a"]']
+    run_here(["sql", query, "--format", "json"])
+    assert json.loads(capsys.readouterr().out) == [{"probability": 2 / 3, "paths": ["a"]}]
+
+
 @pytest.mark.parametrize("name", cli.commands)
 def test_every_command_is_documented_and_is_a_public_function(name):
     command, function = cli.commands[name], getattr(embedstore, name.replace("-", "_"))
@@ -130,6 +159,6 @@ def test_an_interrupt_during_a_query_is_no_traceback():
 def test_a_log_file_gets_lines_and_no_bar(monkeypatch, capsys):
     from embedstore.cli import output
 
-    monkeypatch.setattr(output, "LOG_EVERY", -1)
+    monkeypatch.setattr(output, "LOG_INTERVAL_SECONDS", -1)
     output.with_progress("images", lambda progress: progress(1500, 3000), {})
     assert capsys.readouterr().err == "1,500 of 3,000 images done\n"
