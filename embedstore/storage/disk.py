@@ -1,4 +1,4 @@
-"""Local and network file systems."""
+"""Reads, writes and locks files on local and network file systems."""
 
 import fcntl
 import glob
@@ -13,14 +13,20 @@ from typing import BinaryIO
 from embedstore.errors import EmbedstoreError, Locked, first_line
 from embedstore.storage.interface import A, B, Entry, Lock, PathFilter, Unlisted, is_hidden
 
-TEMPORARY = ".embedstore-{}.tmp"  # a dot for pyarrow, which skips those; no .parquet for DuckDB, which does not
+# The name of a file while it is being written. It starts with a dot, because pyarrow skips such files. DuckDB does
+# not, so the name also does not end in .parquet.
+TEMPORARY_NAME = ".embedstore-{}.tmp"
 
 
 class Disk:
+    """Implements `Storage` for paths. A file's version is its modification time in nanoseconds."""
+
     def absolute(self, location: str) -> str:
-        # A file keeps its own name even if it is a link: Hugging Face's cache links train.parquet to a bare digest.
         path = Path(location).expanduser()
-        return (path.resolve() if path.is_dir() else path.parent.resolve() / path.name).as_posix()
+        if path.is_dir():
+            return path.resolve().as_posix()
+        # A file keeps its name even if it is a link: Hugging Face's cache links train.parquet to a bare digest.
+        return (path.parent.resolve() / path.name).as_posix()
 
     def exists(self, uri: str) -> bool:
         try:
@@ -50,34 +56,42 @@ class Disk:
         if not os.path.isdir(folder):
             return []
         entries = []
-        for name in sorted(name for name in os.listdir(folder) if not is_hidden(name)):
+        for name in sorted(os.listdir(folder)):
+            if is_hidden(name):
+                continue
+            path = f"{folder}/{name}"
             try:
-                entries.append(self.stat(f"{folder}/{name}"))
-            except FileNotFoundError:  # a writer has just removed it, unless it is a link to a disk that is not there
-                if os.path.islink(f"{folder}/{name}"):
+                entries.append(self.stat(path))
+            except FileNotFoundError:
+                # A writer has just removed the file, unless it is a link to a disk that is not there.
+                if os.path.islink(path):
                     raise
         return entries
 
-    def walk(self, root: str, sieve: PathFilter) -> Iterator[Entry | Unlisted]:
-        pending, linked = [root], [Path(root)]
+    def walk(self, root: str, path_filter: PathFilter) -> Iterator[Entry | Unlisted]:
+        """Walks the folders depth first, in order of name. It follows links to folders that it would not reach."""
+        pending = [root]  # a stack
+        walked_roots = [Path(root)]  # the root, and the target of each link that was followed
         while pending:
+            folder = pending.pop()
             subfolders: list[str] = []
             try:
-                yield from _scan(folder := pending.pop(), sieve, subfolders)
+                yield from _scan_folder(folder, path_filter, subfolders)
             except OSError as error:
                 yield Unlisted(folder, error)
-            pending += reversed([sub for sub in sorted(subfolders) if not os.path.islink(sub) or _follow(sub, linked)])
+            pending.extend(reversed(_folders_to_enter(subfolders, walked_roots)))
 
     def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
         return [request(argument) for argument in arguments]
 
     @contextmanager
     def writing(self, uri: str) -> Iterator[BinaryIO]:
+        """Yields a temporary file in the target's folder, and renames it to `uri` when the block ends."""
         target = Path(uri)
-        temporary = target.with_name(TEMPORARY.format(uuid.uuid4().hex))
+        temporary = target.with_name(TEMPORARY_NAME.format(uuid.uuid4().hex))
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            with _held(temporary) as file:
+            with _create_locked(temporary) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
@@ -89,15 +103,19 @@ class Disk:
                 temporary.unlink()
 
     def create(self, uri: str, data: bytes | memoryview) -> bool:
-        """Under a lock of the folder's, because exFAT and many network disks have no hard links."""
+        """Writes a file unless it exists, and returns whether it did.
+
+        It holds a lock on the folder meanwhile. A hard link would need no lock, but exFAT and many network disks have
+        no hard links.
+        """
         import filelock
 
         folder = os.path.dirname(uri)
         try:
-            held = filelock.FileLock(f"{folder}/.lock", thread_local=False).acquire(poll_interval=0.005)
+            held_lock = filelock.FileLock(f"{folder}/.lock", thread_local=False).acquire(poll_interval=0.005)
         except OSError as error:
             raise EmbedstoreError(f"Cannot write in {folder}: {first_line(error)}.") from error
-        with held:
+        with held_lock:
             if self.exists(uri):
                 return False
             self.publish(uri, data)
@@ -107,46 +125,61 @@ class Disk:
         Path(uri).unlink(missing_ok=True)
 
     def publish(self, uri: str, data: bytes | memoryview) -> None:
+        """Replaces or creates a file atomically."""
         with self.writing(uri) as file:
             file.write(data)
 
     @contextmanager
     def lock(self, root: str, folders: Sequence[str]) -> Iterator[Lock]:
-        """The kernel's lock, which ends with its process however that ends."""
+        """Takes the kernel's lock on `root`, and removes what killed writers left in `folders`.
+
+        The kernel releases the lock when its process ends, however that happens.
+        """
         import filelock
 
         try:
-            held = filelock.FileLock(f"{root}/.lock", thread_local=False).acquire(blocking=False)
+            held_lock = filelock.FileLock(f"{root}/.lock", thread_local=False).acquire(blocking=False)
         except filelock.Timeout:
             raise Locked(root) from None
         except OSError as error:
             raise EmbedstoreError(f"Cannot write in {root}: {first_line(error)}.") from error
-        with held:
+        with held_lock:
             sweep(*folders)
             yield self
 
 
 def sweep(*folders: str | Path) -> list[Path]:
-    """Remove the temporary files of writers that were killed. A live writer holds a lock on its own."""
-    leftovers = [each for folder in folders for each in Path(folder).glob(TEMPORARY.format("*"))]
-    for leftover in leftovers:
-        with suppress(OSError), leftover.open("r+b") as file:
+    """Removes the temporary files of writers that were killed, and returns all the temporary files that it saw.
+
+    A live writer holds a lock on its temporary file, so that file stays.
+    """
+    temporaries: list[Path] = []
+    for folder in folders:
+        temporaries.extend(Path(folder).glob(TEMPORARY_NAME.format("*")))
+    for temporary in temporaries:
+        with suppress(OSError), temporary.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            leftover.unlink()
-    return leftovers
+            temporary.unlink()
+    return temporaries
 
 
-def _held(temporary: Path) -> BinaryIO:
-    file = temporary.open("wb")
-    with suppress(OSError):  # where there are no locks, nothing is swept either
-        fcntl.flock(file, fcntl.LOCK_EX)
-    return file if temporary.exists() else _held(temporary)  # it was swept before it was locked
+def _create_locked(temporary: Path) -> BinaryIO:
+    """Opens a new file for writing, and locks it so that `sweep` leaves it alone."""
+    while True:
+        file = temporary.open("wb")
+        with suppress(OSError):  # on a file system without locks, nothing is swept either
+            fcntl.flock(file, fcntl.LOCK_EX)
+        if temporary.exists():
+            return file
+        file.close()  # it was swept before it was locked, so try again
 
 
-def _scan(folder: str, sieve: PathFilter, subfolders: list[str]) -> Iterator[Entry | Unlisted]:
-    """Through a descriptor, so that the kernel does not look up the whole path again for each file."""
-    wants = sieve.wants
-    prefix, descriptor = f"{folder.rstrip('/')}/", os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def _scan_folder(folder: str, path_filter: PathFilter, subfolders: list[str]) -> Iterator[Entry | Unlisted]:
+    """Yields the files of one folder that pass the filter, and appends the folders that pass it to `subfolders`."""
+    wants = path_filter.wants
+    prefix = f"{folder.rstrip('/')}/"
+    # With a descriptor, the kernel does not look up the whole path again for each file.
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with os.scandir(descriptor) as entries:
             for entry in entries:
@@ -156,7 +189,7 @@ def _scan(folder: str, sieve: PathFilter, subfolders: list[str]) -> Iterator[Ent
                         if name[0] != "." and wants(name):
                             stat = entry.stat()
                             yield prefix + name, stat.st_size, str(stat.st_mtime_ns)
-                    elif S_ISDIR(entry.stat().st_mode) and sieve.enters(prefix + name):
+                    elif S_ISDIR(entry.stat().st_mode) and path_filter.enters(prefix + name):
                         subfolders.append(prefix + name)
                 except OSError as error:
                     if name[0] != "." and wants(name):
@@ -165,10 +198,17 @@ def _scan(folder: str, sieve: PathFilter, subfolders: list[str]) -> Iterator[Ent
         os.close(descriptor)
 
 
-def _follow(link: str, walked: list[Path]) -> bool:
-    """Whether a linked folder is new ground. One inside, or around, what is walked anyway would repeat or loop."""
-    target = Path(link).resolve()
-    if any(target.is_relative_to(other) or other.is_relative_to(target) for other in walked):
-        return False
-    walked.append(target)
-    return True
+def _folders_to_enter(subfolders: list[str], walked_roots: list[Path]) -> list[str]:
+    """Returns the subfolders in order of name, without the links that would make a walk repeat itself or loop.
+
+    Such a link leads inside or above one of `walked_roots`. The target of any other link is appended to that list.
+    """
+    folders = []
+    for folder in sorted(subfolders):
+        if os.path.islink(folder):
+            target = Path(folder).resolve()
+            if any(target.is_relative_to(root) or root.is_relative_to(target) for root in walked_roots):
+                continue
+            walked_roots.append(target)
+        folders.append(folder)
+    return folders

@@ -1,4 +1,4 @@
-"""What the rest of the product asks of a disk or a bucket. Every failure is an `OSError`."""
+"""Defines what the rest of the package needs from a disk, a bucket or a web server."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -10,76 +10,108 @@ from embedstore.errors import EmbedstoreError
 A = TypeVar("A")
 B = TypeVar("B")
 
-Entry = tuple[str, int, str]  # uri, size, version. A plain tuple, since a rerun makes millions and little else.
+# A file's uri, its size in bytes, and a version that changes whenever the file does.
+# It is a plain tuple, because a rerun makes millions of them and does little else.
+Entry = tuple[str, int, str]
+
+# The folders where macOS, Synology and Windows keep their copies of images.
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 @dataclass(frozen=True)
 class Unlisted:
+    """Records a file or folder that a walk could not read."""
+
     uri: str
     error: OSError
 
 
 class PathFilter(Protocol):
-    """What a walk leaves out."""
+    """Decides which files and folders a walk includes."""
 
-    def wants(self, name: str) -> bool: ...
-    def enters(self, folder: str) -> bool: ...
+    def wants(self, name: str) -> bool:
+        """Returns whether to include a file with this name."""
+
+    def enters(self, folder: str) -> bool:
+        """Returns whether to look inside the folder with this uri."""
 
 
 class Lock(Protocol):
-    """Sole permission to write in some folders."""
+    """Gives its holder the sole permission to write in some folders."""
 
-    def read(self, uri: str) -> bytes: ...
+    def read(self, uri: str) -> bytes:
+        """Returns the bytes of a file in one of those folders."""
 
     def publish(self, uri: str, data: bytes | memoryview) -> None:
-        """Replace or create a file, whole or not at all."""
+        """Replaces or creates a file, whole or not at all."""
 
 
 class Storage(Protocol):
-    def absolute(self, location: str) -> str: ...
-    def exists(self, uri: str) -> bool: ...
-    def is_folder(self, uri: str) -> bool: ...
-    def stat(self, uri: str) -> Entry: ...
-    def glob(self, pattern: str) -> list[str]: ...
-    def open(self, uri: str) -> BinaryIO: ...
+    """Reads and writes the files at one kind of address. Every failure to reach a file is an `OSError`."""
+
+    def absolute(self, location: str) -> str:
+        """Returns the uri of a location that the user typed."""
+
+    def exists(self, uri: str) -> bool:
+        """Returns whether there is a file or a folder at `uri`."""
+
+    def is_folder(self, uri: str) -> bool:
+        """Returns whether there is a folder at `uri`."""
+
+    def stat(self, uri: str) -> Entry:
+        """Returns a file's uri, size and version."""
+
+    def glob(self, pattern: str) -> list[str]:
+        """Returns the uris that match a pattern, sorted."""
+
+    def open(self, uri: str) -> BinaryIO:
+        """Opens a file for reading and seeking."""
 
     def read(self, uri: str, limit: int | None = None) -> bytes:
-        """The file, or its first `limit` bytes."""
+        """Returns a whole file, or its first `limit` bytes."""
 
     def files_in(self, folder: str) -> list[Entry]:
-        """The folder's own files by name, or none if it does not exist."""
+        """Returns the files directly inside a folder, sorted by name. A folder that does not exist has none."""
 
-    def walk(self, root: str, sieve: PathFilter) -> Iterator[Entry | Unlisted]:
-        """The files below `root` that pass the sieve, lazily. Dot files never do."""
+    def walk(self, root: str, path_filter: PathFilter) -> Iterator[Entry | Unlisted]:
+        """Lazily yields the files below `root` that pass the filter. Dot files are always skipped."""
 
     def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
-        """Make as many requests at once as this storage's latency calls for."""
+        """Calls `request` on each argument, with as many calls at once as this storage's latency calls for."""
 
     def writing(self, uri: str) -> AbstractContextManager[BinaryIO]:
-        """A stream that becomes `uri`, whole, if the block ends without an exception."""
+        """Opens a stream that becomes `uri`, whole, if the block ends without an exception."""
 
     def create(self, uri: str, data: bytes | memoryview) -> bool:
-        """Write a whole file, unless it exists. Of several processes that try at once, exactly one gets True."""
+        """Writes a whole file, unless it exists. Of several processes that try at once, exactly one gets True."""
 
-    def remove(self, uri: str) -> None: ...
-    def lock(self, root: str, folders: Sequence[str]) -> AbstractContextManager[Lock]: ...
+    def remove(self, uri: str) -> None:
+        """Deletes a file, if it exists."""
+
+    def lock(self, root: str, folders: Sequence[str]) -> AbstractContextManager[Lock]:
+        """Locks `root` in order to write in `folders`. Raises `Locked` if another run holds the lock."""
 
 
 class ReadOnly:
+    """Implements the writing methods of `Storage` by refusing them."""
+
     def writing(self, uri: str) -> AbstractContextManager[BinaryIO]:
-        raise EmbedstoreError(f"Cannot write {uri}: such an address is for reading only. Use a local path or s3://.")
+        raise _read_only_error(uri)
 
     def create(self, uri: str, data: bytes | memoryview) -> bool:
-        with self.writing(uri):
-            return False
+        raise _read_only_error(uri)
 
     def remove(self, uri: str) -> None:
-        self.writing(uri)
+        raise _read_only_error(uri)
 
     def lock(self, root: str, folders: Sequence[str]) -> AbstractContextManager[Lock]:
-        raise EmbedstoreError(f"Cannot write {root}: such an address is for reading only. Use a local path or s3://.")
+        raise _read_only_error(root)
 
 
 def is_hidden(name: str) -> bool:
-    """Dot files, and the folders where macOS, Synology and Windows keep their own copies of images."""
-    return name[:1] == "." or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+    """Returns whether a name is that of a dot file, or of a folder that belongs to an operating system."""
+    return name[:1] == "." or name in SYSTEM_FOLDERS
+
+
+def _read_only_error(uri: str) -> EmbedstoreError:
+    return EmbedstoreError(f"Cannot write {uri}: such an address is for reading only. Use a local path or s3://.")

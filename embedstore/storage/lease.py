@@ -1,11 +1,12 @@
-"""A lock made of S3's conditional writes.
+"""Locks a folder in a bucket, by means of S3's conditional writes.
 
-The holder keeps rewriting `.lock`, each time on condition that it is still its own. A contender compares no
-clocks: it watches the object, gives up if it changes, and takes it over if it stands still for a whole term.
+The holder keeps rewriting the object `.lock`, each time on condition that nobody else has written it since. A
+contender compares no clocks. It watches the object, gives up if it changes, and takes it over if it stays the same for
+a whole term.
 
-A holder that was only paused finds out at its next renewal, and it writes nothing on a renewal that is old. That
-leaves the one write that it may have had in flight, so files are also read and written on condition of the version
-that the holder knows. Of two coordinators, whichever comes second to a file stops there.
+A holder that was only paused finds out at its next renewal, and it renews before a write if its last renewal is old.
+That leaves the one write that it may have had in flight. So files are also read and written on condition that they
+have the version that the holder knows. Of two coordinators, the one that reaches a file second stops there.
 """
 
 import logging
@@ -21,85 +22,134 @@ from embedstore.storage.interface import Entry
 
 log = logging.getLogger(__name__)
 
-TERM = 20.0  # seconds
-PAUSE = 1.1  # between two writes of the lock, since R2 and Google Cloud Storage allow a key one a second
+# How long the lock must stay unchanged before a contender takes its holder for dead.
+TERM_SECONDS = 20.0
+
+# How often in a term the holder rewrites the lock.
+RENEWALS_PER_TERM = 8
+
+# How often in a term a contender looks at the lock.
+CHECKS_PER_TERM = 20
+
+# The holder renews before it writes a file, if its last renewal is older than this share of a term.
+MAX_RENEWAL_AGE = 0.25
+
+# The time between two writes of the lock. R2 and Google Cloud Storage allow one write a second to each key.
+MIN_WRITE_INTERVAL_SECONDS = 1.1
+
+# The text of the lock starts with one of these.
+HELD = b"held "
 RELEASED = b"released "
 
 
 class ConditionalStorage(Protocol):
+    """Defines what a lease needs from a bucket."""
+
     def stat(self, uri: str) -> Entry: ...
     def files_in(self, folder: str) -> list[Entry]: ...
 
     def put_if(self, uri: str, data: bytes, version: str | None) -> str | None:
-        """Write only if the object is still at `version` (None: absent). Returns its new version, or else None."""
+        """Writes an object only if it is still at `version`, where None means that it must not exist.
+
+        Returns its new version, or None if the condition failed.
+        """
 
     def read_versioned(self, uri: str) -> tuple[str | None, bytes]:
-        """An object's bytes with the version that they belong to, or None and nothing."""
+        """Returns an object's version and the bytes of that version, or `(None, b"")` if it does not exist."""
 
 
 class Lease:
+    """Implements `Lock` on a bucket. It is held, and renewed by a thread, for the length of a `with` block."""
+
     def __init__(self, bucket: ConditionalStorage, root: str, folders: Sequence[str]) -> None:
         self._bucket = bucket
-        self._holder = uuid.uuid4().hex.encode()
-        self._asked_at = self._written_at = 0.0  # by the wall clock, which goes on while a laptop sleeps
         self._root = root
         self._folders = folders
-        self._uri = f"{root}/.lock"
-        self._renewing = threading.Lock()
-        self._ended = threading.Event()
+        self._lock_uri = f"{root}/.lock"
+        self._holder_id = uuid.uuid4().hex.encode()
+        self._lock_version: str | None = None
+        self._file_versions: dict[str, str] = {}  # by uri
+        # These two are read from the wall clock, which goes on while a laptop sleeps.
+        self._renewal_started_at = 0.0
+        self._renewal_ended_at = 0.0
+        self._renewal_mutex = threading.Lock()
+        self._stop_renewing = threading.Event()
 
     def __enter__(self) -> Self:
-        self._version = self._wait_until_free()
+        self._lock_version = self._wait_until_free()
         self._renew()
-        self._files = {uri: version for folder in self._folders for uri, _, version in self._bucket.files_in(folder)}
+        for folder in self._folders:
+            for uri, _, version in self._bucket.files_in(folder):
+                self._file_versions[uri] = version
         self._heartbeat = threading.Thread(target=self._keep_renewing, daemon=True)
         self._heartbeat.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ended.set()
+        self._stop_renewing.set()
         self._heartbeat.join()
-        with suppress(OSError, EmbedstoreError):  # then it runs out instead
+        with suppress(OSError, EmbedstoreError):  # a lease that cannot be released expires instead
             self._renew(RELEASED)
 
     def read(self, uri: str) -> bytes:
+        """Returns a file's bytes. Raises `Locked` if another run has written the file."""
         version, data = self._bucket.read_versioned(uri)
-        if version != self._files.get(uri):
+        if version != self._file_versions.get(uri):
             raise Locked(self._root)
         return data
 
     def publish(self, uri: str, data: bytes | memoryview) -> None:
-        if not 0 <= time.time() - self._asked_at < TERM / 4:
+        """Replaces or creates a file. Raises `Locked` if another run has taken the lock or written the file."""
+        age = time.time() - self._renewal_started_at  # negative if the clock was set back
+        if age < 0 or age >= MAX_RENEWAL_AGE * TERM_SECONDS:
             self._renew()
-        if not (version := self._bucket.put_if(uri, bytes(data), self._files.get(uri))):
+        version = self._bucket.put_if(uri, bytes(data), self._file_versions.get(uri))
+        if not version:
             raise Locked(self._root)
-        self._files[uri] = version
+        self._file_versions[uri] = version
 
     def _wait_until_free(self) -> str | None:
-        version, text = self._bucket.read_versioned(self._uri)
-        if version and not text.startswith(RELEASED):
-            log.info("%s is locked. Watching for up to %.0f s whether its writer is alive.", self._root, TERM)
-            for _ in range(20):
-                time.sleep(TERM / 20)
-                if self._bucket.stat(self._uri)[2] != version:
-                    raise Locked(self._root)
+        """Returns the version of a lock that is missing, released or expired. Raises `Locked` if it is in use."""
+        version, text = self._bucket.read_versioned(self._lock_uri)
+        if not version or text.startswith(RELEASED):
+            return version
+
+        log.info("%s is locked. Watching for up to %.0f s whether its writer is alive.", self._root, TERM_SECONDS)
+        for _ in range(CHECKS_PER_TERM):
+            time.sleep(TERM_SECONDS / CHECKS_PER_TERM)
+            _, _, current_version = self._bucket.stat(self._lock_uri)
+            if current_version != version:
+                raise Locked(self._root)
         return version
 
-    def _renew(self, state: bytes = b"held ") -> None:
-        with self._renewing:
-            time.sleep(min(PAUSE, max(0, self._written_at + PAUSE - time.time())))
-            text = (
-                state + self._holder + b" " + uuid.uuid4().hex.encode()
-            )  # fresh bytes, since the ETag is their digest
-            asked_at = time.time()
-            if not (version := self._bucket.put_if(self._uri, text, self._version)):
-                # An earlier renewal may have landed although its answer was lost. Then the lock is still ours.
-                current, found = self._bucket.read_versioned(self._uri)
-                if self._holder not in found or not (version := self._bucket.put_if(self._uri, text, current)):
-                    raise Locked(self._root)
-            self._version, self._asked_at, self._written_at = version, asked_at, time.time()
+    def _renew(self, state: bytes = HELD) -> None:
+        """Rewrites the lock, as soon as the bucket allows another write to it."""
+        with self._renewal_mutex:
+            remaining = self._renewal_ended_at + MIN_WRITE_INTERVAL_SECONDS - time.time()
+            time.sleep(min(max(remaining, 0), MIN_WRITE_INTERVAL_SECONDS))
+
+            # An ETag is a digest of the object, so each renewal needs new bytes to get a new version.
+            nonce = uuid.uuid4().hex.encode()
+            started_at = time.time()
+            self._lock_version = self._write_lock(state + self._holder_id + b" " + nonce)
+            self._renewal_started_at = started_at
+            self._renewal_ended_at = time.time()
+
+    def _write_lock(self, text: bytes) -> str:
+        """Writes the lock and returns its new version. Raises `Locked` if another run has taken it."""
+        if version := self._bucket.put_if(self._lock_uri, text, self._lock_version):
+            return version
+
+        # An earlier renewal may have been stored although its response was lost. Then the lock is still ours.
+        current_version, current_text = self._bucket.read_versioned(self._lock_uri)
+        if self._holder_id not in current_text:
+            raise Locked(self._root)
+        version = self._bucket.put_if(self._lock_uri, text, current_version)
+        if not version:
+            raise Locked(self._root)
+        return version
 
     def _keep_renewing(self) -> None:
-        while not self._ended.wait(TERM / 8):
+        while not self._stop_renewing.wait(TERM_SECONDS / RENEWALS_PER_TERM):
             with suppress(OSError, EmbedstoreError):  # the next `publish` meets the same fault, and reports it
                 self._renew()

@@ -1,4 +1,4 @@
-"""Any file system that fsspec knows, for reading: Hugging Face, Google Cloud Storage, Azure."""
+"""Reads any file system that fsspec knows, such as Hugging Face, Google Cloud Storage and Azure."""
 
 import errno
 import functools
@@ -13,14 +13,22 @@ import fsspec
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.storage.interface import A, B, Entry, PathFilter, ReadOnly, is_hidden
 
-REQUESTS = 32  # at once, in each process: 640 a second at 50 ms each
-READ_AHEAD = 16 << 20
-VERSIONS = ("etag", "blob_id")  # what each file system calls the mark that changes with a file
+# The requests that one process makes at once. At 50 ms each, that is 640 a second.
+MAX_REQUESTS = 32
+
+# How far an open file reads ahead.
+READ_AHEAD_BYTES = 16 << 20
+
+# The names that file systems give to the value that changes whenever a file does.
+VERSION_KEYS = ("etag", "blob_id")
 
 
 @contextmanager
 def as_os_errors(uri: str) -> Iterator[None]:
-    """The clients' errors share no base class, and seldom say which file they are about."""
+    """Turns any failure in the block into an `OSError` that names `uri`.
+
+    The clients' errors share no base class, and seldom say which file they are about.
+    """
     try:
         yield
     except FileNotFoundError as error:
@@ -30,9 +38,11 @@ def as_os_errors(uri: str) -> Iterator[None]:
 
 
 class Remote(ReadOnly):
+    """Implements `Storage`, for reading only, on an fsspec file system. `options` are passed to that file system."""
+
     def __init__(self, scheme: str, **options: Any) -> None:
         self.scheme = scheme
-        self._threads = ThreadPoolExecutor(REQUESTS, scheme)
+        self._threads = ThreadPoolExecutor(MAX_REQUESTS, scheme)
         try:
             self.filesystem = fsspec.filesystem(scheme, **options)
         except ImportError:
@@ -56,57 +66,78 @@ class Remote(ReadOnly):
 
     def stat(self, uri: str) -> Entry:
         with as_os_errors(uri):
-            self._forget()
-            return uri, *self._entry(self.filesystem.info(uri))[1:]
+            self._invalidate_listings()
+            _, size, version = self._to_entry(self.filesystem.info(uri))
+        return uri, size, version
 
     def glob(self, pattern: str) -> list[str]:
         with as_os_errors(pattern):
-            self._forget()
+            self._invalidate_listings()
             return [f"{self.scheme}://{name}" for name in sorted(self.filesystem.glob(pattern))]
 
     def open(self, uri: str) -> BinaryIO:
         with as_os_errors(uri):
-            return io.BufferedReader(_File(uri, self.filesystem.open(uri, block_size=READ_AHEAD)))
+            file = self.filesystem.open(uri, block_size=READ_AHEAD_BYTES)
+            return io.BufferedReader(_RemoteFile(uri, file))
 
     def read(self, uri: str, limit: int | None = None) -> bytes:
         with as_os_errors(uri):
             return bytes(self.filesystem.cat_file(uri, start=0, end=limit))
 
     def files_in(self, folder: str) -> list[Entry]:
+        entries = []
         try:
-            return [entry for entry in self._list(folder, deep=False) if not is_hidden(entry[0].rpartition("/")[2])]
+            for uri, size, version in self._list(folder, recursive=False):
+                _, _, name = uri.rpartition("/")
+                if not is_hidden(name):
+                    entries.append((uri, size, version))
         except FileNotFoundError:
             return []
+        return entries
 
-    def walk(self, root: str, sieve: PathFilter) -> Iterator[Entry]:
+    def walk(self, root: str, path_filter: PathFilter) -> Iterator[Entry]:
+        """Lists everything below `root`, and yields the files that a walk through its folders would have reached."""
+
         @functools.cache
-        def is_open(folder: str) -> bool:
-            return len(folder) <= len(root) or (is_open(folder.rpartition("/")[0]) and sieve.enters(folder))
+        def is_reachable(folder: str) -> bool:
+            if len(folder) <= len(root):
+                return True
+            parent, _, _ = folder.rpartition("/")
+            return is_reachable(parent) and path_filter.enters(folder)
 
-        for entry in self._list(root, deep=True):
+        for entry in self._list(root, recursive=True):
             folder, _, name = entry[0].rpartition("/")
-            if name[:1] not in ("", ".") and is_open(folder) and sieve.wants(name):
+            if not name or name[0] == ".":  # a key that ends in a slash stands for a folder
+                continue
+            if is_reachable(folder) and path_filter.wants(name):
                 yield entry
 
     def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
         return list(self._threads.map(request, arguments))
 
-    def _forget(self) -> None:
+    def _invalidate_listings(self) -> None:
+        """Makes the client forget its cached listings, so that the next request sees changes."""
         self.filesystem.invalidate_cache()
 
-    def _list(self, folder: str, *, deep: bool) -> Iterator[Entry]:
+    def _list(self, folder: str, *, recursive: bool) -> Iterator[Entry]:
+        """Returns the files in a folder, in order of name. The request is made before this returns."""
         with as_os_errors(folder):
-            self._forget()
-            found = self.filesystem.find(folder, maxdepth=None if deep else 1, detail=True)
-        return (self._entry(found[name]) for name in sorted(found))
+            self._invalidate_listings()
+            details = self.filesystem.find(folder, maxdepth=None if recursive else 1, detail=True)
+        return (self._to_entry(details[name]) for name in sorted(details))
 
-    def _entry(self, info: dict[str, Any]) -> Entry:
-        version = next((str(info[key]).strip('"') for key in VERSIONS if info.get(key)), "unknown")
+    def _to_entry(self, info: dict[str, Any]) -> Entry:
+        """Converts fsspec's description of a file."""
+        version = "unknown"
+        for key in VERSION_KEYS:
+            if info.get(key):
+                version = str(info[key]).strip('"')
+                break
         return f"{self.scheme}://{info['name']}", int(info["size"] or 0), version
 
 
-class _File(io.RawIOBase):
-    """fsspec's file, failing with `OSError` as any other file does."""
+class _RemoteFile(io.RawIOBase):
+    """Wraps an fsspec file, so that it fails with `OSError` as any other file does."""
 
     def __init__(self, uri: str, file: Any) -> None:
         self._uri = uri

@@ -1,4 +1,8 @@
-"""S3 and its look-alikes, through s3fs. Credentials, region and AWS_ENDPOINT_URL are found by botocore."""
+"""Reads and writes S3 and compatible services. botocore finds the credentials, the region and AWS_ENDPOINT_URL.
+
+s3fs does the reading, the uploads and the globbing. The other methods send S3's requests through s3fs's client,
+because they need guarantees that its file methods do not give. Each says which.
+"""
 
 import errno
 import tempfile
@@ -12,55 +16,54 @@ from aiobotocore.session import AioSession
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.storage.interface import Entry, Lock
 from embedstore.storage.lease import Lease
-from embedstore.storage.remote import REQUESTS, Remote, as_os_errors
+from embedstore.storage.remote import MAX_REQUESTS, Remote, as_os_errors
 
-CLIENT = {
-    "max_pool_connections": REQUESTS,
+CLIENT_CONFIG = {
+    "max_pool_connections": MAX_REQUESTS,
     "retries": {"mode": "standard", "max_attempts": 5},
     # Google Cloud Storage knows no x-amz-checksum-crc32 header, and refuses a request that has one.
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
 }
 
+# How many times a request is sent while the server throttles it.
+MAX_THROTTLED_ATTEMPTS = 7
 
-def _address(uri: str) -> dict[str, str]:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    return {"Bucket": bucket, "Key": key}
+# The wait after the nth throttled attempt is this times 2 to the power of n.
+BACKOFF_SECONDS = 0.125
 
-
-def _error_code(error: BaseException | None) -> object:
-    return (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
-
-
-def _retry_when_busy(response: tuple[Any, dict[str, Any]] | None, attempts: int, **_: object) -> float | None:
-    """The seconds to wait. botocore retries a 503 itself, but not the 429 that R2 and GCS throttle with."""
-    if (
-        response
-        and attempts < 7
-        and (response[0].status_code == 429 or "ServiceUnavailable" in str(response[1].get("Error")))
-    ):
-        return float(0.125 * 2**attempts)
-    return None
+# The error codes with which S3 refuses a conditional write.
+FAILED_CONDITION_CODES = (
+    "PreconditionFailed",  # 412: the object has another version
+    "ConditionalRequestConflict",  # 409: two conditional writes raced
+    "NoSuchKey",  # 404: If-Match on an object that was deleted
+)
 
 
 class Bucket(Remote):
+    """Implements `Storage` for s3:// addresses. An object's version is its ETag."""
+
     def __init__(self, scheme: str) -> None:
         session = AioSession()
-        session.register("needs-retry.s3", _retry_when_busy)
-        super().__init__(scheme, session=session, use_listings_cache=False, config_kwargs=CLIENT)
-        self._probed: set[str] = set()  # the buckets that are known to honour conditional writes
+        session.register("needs-retry.s3", _delay_if_throttled)
+        super().__init__(scheme, session=session, use_listings_cache=False, config_kwargs=CLIENT_CONFIG)
+        self._checked_buckets: set[str] = set()  # those that are known to honour conditional writes
 
     def is_folder(self, uri: str) -> bool:
+        """Returns whether any key lies below `uri`. It lists one key, where s3fs would list the whole folder."""
         try:
-            return any(True for _ in self._list(uri, deep=True, MaxKeys=1))
+            first_entry = next(self._list(uri, recursive=True, MaxKeys=1), None)
         except FileNotFoundError:
             return False
+        return first_entry is not None
 
     def stat(self, uri: str) -> Entry:
-        if not _address(uri)["Key"]:
+        """Describes an object with one request. s3fs's `info` would also succeed for a folder of that name."""
+        bucket, key = _split_uri(uri)
+        if not key:
             raise FileNotFoundError(errno.ENOENT, "No such bucket, or an empty one", uri)
         with as_os_errors(uri):
-            head = self.filesystem.call_s3("head_object", **_address(uri))
+            head = self.filesystem.call_s3("head_object", Bucket=bucket, Key=key)
         return uri, head["ContentLength"], head["ETag"].strip('"')
 
     def read(self, uri: str, limit: int | None = None) -> bytes:
@@ -70,6 +73,10 @@ class Bucket(Remote):
 
     @contextmanager
     def writing(self, uri: str) -> Iterator[BinaryIO]:
+        """Yields a temporary file on disk, and uploads it if the block ends without an exception.
+
+        A file opened by s3fs would publish what had been written so far, even after an exception.
+        """
         with tempfile.NamedTemporaryFile() as staged, open(staged.name, "wb") as file:
             yield file
             file.flush()
@@ -80,37 +87,44 @@ class Bucket(Remote):
                 raise EmbedstoreError(f"Cannot write {uri}: {first_line(error)}.") from error
 
     def create(self, uri: str, data: bytes | memoryview) -> bool:
-        self._require_conditional_writes(uri.rpartition("/")[0])
+        folder, _, _ = uri.rpartition("/")
+        self._require_conditional_writes(folder)
         return self.put_if(uri, bytes(data), None) is not None
 
     def remove(self, uri: str) -> None:
+        bucket, key = _split_uri(uri)
         with as_os_errors(uri):
-            self.filesystem.call_s3("delete_object", **_address(uri))
+            self.filesystem.call_s3("delete_object", Bucket=bucket, Key=key)
 
     def put_if(self, uri: str, data: bytes, version: str | None) -> str | None:
-        # S3 answers a failed condition with 412, a race between two conditional writes with 409, and If-Match on a
-        # deleted object with 404. A retry after a lost answer fails its condition too, against our own bytes.
+        """Writes an object only if it is still at `version`, where None means that it must not exist.
+
+        Returns its new version, or None if the condition failed. s3fs's `pipe_file` has a mode only for "must not
+        exist", and reports a failure when its retry collides with its first attempt.
+        """
+        bucket, key = _split_uri(uri)
         condition = {"IfMatch": f'"{version}"'} if version else {"IfNoneMatch": "*"}
         with as_os_errors(uri):
             try:
-                answer = self.filesystem.call_s3("put_object", Body=data, **_address(uri), **condition)
-                return str(answer["ETag"].strip('"'))
+                response = self.filesystem.call_s3("put_object", Body=data, Bucket=bucket, Key=key, **condition)
+                return str(response["ETag"].strip('"'))
             except OSError as error:
-                if _error_code(error.__cause__) not in (
-                    "PreconditionFailed",
-                    "ConditionalRequestConflict",
-                    "NoSuchKey",
-                ):
+                if _error_code(error.__cause__) not in FAILED_CONDITION_CODES:
                     raise
-        current, found = self.read_versioned(uri)
-        return current if found == data else None
+
+        # A retry after a lost response fails its condition too, although the first attempt stored our bytes.
+        current_version, current_data = self.read_versioned(uri)
+        return current_version if current_data == data else None
 
     def read_versioned(self, uri: str) -> tuple[str | None, bytes]:
+        """Returns an object's version and the bytes of that version, or `(None, b"")` if it does not exist."""
         try:
             while True:
-                before, data = self.stat(uri), self.read(uri)
-                if before == self.stat(uri):
-                    return before[2], data
+                entry = self.stat(uri)
+                data = self.read(uri)
+                if self.stat(uri) == entry:  # so nobody wrote it in between
+                    _, _, version = entry
+                    return version, data
         except FileNotFoundError:
             return None, b""
 
@@ -119,31 +133,62 @@ class Bucket(Remote):
         return Lease(self, root, folders)
 
     def _require_conditional_writes(self, folder: str) -> None:
-        """Makes writes that must fail. Some look-alikes of S3 accept the conditions, and then ignore them."""
-        bucket = _address(folder)["Bucket"]
-        if bucket in self._probed:
+        """Refuses a bucket that accepts conditions and then ignores them, as some S3-compatible services do.
+
+        It finds out by making writes that must fail.
+        """
+        bucket, _ = _split_uri(folder)
+        if bucket in self._checked_buckets:
             return
 
-        def is_written(version: str | None) -> bool:
+        def try_write(version: str | None) -> bool:
             return self.put_if(f"{folder}/.probe", uuid.uuid4().bytes, version) is not None
 
-        is_created_twice = is_written(None) and is_written(None)
-        if is_created_twice or is_written("0" * 32):
+        wrong_version = "0" * 32
+        can_create_twice = try_write(None) and try_write(None)
+        if can_create_twice or try_write(wrong_version):
             raise EmbedstoreError(
                 f"The bucket {bucket} ignores conditional writes (If-None-Match and If-Match), so two runs could "
                 "overwrite each other's work. Write the store to a disk, or to a bucket that honours them."
             )
-        self._probed.add(bucket)
+        self._checked_buckets.add(bucket)
 
-    def _list(self, folder: str, *, deep: bool, **options: Any) -> Iterator[Entry]:
-        """Page by page: s3fs's own listing would hold a whole bucket in memory."""
-        bucket, key = _address(folder).values()
-        options |= {} if deep else {"Delimiter": "/"}
+    def _list(self, folder: str, *, recursive: bool, **options: Any) -> Iterator[Entry]:
+        """Yields the objects in a folder, page by page. s3fs's listing would hold a whole bucket in memory."""
+        bucket, key = _split_uri(folder)
+        prefix = f"{key}/" if key else ""
+        if not recursive:
+            options["Delimiter"] = "/"
         while True:
             with as_os_errors(folder):
-                page = self.filesystem.call_s3("list_objects_v2", Bucket=bucket, Prefix=key and f"{key}/", **options)
+                page = self.filesystem.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **options)
             for item in page.get("Contents", []):
                 yield f"s3://{bucket}/{item['Key']}", item["Size"], item["ETag"].strip('"')
             if not page.get("IsTruncated"):
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
+
+
+def _split_uri(uri: str) -> tuple[str, str]:
+    """Returns the bucket and the key of an s3:// address."""
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+def _error_code(error: BaseException | None) -> object:
+    """Returns S3's code from an error of botocore's, or None from any other error."""
+    response = getattr(error, "response", None) or {}
+    return response.get("Error", {}).get("Code")
+
+
+def _delay_if_throttled(response: tuple[Any, dict[str, Any]] | None, attempts: int, **_: object) -> float | None:
+    """Returns the seconds that botocore should wait before it retries a throttled request, and otherwise None.
+
+    botocore retries a 503 itself, but not the 429 with which R2 and Google Cloud Storage throttle.
+    """
+    if not response or attempts >= MAX_THROTTLED_ATTEMPTS:
+        return None
+    http_response, parsed_body = response
+    if http_response.status_code == 429 or "ServiceUnavailable" in str(parsed_body.get("Error")):
+        return float(BACKOFF_SECONDS * 2**attempts)
+    return None

@@ -25,7 +25,7 @@ def server():
     server = Server()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", REAL or server.url)
-        patch.setattr(lease, "PAUSE", 0)
+        patch.setattr(lease, "MIN_WRITE_INTERVAL_SECONDS", 0)
         locations._storage.cache_clear()
         yield server
     server.close()
@@ -125,13 +125,13 @@ def test_images_are_fetched_side_by_side(bucket, server, encode):
 
 
 def test_a_second_coordinator_is_refused_while_the_first_lives(bucket, encode, monkeypatch):
-    monkeypatch.setattr(lease, "TERM", 4.0)
+    monkeypatch.setattr(lease, "TERM_SECONDS", 4.0)
     with lock_store(bucket / "store"), pytest.raises(EmbedstoreError, match="Another run"):
         encode(bucket / "photos", out=bucket / "store")
 
 
 def test_a_coordinator_that_was_taken_for_dead_cannot_publish(bucket, encode, monkeypatch):
-    monkeypatch.setattr(lease, "TERM", 0.5)
+    monkeypatch.setattr(lease, "TERM_SECONDS", 0.5)
     encode(bucket / "photos", out=(remote := bucket / "store"))
     with monkeypatch.context() as patch:
         patch.setattr(lease.Lease, "_keep_renewing", lambda _: None)
@@ -152,16 +152,16 @@ def test_a_coordinator_that_was_taken_for_dead_cannot_publish(bucket, encode, mo
 @needs_moto
 def test_a_renewal_that_landed_without_an_answer_does_not_lose_the_lock(bucket):
     with lock_store(bucket / "store") as lock:
-        known = lock._version
+        known = lock._lock_version
         lock._renew()
-        lock._version, lock._asked_at = known, 0  # as if that answer had never come
+        lock._lock_version, lock._renewal_started_at = known, 0  # as if that answer had never come
         lock.publish(bucket / "store/embeddings/part.parquet", b"mine")
         assert lock.read(bucket / "store/embeddings/part.parquet") == b"mine"
 
 
 @needs_moto
 def test_the_lock_is_written_at_most_once_a_second_and_no_crc32_header_is_sent(bucket, server, encode, monkeypatch):
-    monkeypatch.setattr(lease, "PAUSE", 1.1)
+    monkeypatch.setattr(lease, "MIN_WRITE_INTERVAL_SECONDS", 1.1)
     writes = []
     server.headers.clear()
     server.meddle = lambda method, path, _: (
