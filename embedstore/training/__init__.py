@@ -1,1 +1,1 @@
-"""Making an image-text model from images and their captions."""
+"""Trains an image-text model from images and their captions."""

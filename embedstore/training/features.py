@@ -1,4 +1,4 @@
-"""The backbones' output for each batch: computed afresh while they learn, or once and for all while they are frozen."""
+"""Supplies the backbones' output for each batch. It is computed afresh if they learn, and once if they are frozen."""
 
 import hashlib
 from collections import deque
@@ -20,16 +20,26 @@ from embedstore.storage.cache import Cache
 from embedstore.training.pairs import Pairs, read_pixels
 from embedstore.vectors import Indices
 
-BATCH = 32
-BATCHES_AHEAD = 3
+# The images or captions that a frozen backbone takes at a time.
+FROZEN_BATCH_SIZE = 32
+
+# The batches of images that are decoded ahead of the one that the model is working on.
+PREFETCHED_BATCHES = 3
 
 
 class Features(Protocol):
-    def of_images(self, batches: Sequence[Indices]) -> Iterator[Tensor]: ...
-    def of_captions(self, batches: Sequence[Indices]) -> Iterator[Tensor]: ...
+    """Yields a tensor of [batch, features] for each batch of row numbers."""
+
+    def of_images(self, batches: Sequence[Indices]) -> Iterator[Tensor]:
+        """Yields the features of batches of `Pairs.images`."""
+
+    def of_captions(self, batches: Sequence[Indices]) -> Iterator[Tensor]:
+        """Yields the features of batches of `Pairs.captions`."""
 
 
 class LiveFeatures:
+    """Runs the backbones on each batch when it is asked for."""
+
     def __init__(self, model: DualEncoder, pairs: Pairs, preprocess: Preprocess, engine: Engine) -> None:
         self.model = model
         self.pairs = pairs
@@ -38,74 +48,101 @@ class LiveFeatures:
         self._normalise = Normalise(preprocess, engine.device)
 
     def of_images(self, batches: Sequence[Indices]) -> Iterator[Tensor]:
-        side, edge = self.preprocess.width, self.preprocess.edge
-        wanted = replace(self.preprocess, width=edge, height=edge) if self.model.training else self.preprocess
-        for batch in self._decoded(batches, wanted):
+        """Yields the features of a random crop of each image in training, and of the centre crop in validation."""
+        preprocess = self.preprocess
+        if self.model.training:
+            # The larger square leaves room for the crop to move.
+            preprocess = replace(preprocess, width=preprocess.edge, height=preprocess.edge)
+        for batch in self._decode_ahead(batches, preprocess):
             pixels = torch.from_numpy(batch).to(self.engine.device)
-            if self.model.training:  # a random crop where validation has the centre one
-                corners = torch.randint(edge - side + 1, (len(pixels), 2)).tolist()
-                pixels = torch.stack(
-                    [each[y : y + side, x : x + side] for each, (y, x) in zip(pixels, corners, strict=True)]
-                )
+            if self.model.training:
+                pixels = _random_crops(pixels, self.preprocess.edge, self.preprocess.width)
             with self.engine.autocast():
                 features = self.model.image.features(self._normalise(pixels))
             yield features
 
     def of_captions(self, batches: Sequence[Indices]) -> Iterator[Tensor]:
         for batch in batches:
+            captions = [self.pairs.captions[row] for row in batch.tolist()]
             with self.engine.autocast():
-                features = self.model.text.features([self.pairs.captions[n] for n in batch.tolist()])
+                features = self.model.text.features(captions)
             yield features
 
-    def _decoded(self, batches: Sequence[Indices], preprocess: Preprocess) -> Iterator[Pixels]:
-        ahead: deque[Future[Pixels]] = deque()
-        with ThreadPoolExecutor() as decoders, ThreadPoolExecutor(1) as stacker:
+    def _decode_ahead(self, batches: Sequence[Indices], preprocess: Preprocess) -> Iterator[Pixels]:
+        """Yields the pixels of each batch, while threads decode the next batches."""
+        pending: deque[Future[Pixels]] = deque()
+        with ThreadPoolExecutor() as decoders, ThreadPoolExecutor(1) as batch_reader:
             for batch in batches:
-                ahead.append(
-                    stacker.submit(read_pixels, [self.pairs.images[n] for n in batch.tolist()], preprocess, decoders)
-                )
-                if len(ahead) > BATCHES_AHEAD:
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)
+                items = [self.pairs.images[row] for row in batch.tolist()]
+                pending.append(batch_reader.submit(read_pixels, items, preprocess, decoders))
+                if len(pending) > PREFETCHED_BATCHES:
+                    yield pending.popleft().result()
+            for future in pending:
+                yield future.result()
 
 
 class FrozenFeatures:
-    """Cached on disk too, so that another seed, or a resumed run, goes straight to the projections."""
+    """Computes all the features once, and then looks each batch up.
+
+    They are cached on disk too, so that another seed, or a resumed run, goes straight to training the projections.
+    """
 
     def __init__(self, live: LiveFeatures, progress: Callable[[int, int], None] | None) -> None:
-        self._engine, self._progress = live.engine, progress
-        self._done, self._total = 0, len(live.pairs.images) + len(live.pairs.captions)
-        model, recipe = live.model.eval(), f"{RECIPE} {live.engine} {live.preprocess}"
-        self._images = self._table(_cache_for(model.image.backbone, recipe), live.pairs.content_hashes, live.of_images)
-        self._captions = self._table(_cache_for(model.text.backbone, recipe), live.pairs.captions, live.of_captions)
+        self._engine = live.engine
+        self._progress = progress
+        self._done = 0
+        self._total = len(live.pairs.images) + len(live.pairs.captions)
+
+        model = live.model.eval()
+        recipe = f"{RECIPE} {live.engine} {live.preprocess}"
+        image_cache = _cache_for(model.image.backbone, recipe)
+        self._image_features = self._load_or_compute(image_cache, live.pairs.content_hashes, live.of_images)
+        caption_cache = _cache_for(model.text.backbone, recipe)
+        self._caption_features = self._load_or_compute(caption_cache, live.pairs.captions, live.of_captions)
 
     def of_images(self, batches: Sequence[Indices]) -> Iterator[Tensor]:
-        return (self._images[batch] for batch in batches)
+        return (self._image_features[batch] for batch in batches)
 
     def of_captions(self, batches: Sequence[Indices]) -> Iterator[Tensor]:
-        return (self._captions[batch] for batch in batches)
+        return (self._caption_features[batch] for batch in batches)
 
     @torch.no_grad()
-    def _table(self, cache: Cache, keys: list[str], compute: Callable[[Sequence[Indices]], Iterator[Tensor]]) -> Tensor:
-        known = cache.get(set(keys))
-        missing = sorted(
-            {key: n for n, key in enumerate(keys) if key not in known}.values(), key=lambda n: len(keys[n])
-        )
-        batches = [np.array(missing[start : start + BATCH]) for start in range(0, len(missing), BATCH)]
-        self._done += len(keys) - len(missing)
+    def _load_or_compute(
+        self, cache: Cache, keys: list[str], compute: Callable[[Sequence[Indices]], Iterator[Tensor]]
+    ) -> Tensor:
+        """Returns [keys, features]. Those that the cache lacks are computed, and added to it batch by batch."""
+        features_by_key = cache.get(set(keys))
+        # A caption that occurs several times is computed once. Sorting by length keeps the padding of a batch short.
+        row_by_missing_key = {key: row for row, key in enumerate(keys) if key not in features_by_key}
+        missing_rows = sorted(row_by_missing_key.values(), key=lambda row: len(keys[row]))
+        starts = range(0, len(missing_rows), FROZEN_BATCH_SIZE)
+        batches = [np.array(missing_rows[start : start + FROZEN_BATCH_SIZE]) for start in starts]
+
+        self._done += len(keys) - len(missing_rows)
         for batch, features in zip(batches, compute(batches), strict=True):
-            fresh = {keys[n]: row.tobytes() for n, row in zip(batch.tolist(), features.cpu().numpy(), strict=True)}
-            cache.put(fresh)
-            known |= fresh
+            vectors = features.cpu().numpy()
+            computed = {keys[row]: vector.tobytes() for row, vector in zip(batch.tolist(), vectors, strict=True)}
+            cache.put(computed)
+            features_by_key.update(computed)
             self._done += len(batch)
             if self._progress:
                 self._progress(self._done, self._total)
-        return torch.from_numpy(np.stack([np.frombuffer(known[key], np.float32) for key in keys])).to(
-            self._engine.device
-        )
+
+        matrix = np.stack([np.frombuffer(features_by_key[key], np.float32) for key in keys])
+        return torch.from_numpy(matrix).to(self._engine.device)
+
+
+def _random_crops(pixels: Tensor, edge: int, size: int) -> Tensor:
+    """Cuts a square from a random place in each image: [images, edge, edge, 3] -> [images, size, size, 3]."""
+    corners = torch.randint(edge - size + 1, (len(pixels), 2)).tolist()
+    crops = []
+    for image, (top, left) in zip(pixels, corners, strict=True):
+        crops.append(image[top : top + size, left : left + size])
+    return torch.stack(crops)
 
 
 def _cache_for(backbone: nn.Module, recipe: str) -> Cache:
+    """Returns the cache that belongs to these exact weights and this way of running them."""
     digest = hashlib.sha256(recipe.encode())
     for tensor in backbone.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy().tobytes())

@@ -1,27 +1,35 @@
-"""What training minimises, and what validation reports."""
+"""Computes the loss that training minimises, and the recall that validation reports."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-QUERIES_AT_ONCE = 1024
+# The queries that are scored at a time, which limits the size of the matrix of scores.
+QUERY_BLOCK_SIZE = 1024
 
 
 def clip_loss(images: Tensor, texts: Tensor, logit_scale: Tensor, image_ids: Tensor) -> Tensor:
-    """Cross-entropy in both directions over the batch's cosines. Row n of `images` and of `texts` are a pair.
+    """Returns the cross-entropy of a batch's cosines, averaged over both directions: image to text and text to image.
 
-    Where an image is in the batch twice, with two of its captions, neither pair is a negative for the other.
+    `images` and `texts` are [pairs, dim], and row n of each belongs to pair n. If an image is in the batch twice, with
+    two of its captions, neither pair is a negative for the other.
     """
-    logits = logit_scale.exp() * F.normalize(images, dim=1) @ F.normalize(texts, dim=1).T
-    pairs = torch.arange(len(logits), device=logits.device)
-    siblings = (image_ids[:, None] == image_ids) & (pairs[:, None] != pairs)
-    logits = logits.masked_fill(siblings, -torch.inf)
-    return (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
+    logits = logit_scale.exp() * F.normalize(images, dim=1) @ F.normalize(texts, dim=1).T  # [pairs, pairs]
+    targets = torch.arange(len(logits), device=logits.device)
+    is_same_image = image_ids[:, None] == image_ids
+    is_other_pair = targets[:, None] != targets
+    logits = logits.masked_fill(is_same_image & is_other_pair, -torch.inf)
+    image_to_text = F.cross_entropy(logits, targets)
+    text_to_image = F.cross_entropy(logits.T, targets)
+    return (image_to_text + text_to_image) / 2
 
 
 def recall(queries: Tensor, query_ids: Tensor, candidates: Tensor, candidate_ids: Tensor) -> tuple[float, float]:
-    """The share of queries with a candidate of their own id in first place, and among the first five."""
+    """Returns recall@1 and recall@5: the share of queries whose nearest candidates include one with the same id."""
     candidates = F.normalize(candidates, dim=1)
-    nearest = [(block @ candidates.T).topk(min(5, len(candidates))).indices for block in queries.split(QUERIES_AT_ONCE)]
-    hits = candidate_ids[torch.cat(nearest)] == query_ids[:, None]  # [queries, 5]
-    return float(hits[:, 0].float().mean()), float(hits.any(1).float().mean())
+    top_k = min(5, len(candidates))
+    nearest = [(block @ candidates.T).topk(top_k).indices for block in queries.split(QUERY_BLOCK_SIZE)]
+    hits = candidate_ids[torch.cat(nearest)] == query_ids[:, None]  # [queries, top_k]
+    recall_at_1 = hits[:, 0].float().mean()
+    recall_at_5 = hits.any(dim=1).float().mean()
+    return float(recall_at_1), float(recall_at_5)

@@ -1,10 +1,10 @@
-"""A training run in its folder: started, resumed, or found to be finished."""
+"""Manages a training run in its folder: starts it, resumes it, or finds that it is finished."""
 
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,25 @@ from embedstore.models.family import read_json
 from embedstore.sources.source import Source
 from embedstore.storage.disk import Disk
 from embedstore.tables.parquet import read_parquet, serialise
-from embedstore.training.backbones import pretrained, save_model
+from embedstore.training.backbones import load_pretrained, save_model
 from embedstore.training.features import FrozenFeatures, LiveFeatures
-from embedstore.training.pairs import Pairs, join
-from embedstore.training.trainer import Trainer, read_note
+from embedstore.training.pairs import Pairs, pair_captions
+from embedstore.training.trainer import Trainer, read_metadata
 
 log = logging.getLogger(__name__)
 
-STATE = "unfinished.safetensors"
+# The file from which an interrupted run goes on. It is removed when the model has been saved.
+STATE_FILE = "unfinished.safetensors"
+
+# The default batch size aims at this many steps an epoch. So a small collection gets small batches, where large ones
+# would make an epoch only a step or two.
+TARGET_STEPS_PER_EPOCH = 12
+
+# The limits of the default batch size.
+MIN_BATCH_SIZE = 8
+MAX_BATCH_SIZE = 64  # when the backbones learn
+MAX_FROZEN_BATCH_SIZE = 256  # when only the projections do
+
 EPOCH_REPORT = (
     "Epoch %(epoch)d: training loss %(training_loss).3f, validation loss %(validation_loss).3f, "
     "image recall@1 %(image_recall_at_1).3f and @5 %(image_recall_at_5).3f"
@@ -34,6 +45,8 @@ EPOCH_REPORT = (
 
 @dataclass(frozen=True)
 class TrainingSummary:
+    """Says what a model was trained on, and how each epoch went."""
+
     images: int
     captions: int
     captions_without_image: int
@@ -45,114 +58,149 @@ class TrainingSummary:
 
 @dataclass(frozen=True)
 class Options:
+    """Holds the choices that define a run. They are stored with the model, under these names."""
+
     epochs: int
     seed: int
-    batch_size: int | None
+    batch_size: int | None  # None chooses it from the number of captions
     freeze_backbones: bool
-    backbones: list[str]  # for the images, and for the text
+    backbones: list[str]  # the image backbone, and then the text backbone
 
 
 def run_training(
     sources: list[Source],
-    texts: list[tuple[str, str]],
+    captions: list[tuple[str, str]],
     folder: str,
     options: Options,
     device: str,
     progress: Progress | None,
 ) -> TrainingSummary:
-    epochs, seed, batch_size, freeze_backbones, backbones = vars(options).values()
-    engine = _engine(device, freeze_backbones)
-    with Disk().lock(folder, [folder]), _reproducible(seed, engine):
-        model, blueprint = pretrained(*backbones)
-        pairs = join(sources, texts, blueprint.preprocess)
-        training, validation = pairs.split(seed)
-        # A small collection gets small batches, or an epoch would be only a step or two.
-        batch_size = batch_size or min(max(len(training) // 12, 8), 256 if freeze_backbones else 64)
-        settings = {"data": pairs.digest(), **vars(options), "batch_size": batch_size}
+    """Trains a model into `folder`, from the last finished epoch if the folder holds part of the same run."""
+    frozen = options.freeze_backbones
+    engine = _choose_engine(device, frozen)
+    with Disk().lock(folder, [folder]), _reproducible(options.seed, engine):
+        model, config = load_pretrained(*options.backbones)
+        pairs = pair_captions(sources, captions, config.preprocess)
+        training_rows, validation_rows = pairs.split(options.seed)
+        batch_size = options.batch_size or _default_batch_size(len(training_rows), frozen)
+        settings = {"data": pairs.digest(), **asdict(options), "batch_size": batch_size}
         if _is_finished(Path(folder), settings):
-            return _summary(pairs, folder)
+            return _summarise(pairs, folder)
 
-        live = LiveFeatures(model.to(engine.device), pairs, blueprint.preprocess, engine)
-        for side in (model.image, model.text):
-            side.backbone.requires_grad_(not freeze_backbones)
-        trainer = Trainer(
-            model, FrozenFeatures(live, progress) if freeze_backbones else live, pairs.image_of, engine, batch_size
-        )
-        if (state := Path(folder, STATE)).exists():
-            trainer.load_state(state)
+        live_features = LiveFeatures(model.to(engine.device), pairs, config.preprocess, engine)
+        model.image.backbone.requires_grad_(not frozen)
+        model.text.backbone.requires_grad_(not frozen)
+        features = FrozenFeatures(live_features, progress) if frozen else live_features
+        trainer = Trainer(model, features, pairs.image_of_caption, engine, batch_size)
+
+        state_file = Path(folder, STATE_FILE)
+        if state_file.exists():
+            trainer.load_state(state_file)
             log.info("Going on after epoch %d.", len(trainer.history))
-        after_step = _stepper(
-            progress, epochs - len(trainer.history), warn=engine.device.type == "cpu" and not freeze_backbones
-        )
-        while len(trainer.history) < epochs:
-            trainer.run_epoch(training, validation, seed, after_step)
-            trainer.save_state(state, settings)
+
+        epochs_left = options.epochs - len(trainer.history)
+        is_slow = engine.device.type == "cpu" and not frozen
+        after_step = _step_reporter(progress, epochs_left, warn_of_duration=is_slow)
+        for _ in range(epochs_left):
+            trainer.run_epoch(training_rows, validation_rows, options.seed, after_step)
+            trainer.save_state(state_file, settings)
             _write_log(trainer, folder)
             log.info(EPOCH_REPORT, trainer.history[-1])
 
         trainer.restore_best()
-        _write_log(trainer, folder)
-        save_model(model, blueprint, settings, Path(folder))
-        state.unlink()
-    return _summary(pairs, folder)
+        _write_log(trainer, folder)  # in case an earlier run was interrupted before it logged its last epoch
+        save_model(model, config, settings, Path(folder))
+        state_file.unlink()
+    return _summarise(pairs, folder)
 
 
-def _engine(device: str, frozen: bool) -> Engine:
-    """Frozen backbones run as they will when encoding. Learning ones use mixed precision on CUDA only."""
+def _choose_engine(device: str, frozen: bool) -> Engine:
+    """Chooses the precision. Frozen backbones run as they will when encoding. Learning ones mix it on CUDA only."""
     if frozen:
         return Engine.choose(device)
     if find_device(device).type != "cuda":
         return Engine.choose(device, "float32")
-    return Engine.choose(device, "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16")
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return Engine.choose(device, "bfloat16")
+    return Engine.choose(device, "float16")
+
+
+def _default_batch_size(training_captions: int, frozen: bool) -> int:
+    batch_size = max(training_captions // TARGET_STEPS_PER_EPOCH, MIN_BATCH_SIZE)
+    return min(batch_size, MAX_FROZEN_BATCH_SIZE if frozen else MAX_BATCH_SIZE)
 
 
 @contextmanager
 def _reproducible(seed: int, engine: Engine) -> Iterator[None]:
-    """And the caller's random state and settings are put back afterwards."""
-    cuda = engine.device.type == "cuda"
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    with torch.random.fork_rng([engine.device] if cuda else []):
+    """Seeds torch and makes CUDA deterministic. The caller's random state and settings are restored afterwards."""
+    is_cuda = engine.device.type == "cuda"
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    with torch.random.fork_rng([engine.device] if is_cuda else []):
         torch.manual_seed(seed)
-        torch.use_deterministic_algorithms(cuda or before[0], warn_only=True)
+        torch.use_deterministic_algorithms(is_cuda or was_deterministic, warn_only=True)
         try:
             yield
         finally:
-            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+            torch.use_deterministic_algorithms(was_deterministic, warn_only=was_warn_only)
 
 
 def _is_finished(folder: Path, settings: dict[str, Any]) -> bool:
-    """Refuses a folder that holds anything but this very run: stores may depend on the model that is in it."""
-    config = read_json(folder / "config.json")
-    if not config and not (folder / STATE).exists():
-        if others := [file.name for file in folder.iterdir() if not file.name.startswith(".")]:
-            raise EmbedstoreError(f"{folder} already holds {a_few(others)}. Train into a new folder.")
+    """Returns whether the folder already holds this run's model.
+
+    It refuses a folder that holds anything but this very run, because stores may depend on the model that is in it.
+    """
+    if config := read_json(folder / "config.json"):
+        _check_same_settings(folder, config.get("training", {}), settings)
+        return True
+    if (folder / STATE_FILE).exists():
+        _check_same_settings(folder, read_metadata(folder / STATE_FILE, "settings"), settings)
         return False
-    earlier = config.get("training", {}) if config else read_note(folder / STATE, "settings")
-    if differences := [name for name, value in settings.items() if earlier.get(name) != value]:
+    other_files = [file.name for file in folder.iterdir() if not file.name.startswith(".")]
+    if other_files:
+        raise EmbedstoreError(f"{folder} already holds {a_few(other_files)}. Train into a new folder.")
+    return False
+
+
+def _check_same_settings(folder: Path, stored: dict[str, Any], requested: dict[str, Any]) -> None:
+    differences = [name for name, value in requested.items() if stored.get(name) != value]
+    if differences:
         raise EmbedstoreError(f"{folder} holds a run with other {a_few(differences)}. Train into a new folder.")
-    return bool(config)
 
 
-def _stepper(progress: Progress | None, epochs: int, *, warn: bool) -> Progress:
+def _step_reporter(progress: Progress | None, epochs: int, *, warn_of_duration: bool) -> Progress:
+    """Returns the function to call after each step, which passes the step on to `progress`.
+
+    With `warn_of_duration`, it also estimates from the first step how long the run will take.
+    """
     started = time.monotonic()
 
-    def after_step(step: int, steps: int) -> None:
-        nonlocal warn
-        if warn:
-            warn, hours = False, (time.monotonic() - started) * steps * epochs / 3600
+    def after_step(step: int, steps_per_epoch: int) -> None:
+        nonlocal warn_of_duration
+        if warn_of_duration:
+            warn_of_duration = False
+            step_seconds = time.monotonic() - started
+            hours = step_seconds * steps_per_epoch * epochs / 3600
             log.warning("On this CPU, training will take about %.1f hours. --freeze-backbones takes minutes.", hours)
         if progress:
-            progress(step, steps)
+            progress(step, steps_per_epoch)
 
     return after_step
 
 
 def _write_log(trainer: Trainer, folder: str) -> None:
-    Disk().publish(f"{folder}/log.parquet", serialise(pa.Table.from_pylist(trainer.history)))
+    history = pa.Table.from_pylist(trainer.history)
+    Disk().publish(f"{folder}/log.parquet", serialise(history))
 
 
-def _summary(pairs: Pairs, folder: str) -> TrainingSummary:
+def _summarise(pairs: Pairs, folder: str) -> TrainingSummary:
     history = read_parquet(f"{folder}/log.parquet")
-    best = history.sort_by("validation_loss")["epoch"][0].as_py()
-    counts = len(pairs.images), len(pairs.captions), pairs.captions_without_image, pairs.images_without_caption
-    return TrainingSummary(*counts, best, history)
+    best_first = history.sort_by("validation_loss")
+    return TrainingSummary(
+        images=len(pairs.images),
+        captions=len(pairs.captions),
+        captions_without_image=pairs.captions_without_image,
+        images_without_caption=pairs.images_without_caption,
+        best_epoch=best_first["epoch"][0].as_py(),
+        log=history,
+    )

@@ -18,7 +18,7 @@ from embedstore.images.preprocess import Preprocess
 from embedstore.sources.source import find_sources
 from embedstore.training.captions import read_captions
 from embedstore.training.objective import clip_loss, recall
-from embedstore.training.pairs import Pairs, join
+from embedstore.training.pairs import Pairs, pair_captions
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220), "yellow": (230, 230, 30)}
 
@@ -46,7 +46,7 @@ def test_recall_counts_first_and_fifth_places():
 
 def test_the_split_is_by_image():
     pairs = Pairs([None] * 50, [], [], np.repeat(np.arange(50), 3), 0, 0)
-    training, validation = (set(pairs.image_of[rows]) for rows in pairs.split(seed=1))
+    training, validation = (set(pairs.image_of_caption[rows]) for rows in pairs.split(seed=1))
     assert (len(training), len(validation), training & validation) == (40, 10, set())
 
 
@@ -154,5 +154,5 @@ def test_a_folder_with_something_else_in_it_is_left_alone(world, tmp_path):
 def test_a_caption_never_goes_to_a_namesake_in_another_folder(world):
     captions = [(path.name, "x") for path in world["images"].rglob("*.png") if path.name != "red1.png"]
     captions += [("blue/red1.png", "elsewhere"), ("data/images/red/red2.png", "deeper")]
-    pairs = join(find_sources([world["images"]]), captions, Preprocess(8, 8, "squash", 0, 2, (), ()))
+    pairs = pair_captions(find_sources([world["images"]]), captions, Preprocess(8, 8, "squash", 0, 2, (), ()))
     assert (pairs.captions_without_image, pairs.images_without_caption, "deeper" in pairs.captions) == (1, 1, True)
