@@ -1,6 +1,7 @@
-"""The errors that a user can put right. Any other exception is a bug and keeps its traceback."""
+"""Defines the errors that a user can put right. Any other exception is a bug, and keeps its traceback."""
 
 from collections.abc import Collection
+from itertools import islice
 
 
 class EmbedstoreError(Exception):
@@ -19,7 +20,10 @@ class Locked(EmbedstoreError):
 
 
 class NoPromise(EmbedstoreError):
-    """`trade_off` is an Arrow table of thresholds, with the coverage and the accuracy of each."""
+    """Calibration found no threshold that can promise the requested precision.
+
+    `trade_off` is an Arrow table of thresholds, with the coverage and the accuracy of each.
+    """
 
     def __init__(self, message: str, trade_off: object = None) -> None:
         super().__init__(message)
@@ -27,38 +31,52 @@ class NoPromise(EmbedstoreError):
 
 
 class Damaged(EmbedstoreError):
-    """A file's own bytes are at fault, rather than the disk or the network on the way to them."""
+    """A file's bytes are at fault, rather than the disk or the network on the way to them."""
 
     def __init__(self, file: str, reason: str, fix: str = "") -> None:
         super().__init__(file, reason, fix)
-        self.file, self.reason, self.fix = file, reason, fix
+        self.file = file
+        self.reason = reason
+        self.fix = fix
 
     def __str__(self) -> str:
         return f"Cannot use {self.file}: {self.reason}. {self.fix}".strip()
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut to fit in one of ours."""
-    text = (error.strerror if isinstance(error, OSError) else None) or str(error)
-    return text.strip().partition("\n")[0] or type(error).__name__
+    """Returns the first line of another library's error, to quote in one of ours."""
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        text = error.strerror  # which leaves out the error number and the file name
+    line, _, _ = text.strip().partition("\n")
+    return line or type(error).__name__
 
 
 def a_few(names: Collection[str], limit: int = 3) -> str:
-    """`'a', 'b', 'c' and 7 more`, for a message."""
-    shown = ", ".join(repr(name) for name, _ in zip(names, range(limit), strict=False))
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+    """Lists the first names for a message, as in `'a', 'b', 'c' and 7 more`."""
+    shown = ", ".join(repr(name) for name in islice(names, limit))
+    if len(names) <= limit:
+        return shown
+    return f"{shown} and {len(names) - limit:,} more"
 
 
 def check_count(option: str, value: int) -> None:
+    """Refuses a value below 1."""
     if value < 1:
         raise EmbedstoreError(f"{option} is {value}. Expected 1 or more.")
 
 
 def check_share(option: str, value: float | None, *, ends: bool = True) -> None:
-    if value is not None and not (0 <= value <= 1 if ends else 0 < value < 1):
-        raise EmbedstoreError(f"{option} is {value}. Expected a number {'from 0 to' if ends else 'between 0 and'} 1.")
+    """Refuses a value outside the range from 0 to 1. With `ends=False`, it refuses 0 and 1 too. None is accepted."""
+    if value is None:
+        return
+    if ends and not 0 <= value <= 1:
+        raise EmbedstoreError(f"{option} is {value}. Expected a number from 0 to 1.")
+    if not ends and not 0 < value < 1:
+        raise EmbedstoreError(f"{option} is {value}. Expected a number between 0 and 1.")
 
 
 def check_choice(option: str, value: str, choices: Collection[str]) -> None:
+    """Refuses a value that is not among `choices`."""
     if value not in choices:
         raise EmbedstoreError(f"{option} is {value!r}. Choose one of: {', '.join(choices)}.")

@@ -1,4 +1,4 @@
-"""A thread pool that still works after a fork, as under `gunicorn --preload`."""
+"""Provides a thread pool that still works after a fork, as under `gunicorn --preload`."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 class ForkSafePool:
-    """A forked child has none of its parent's threads, so it starts its own.
+    """Keeps a separate thread pool in each process, because a forked child has none of its parent's threads.
 
     Whatever uses OpenMP (torch and FAISS) runs in such a pool. OpenMP keeps a team of workers for each thread that
     calls it, and a child's main thread would wait for ever for the team that it had in the parent.
@@ -27,7 +27,9 @@ class ForkSafePool:
         return self._pool().map(function, *arguments)
 
     def _pool(self) -> ThreadPoolExecutor:
-        process = os.getpid()
-        if process not in self._pools:
-            self._pools.setdefault(process, ThreadPoolExecutor(self._threads, self._name))
-        return self._pools[process]
+        """Returns this process's pool, and creates it on first use."""
+        process_id = os.getpid()
+        if process_id not in self._pools:
+            # If two threads get here at once, `setdefault` makes both of them use the first pool.
+            self._pools.setdefault(process_id, ThreadPoolExecutor(self._threads, self._name))
+        return self._pools[process_id]

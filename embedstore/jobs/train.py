@@ -1,4 +1,4 @@
-"""train: a small CLIP of one's own, from images and captions."""
+"""Implements `train`, which makes a small CLIP model from images and captions."""
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.reader import Progress
@@ -22,13 +22,23 @@ def train(
     device: str = "auto",
     progress: Progress | None = None,
 ) -> TrainingSummary:
-    """Train an image-text model and write the best epoch's to the folder `out`. The same call resumes a run.
+    """Trains an image-text model, and writes its best epoch to the folder `out`. The same call resumes a run.
 
     `progress(done, total)` counts frozen features while they are computed, and then each epoch's batches.
     """
     if epochs < 1 or seed < 0 or (batch_size is not None and batch_size < 2):
         raise EmbedstoreError("Expected 1 or more epochs, a seed of 0 or more, and batches of 2 or more.")
-    if scheme_of(folder := absolute(out)):
+    folder = absolute(out)
+    if scheme_of(folder):
         raise EmbedstoreError(f"A model is a local folder, and {out} is not one.")
-    options = Options(epochs, seed, batch_size, freeze_backbones, [str(image_backbone), str(text_backbone)])
-    return run_training(find_sources([images]), read_captions(absolute(captions)), folder, options, device, progress)
+
+    options = Options(
+        epochs=epochs,
+        seed=seed,
+        batch_size=batch_size,
+        freeze_backbones=freeze_backbones,
+        backbones=[str(image_backbone), str(text_backbone)],
+    )
+    sources = find_sources([images])
+    named_captions = read_captions(absolute(captions))
+    return run_training(sources, named_captions, folder, options, device, progress)
