@@ -1,1 +1,1 @@
-"""Runnable recipes and benchmarks. Run them from the checkout: `python -m pipelines.demo`."""
+"""Holds runnable recipes and benchmarks. Run them from the checkout: `python -m pipelines.demo`."""

@@ -1,4 +1,4 @@
-"""The README's example, on photos that scikit-image ships."""
+"""Runs the README's example on photos that scikit-image ships."""
 
 import shutil
 import subprocess
@@ -10,7 +10,8 @@ PHOTOS = ["astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "
 COMMAND = "predict photos --class person --class cat --class drink --class vehicle"
 
 if __name__ == "__main__":
-    (folder := Path("build/demo/photos")).mkdir(parents=True, exist_ok=True)
+    folder = Path("build/demo/photos")
+    folder.mkdir(parents=True, exist_ok=True)
     for name in PHOTOS:
         shutil.copy2(str(files("skimage") / "data" / name), folder)
     print(f"$ embedstore {COMMAND}", flush=True)

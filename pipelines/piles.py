@@ -1,4 +1,4 @@
-"""What --allow-none, --group-by and `discover` give on the sets of `public_sets`."""
+"""Measures --allow-none, --group-by and `discover` on the sets of `public_sets`."""
 
 import argparse
 
@@ -8,9 +8,10 @@ from sklearn.cluster import KMeans
 import embedstore
 from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import read_index
-from pipelines.public_sets import load, parser
-from pipelines.report import print_table
+from pipelines.public_sets import Collection, load, make_parser
+from pipelines.report import one_decimal, print_table
 
+# The set that gives the classes, and the set whose images belong to none of them.
 PAIRS = [
     ("imagenette", "imagenette"),
     ("trashnet", "imagenette"),
@@ -20,61 +21,109 @@ PAIRS = [
 ]
 
 
-def none_of_these(options: argparse.Namespace) -> None:
+def percent_accepted(ranker: Ranker, collection: Collection) -> float:
+    return 100 * np.mean(ranker.answers(collection.vectors)["accepted"])
+
+
+def measure_allow_none(options: argparse.Namespace) -> None:
+    """Prints how many images of the classes are kept, and how many other images are turned away."""
     rows = []
-    for own, other in PAIRS:
-        ours, theirs = (load(options.data, options.work, name) for name in (own, other))
-        count = len(ours.index.ids) // (2 if own == other else 1)
-        ours, theirs = ours.only(ours.classes < count), theirs.only(theirs.classes >= count * (own == other))
-        store, out = options.work / own / "store", options.work / "none"
-        embedstore.build_prototypes(store=store, classes=ours.index.names[:count], allow_none=True, out=out)
-        kept, let_in = (
-            100 * np.mean(Ranker(read_index(out), 1).answers(x.vectors)["accepted"]) for x in (ours, theirs)
-        )
-        rows.append([own, other, kept, 100 - let_in])
-    rows.append(["Mean", "", *np.mean([row[2:] for row in rows], 0)])
-    print_table(["Classes", "Others", "Kept", "Turned away"], ([a, b, f"{c:.1f}", f"{d:.1f}"] for a, b, c, d in rows))
+    results = []
+    for known_name, other_name in PAIRS:
+        known = load(options.data, options.work, known_name)
+        others = load(options.data, options.work, other_name)
+        class_count = known.class_count
+        if known_name == other_name:  # the first half of the classes is known, and the second half is not
+            class_count //= 2
+            known = known.subset(known.classes < class_count)
+            others = others.subset(others.classes >= class_count)
+
+        store = options.work / known_name / "store"
+        index = options.work / "none"
+        embedstore.build_prototypes(store=store, classes=known.index.names[:class_count], allow_none=True, out=index)
+        ranker = Ranker(read_index(index), 1)
+        kept = percent_accepted(ranker, known)
+        turned_away = 100 - percent_accepted(ranker, others)
+        results.append([kept, turned_away])
+        rows.append([known_name, other_name, *one_decimal([kept, turned_away])])
+    rows.append(["Mean", "", *one_decimal(np.mean(results, axis=0))])
+    print_table(["Classes", "Others", "Kept", "Turned away"], rows)
 
 
-def groups(options: argparse.Namespace) -> None:
-    random, rows = np.random.default_rng(0), []
+def draw_triples(collection: Collection, random: np.random.Generator) -> np.ndarray:
+    """Returns row numbers as [groups, 3]. A group is of one class, and each class is dealt out ten times over."""
+    rows_by_class = collection.rows_by_class()
+    dealt_rows = []
+    for _ in range(10):
+        for rows in rows_by_class:
+            usable_count = len(rows) // 3 * 3
+            dealt_rows.append(random.permutation(rows)[:usable_count])
+    return np.concatenate(dealt_rows).reshape(-1, 3)
+
+
+def measure_group_by(options: argparse.Namespace) -> None:
+    """Prints the error rate on groups of three images: one at a time, by a vote, and pooled as --group-by does."""
+    random = np.random.default_rng(0)
+    rows = []
     for name in ("caltech101", "trashnet", "eurosat", "coco-objects"):
-        whole = load(options.data, options.work, name)
-        members = [np.flatnonzero(whole.classes == n) for n in range(len(whole.index.ids))]
-        threes = np.concatenate([random.permutation(x)[: len(x) // 3 * 3] for x in members * 10]).reshape(-1, 3)
-        rank, vectors, truth = Ranker(whole.index, 1), whole.vectors[threes.ravel()], whole.classes[threes[:, 0]]
-        alone = (found := rank(vectors)).classes.reshape(-1, 3)
-        votes = (alone[:, :, None] == alone[:, None]).sum(2) + found.probabilities.reshape(-1, 3) / 2
-        pooled = rank(rank.pooled(vectors, np.arange(0, len(vectors), 3))).classes[:, 0]
-        wrong = alone != truth[:, None], alone[np.arange(len(alone)), votes.argmax(1)] != truth, pooled != truth
-        rows.append([name, *(f"{100 * each.mean():.1f}" for each in wrong)])
+        collection = load(options.data, options.work, name)
+        triples = draw_triples(collection, random)
+        vectors = collection.vectors[triples.ravel()]
+        truth = collection.classes[triples[:, 0]]  # [groups]
+
+        ranker = Ranker(collection.index, 1)
+        ranking = ranker(vectors)
+        single = ranking.classes.reshape(-1, 3)  # [groups, 3]
+
+        # An image's prediction scores 1 for each image of the group that agrees. Its probability breaks a tie.
+        agreeing = (single[:, :, None] == single[:, None]).sum(axis=2)
+        votes = agreeing + ranking.probabilities.reshape(-1, 3) / 2
+        voted = single[np.arange(len(single)), votes.argmax(axis=1)]
+
+        group_starts = np.arange(0, len(vectors), 3)
+        pooled = ranker(ranker.pooled(vectors, group_starts)).classes[:, 0]
+
+        mistakes = [single != truth[:, None], voted != truth, pooled != truth]
+        rows.append([name, *one_decimal(100 * is_wrong.mean() for is_wrong in mistakes)])
     print_table(["Errors, %", "One image", "A vote of three", "--group-by"], rows)
 
 
-def purity(found: np.ndarray, truth: np.ndarray) -> float:
-    return 100 * sum(np.bincount(truth[found == each]).max() for each in np.unique(found)) / len(truth)
+def purity(clusters: np.ndarray, truth: np.ndarray) -> float:
+    """Returns the percentage of images that are of the most common class in their cluster."""
+    majorities = [np.bincount(truth[clusters == cluster]).max() for cluster in np.unique(clusters)]
+    return 100 * sum(majorities) / len(truth)
 
 
-def discover(options: argparse.Namespace) -> None:
+def measure_discover(options: argparse.Namespace) -> None:
+    """Prints the purity of `discover`'s groups, and that of k-means when it is told the number of classes."""
+    index = options.work / "groups"
     rows = []
     for name in ("imagenette", "trashnet", "caltech101", "eurosat"):
-        whole, out = load(options.data, options.work, name), options.work / "groups"
-        names = embedstore.discover(options.work / name / "store", out=out)["name"].to_pylist()
-        count, found = len(whole.index.ids), Ranker(read_index(out), 1)(whole.vectors).classes[:, 0]
-        k_means = np.mean(
-            [purity(KMeans(count, random_state=n).fit_predict(whole.vectors), whole.classes) for n in range(5)]
-        )
-        rows.append(
-            [name, count, len(names), f"{purity(found, whole.classes):.1f}", f"{k_means:.1f}", ", ".join(names[:12])]
-        )
+        collection = load(options.data, options.work, name)
+        group_names = embedstore.discover(options.work / name / "store", out=index)["name"].to_pylist()
+        ranker = Ranker(read_index(index), 1)
+        groups = ranker(collection.vectors).classes[:, 0]
+
+        k_means_purities = []
+        for seed in range(5):
+            clusters = KMeans(collection.class_count, random_state=seed).fit_predict(collection.vectors)
+            k_means_purities.append(purity(clusters, collection.classes))
+
+        purities = one_decimal([purity(groups, collection.classes), np.mean(k_means_purities)])
+        rows.append([name, collection.class_count, len(group_names), *purities, ", ".join(group_names[:12])])
     print_table(["Set", "Classes", "Groups", "Purity", "k-means, given the count", "First names"], rows)
 
 
-PARTS = {"none": none_of_these, "groups": groups, "discover": discover}
+PARTS = {"none": measure_allow_none, "groups": measure_group_by, "discover": measure_discover}
 
-if __name__ == "__main__":
-    arguments = parser(__doc__)
-    arguments.add_argument("--only", action="append", choices=PARTS)
-    options = arguments.parse_args()
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--only", action="append", choices=PARTS)
+    options = parser.parse_args()
     for part in options.only or PARTS:
         PARTS[part](options)
+
+
+if __name__ == "__main__":
+    main()

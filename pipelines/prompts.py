@@ -1,4 +1,4 @@
-"""For any model and any folder of class folders: the bare name, one prompt, a context prompt and the ensembles."""
+"""Compares the bare name, one prompt, a context prompt and the ensembles, on any folder of class folders."""
 
 import argparse
 from pathlib import Path
@@ -8,14 +8,24 @@ from embedstore.cli.evaluation import show_evaluation
 
 
 def main(options: argparse.Namespace) -> None:
-    store, files = options.work / "store", []
+    """Classifies the images with each choice of prompts, and prints the evaluations side by side."""
+    store = options.work / "store"
     embedstore.encode_images(options.images, out=store, model=options.model, labels="folders")
-    choices = {name: {"templates": name} for name in ("bare", "single", "context", "openai-7", "openai-80")}
-    for name, prompts in (choices | {"context": {"template": [options.context]}}).items():
-        embedstore.build_prototypes(store=store, classes=options.classes, out=options.work / name, **prompts)
-        files.append(options.work / f"{name}.parquet")
-        embedstore.classify(store, index=options.work / name, out=files[-1])
-    show_evaluation(embedstore.evaluate(files), "table")
+    choices = {
+        "bare": {"templates": "bare"},
+        "single": {"templates": "single"},
+        "context": {"template": [options.context]},
+        "openai-7": {"templates": "openai-7"},
+        "openai-80": {"templates": "openai-80"},
+    }
+    prediction_files = []
+    for name, prompts in choices.items():
+        index = options.work / name
+        predictions = options.work / f"{name}.parquet"
+        embedstore.build_prototypes(store=store, classes=options.classes, out=index, **prompts)
+        embedstore.classify(store, index=index, out=predictions)
+        prediction_files.append(predictions)
+    show_evaluation(embedstore.evaluate(prediction_files), "table")
 
 
 if __name__ == "__main__":

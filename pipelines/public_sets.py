@@ -1,4 +1,4 @@
-"""The public collections that `refine` and `suggest` are measured on, and harder versions of each.
+"""Loads the public collections that `refine` and `suggest` are measured on, and harder versions of each.
 
 DATA holds COCO_Tiny, and for each other name in SETS a folder with a folder for each class. Run by itself, this
 encodes them.
@@ -22,7 +22,7 @@ from embedstore.formats.store.labels import Origin
 from embedstore.learning.linear import Linear
 from embedstore.vectors import to_column
 
-# Images taken from each class: as they are, and shrunk to 32 pixels.
+# How many images are taken from each class: as they are, and for the version that is shrunk to 32 pixels.
 SETS = {
     "eurosat": (100, 20),
     "caltech101": (20, 8),
@@ -31,105 +31,164 @@ SETS = {
     "coco-objects": (25, 10),
     "imagenette": (50, 30),
 }
-CHOSEN_ON = ("eurosat", "caltech101", "dtd")  # settings were chosen on these alone
+
+# The package's settings were chosen on these sets alone.
+CHOSEN_ON = ("eurosat", "caltech101", "dtd")
+
+# An object of COCO is cut out only if it has this many pixels on both sides.
+MIN_OBJECT_SIDE = 48
 
 
 @dataclass(frozen=True)
 class Collection:
-    index: Index
-    vectors: np.ndarray
-    classes: np.ndarray
+    """Holds the vectors and true classes of some images, with a zero-shot index of those classes."""
 
-    def only(self, rows: np.ndarray) -> "Collection":
+    index: Index
+    vectors: np.ndarray  # [images, dim]
+    classes: np.ndarray  # [images], each a position in `index.ids`
+
+    @property
+    def class_count(self) -> int:
+        return len(self.index.ids)
+
+    def rows_by_class(self) -> list[np.ndarray]:
+        return [np.flatnonzero(self.classes == number) for number in range(self.class_count)]
+
+    def subset(self, rows: np.ndarray) -> "Collection":
         return replace(self, vectors=self.vectors[rows], classes=self.classes[rows])
 
-    def split(self, share: float, random: np.random.Generator) -> list["Collection"]:
+    def split(self, share: float, random: np.random.Generator) -> tuple["Collection", "Collection"]:
+        """Returns a random `share` of the images, and the rest."""
         rows = random.permutation(len(self.classes))
-        return [self.only(part) for part in np.split(rows, [int(share * len(rows))])]
+        cut = int(share * len(rows))
+        return self.subset(rows[:cut]), self.subset(rows[cut:])
 
     def labelled(self, rows: np.ndarray) -> pa.Table:
-        """Those rows, as a `Learner` takes them."""
-        labels, origins = pa.array(self.index.ids).take(self.classes[rows]), np.full(len(rows), Origin.FILE)
-        columns = [pa.array(rows).cast(pa.string()), labels, origins, to_column(self.vectors[rows])]
-        return pa.table(columns, ["content_hash", "label", "origin", "embedding"])
-
-    def accuracy(self, index: Index, but: np.ndarray | None = None) -> float:
-        right = Linear(index.prototypes, index.bias)(self.vectors).argmax(1) == self.classes
-        return 100 * float(np.delete(right, [] if but is None else but).mean())
-
-    def by_class(self, index: Index) -> np.ndarray:
-        right = Linear(index.prototypes, index.bias)(self.vectors).argmax(1) == self.classes
-        return 100 * np.bincount(self.classes, right) / np.bincount(self.classes)
-
-    def with_sizes(self, sizes: np.ndarray, random: np.random.Generator) -> "Collection":
-        return self.only(
-            np.concatenate(
-                [random.permutation(np.flatnonzero(self.classes == n))[:size] for n, size in enumerate(sizes)]
-            )
+        """Returns those rows with their true labels, as the table that a `Learner` takes."""
+        return pa.table(
+            {
+                "content_hash": pa.array(rows).cast(pa.string()),
+                "label": pa.array(self.index.ids).take(self.classes[rows]),
+                "origin": np.full(len(rows), Origin.FILE),
+                "embedding": to_column(self.vectors[rows]),
+            }
         )
 
+    def accuracy(self, index: Index, excluded_rows: np.ndarray | None = None) -> float:
+        """Returns the percentage of these images that `index` classifies correctly."""
+        is_correct = self._is_correct(index)
+        if excluded_rows is not None:
+            is_correct = np.delete(is_correct, excluded_rows)
+        return 100 * float(is_correct.mean())
+
+    def accuracy_by_class(self, index: Index) -> np.ndarray:
+        """Returns the percentage of each class's images that `index` classifies correctly."""
+        return 100 * np.bincount(self.classes, weights=self._is_correct(index)) / np.bincount(self.classes)
+
+    def with_sizes(self, sizes: np.ndarray, random: np.random.Generator) -> "Collection":
+        """Returns a random sample that has up to `sizes[n]` images of class n."""
+        sampled_rows = []
+        for rows, size in zip(self.rows_by_class(), sizes, strict=True):
+            sampled_rows.append(random.permutation(rows)[:size])
+        return self.subset(np.concatenate(sampled_rows))
+
     def variants(self, draws: int) -> Iterator[tuple[str, "Collection"]]:
-        count, most = len(self.index.ids), np.bincount(self.classes).max()
+        """Yields the whole collection, and then `draws` random samples of each harder kind, with the kind's name."""
+        count = self.class_count
+        largest = np.bincount(self.classes).max()
         yield "whole", self
-        for random in map(np.random.default_rng, range(draws)):
-            for size in (size for size in (5, 10, 20) if size < most):
-                yield "thinned", self.with_sizes(np.full(count, size), random)
-            yield "skewed", self.with_sizes(random.permutation(np.geomspace(most, 1, count).astype(int)), random)
-            yield "lopsided", self.with_sizes(np.where(random.permutation(count) < 2, most, 1), random)
-            yield "absent", self.with_sizes(most * (random.permutation(count) < 0.3 * count), random)
+        for seed in range(draws):
+            random = np.random.default_rng(seed)
+            for size in (5, 10, 20):
+                if size < largest:
+                    yield "thinned", self.with_sizes(np.full(count, size), random)
+
+            falling_sizes = np.geomspace(largest, 1, count).astype(int)
+            yield "skewed", self.with_sizes(random.permutation(falling_sizes), random)
+
+            is_large = random.permutation(count) < 2  # two classes stay whole, and the others keep one image
+            yield "lopsided", self.with_sizes(np.where(is_large, largest, 1), random)
+
+            is_present = random.permutation(count) < 0.3 * count  # the other 70% of the classes have no images
+            yield "absent", self.with_sizes(np.where(is_present, largest, 0), random)
+
+    def _is_correct(self, index: Index) -> np.ndarray:
+        scores = Linear(index.prototypes, index.bias)(self.vectors)  # [images, classes]
+        return scores.argmax(1) == self.classes
 
 
 def load(data: Path, work: Path, name: str, *, degraded: bool = False) -> Collection:
+    """Returns one of SETS, and encodes it into `work` on first use. With `degraded`, its images have 32 pixels."""
     folder = work / (f"{name}-32px" if degraded else name)
-    images, store, index = folder / "images", folder / "store", folder / "index"
-    if not index.exists():
-        for source in sorted((data / name).iterdir()):
-            (images / source.name).mkdir(parents=True, exist_ok=True)
-            for file in sorted(source.glob("[!.]*"))[: SETS[name][degraded]]:
-                if degraded:
-                    Image.open(file).convert("RGB").resize((32, 32)).save(images / source.name / f"{file.stem}.png")
-                else:
-                    shutil.copy2(file, images / source.name)
-        embedstore.encode_images(images, out=store, labels="folders")
-        embedstore.build_prototypes(store=store, templates="openai-7", out=index)
-    rows, prototypes = pq.read_table(store / "embeddings").sort_by("path"), read_index(index)
-    return Collection(
-        prototypes,
-        np.stack(rows["embedding"].to_numpy()),
-        np.array([prototypes.ids.index(label) for label in rows["label"].to_pylist()]),
-    )
+    store = folder / "store"
+    index_folder = folder / "index"
+    if not index_folder.exists():
+        copy_images(data, name, folder / "images", degraded=degraded)
+        embedstore.encode_images(folder / "images", out=store, labels="folders")
+        embedstore.build_prototypes(store=store, templates="openai-7", out=index_folder)
+
+    rows = pq.read_table(store / "embeddings").sort_by("path")
+    index = read_index(index_folder)
+    vectors = np.stack(rows["embedding"].to_numpy())
+    classes = np.array([index.ids.index(label) for label in rows["label"].to_pylist()])
+    return Collection(index, vectors, classes)
+
+
+def copy_images(data: Path, name: str, out: Path, *, degraded: bool) -> None:
+    """Copies the first images of each class of a set to `out`. With `degraded`, it shrinks them to 32 pixels."""
+    full_size_count, degraded_count = SETS[name]
+    count = degraded_count if degraded else full_size_count
+    for class_folder in sorted((data / name).iterdir()):
+        target = out / class_folder.name
+        target.mkdir(parents=True, exist_ok=True)
+        for file in sorted(class_folder.glob("[!.]*"))[:count]:
+            if degraded:
+                Image.open(file).convert("RGB").resize((32, 32)).save(target / f"{file.stem}.png")
+            else:
+                shutil.copy2(file, target)
 
 
 def sets_in(data: Path) -> list[str]:
+    """Returns the names of the sets that are present in `data`."""
     return [name for name in SETS if (data / name).exists()]
 
 
 def cut_out_objects(coco: Path, out: Path) -> None:
-    """A skewed set of many classes: each annotated object of a COCO set that is 48 pixels or more on both sides."""
+    """Saves each annotated object of a COCO set in the folder of its class. That makes a skewed set of many classes."""
     for file in coco.glob("annotations/instances_*.json"):
-        data, folder = json.loads(file.read_text()), coco / file.stem.removeprefix("instances_")
-        names = {each["id"]: each["name"] for each in data["categories"]}
-        photos = {each["id"]: folder / each["file_name"] for each in data["images"]}
-        for each in data["annotations"]:
-            left, top, width, height = each["bbox"]
-            if min(width, height) >= 48 and not each["iscrowd"]:
-                (target := out / names[each["category_id"]]).mkdir(parents=True, exist_ok=True)
-                cut = Image.open(photos[each["image_id"]]).crop((left, top, left + width, top + height))
-                cut.convert("RGB").save(target / f"{each['id']}.png")
+        instances = json.loads(file.read_text())
+        photo_folder = coco / file.stem.removeprefix("instances_")
+        class_names = {category["id"]: category["name"] for category in instances["categories"]}
+        photos = {image["id"]: photo_folder / image["file_name"] for image in instances["images"]}
+        for annotation in instances["annotations"]:
+            left, top, width, height = annotation["bbox"]
+            if min(width, height) < MIN_OBJECT_SIDE or annotation["iscrowd"]:
+                continue
+            class_folder = out / class_names[annotation["category_id"]]
+            class_folder.mkdir(parents=True, exist_ok=True)
+            photo = Image.open(photos[annotation["image_id"]])
+            crop = photo.crop((left, top, left + width, top + height))
+            crop.convert("RGB").save(class_folder / f"{annotation['id']}.png")
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    """Returns a parser with the arguments of every recipe that uses these sets."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path)
     parser.add_argument("--work", type=Path, default=Path("build/collections"))
     return parser
 
 
-if __name__ == "__main__":
-    options = parser(__doc__).parse_args()
+def main() -> None:
+    options = make_parser(__doc__).parse_args()
     if not (options.data / "coco-objects").exists():
         cut_out_objects(options.data / "COCO_Tiny", options.data / "coco-objects")
     for degraded in (False, True):
         for name in sets_in(options.data):
             collection = load(options.data, options.work, name, degraded=degraded)
-            print(name, "32 px" * degraded, f"{collection.accuracy(collection.index):.1f}", flush=True)
+            accuracy = collection.accuracy(collection.index)
+            print(name, "32 px" if degraded else "", f"{accuracy:.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

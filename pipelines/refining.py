@@ -1,4 +1,4 @@
-"""What `refine`, `suggest`, the list of likely label errors and `calibrate` give on the sets of `public_sets`."""
+"""Measures `refine`, `suggest`, the list of likely label errors and `calibrate` on the sets of `public_sets`."""
 
 import argparse
 import shutil
@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 import embedstore
@@ -19,93 +20,142 @@ from embedstore.formats.store.reader import Store
 from embedstore.learning.learner import MOST_ROWS, Learner
 from embedstore.learning.suggestions import suggest_rows
 from embedstore.vectors import from_column
-from pipelines.public_sets import CHOSEN_ON, Collection, load, parser, sets_in
-from pipelines.report import print_table
+from pipelines.public_sets import CHOSEN_ON, Collection, load, make_parser, sets_in
+from pipelines.report import BLUE, GREY, one_decimal, print_table
 
 NO_ROWS = np.empty(0, int)
-LABELS_A_CLASS = (0.5, 1, 2, 4, 10)
+
+# The numbers of labels at which a learning curve is measured.
+LABELS_PER_CLASS = (0.5, 1, 2, 4, 10)
+
+# The random samples that each figure is averaged over.
 DRAWS = 5
 
+# The labels that each trial of `calibrate` gets.
+CALIBRATION_LABELS = 250
 
-def collections(options: argparse.Namespace) -> dict[str, Collection]:
-    return {
-        name + ", 32 px" * degraded + " †" * (name in CHOSEN_ON): load(
-            options.data, options.work, name, degraded=degraded
-        )
-        for name in sets_in(options.data)
-        for degraded in (False, True)
-    }
+# The trials of `calibrate` on each set.
+CALIBRATION_TRIALS = 20
+
+# `measure_first_labels` takes this many images of each class, and labels the first few of them.
+CLASS_SIZE = 20
+FIRST_LABELS = 3
+
+LABELS_QUERY = "SELECT path, label FROM embeddings ORDER BY path"
 
 
-def without_labels(options: argparse.Namespace) -> None:
+def load_all(options: argparse.Namespace) -> dict[str, Collection]:
+    """Returns each set at both sizes, by its title. A dagger marks the sets on which settings were chosen."""
+    collections = {}
+    for name in sets_in(options.data):
+        for degraded in (False, True):
+            title = f"{name}, 32 px" if degraded else name
+            if name in CHOSEN_ON:
+                title += " †"
+            collections[title] = load(options.data, options.work, name, degraded=degraded)
+    return collections
+
+
+def measure_without_labels(options: argparse.Namespace) -> None:
+    """Prints the accuracy that `refine` gains without any labels, on each kind of sample of each set."""
     rows = []
-    for name, whole in collections(options).items():
-        gains = defaultdict(list)
-        for kind, draw in whole.variants(DRAWS):
-            refined = Learner(draw.index, draw.vectors).refined(draw.labelled(NO_ROWS)).index
-            gains[kind].append(draw.accuracy(refined) - draw.accuracy(draw.index))
-        means = [f"{np.mean(each):+.1f}" for each in gains.values()]
-        rows.append([name, f"{whole.accuracy(whole.index):.1f}", *means, f"{min(map(min, gains.values())):+.1f}"])
-    print_table(["Set", "Before", *map(str.title, gains), "Worst draw"], rows)
+    for title, collection in load_all(options).items():
+        gains_by_kind = defaultdict(list)
+        for kind, sample in collection.variants(DRAWS):
+            refined = Learner(sample.index, sample.vectors).refined(sample.labelled(NO_ROWS)).index
+            gains_by_kind[kind].append(sample.accuracy(refined) - sample.accuracy(sample.index))
+        before = collection.accuracy(collection.index)
+        mean_gains = [f"{np.mean(gains):+.1f}" for gains in gains_by_kind.values()]
+        worst_gain = min(min(gains) for gains in gains_by_kind.values())
+        rows.append([title, f"{before:.1f}", *mean_gains, f"{worst_gain:+.1f}"])
+    kinds = [kind.title() for kind in gains_by_kind]
+    print_table(["Set", "Before", *kinds, "Worst draw"], rows)
 
 
-def curves(draw: Collection, unseen: Collection, random: np.random.Generator) -> np.ndarray:
-    """[3, LABELS_A_CLASS, 2]: after suggested labels, random ones, and twice as many random ones.
+def learning_curves(pool: Collection, unseen: Collection, random: np.random.Generator) -> np.ndarray:
+    """Returns accuracies as [3 strategies, LABELS_PER_CLASS, 2 test sets], with NaN where the pool is too small.
 
-    The first accuracy is on the rows that stay unlabelled. It gains from each hard image that a pick takes out of them.
-    The second, on `unseen`, does not.
+    The strategies are suggested labels, random ones, and twice as many random ones. The first test set is the part of
+    `pool` that stays unlabelled. It gains from each hard image that a pick takes out of it. The second, `unseen`, does
+    not.
     """
-    learner, rows = Learner(draw.index, draw.vectors), len(draw.classes)
+    learner = Learner(pool.index, pool.vectors)
+    pool_size = len(pool.classes)
 
-    def after(picks: np.ndarray) -> tuple[float, float]:
-        index = learner.refined(draw.labelled(picks)).index
-        return draw.accuracy(index, but=picks), unseen.accuracy(index)
+    def accuracies_after(labelled_rows: np.ndarray) -> tuple[float, float]:
+        index = learner.refined(pool.labelled(labelled_rows)).index
+        return pool.accuracy(index, excluded_rows=labelled_rows), unseen.accuracy(index)
 
-    counts = [int(each * len(draw.index.ids)) for each in LABELS_A_CLASS]
-    picks = suggest_rows(draw.index, draw.labelled(np.arange(rows)), draw.labelled(NO_ROWS), counts[-1])
-    order, found = random.permutation(rows), np.full((3, len(counts), 2), np.nan)
-    for n, count in enumerate(counts):
-        if 2 * count <= 0.9 * rows:
-            found[:, n] = after(picks[:count]), after(order[:count]), after(order[: 2 * count])
-    return found
+    counts = [int(per_class * pool.class_count) for per_class in LABELS_PER_CLASS]
+    candidates = pool.labelled(np.arange(pool_size))
+    suggested_rows = suggest_rows(pool.index, candidates, pool.labelled(NO_ROWS), counts[-1])
+    random_rows = random.permutation(pool_size)
+
+    curves = np.full((3, len(counts), 2), np.nan)
+    for point, count in enumerate(counts):
+        if 2 * count <= 0.9 * pool_size:  # a tenth of the pool must stay unlabelled
+            curves[0, point] = accuracies_after(suggested_rows[:count])
+            curves[1, point] = accuracies_after(random_rows[:count])
+            curves[2, point] = accuracies_after(random_rows[: 2 * count])
+    return curves
 
 
-def with_labels(options: argparse.Namespace) -> None:
-    random, results = np.random.default_rng(0), {}
-    for name, whole in collections(options).items():
-        pools = {name: [whole]}
-        if "px" not in name:
-            pools[f"{name}, skewed"] = [draw for kind, draw in whole.variants(DRAWS) if kind == "skewed"]
-        for title, each in pools.items():
-            splits = [pool.split(0.8, random) for pool in islice(cycle(each), DRAWS)]
-            results[title] = np.mean([curves(*split, random) for split in splits], 0)
+def mean_learning_curves(samples: list[Collection], random: np.random.Generator) -> np.ndarray:
+    """Averages `learning_curves` over DRAWS random splits, taking the samples in turn."""
+    splits = [sample.split(0.8, random) for sample in islice(cycle(samples), DRAWS)]
+    return np.mean([learning_curves(pool, unseen, random) for pool, unseen in splits], axis=0)
 
-    def cell(figures: np.ndarray) -> str:
-        return " / ".join(f"{each:.1f}" for each in figures if not np.isnan(each))
 
-    shown = [LABELS_A_CLASS.index(each) for each in (0.5, 2, 4, 10)]
-    for kind, name in enumerate(["The unlabelled rest", "Unseen images"]):
-        table = {title: found[:, shown, kind].T for title, found in results.items()}
-        table["Mean"] = np.nanmean(list(table.values()), 0)
-        table["Mean without †"] = np.nanmean([table[title] for title in results if "†" not in title], 0)
-        print_table(
-            [f"{name}: suggested / random / twice as many random", *(f"{LABELS_A_CLASS[n]} a class" for n in shown)],
-            ([title, *map(cell, found)] for title, found in table.items()),
-        )
+def measure_with_labels(options: argparse.Namespace) -> None:
+    """Prints the accuracy after suggested labels and after random ones."""
+    random = np.random.default_rng(0)
+    curves_by_title = {}
+    for title, collection in load_all(options).items():
+        curves_by_title[title] = mean_learning_curves([collection], random)
+        if "px" not in title:
+            skewed = [sample for kind, sample in collection.variants(DRAWS) if kind == "skewed"]
+            curves_by_title[f"{title}, skewed"] = mean_learning_curves(skewed, random)
+
+    on_rest = {title: curves[..., 0] for title, curves in curves_by_title.items()}
+    on_unseen = {title: curves[..., 1] for title, curves in curves_by_title.items()}
+    print_curves("The unlabelled rest", on_rest)
+    print_curves("Unseen images", on_unseen)
     if options.chart:
         charted = ("eurosat †", "trashnet", "coco-objects")
-        draw_curves({name: results[name][..., 0] for name in charted}, options.chart)
+        draw_curves({title: on_rest[title] for title in charted}, options.chart)
 
 
-def draw_curves(results: dict[str, np.ndarray], file: Path) -> None:
+def print_curves(test_set: str, curves_by_title: dict[str, np.ndarray]) -> None:
+    """Prints a row for each set's curves of [strategies, LABELS_PER_CLASS], and their means."""
+    shown_counts = (0.5, 2, 4, 10)
+    points = [LABELS_PER_CLASS.index(count) for count in shown_counts]
+    table = {title: curves[:, points].T for title, curves in curves_by_title.items()}  # each is [points, strategies]
+    held_out = [figures for title, figures in table.items() if "†" not in title]
+    table["Mean"] = np.nanmean(list(table.values()), axis=0)
+    table["Mean without †"] = np.nanmean(held_out, axis=0)
+
+    rows = []
+    for title, figures in table.items():
+        cells = []
+        for accuracies in figures:
+            measured = accuracies[~np.isnan(accuracies)]
+            cells.append(" / ".join(one_decimal(measured)))
+        rows.append([title, *cells])
+    headings = [f"{count} a class" for count in shown_counts]
+    print_table([f"{test_set}: suggested / random / twice as many random", *headings], rows)
+
+
+def draw_curves(curves_by_title: dict[str, np.ndarray], file: Path) -> None:
+    """Draws a panel for each set, with its curves for suggested and for random labels."""
     from matplotlib.figure import Figure
 
     figure = Figure((9, 3), layout="constrained")
-    for axes, (name, found) in zip(figure.subplots(1, len(results)), results.items(), strict=True):
-        axes.semilogx(LABELS_A_CLASS, found[0], "o-", color="#2563eb", label="suggested")
-        axes.semilogx(LABELS_A_CLASS, found[1], "o-", color="#9ca3af", label="random")
-        axes.set_xticks(LABELS_A_CLASS, map(str, LABELS_A_CLASS))
-        axes.set(title=name, xlabel="labels a class")
+    panels = figure.subplots(1, len(curves_by_title))
+    for axes, (title, curves) in zip(panels, curves_by_title.items(), strict=True):
+        axes.semilogx(LABELS_PER_CLASS, curves[0], "o-", color=BLUE, label="suggested")
+        axes.semilogx(LABELS_PER_CLASS, curves[1], "o-", color=GREY, label="random")
+        axes.set_xticks(LABELS_PER_CLASS, map(str, LABELS_PER_CLASS))
+        axes.set(title=title, xlabel="labels a class")
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("accuracy on the other images, %")
@@ -113,75 +163,143 @@ def draw_curves(results: dict[str, np.ndarray], file: Path) -> None:
     figure.savefig(file, dpi=110)
 
 
-def flipped_labels(options: argparse.Namespace) -> None:
-    random, rows = np.random.default_rng(0), []
+def flip_labels(store: str, class_ids: list[str], work: str, random: np.random.Generator) -> set[str]:
+    """Gives one image in twenty a wrong label, and returns the paths of those images."""
+    rows = embedstore.sql(LABELS_QUERY, store=store).to_pylist()
+    wrong_labels = {}
+    for row in random.choice(rows, len(rows) // 20, replace=False):
+        other_classes = [class_id for class_id in class_ids if class_id != row["label"]]
+        wrong_labels[row["path"]] = random.choice(other_classes)
+
+    file = f"{work}/flips.csv"
+    lines = [f"{path},{label}" for path, label in wrong_labels.items()]
+    Path(file).write_text("\n".join(["path,label", *lines]))
+    embedstore.label(store, file)
+    return set(wrong_labels)
+
+
+def measure_flipped_labels(options: argparse.Namespace) -> None:
+    """Prints how many of the labels that are listed as likely errors are ones that were made wrong on purpose."""
+    random = np.random.default_rng(0)
+    rows = []
     for name in sets_in(options.data):
         with tempfile.TemporaryDirectory() as work:
-            store, index = (
-                shutil.copytree(options.work / name / "store", f"{work}/store"),
-                read_index(options.work / name / "index"),
-            )
-            table = embedstore.sql("SELECT path, label FROM embeddings ORDER BY path", store=store).to_pylist()
-            flips = {
-                row["path"]: random.choice([other for other in index.ids if other != row["label"]])
-                for row in random.choice(table, len(table) // 20, replace=False)
-            }
-            Path(file := f"{work}/flips.csv").write_text("\n".join(map(",".join, [("path", "label"), *flips.items()])))
-            embedstore.label(store, file)
-            labelled = sample_labelled(opened := Store.open(store), None, MOST_ROWS, index.class_names)
-            refined = (learner := Learner(index, from_column(labelled["embedding"]))).refined(labelled)
-            first = learner.suspects(opened, refined, 50)["path"].to_pylist()
-            rows.append([name, len(flips), len(first), sum(path in flips for path in first)])
+            store_copy = shutil.copytree(options.work / name / "store", f"{work}/store")
+            index = read_index(options.work / name / "index")
+            flipped_paths = flip_labels(store_copy, index.ids, work, random)
+
+            store = Store.open(store_copy)
+            labelled = sample_labelled(store, None, MOST_ROWS, index.class_names)
+            learner = Learner(index, from_column(labelled["embedding"]))
+            refined = learner.refined(labelled)
+            suspects = learner.suspects(store, refined, 50)["path"].to_pylist()
+            real_flips = sum(path in flipped_paths for path in suspects)
+            rows.append([name, len(flipped_paths), len(suspects), real_flips])
     print_table(["Set", "Labels flipped", "Listed, of at most 50", "Real flips among them"], rows)
 
 
-def promises(options: argparse.Namespace, count: int = 250, splits: int = 20) -> None:
-    """The same labels refine and calibrate. The other rows check the promise."""
-    random, rows = np.random.default_rng(0), []
+def calibrate_and_evaluate(folder: Path, labels: pa.Table, precision: float) -> list[dict]:
+    """Refines and calibrates a set's index on the same labels, and returns the overall evaluation of the result."""
+    store = folder / "store"
+    with tempfile.TemporaryDirectory() as work:
+        label_file = f"{work}/labels.parquet"
+        refined = f"{work}/refined"
+        calibrated = f"{work}/calibrated"
+        predictions = f"{work}/predictions.parquet"
+        pq.write_table(labels, label_file)
+        embedstore.refine(store, index=folder / "index", labels=label_file, out=refined)
+        embedstore.calibrate(store, index=refined, labels=label_file, precision=precision, out=calibrated)
+        embedstore.classify(store, index=calibrated, out=predictions)
+        return embedstore.evaluate(predictions).overall.to_pylist()
+
+
+def measure_promises(options: argparse.Namespace) -> None:
+    """Prints how often `calibrate` promises a precision, and how often the other images bear that promise out."""
+    random = np.random.default_rng(0)
+    rows = []
     for name, precision in (("eurosat", 0.95), ("trashnet", 0.9), ("trashnet", 0.95), ("coco-objects", 0.8)):
-        store, index, checks = options.work / name / "store", options.work / name / "index", []
-        table = embedstore.sql("SELECT path, label FROM embeddings ORDER BY path", store=store)
-        for _ in range(splits):
-            with tempfile.TemporaryDirectory() as work, suppress(embedstore.EmbedstoreError):  # it would not promise
-                pq.write_table(table.take(random.permutation(len(table))[:count]), labels := f"{work}/labels.parquet")
-                embedstore.refine(store, index=index, labels=labels, out=f"{work}/a")
-                embedstore.calibrate(store, index=f"{work}/a", labels=labels, precision=precision, out=f"{work}/b")
-                embedstore.classify(store, index=f"{work}/b", out=f"{work}/p.parquet")
-                checks += embedstore.evaluate(f"{work}/p.parquet").overall.to_pylist()
-        kept = sum(each["accepted_accuracy"] >= precision for each in checks)
-        coverage = f"{np.mean([each['coverage'] for each in checks]):.0%}" if checks else ""
-        rows.append([name, precision, len(checks), kept, coverage])
-    print_table([f"{count} labels, {splits} draws", "Precision", "Promised", "Kept", "Mean coverage"], rows)
+        folder = options.work / name
+        all_labels = embedstore.sql(LABELS_QUERY, store=folder / "store")
+        results = []
+        for _ in range(CALIBRATION_TRIALS):
+            labels = all_labels.take(random.permutation(len(all_labels))[:CALIBRATION_LABELS])
+            with suppress(embedstore.EmbedstoreError):  # it would not promise
+                results.extend(calibrate_and_evaluate(folder, labels, precision))
+
+        kept = sum(result["accepted_accuracy"] >= precision for result in results)
+        coverages = [result["coverage"] for result in results]
+        mean_coverage = f"{np.mean(coverages):.0%}" if results else ""
+        rows.append([name, precision, len(results), kept, mean_coverage])
+    title = f"{CALIBRATION_LABELS} labels, {CALIBRATION_TRIALS} draws"
+    print_table([title, "Precision", "Promised", "Kept", "Mean coverage"], rows)
 
 
-def first_labels(options: argparse.Namespace) -> None:
-    """Three labels for each class of 20 images: the first three by name, or three that are much alike."""
-    random, rows = np.random.default_rng(1), []
+def sample_with_alike_first(collection: Collection, random: np.random.Generator) -> Collection:
+    """Draws CLASS_SIZE images of each class, and sorts them by their similarity to the first that was drawn."""
+    sampled_rows = []
+    for class_rows in collection.rows_by_class():
+        rows = random.permutation(class_rows)[:CLASS_SIZE]
+        similarities = collection.vectors[rows] @ collection.vectors[rows[0]]
+        sampled_rows.append(rows[np.argsort(-similarities)])
+    return collection.subset(np.concatenate(sampled_rows))
+
+
+def gains_from_first_labels(sample: Collection) -> list[float]:
+    """Labels the first images of each class, and returns the mean gain and the worst class's loss on the others.
+
+    It returns both figures twice: first with nothing kept of the starting prototypes, and then with the defaults.
+    """
+    learner = Learner(sample.index, sample.vectors)
+    is_labelled = np.arange(len(sample.classes)) % CLASS_SIZE < FIRST_LABELS
+    labels = sample.labelled(np.flatnonzero(is_labelled))
+    with mock.patch.multiple("embedstore.learning.few_shot", KEPT_OF_TEXT=0, KEPT_OF_START=0):
+        with_nothing_kept = learner.refined(labels).index
+    with_defaults = learner.refined(labels).index
+
+    unlabelled = sample.subset(~is_labelled)
+    before = unlabelled.accuracy_by_class(sample.index)
+    figures = []
+    for index in (with_nothing_kept, with_defaults):
+        gains = unlabelled.accuracy_by_class(index) - before
+        worst_loss = max(0, -gains.min())
+        figures.extend([gains.mean(), worst_loss])
+    return figures
+
+
+def measure_first_labels(options: argparse.Namespace) -> None:
+    """Prints the gain from three labels for each class: the first three by name, or three that are much alike."""
+    random = np.random.default_rng(1)
+    rows = []
     for name in ("eurosat", "trashnet", "caltech101", "imagenette"):
-        whole = load(options.data, options.work, name)
-        members = [np.flatnonzero(whole.classes == n) for n in range(len(whole.index.ids))]
-        shuffled = ([random.permutation(each)[:20] for each in members] for _ in range(DRAWS))
-        alike = [[x[np.argsort(-whole.vectors[x] @ whole.vectors[x[0]])] for x in draw] for draw in shuffled]
-        for kind, draws in (("first", [[each[:20] for each in members]]), ("alike", alike)):
-            found = []
-            for draw in (whole.only(np.concatenate(each)) for each in draws):
-                learner, is_given = Learner(draw.index, draw.vectors), np.arange(len(draw.classes)) % 20 < 3
-                rest, labels = draw.only(~is_given), draw.labelled(np.flatnonzero(is_given))
-                with mock.patch.multiple("embedstore.learning.few_shot", KEPT_OF_TEXT=0, KEPT_OF_START=0):
-                    without = learner.refined(labels).index
-                gains = [rest.by_class(x) - rest.by_class(draw.index) for x in (without, learner.refined(labels).index)]
-                found.append([figure for each in gains for figure in (each.mean(), max(0, -each.min()))])
-            rows.append([name, kind, *(f"{each:.1f}" for each in np.mean(found, 0))])
+        collection = load(options.data, options.work, name)
+        first_rows = [class_rows[:CLASS_SIZE] for class_rows in collection.rows_by_class()]
+        samples_by_kind = {
+            "first": [collection.subset(np.concatenate(first_rows))],
+            "alike": [sample_with_alike_first(collection, random) for _ in range(DRAWS)],
+        }
+        for kind, samples in samples_by_kind.items():
+            figures = np.mean([gains_from_first_labels(sample) for sample in samples], axis=0)
+            rows.append([name, kind, *one_decimal(figures)])
     print_table(["Set", "Labels", "Gain, with nothing kept", "Worst class's loss", "Gain", "Worst class's loss"], rows)
 
 
-PARTS = {"unlabelled": without_labels, "labelled": with_labels, "first": first_labels}
-PARTS |= {"flips": flipped_labels, "promises": promises}
+PARTS = {
+    "unlabelled": measure_without_labels,
+    "labelled": measure_with_labels,
+    "first": measure_first_labels,
+    "flips": measure_flipped_labels,
+    "promises": measure_promises,
+}
 
-if __name__ == "__main__":
-    arguments = parser(__doc__)
-    arguments.add_argument("--only", action="append", choices=PARTS)
-    arguments.add_argument("--chart", type=Path)
-    options = arguments.parse_args()
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--only", action="append", choices=PARTS)
+    parser.add_argument("--chart", type=Path)
+    options = parser.parse_args()
     for part in options.only or PARTS:
         PARTS[part](options)
+
+
+if __name__ == "__main__":
+    main()

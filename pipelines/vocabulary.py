@@ -8,5 +8,7 @@ from embedstore.prompts.vocabulary import SHIPPED, WORDS, encode_words
 
 if __name__ == "__main__":
     checkpoint = open_checkpoint(DEFAULT_MODEL)
+    encoder = PromptEncoder(checkpoint, precision="float32")
+    vectors = encode_words(encoder, WORDS)
     SHIPPED.mkdir(exist_ok=True)
-    np.save(SHIPPED / checkpoint.space.id, encode_words(PromptEncoder(checkpoint, precision="float32"), WORDS))
+    np.save(SHIPPED / checkpoint.space.id, vectors)

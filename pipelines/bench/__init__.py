@@ -1,1 +1,1 @@
-"""Benchmarks. Those that take the product apart reach below its public API."""
+"""Holds the benchmarks. Those that take the product apart reach below its public API."""

@@ -1,4 +1,4 @@
-"""The image tower on OpenVINO and ONNX Runtime, set up as their manuals advise for throughput.
+"""Runs the image tower on OpenVINO and ONNX Runtime, set up as their manuals advise for throughput.
 
 python -m pipelines.bench.runtimes MODEL CALIBRATION_IMAGES FOLDER
 
@@ -14,45 +14,53 @@ import numpy as np
 sys.modules["openvino_telemetry"] = None  # without that package, OpenVINO and NNCF report nothing
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-BATCH = 4
+BATCH_SIZE = 4
 
 
-def batches(paths):
-    """Normalised [BATCH, 3, 224, 224], as SigLIP's processor makes them."""
+def read_batches(paths):
+    """Yields normalised pixels as [BATCH_SIZE, 3, 224, 224], the way SigLIP's processor makes them."""
     from PIL import Image
 
-    for start in range(0, len(paths), BATCH):
-        images = [Image.open(path).convert("RGB").resize((224, 224), 2) for path in paths[start : start + BATCH]]
-        yield np.ascontiguousarray(np.stack(images).transpose(0, 3, 1, 2), np.float32) / 127.5 - 1
+    for start in range(0, len(paths), BATCH_SIZE):
+        batch = paths[start : start + BATCH_SIZE]
+        images = [Image.open(path).convert("RGB").resize((224, 224), Image.Resampling.BILINEAR) for path in batch]
+        channels_first = np.stack(images).transpose(0, 3, 1, 2)
+        yield np.ascontiguousarray(channels_first, np.float32) / 127.5 - 1
 
 
 def openvino(folder, paths, device, log, file):
+    """Encodes the images with OpenVINO, which works on several batches at once."""
     import openvino as ov
 
-    def done(request, n):
-        vectors[n] = request.get_output_tensor().data.copy()
-        log.tick(BATCH)
+    vectors_by_batch = {}
 
-    vectors = {}
-    queue = ov.AsyncInferQueue(ov.compile_model(f"{folder}/{file}", "CPU", {"PERFORMANCE_HINT": "THROUGHPUT"}))
-    queue.set_callback(done)
-    for n, pixels in enumerate(batches(paths)):
-        queue.start_async([pixels], n)
+    def on_finished(request, batch_number):
+        vectors_by_batch[batch_number] = request.get_output_tensor().data.copy()
+        log.tick(BATCH_SIZE)
+
+    model = ov.compile_model(f"{folder}/{file}", "CPU", {"PERFORMANCE_HINT": "THROUGHPUT"})
+    queue = ov.AsyncInferQueue(model)
+    queue.set_callback(on_finished)
+    for batch_number, pixels in enumerate(read_batches(paths)):
+        queue.start_async([pixels], batch_number)
     queue.wait_all()
-    return np.concatenate([vectors[n] for n in sorted(vectors)])
+    return np.concatenate([vectors_by_batch[number] for number in sorted(vectors_by_batch)])
 
 
 def onnx_runtime(folder, paths, device, log, file):
+    """Encodes the images with ONNX Runtime, one batch after another."""
     import onnxruntime
 
-    session, vectors = onnxruntime.InferenceSession(f"{folder}/{file}"), []
-    for pixels in batches(paths):
-        vectors += session.run(None, {"pixels": pixels})
-        log.tick(BATCH)
+    session = onnxruntime.InferenceSession(f"{folder}/{file}")
+    vectors = []
+    for pixels in read_batches(paths):
+        vectors.extend(session.run(None, {"pixels": pixels}))
+        log.tick(BATCH_SIZE)
     return np.concatenate(vectors)
 
 
 def convert(model, paths, folder):
+    """Writes a float and an int8 version of the image tower for each runtime. `paths` calibrate OpenVINO's int8."""
     import nncf
     import openvino as ov
     import torch
@@ -61,6 +69,8 @@ def convert(model, paths, folder):
     from transformers import AutoModel
 
     class Tower(torch.nn.Module):
+        """Wraps the image tower so that it returns a plain tensor."""
+
         def __init__(self):
             super().__init__()
             self.vision = AutoModel.from_pretrained(model).vision_model
@@ -68,16 +78,25 @@ def convert(model, paths, folder):
         def forward(self, pixels):
             return self.vision(pixels).pooler_output
 
-    tower, example = Tower().eval(), torch.from_numpy(next(batches(paths)))
+    tower = Tower().eval()
+    example = torch.from_numpy(next(read_batches(paths)))
+
     converted = ov.convert_model(tower, example_input=example, input=[example.shape])
     ov.save_model(converted, folder / "float.xml", compress_to_fp16=False)
-    calibration = nncf.Dataset(list(batches(paths)))
-    ov.save_model(nncf.quantize(converted, calibration, model_type=nncf.ModelType.TRANSFORMER), folder / "int8.xml")
+    calibration = nncf.Dataset(list(read_batches(paths)))
+    quantised = nncf.quantize(converted, calibration, model_type=nncf.ModelType.TRANSFORMER)
+    ov.save_model(quantised, folder / "int8.xml")
 
     torch.onnx.export(tower, example, folder / "plain.onnx", input_names=["pixels"], external_data=False)
-    optimize_model(str(folder / "plain.onnx"), "vit").save_model_to_file(str(folder / "float.onnx"))
-    options = {"per_channel": True, "op_types_to_quantize": ["MatMul", "Attention"]}
-    quantize_dynamic(folder / "float.onnx", folder / "int8.onnx", **options, extra_options={"DefaultTensorType": 1})
+    optimised = optimize_model(str(folder / "plain.onnx"), "vit")
+    optimised.save_model_to_file(str(folder / "float.onnx"))
+    quantize_dynamic(
+        folder / "float.onnx",
+        folder / "int8.onnx",
+        per_channel=True,
+        op_types_to_quantize=["MatMul", "Attention"],
+        extra_options={"DefaultTensorType": 1},  # 1 is ONNX's code for float32
+    )
 
 
 if __name__ == "__main__":

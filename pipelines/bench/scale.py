@@ -1,9 +1,8 @@
-"""Time and memory at a million rows and more, on stores made by a trivial encoder. Needs 6 GB of disk."""
+"""Measures time and memory at a million rows and more, on stores made by a trivial encoder. Needs 6 GB of disk."""
 
 import argparse
 import shutil
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +16,20 @@ from embedstore.prompts.vocabulary import WORDS
 from embedstore.vectors import unit
 from embedstore.web.labels import Change
 from embedstore.web.site import Site
-from pipelines.bench.processes import Measured, measure
+from pipelines.bench.processes import Measured, compare, measure, measure_command
 from pipelines.report import machine, print_table, spread
 
-ALL_AT_ONCE = """
+# The classes of every index.
+CLASSES = 1000
+
+# The length of the default model's vectors.
+DIMENSION = 768
+
+# The rows of a clustered store that are made at a time. Each block has one pair of duplicates.
+BLOCK_ROWS = 12_500
+
+# What a user might write instead of `classify`. It holds the whole store in memory.
+IN_MEMORY_SCRIPT = """
 import sys, faiss, numpy as np, pyarrow as pa, pyarrow.parquet as pq
 table = pq.read_table(sys.argv[1] + "/embeddings")
 vectors = table["embedding"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
@@ -33,7 +42,8 @@ columns = {"uri": table["uri"], "prediction": classes[:, 0], "score": scores[:, 
 pq.write_table(pa.table(columns), sys.argv[3])
 """
 
-STAT = """
+# The least that a rerun has to do: look at every file.
+STAT_SCRIPT = """
 import os, sys
 for folder, _, names in os.walk(sys.argv[1]):
     for name in names:
@@ -41,159 +51,194 @@ for folder, _, names in os.walk(sys.argv[1]):
 """
 
 
-def command(*arguments: object) -> Measured:
-    return measure("-m", "embedstore", *arguments)
+def encode_trivially(*arguments: object) -> Measured:
+    """Runs and measures `pipelines.bench.trivial`, whose docstring explains the arguments."""
+    return measure("-m", "pipelines.bench.trivial", *arguments)
 
 
-def write_classes(folder: Path, space: Space, prototypes: np.ndarray) -> None:
-    ids, zeros = [str(n) for n in range(len(prototypes))], np.zeros(len(prototypes), np.float32)
-    words = unit(np.random.default_rng(2).standard_normal((len(WORDS), space.dimension), np.float32))
-    write_index(
-        Index(space, ids, ids, prototypes, zeros, zeros.astype(bool), ["{label}"], 0.01, vocabulary=words), folder
-    )
-
-
-def fill(work: Path, name: str, dimension: int, rows: int) -> Measured:
-    """The store work/name, from a made-up listing, and beside it an index of 1,000 classes."""
-    made = measure("-m", "pipelines.bench.trivial", work, work / name, dimension, rows)
-    prototypes = unit(np.random.default_rng(1).standard_normal((1000, dimension), np.float32))
-    write_classes(work / f"{name}-index", Store.open(work / name).space, prototypes)
-    return made
-
-
-def compare(title: str, programs: dict, rounds: int) -> None:
-    runs = defaultdict(list)
-    for name, program in list(programs.items()) * rounds:
-        runs[name].append(program())
-    rows = (
-        [name, spread([run.seconds for run in each]), f"{max(run.megabytes for run in each):,.0f}"]
-        for name, each in runs.items()
-    )
-    print_table([title, "Seconds", "Peak MB"], rows)
-
-
-def each_command(work: Path, name: str, dimension: int, rows: int) -> dict[str, Measured]:
-    store, index, out = work / name, work / f"{name}-index", work / f"{name}.parquet"
-    return {
-        "encode-images": fill(work, name, dimension, rows),
-        "encode-images again": measure("-m", "pipelines.bench.trivial", work, store, dimension, rows),
-        "classify": command("classify", store, "--index", index, "--out", out),
-        "tag": command("tag", store, "--index", index, "--out", work / "tags.parquet"),
-        "evaluate": command("evaluate", out),
-        "evaluate, two runs": command("evaluate", out, out),
-        "sql": command("sql", "FROM class_accuracy", "--predictions", out),
-        "info": command("info", store),
-        "verify": command("verify", store),
-    }
-
-
-def cells(run: Measured) -> str:
+def format_cost(run: Measured) -> str:
     return f"{run.seconds:.1f} s, {run.megabytes:,.0f} MB"
 
 
-def tenfold(work: Path, rounds: int) -> None:
-    small, large = each_command(work, "100k", 768, 10**5), each_command(work, "1M", 768, 10**6)
-    rows = (
-        [name, cells(run), cells(large[name]), f"{large[name].seconds / run.seconds:.1f}"]
-        for name, run in small.items()
-    )
+def print_costs(header: list[str], runs: dict[str, Measured]) -> None:
+    print_table(header, [[name, format_cost(run)] for name, run in runs.items()])
+
+
+def write_made_up_index(folder: Path, space: Space, prototypes: np.ndarray) -> None:
+    """Writes an index of these prototypes, with numbers as the names of its classes and a random vocabulary."""
+    ids = [str(number) for number in range(len(prototypes))]
+    zeros = np.zeros(len(prototypes), np.float32)
+    words = unit(np.random.default_rng(2).standard_normal((len(WORDS), space.dimension), np.float32))
+    index = Index(space, ids, ids, prototypes, zeros, zeros.astype(bool), ["{label}"], 0.01, vocabulary=words)
+    write_index(index, folder)
+
+
+def measure_each_command(work: Path, name: str, dimension: int, rows: int) -> dict[str, Measured]:
+    """Makes the store work/name from a made-up listing, with a random index, and runs each command on them once."""
+    store = work / name
+    index = work / f"{name}-index"
+    predictions = work / f"{name}.parquet"
+    first_encode = encode_trivially(work, store, dimension, rows)
+    prototypes = unit(np.random.default_rng(1).standard_normal((CLASSES, dimension), np.float32))
+    write_made_up_index(index, Store.open(store).space, prototypes)
+    return {
+        "encode-images": first_encode,
+        "encode-images again": encode_trivially(work, store, dimension, rows),
+        "classify": measure_command("classify", store, "--index", index, "--out", predictions),
+        "tag": measure_command("tag", store, "--index", index, "--out", work / "tags.parquet"),
+        "evaluate": measure_command("evaluate", predictions),
+        "evaluate, two runs": measure_command("evaluate", predictions, predictions),
+        "sql": measure_command("sql", "FROM class_accuracy", "--predictions", predictions),
+        "info": measure_command("info", store),
+        "verify": measure_command("verify", store),
+    }
+
+
+def measure_tenfold(work: Path, rounds: int) -> None:
+    """Prints how each command's cost grows from 100,000 rows to a million, and races `classify` against a script."""
+    small_runs = measure_each_command(work, "100k", DIMENSION, 10**5)
+    large_runs = measure_each_command(work, "1M", DIMENSION, 10**6)
+    rows = []
+    for name, small in small_runs.items():
+        large = large_runs[name]
+        rows.append([name, format_cost(small), format_cost(large), f"{large.seconds / small.seconds:.1f}"])
     print_table(["768 dimensions, 1,000 classes", "100,000 rows", "1,000,000 rows", "Ratio"], rows)
-    print(f"\nThe coordinator published {10**6 / large['encode-images'].seconds:,.0f} rows/s, start-up included.")
-    store, index, out = work / "1M", work / "1M-index", work / "out.parquet"
+    rate = 10**6 / large_runs["encode-images"].seconds
+    print(f"\nThe coordinator published {rate:,.0f} rows/s, start-up included.")
+
+    store = work / "1M"
+    index = work / "1M-index"
     programs = {
-        "all in memory": lambda: measure("-c", ALL_AT_ONCE, store, index, work / "script.parquet"),
-        "embedstore": lambda: command("classify", store, "--index", index, "--out", out),
+        "all in memory": lambda: measure("-c", IN_MEMORY_SCRIPT, store, index, work / "script.parquet"),
+        "embedstore": lambda: measure_command("classify", store, "--index", index, "--out", work / "out.parquet"),
     }
     compare("classify, 1,000,000 rows", programs, rounds)
 
 
-def learning(work: Path, _: int) -> None:
-    """On clusters, since on noise `refine` would stop as soon as it saw that there is nothing to learn."""
-    random, space = np.random.default_rng(0), Space("made-up", "none", None, 768)
-    centres, root = unit(random.standard_normal((1000, 768), np.float32)), str(work / "store")
-    alike = {"source": "/", "width": 500, "height": 375, "encoder": "made-up"}
-    with lock_store(root) as lock, Writer(root, space, lock) as writer:
-        for first in range(0, 10**6, 12_500):
-            numbers = range(first, first + 12_500)
-            vectors = unit(centres[np.array(numbers) % 1000] + 0.03 * random.standard_normal((12_500, 768), np.float32))
-            vectors[1] = vectors[0]
-            rows = [
-                alike | {"uri": f"/{n}", "path": str(n), "content_hash": f"{n:016x}" * 4, "embedding": vector}
-                for n, vector in zip(numbers, vectors, strict=True)
-            ]
+def write_clustered_store(store: str, space: Space, centres: np.ndarray, random: np.random.Generator) -> None:
+    """Writes a million rows. Row n has the path n, and a vector near the centre `n % CLASSES`."""
+    common_fields = {"source": "/", "width": 500, "height": 375, "encoder": "made-up"}
+    with lock_store(store) as lock, Writer(store, space, lock) as writer:
+        for first in range(0, 10**6, BLOCK_ROWS):
+            numbers = np.arange(first, first + BLOCK_ROWS)
+            noise = random.standard_normal((BLOCK_ROWS, DIMENSION), np.float32)
+            vectors = unit(centres[numbers % CLASSES] + 0.03 * noise)
+            vectors[1] = vectors[0]  # a pair for `duplicates` to find
+            rows = []
+            for number, vector in zip(numbers.tolist(), vectors, strict=True):
+                identity = {"uri": f"/{number}", "path": str(number), "content_hash": f"{number:016x}" * 4}
+                rows.append({**common_fields, **identity, "embedding": vector})
             writer.append(to_table(rows, writer.schema))
-    write_classes(work / "index", space, unit(centres + 0.1 * random.standard_normal(centres.shape, np.float32)))
-    (work / "labels.csv").write_text("path,label\n" + "".join(f"{n},{n % 1000}\n" for n in range(2, 4002)))
-    refine = ["refine", root, "--index", work / "index", "--out", work / "refined"]
-    runs = {
-        "refine": command(*refine),
-        "refine, 4 labels a class": command(*refine, "--fit-on", work / "labels.csv"),
-        "suggest, 100 images": command(
-            "suggest", root, "--index", work / "refined", "--count", 100, "--out", work / "s.csv"
-        ),
-        "duplicates, with 80 pairs to find": command("duplicates", root, "--format", "csv"),
-    }
-    print_table(["768 dimensions, 1,000 classes", "1,000,000 rows"], ([name, cells(run)] for name, run in runs.items()))
-    print(f"\nduplicates found {len(runs['duplicates, with 80 pairs to find'].output.splitlines()) // 2} pairs.")
-    site, seconds = Site(Store.open(root), work / "index"), []
+
+
+def measure_review(store: str, index: Path) -> None:
+    """Prints how long `review` takes to suggest a screen of images and to store their labels."""
+    site = Site(Store.open(store), index)
     session = site.session()
+    seconds = []
     for _ in range(6):
-        started, cards = time.perf_counter(), session.suggested()
-        site.labels.set([Change(card.uri, str(int(card.path) % 1000), None) for card in cards])
+        started = time.perf_counter()
+        cards = session.suggested()
+        true_labels = [Change(card.uri, str(int(card.path) % CLASSES), None) for card in cards]
+        site.labels.set(true_labels)
         seconds.append(time.perf_counter() - started)
     site.close()
     print(f"review took {seconds[0]:.1f} s for its first screen, and {spread(seconds[1:])} for each of the next.")
 
 
-def ten_million(work: Path, _: int) -> None:
-    runs = each_command(work, "10M", 8, 10**7)
-    print_table(["8 dimensions, 1,000 classes", "10,000,000 rows"], ([name, cells(run)] for name, run in runs.items()))
+def measure_learning(work: Path, _rounds: int) -> None:
+    """Prints the cost of `refine`, `suggest`, `duplicates` and `review` on a million rows.
+
+    The rows form clusters, because on noise `refine` would stop as soon as it saw that there is nothing to learn.
+    """
+    store = str(work / "store")
+    index = work / "index"
+    refined = work / "refined"
+    labels = work / "labels.csv"
+
+    random = np.random.default_rng(0)
+    space = Space("made-up", "none", None, DIMENSION)
+    centres = unit(random.standard_normal((CLASSES, DIMENSION), np.float32))
+    write_clustered_store(store, space, centres, random)
+    prototypes = unit(centres + 0.1 * random.standard_normal(centres.shape, np.float32))
+    write_made_up_index(index, space, prototypes)
+    labelled_rows = range(2, 2 + 4 * CLASSES)  # after the first pair of duplicates
+    labels.write_text("path,label\n" + "".join(f"{number},{number % CLASSES}\n" for number in labelled_rows))
+
+    refine = ["refine", store, "--index", index, "--out", refined]
+    suggest = ["suggest", store, "--index", refined, "--count", 100, "--out", work / "suggestions.csv"]
+    runs = {
+        "refine": measure_command(*refine),
+        "refine, 4 labels a class": measure_command(*refine, "--fit-on", labels),
+        "suggest, 100 images": measure_command(*suggest),
+    }
+    duplicates = measure_command("duplicates", store, "--format", "csv")
+    runs["duplicates, with 80 pairs to find"] = duplicates
+    print_costs(["768 dimensions, 1,000 classes", "1,000,000 rows"], runs)
+    pair_count = len(duplicates.output.splitlines()) // 2
+    print(f"\nduplicates found {pair_count} pairs.")
+    measure_review(store, index)
 
 
-def rerun(work: Path, rounds: int) -> None:
-    for folder in range(1000):
-        (work / "files" / str(folder)).mkdir(parents=True)
-        for n in range(1000):
-            (work / "files" / str(folder) / f"image-{folder:04}{n:03}.jpg").touch()
-    measure("-m", "pipelines.bench.trivial", work / "files", work / "listed", 768)
+def measure_ten_million(work: Path, _rounds: int) -> None:
+    """Prints the cost of each command on ten million rows of short vectors."""
+    runs = measure_each_command(work, "10M", 8, 10**7)
+    print_costs(["8 dimensions, 1,000 classes", "10,000,000 rows"], runs)
+
+
+def measure_rerun(work: Path, rounds: int) -> None:
+    """Races `encode-images` on a million unchanged files against a script that only looks at each."""
+    files = work / "files"
+    store = work / "listed"
+    for folder_number in range(1000):
+        folder = files / str(folder_number)
+        folder.mkdir(parents=True)
+        for file_number in range(1000):
+            (folder / f"image-{folder_number:04}{file_number:03}.jpg").touch()
+    encode_trivially(files, store, DIMENSION)
+
     programs = {
-        "os.walk and os.stat": lambda: measure("-c", STAT, work / "files"),
-        "embedstore": lambda: command("encode-images", work / "files", "--out", work / "listed"),
+        "os.walk and os.stat": lambda: measure("-c", STAT_SCRIPT, files),
+        "embedstore": lambda: measure_command("encode-images", files, "--out", store),
     }
     compare("1,000,000 unchanged files", programs, rounds)
 
 
-def placeholders(work: Path, _: int) -> None:
-    runs = {
-        rows: measure("-m", "pipelines.bench.trivial", work, work / str(rows), 768, rows, 1000)
-        for rows in (10**5, 10**6)
-    }
-    print_table(
-        ["One image in 1,000 is the same", "encode-images"],
-        ([f"{rows:,} rows", cells(run)] for rows, run in runs.items()),
-    )
+def measure_placeholders(work: Path, _rounds: int) -> None:
+    """Prints the cost of `encode-images` when the same bytes turn up again and again."""
+    runs = {}
+    for rows in (10**5, 10**6):
+        runs[f"{rows:,} rows"] = encode_trivially(work, work / str(rows), DIMENSION, rows, 1000)
+    print_costs(["One image in 1,000 is the same", "encode-images"], runs)
 
 
 PARTS = {
-    "tenfold": tenfold,
-    "rerun": rerun,
-    "ten-million": ten_million,
-    "placeholders": placeholders,
-    "learning": learning,
+    "tenfold": measure_tenfold,
+    "rerun": measure_rerun,
+    "ten-million": measure_ten_million,
+    "placeholders": measure_placeholders,
+    "learning": measure_learning,
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--work", type=Path, default=Path("build/scale"))
     parser.add_argument("--keep", action="store_true", help="leave the stores in place afterwards")
     options = parser.parse_args()
+
     print(machine())
     for part in options.only or PARTS:
-        (folder := options.work.resolve() / part).mkdir(parents=True)
+        folder = options.work.resolve() / part
+        folder.mkdir(parents=True)
         try:
             PARTS[part](folder, options.rounds)
         finally:
             if not options.keep:
                 shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Search beside an exact scan, LanceDB and usearch (`pip install lancedb usearch`), on text and image queries.
+"""Compares search with an exact scan, LanceDB and usearch (`pip install lancedb usearch`), by text and by image.
 
 STORE... hold real vectors of the default model. The rows are drawn around those, with their covariance, unless --rows
 is 0. The texts are ImageNet class names that `build-search` does not tune on.
@@ -9,7 +9,9 @@ import hashlib
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import faiss
 import numpy as np
@@ -22,152 +24,243 @@ from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import to_table
 from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.prompts.imagenet import imagenet_names
-from embedstore.vectors import from_column, unit
-from pipelines.bench.processes import measure
+from embedstore.vectors import from_column, to_column, unit
+from pipelines.bench.processes import measure_command
 from pipelines.report import machine, print_table
 
-QUERIES, BLOCK = 100, 16_384
-FILTERS = {"a tenth of the rows": 10, "one row in 1,000": 1000}
+# The number of image queries. There are as many text queries, and those come first.
+QUERIES = 100
+
+# The rows that are drawn and written at a time.
+BLOCK_ROWS = 16_384
+
+# Each filter keeps the rows whose number is a multiple of its step.
+FILTER_STEPS = {"a tenth of the rows": 10, "one row in 1,000": 1000}
+UNFILTERED = 1
+
+# Returns the numbers of the ten best rows for a query vector.
 Search = Callable[[np.ndarray], list[int]]
 
 
-def drawn(real: np.ndarray, rows: int, seed: int) -> Iterator[np.ndarray]:
-    random, (variances, axes) = np.random.default_rng(seed), np.linalg.eigh(np.cov(real.T))
-    spread = (0.6 * axes * np.sqrt(variances.clip(min=0))).T.astype(np.float32)
-    for start in range(0, rows, BLOCK):
-        centres = real[random.integers(len(real), size=min(BLOCK, rows - start))]
-        yield unit(centres + random.standard_normal(centres.shape, np.float32) @ spread)
+class Score(NamedTuple):
+    """Holds the median time of one kind of query, and its mean recall@10."""
+
+    milliseconds: float
+    recall: float
 
 
-def fill(root: Path, like: Path, blocks: Iterator[np.ndarray], queries: np.ndarray) -> dict[int, np.ndarray]:
-    """Row n has the path n and the width n % 1000. Gives the true top 10 among every row, tenth and thousandth."""
-    heaps, first = {step: faiss.ResultHeap(len(queries), 10, keep_max=True) for step in (1, *FILTERS.values())}, 0
-    with lock_store(str(root)) as lock, Writer(str(root), Store.open(like).space, lock) as writer:
+class Result(NamedTuple):
+    """Holds the scores of one program with one setting."""
+
+    program: str
+    setting: str
+    texts: Score
+    images: Score
+
+
+def vectors_around(real: np.ndarray, rows: int, seed: int) -> Iterator[np.ndarray]:
+    """Yields blocks of vectors. Each is a random real vector, plus noise that is shaped like the real covariance."""
+    random = np.random.default_rng(seed)
+    variances, axes = np.linalg.eigh(np.cov(real.T))
+    noise_transform = (0.6 * axes * np.sqrt(variances.clip(min=0))).T.astype(np.float32)  # [dim, dim]
+    for start in range(0, rows, BLOCK_ROWS):
+        block_size = min(BLOCK_ROWS, rows - start)
+        centres = real[random.integers(len(real), size=block_size)]
+        noise = random.standard_normal(centres.shape, np.float32) @ noise_transform
+        yield unit(centres + noise)
+
+
+def made_up_row(number: int, vector: np.ndarray) -> dict:
+    """Returns a row whose path is its number. Its width is `number % 1000`, for the filters to use."""
+    return {
+        "uri": f"/images/{number}",
+        "source": "/images",
+        "path": str(number),
+        "width": number % 1000,
+        "embedding": vector,
+        "content_hash": hashlib.sha256(str(number).encode()).hexdigest(),
+    }
+
+
+def write_store(
+    store: Path, real_store: Path, blocks: Iterator[np.ndarray], queries: np.ndarray
+) -> dict[int, np.ndarray]:
+    """Writes the vectors as a store, and returns the true best rows for each filter's step, as [queries, 10]."""
+    steps = [UNFILTERED, *FILTER_STEPS.values()]
+    heaps = {step: faiss.ResultHeap(len(queries), 10, keep_max=True) for step in steps}
+    rows_written = 0
+    with lock_store(str(store)) as lock, Writer(str(store), Store.open(real_store).space, lock) as writer:
         for block in blocks:
-            numbers, scores = np.arange(first, first := first + len(block)), queries @ block.T
-            rows = [
-                {"uri": f"/images/{n}", "source": "/images", "path": str(n), "width": n % 1000, "embedding": vector}
-                | {"content_hash": hashlib.sha256(b"%d" % n).hexdigest()}
-                for n, vector in zip(numbers.tolist(), block, strict=True)
-            ]
+            numbers = np.arange(rows_written, rows_written + len(block))
+            rows = [made_up_row(number, vector) for number, vector in zip(numbers.tolist(), block, strict=True)]
             writer.append(to_table(rows, writer.schema))
+            rows_written += len(block)
+
+            scores = queries @ block.T
             for step, heap in heaps.items():
-                kept = numbers % step == 0
-                heap.add_result(np.ascontiguousarray(scores[:, kept]), np.tile(numbers[kept], (len(queries), 1)))
+                passes = numbers % step == 0
+                numbers_by_query = np.tile(numbers[passes], (len(queries), 1))
+                heap.add_result(np.ascontiguousarray(scores[:, passes]), numbers_by_query)
     return {step: heap.I for step, heap in heaps.items()}
 
 
-def score(search: Search, queries: np.ndarray, truth: np.ndarray) -> list[float]:
-    """The median milliseconds and the recall@10, for texts and then for images, one query at a time."""
-    search(queries[0])
-    times, recalls = [], []
-    for query, best in zip(queries, truth, strict=True):
-        started, found = time.perf_counter(), search(query)
-        times.append(1000 * (time.perf_counter() - started))
-        recalls.append(np.isin(best[best >= 0], found).mean())  # a filter may leave fewer than ten rows
-    return [x for half in np.split(np.array([times, recalls]), 2, 1) for x in (np.median(half[0]), half[1].mean())]
+def score(search: Search, queries: np.ndarray, truth: np.ndarray) -> tuple[Score, Score]:
+    """Runs the queries one at a time, and returns the score of the texts and that of the images."""
+    search(queries[0])  # the warm-up
+    milliseconds = []
+    recalls = []
+    for query, best_rows in zip(queries, truth, strict=True):
+        started = time.perf_counter()
+        hits = search(query)
+        milliseconds.append(1000 * (time.perf_counter() - started))
+        expected = best_rows[best_rows >= 0]  # a filter may leave fewer than ten rows
+        recalls.append(np.isin(expected, hits).mean())
+    texts = Score(np.median(milliseconds[:QUERIES]), np.mean(recalls[:QUERIES]))
+    images = Score(np.median(milliseconds[QUERIES:]), np.mean(recalls[QUERIES:]))
+    return texts, images
 
 
-def exact(vectors: np.ndarray, _: Path) -> dict[str, Search]:
+def build_exact(vectors: np.ndarray, _work: Path) -> dict[str, Search]:
+    """Returns a search that scores every row. It has no settings."""
     return {"": lambda query: np.argpartition(vectors @ query, -10)[-10:]}
 
 
-def lance(vectors: np.ndarray, work: Path) -> dict[str, Search]:
+def build_lancedb(vectors: np.ndarray, work: Path) -> dict[str, Search]:
+    """Builds LanceDB's IVF-PQ index, and returns a search for each of several settings."""
     import lancedb
     from lancedb.index import IvfPq
 
-    from embedstore.vectors import to_column
-
     rows = pa.table({"id": np.arange(len(vectors)), "vector": to_column(vectors)})
-    table = lancedb.connect(work / "lance").create_table("rows", rows.to_reader(BLOCK))
-    lists = max(1, len(vectors) // 2048)
-    table.create_index(
-        "vector", config=IvfPq("dot", num_partitions=lists, num_sub_vectors=192, max_iterations=10, sample_rate=64)
-    )
+    table = lancedb.connect(work / "lance").create_table("rows", rows.to_reader(BLOCK_ROWS))
+    partitions = max(1, len(vectors) // 2048)
+    config = IvfPq("dot", num_partitions=partitions, num_sub_vectors=192, max_iterations=10, sample_rate=64)
+    table.create_index("vector", config=config)
 
-    def search(probes: int, refine: int) -> Search:
-        def one(query: np.ndarray) -> list[int]:
-            asked = table.search(query).distance_type("dot").nprobes(probes).refine_factor(refine)
-            return asked.select(["id", "_distance"]).limit(10).to_arrow()["id"].to_pylist()
+    def search(probes: int, refine_factor: int, query: np.ndarray) -> list[int]:
+        request = table.search(query).distance_type("dot").nprobes(probes).refine_factor(refine_factor)
+        hits = request.select(["id", "_distance"]).limit(10).to_arrow()
+        return hits["id"].to_pylist()
 
-        return one
+    searches = {}
+    for probes, refine_factor in ((4, 10), (16, 20), (64, 40), (192, 80)):
+        searches[f"{probes} probes, {10 * refine_factor} reranked"] = partial(search, probes, refine_factor)
+    return searches
 
-    return {f"{p} probes, {10 * r} reranked": search(p, r) for p, r in ((4, 10), (16, 20), (64, 40), (192, 80))}
 
-
-def hnsw(vectors: np.ndarray, _: Path) -> dict[str, Search]:
+def build_usearch(vectors: np.ndarray, _work: Path) -> dict[str, Search]:
+    """Builds usearch's HNSW graph, and returns a search for each of several settings."""
     from usearch.index import Index
 
     index = Index(ndim=vectors.shape[1], metric="ip", dtype="f16")
     index.add(np.arange(len(vectors)), vectors)
 
-    def search(expansion: int) -> Search:
-        def one(query: np.ndarray) -> list[int]:
-            index.expansion_search = expansion
-            return index.search(query, 10).keys
+    def search(expansion: int, query: np.ndarray) -> list[int]:
+        index.expansion_search = expansion
+        return index.search(query, 10).keys
 
-        return one
-
-    return {f"expansion {each}": search(each) for each in (64, 256, 1024, 4096, 16384)}
+    return {f"expansion {expansion}": partial(search, expansion) for expansion in (64, 256, 1024, 4096, 16384)}
 
 
-PEERS = {"NumPy in memory": exact, "LanceDB IVF-PQ": lance, "usearch HNSW": hnsw}
+PEERS = {"NumPy in memory": build_exact, "LanceDB IVF-PQ": build_lancedb, "usearch HNSW": build_usearch}
 
 
-def ours(store: Path, queries: np.ndarray, truths: dict[int, np.ndarray], text: str) -> list[list]:
-    built, process = measure("-m", "embedstore", "build-search", store), psutil.Process()
-    print(f"embedstore: built in {built.seconds:.0f} s and {built.megabytes:,.0f} MB\n{built.output}")
-    before, searcher = (memory := process.memory_info()).rss - memory.shared, embedstore.Searcher(store)
-
-    def search(where: str | None) -> Search:
-        return lambda query: list(map(int, searcher.search(query[None], where=where)["path"].to_pylist()))
-
-    rows = [["embedstore", "", *score(search(None), queries, truths[1])]]
-    print(f"Private memory: {((memory := process.memory_info()).rss - memory.shared - before) / 1e6:,.0f} MB")
-    for name, step in FILTERS.items():
-        rows.append(["embedstore --where", name, *score(search(f"width % {step} = 0"), queries, truths[step])])
-    print(
-        "A cold command, s:", *(f"{measure('-m', 'embedstore', 'search', store, text).seconds:.2f}" for _ in range(3))
-    )
-    return rows
+def private_bytes() -> int:
+    """Returns this process's resident memory, without shared pages such as those of mapped files."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
 
 
-def draw(rows: list[list], file: Path, title: str) -> None:
+def measure_embedstore(store: Path, queries: np.ndarray, truths: dict[int, np.ndarray], text: str) -> list[Result]:
+    """Scores our search with and without filters. It prints the cost of building, and of a whole command for `text`."""
+    build = measure_command("build-search", store)
+    print(f"embedstore: built in {build.seconds:.0f} s and {build.megabytes:,.0f} MB\n{build.output}")
+    bytes_before = private_bytes()
+    searcher = embedstore.Searcher(store)
+
+    def search(query: np.ndarray, where: str | None = None) -> list[int]:
+        hits = searcher.search(query[None], where=where)
+        return [int(path) for path in hits["path"].to_pylist()]
+
+    results = [Result("embedstore", "", *score(search, queries, truths[UNFILTERED]))]
+    print(f"Private memory: {(private_bytes() - bytes_before) / 1e6:,.0f} MB")
+    for name, step in FILTER_STEPS.items():
+        filtered_search = partial(search, where=f"width % {step} = 0")
+        results.append(Result("embedstore --where", name, *score(filtered_search, queries, truths[step])))
+
+    cold_runs = [measure_command("search", store, text) for _ in range(3)]
+    print("A cold command, s:", " ".join(f"{run.seconds:.2f}" for run in cold_runs))
+    return results
+
+
+def measure_peer(name: str, store: Path, queries: np.ndarray, truth: np.ndarray, work: Path) -> list[Result]:
+    """Builds a peer's index of the store's vectors, and scores each of its settings."""
+    vectors = read_vectors(store)
+    started = time.perf_counter()
+    searches = PEERS[name](vectors, work)
+    print(f"{name}: built in {time.perf_counter() - started:.0f} s", flush=True)
+    return [Result(name, setting, *score(search, queries, truth)) for setting, search in searches.items()]
+
+
+def read_vectors(store: Path) -> np.ndarray:
+    return from_column(pq.read_table(store / "embeddings")["embedding"])
+
+
+def query_texts() -> list[str]:
+    """Returns every tenth class name of ImageNet, alternately bare and in a prompt."""
+    names = imagenet_names()[2::10]
+    return [f"a photo of a {name}" if position % 2 else name for position, name in enumerate(names)]
+
+
+def print_results(results: list[Result], row_count: int) -> None:
+    rows = []
+    for program, setting, texts, images in results:
+        text_cells = [f"{texts.milliseconds:.1f}", f"{texts.recall:.3f}"]
+        image_cells = [f"{images.milliseconds:.1f}", f"{images.recall:.3f}"]
+        rows.append([program, setting, *text_cells, *image_cells])
+    print_table([f"{row_count:,} rows", "Setting", "Text, ms", "Recall", "Image, ms", "Recall"], rows)
+
+
+def draw(results: list[Result], file: Path, title: str) -> None:
+    """Draws recall against time, in one panel for text queries and one for image queries."""
     from matplotlib.figure import Figure
 
     figure = Figure((8, 3.4), layout="constrained")
-    for axes, kind, column in zip(figure.subplots(1, 2, sharey=True), ("Text", "Image"), (2, 4), strict=True):
-        for name in ["embedstore", *PEERS]:
-            points = np.array([row[column : column + 2] for row in rows if row[0] == name]).reshape(-1, 2)
-            axes.semilogx(
-                *points.T, marker="*" if name == "embedstore" else "o", ms=12 if name == "embedstore" else 4, label=name
-            )
+    text_axes, image_axes = figure.subplots(1, 2, sharey=True)
+    for program in ["embedstore", *PEERS]:
+        style = {"marker": "*", "ms": 12} if program == "embedstore" else {"marker": "o", "ms": 4}
+        text_scores = [result.texts for result in results if result.program == program]
+        image_scores = [result.images for result in results if result.program == program]
+        for axes, points in ((text_axes, text_scores), (image_axes, image_scores)):
+            milliseconds = [point.milliseconds for point in points]
+            recalls = [point.recall for point in points]
+            axes.semilogx(milliseconds, recalls, label=program, **style)
+    for axes, kind in ((text_axes, "Text"), (image_axes, "Image")):
         axes.set(title=f"{kind} queries, {title}", xlabel="milliseconds a query", ylabel="recall@10")
         axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    image_axes.legend(frameon=False)
     figure.savefig(file, dpi=110)
 
 
 def main(options: argparse.Namespace) -> None:
+    """Holds out some real vectors as image queries, makes a store from the rest, and searches it with each program."""
     print(machine(), flush=True)
-    real = np.concatenate([from_column(pq.read_table(each / "embeddings")["embedding"]) for each in options.stores])
-    real, store = np.random.default_rng(0).permutation(real), options.work / "store"
-    names = [f"a photo of a {name}" if n % 2 else name for n, name in enumerate(imagenet_names()[2::10])]
-    queries = np.concatenate([embedstore.Embedder(store=options.stores[0]).texts(names), real[:QUERIES]])
-    blocks = drawn(real[QUERIES:], options.rows, 1) if options.rows else iter([real[QUERIES:]])
-    truths = fill(store, options.stores[0], blocks, queries)
-    rows = ours(store, queries, truths, names[0])
+    real = np.concatenate([read_vectors(store) for store in options.stores])
+    real = np.random.default_rng(0).permutation(real)
+    image_queries, real_rows = real[:QUERIES], real[QUERIES:]
+    texts = query_texts()
+    text_queries = embedstore.Embedder(store=options.stores[0]).texts(texts)
+    queries = np.concatenate([text_queries, image_queries])
+
+    store = options.work / "store"
+    blocks = vectors_around(real_rows, options.rows, seed=1) if options.rows else iter([real_rows])
+    truths = write_store(store, options.stores[0], blocks, queries)
+
+    results = measure_embedstore(store, queries, truths, texts[0])
     for name in options.peer:
-        vectors, started = from_column(pq.read_table(store / "embeddings")["embedding"]), time.perf_counter()
-        settings = PEERS[name](vectors, options.work)
-        print(f"{name}: built in {time.perf_counter() - started:.0f} s", flush=True)
-        rows += [[name, setting, *score(search, queries, truths[1])] for setting, search in settings.items()]
-    print_table(
-        [f"{options.rows or len(real) - QUERIES:,} rows", "Setting", "Text, ms", "Recall", "Image, ms", "Recall"],
-        ([*row[:2], *(f"{x:.{3 if n % 2 else 1}f}" for n, x in enumerate(row[2:]))] for row in rows),
-    )
+        results.extend(measure_peer(name, store, queries, truths[UNFILTERED], options.work))
+    print_results(results, options.rows or len(real_rows))
     if options.chart:
-        draw(rows, options.chart, f"{options.rows:,} rows")
+        draw(results, options.chart, f"{options.rows:,} rows")
 
 
 if __name__ == "__main__":
