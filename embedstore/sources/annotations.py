@@ -1,8 +1,8 @@
-"""Which classes each image shows, from the files of object detection: COCO's JSON and YOLO's text files."""
+"""Reads which classes each image shows from object detection files: COCO's JSON and YOLO's text files."""
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,109 +16,218 @@ from embedstore.tables.reading import read_lines, typed_path
 
 log = logging.getLogger(__name__)
 
-NAME_LISTS = ("classes.txt", "obj.names", "*.yaml", "*.yml")
-YAML, SPLITS = (".yaml", ".yml"), ("train", "val", "valid", "test")
+CLASS_LIST_PATTERNS = ("classes.txt", "obj.names", "*.yaml", "*.yml")
+YAML_SUFFIXES = (".yaml", ".yml")
+SPLITS = ("train", "val", "valid", "test")
+PROBED_IMAGES = 50  # how many of a COCO file's images are looked for, to tell which folder holds them
+MAX_UNNAMED_CLASSES = 100_000  # the class numbers that are accepted when no file names the classes
 
 
 @dataclass(frozen=True)
 class Annotations:
+    """The categories of a data set, and which of them each image shows."""
+
     categories: dict[str, str]  # number -> name
     # Each image's name, the file where it should lie, and its categories' numbers.
     images: list[tuple[str, Path, list[str]]] = field(default_factory=list)
 
 
-def coco(data: Any, file: str) -> Annotations:
+def parse_coco(data: Any, file: str) -> Annotations:
+    """Returns the annotations in `data`, which is the JSON that was read from `file`."""
     try:
-        names = {each["id"]: typed_path(str(each["file_name"])) for each in data["images"]}
-        shown: dict[Any, list[str]] = {key: [] for key in names}
-        categories = {each["id"]: str(each["name"]) for each in data["categories"]}
-        numbers = {key: str(key) for key in categories}
-        for each in data["annotations"]:
-            shown[each["image_id"]].append(numbers[each["category_id"]])
+        image_names = {image["id"]: typed_path(str(image["file_name"])) for image in data["images"]}
+        category_names = {category["id"]: str(category["name"]) for category in data["categories"]}
+        numbers = {category_id: str(category_id) for category_id in category_names}
+        shown: dict[Any, list[str]] = {image_id: [] for image_id in image_names}
+        for annotation in data["annotations"]:
+            shown[annotation["image_id"]].append(numbers[annotation["category_id"]])
     except (KeyError, TypeError) as error:
         expected = "COCO JSON with images, annotations and categories"
         raise EmbedstoreError(f"{file} is not {expected} ({type(error).__name__}: {error}).") from None
-    # Beside the file, or as in COCO itself: annotations/instances_val2017.json speaks of val2017/.
-    here, split = Path(file).parent, Path(file).stem.removeprefix("instances_")
-    splits = [split, *(found[0] for found in SPLIT.finditer(split))]
-    below = [*splits, *(f"images/{each}" for each in splits), "images", "data"]
-    folders = [here, *(top / name for name in below for top in (here, here.parent))]
-    home = next((each for each in folders if any((each / name).is_file() for name in [*names.values()][:50])), here)
-    images = [(name, home / name, shown[key]) for key, name in names.items()]
-    return Annotations({numbers[key]: name for key, name in categories.items()}, images)
+
+    folder = _coco_image_folder(Path(file), list(image_names.values())[:PROBED_IMAGES])
+    categories = {numbers[category_id]: name for category_id, name in category_names.items()}
+    images = [(name, folder / name, shown[image_id]) for image_id, name in image_names.items()]
+    return Annotations(categories, images)
 
 
-def yolo(location: Path) -> Annotations:
-    """`location` is the data set's .yaml, or a folder with label files. An image without one shows nothing."""
-    listing, about = _description(location)
-    names = about["names"].items() if isinstance(about["names"], dict) else enumerate(about["names"])
-    found = Annotations({str(number): str(name).strip() for number, name in names})
+def _coco_image_folder(file: Path, image_names: Sequence[str]) -> Path:
+    """Returns the first likely folder that holds one of the images, or else the folder of the JSON file."""
+    # In COCO itself, annotations/instances_val2017.json describes the images in val2017/.
+    split = file.stem.removeprefix("instances_")
+    splits = [split, *(match[0] for match in SPLIT.finditer(split))]
+    candidates = [file.parent]
+    for subfolder in [*splits, *(f"images/{name}" for name in splits), "images", "data"]:
+        candidates += [file.parent / subfolder, file.parent.parent / subfolder]
+    for folder in candidates:
+        if any((folder / name).is_file() for name in image_names):
+            return folder
+    return file.parent
+
+
+def read_yolo(location: Path) -> Annotations:
+    """Reads a YOLO data set from its .yaml, or from a folder. An image without a label file shows nothing."""
+    config_file, config = _find_config(location)
+    names = config["names"]
+    numbered_names = names.items() if isinstance(names, dict) else enumerate(names)
+    categories = {str(number): str(name).strip() for number, name in numbered_names}
+
     folder = location if location.is_dir() else location.parent
-    images = sorted(set(_of_splits(listing, about))) if listing in (location, folder / listing.name) else []
-    for image in images or _of_label_files(folder):
-        file = _counterpart(image, "images", "labels").with_suffix(".txt")
-        file = file if file.exists() else image.with_suffix(".txt")
+    images = []
+    # A config from a folder further up gives the names, but its splits reach beyond what the user asked for.
+    if config_file in (location, folder / config_file.name):
+        images = sorted(set(_images_in_splits(config_file, config)))
+    if not images:
+        images = _images_near_label_files(folder)
+
+    annotations = Annotations(categories)
+    for image in images:
+        file = _label_file_of(image)
         numbers = [line.split()[0] for line in read_lines(str(file))] if file.exists() else []
-        if unknown := [number for number in numbers if number not in found.categories]:
-            raise EmbedstoreError(f"{file} has a line that starts with {unknown[0]!r}, which is no class of {listing}.")
-        found.images.append((image.stem, image, numbers))
-    return found
+        if unknown := [number for number in numbers if number not in categories]:
+            raise EmbedstoreError(
+                f"{file} has a line that starts with {unknown[0]!r}, which is no class of {config_file}."
+            )
+        annotations.images.append((image.stem, image, numbers))
+    return annotations
 
 
-def _description(location: Path) -> tuple[Path, dict[str, Any]]:
-    """A label file holds only numbers, and the order of an index's classes need not be theirs."""
-    near = (file for top in [location, *location.parents[:3]] for each in NAME_LISTS for file in sorted(top.glob(each)))
-    for file in [location] if location.suffix.lower() in YAML else near:
+def _label_file_of(image: Path) -> Path:
+    """Returns the image's text file under labels/ if there is one, or else the one next to the image."""
+    file = _swap_folder(image, "images", "labels").with_suffix(".txt")
+    return file if file.exists() else image.with_suffix(".txt")
+
+
+def _find_config(location: Path) -> tuple[Path, dict[str, Any]]:
+    """Returns the file that names the classes, and its contents.
+
+    A label file holds only class numbers, and an index may list its classes in another order.
+    """
+    for file in _config_candidates(location):
         text = file.read_text("utf-8-sig", errors="replace")
+        if file.suffix.lower() not in YAML_SUFFIXES:
+            return file, {"names": text.splitlines()}
         try:
-            about = yaml.load(text, yaml.BaseLoader) if file.suffix.lower() in YAML else {"names": text.splitlines()}
+            config = yaml.load(text, yaml.BaseLoader)
         except yaml.YAMLError:
             continue
-        if isinstance(about, dict) and "names" in about:
-            return file, about
+        if isinstance(config, dict) and "names" in config:
+            return file, config
     if not location.is_dir():
         raise EmbedstoreError(f"{location} is not a YOLO data set's description: it has no list of names.")
-    return location, {"names": range(100_000)}  # then they can only be the ids
+    return location, {"names": range(MAX_UNNAMED_CLASSES)}  # without names, the numbers can only be class ids
 
 
-def _of_splits(listing: Path, about: dict[str, Any]) -> Iterator[Path]:
-    """Each split is one or more folders, or text files that list images. They start at `path`."""
-    named = Path(about.get("path", ".")).expanduser()
-    roots = [listing.parent / named, named.absolute(), listing.parent]
-    for entry in (x for key in SPLITS if (some := about.get(key)) for x in ([some] if isinstance(some, str) else some)):
-        if not isinstance(entry, str):
-            raise EmbedstoreError(f"{listing} has {entry} where a split's folder or list of images was expected.")
-        # Roboflow writes ../train/images for what lies beside the file.
-        tries = (Path(os.path.normpath(root / each)) for root in roots for each in (entry, entry.removeprefix("../")))
-        if place := next((each for each in tries if each.exists()), None):
-            files = place.rglob("*") if place.is_dir() else _listed(place)
-            yield from (file for file in files if named_as_image(file.name) and file.name[0] != ".")
-        else:
-            log.warning("%s names %s, which does not exist.", listing, entry)
+def _config_candidates(location: Path) -> Iterator[Path]:
+    """Yields `location` if it is YAML, or else the possible class lists in it and in the three folders above."""
+    if location.suffix.lower() in YAML_SUFFIXES:
+        yield location
+        return
+    for folder in [location, *location.parents[:3]]:
+        for pattern in CLASS_LIST_PATTERNS:
+            yield from sorted(folder.glob(pattern))
 
 
-def _listed(file: Path) -> Iterator[Path]:
-    for line in map(typed_path, read_lines(str(file))):  # CVAT puts data/ before each
-        tries = [file.parent / line, Path(line).absolute(), file.parent / line.removeprefix("data/")]
-        yield Path(os.path.normpath(next((each for each in tries if each.exists()), tries[-1])))
+def _images_in_splits(config_file: Path, config: dict[str, Any]) -> Iterator[Path]:
+    """Yields the images of every split. A split's entries are relative to the config's `path`."""
+    dataset_path = Path(config.get("path", ".")).expanduser()
+    roots = [config_file.parent / dataset_path, dataset_path.absolute(), config_file.parent]
+    for entry in _split_entries(config_file, config):
+        candidates = []
+        for root in roots:
+            # Roboflow writes ../train/images for a folder that is next to the config.
+            candidates += [root / entry, root / entry.removeprefix("../")]
+        place = _first_existing(map(_normalized, candidates))
+        if place is None:
+            log.warning("%s names %s, which does not exist.", config_file, entry)
+            continue
+        files = place.rglob("*") if place.is_dir() else _read_image_list(place)
+        yield from (file for file in files if named_as_image(file.name) and not file.name.startswith("."))
 
 
-def _of_label_files(folder: Path) -> list[Path]:
-    """The images in the folders that the label files speak of. One that is not there has only its stem."""
-    texts = [file for file in sorted(folder.rglob("*.txt")) if file.name != "classes.txt" and file.name[0] != "."]
-    lists = [file for file in texts if file.stem.lower() in SPLITS and named_as_image(next(read_lines(str(file)), ""))]
-    texts = [file for file in texts if "labels" in file.relative_to(folder).parts] or sorted({*texts} - {*lists})
-    images = [_counterpart(file, "labels", "images") for file in texts]
-    others = [file for home in {each.parent for each in [*images, *texts]} for file in home.glob("[!.]*")]
-    others += [file for each in lists for file in _listed(each)]
-    if not any(named_as_image(file.name) for file in others):  # their folder is not called images
-        stems, tops = {file.stem for file in texts}, {file.parent.parent for file in texts}
-        beside = [file for top in tops for file in top.glob("*/*") if named_as_image(file.name)]
-        homes = {file.parent for file in beside if file.stem in stems}
-        others += [file for file in beside if file.parent in homes and file.stem not in stems]
-    known = [*images, *(file for file in others if named_as_image(file.name))]
-    return sorted({_counterpart(file, "images", "labels").with_suffix(""): file for file in known}.values())
+def _split_entries(config_file: Path, config: dict[str, Any]) -> Iterator[str]:
+    """Yields what the splits consist of: folders, or text files that list images."""
+    for split in SPLITS:
+        entries = config.get(split) or []
+        if isinstance(entries, str):
+            entries = [entries]
+        for entry in entries:
+            if not isinstance(entry, str):
+                raise EmbedstoreError(
+                    f"{config_file} has {entry} where a split's folder or list of images was expected."
+                )
+            yield entry
 
 
-def _counterpart(file: Path, old: str, new: str) -> Path:
-    return Path(f"/{new}/".join(file.as_posix().rsplit(f"/{old}/", 1)))
+def _read_image_list(file: Path) -> Iterator[Path]:
+    """Yields the images that a text file lists, one on each line."""
+    for line in map(typed_path, read_lines(str(file))):
+        without_prefix = file.parent / line.removeprefix("data/")  # CVAT puts data/ before each path
+        image = _first_existing([file.parent / line, Path(line).absolute()])
+        yield _normalized(image or without_prefix)
+
+
+def _images_near_label_files(folder: Path) -> list[Path]:
+    """Returns the images in the folders that the label files describe.
+
+    An image that is not there is represented by its label file's name, so only its stem is right.
+    """
+    label_files, image_lists = _find_text_files(folder)
+    expected_images = [_swap_folder(file, "labels", "images") for file in label_files]
+
+    nearby_files: list[Path] = []
+    for parent in {file.parent for file in [*expected_images, *label_files]}:
+        nearby_files += parent.glob("[!.]*")
+    for image_list in image_lists:
+        nearby_files += _read_image_list(image_list)
+    images = [file for file in nearby_files if named_as_image(file.name)]
+    if not images:  # their folder is not called images
+        images = _unlabelled_images_in_sibling_folders(label_files)
+
+    # An image that exists comes later, and so replaces the stand-in with the same label file.
+    by_label_file = {
+        _swap_folder(image, "images", "labels").with_suffix(""): image for image in [*expected_images, *images]
+    }
+    return sorted(by_label_file.values())
+
+
+def _find_text_files(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Returns the label files under `folder`, and the files such as train.txt that list images."""
+    text_files = sorted(folder.rglob("*.txt"))
+    text_files = [file for file in text_files if file.name != "classes.txt" and not file.name.startswith(".")]
+    image_lists = [file for file in text_files if _is_image_list(file)]
+    label_files = [file for file in text_files if "labels" in file.relative_to(folder).parts]
+    if not label_files:
+        label_files = sorted(set(text_files) - set(image_lists))
+    return label_files, image_lists
+
+
+def _is_image_list(file: Path) -> bool:
+    if file.stem.lower() not in SPLITS:
+        return False
+    first_line = next(read_lines(str(file)), "")
+    return named_as_image(first_line)
+
+
+def _unlabelled_images_in_sibling_folders(label_files: Sequence[Path]) -> list[Path]:
+    """Returns the images without a label file, from those sibling folders that hold some labelled image."""
+    labelled_stems = {file.stem for file in label_files}
+    images: list[Path] = []
+    for grandparent in {file.parent.parent for file in label_files}:
+        images += [file for file in grandparent.glob("*/*") if named_as_image(file.name)]
+    image_folders = {image.parent for image in images if image.stem in labelled_stems}
+    return [image for image in images if image.parent in image_folders and image.stem not in labelled_stems]
+
+
+def _swap_folder(file: Path, old: str, new: str) -> Path:
+    """Returns the path with its last folder called `old` renamed to `new`."""
+    before_and_after = file.as_posix().rsplit(f"/{old}/", 1)
+    return Path(f"/{new}/".join(before_and_after))
+
+
+def _first_existing(paths: Iterable[Path]) -> Path | None:
+    return next((path for path in paths if path.exists()), None)
+
+
+def _normalized(path: Path) -> Path:
+    return Path(os.path.normpath(path))

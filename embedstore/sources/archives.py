@@ -1,4 +1,4 @@
-"""Tar files, WebDataset shards and zip files, read member by member."""
+"""Reads tar files, WebDataset shards and zip files, member by member."""
 
 import json
 import logging
@@ -27,126 +27,166 @@ from embedstore.storage.locations import storage_for
 
 log = logging.getLogger(__name__)
 
-HELD_IMAGES = 16  # waiting for a .cls. Past that it is a plain tar of frame.0001.jpg, frame.0002.jpg...
-LARGEST_NOTE = 1 << 20  # bytes of a .json or .txt member that become columns
-UTF8_FLAG = 1 << 11
+# The images that may wait for a .cls file. With more, it is a plain tar of frame.0001.jpg, frame.0002.jpg...
+MAX_SAMPLE_IMAGES = 16
+MAX_SIDECAR_BYTES = 1 << 20  # a larger .json or .txt member does not become columns
+MAX_LABEL_BYTES = 1024  # how much of a .cls member is read
+ZIP_UTF8_FLAG = 1 << 11  # set in a zip entry whose name is declared to be UTF-8
 
 
 @dataclass(frozen=True)
 class Member:
+    """One image in a container, or the reason why it cannot be read."""
+
     name: str
     data: bytes = b""
     label: str | None = None
     error: str | None = None
     is_empty_row: bool = False  # it fails, but no retry can change that
     columns: dict[str, Any] | None = None
-    is_skipped: bool = False  # a picture that we cannot read
+    is_skipped: bool = False  # a picture in a format that we cannot read
 
 
 def read_tar(uri: str) -> Iterator[Member]:
-    """Neighbours whose names agree up to the first dot are one WebDataset sample."""
-    labels, notes, images, previous = ClsLabels(), dict[str, dict[str, Any]](), list[Member](), ""
+    """Yields the images of a tar file, with the labels and columns that their sidecar files give them.
 
-    def sample() -> list[Member]:
-        return [replace(image, columns=notes.get(_own(image.name, notes))) for image in labels.apply(images)]
-
+    Consecutive members whose names agree up to the first dot are one WebDataset sample.
+    """
+    labels = ClsLabels()
+    images: list[Member] = []  # of the current sample
+    columns_by_stem: dict[str, dict[str, Any]] = {}  # likewise
+    previous_name = ""
     try:
         for name, size, stream in _tar_files(uri):
-            is_plain = len(images) > HELD_IMAGES and _stem(name) != _stem(previous)
-            if is_plain or _sample_key(name) != _sample_key(previous):
-                yield from sample()
-                images, notes = [], {}
-            previous = name
+            is_plain_tar = len(images) > MAX_SAMPLE_IMAGES and _stem(name) != _stem(previous_name)
+            if is_plain_tar or _sample_key(name) != _sample_key(previous_name):
+                yield from _finish_sample(images, labels, columns_by_stem)
+                images = []
+                columns_by_stem = {}
+            previous_name = name
             if suffix(name) == "cls":
-                labels.add(name, stream.read(1024).decode("utf-8-sig", errors="replace").strip())
-            elif suffix(name) in ("json", "txt") and size <= LARGEST_NOTE:
-                notes.setdefault(_stem(name), {}).update(_note(name, stream.read()))
+                labels.add(name, _as_text(stream.read(MAX_LABEL_BYTES)))
+            elif suffix(name) in ("json", "txt") and size <= MAX_SIDECAR_BYTES:
+                columns = columns_by_stem.setdefault(_stem(name), {})
+                columns.update(_sidecar_columns(name, stream.read()))
             elif image := _read_image(name, size, stream):
                 images.append(image)
     except Exception:
-        yield from sample()  # all that lay before the damage
+        yield from _finish_sample(images, labels, columns_by_stem)  # keep all that came before the damage
         raise
-    yield from sample()
+    yield from _finish_sample(images, labels, columns_by_stem)
     if labels.unused:
         message = "%d .cls files in %s label no image, such as %s.cls. Pack each beside its image (tar --sort=name)."
         log.warning(message, len(labels.unused), uri, min(labels.unused))
 
 
 class ClsLabels:
-    """`a.b.cls` labels `a.b.jpg` and `a.b.left.jpg`, but never `a.c.jpg` if there is an `a.b.jpg`."""
+    """The labels in a tar's .cls files.
+
+    `a.b.cls` labels `a.b.jpg` and `a.b.left.jpg`, but never `a.c.jpg` if there is an `a.b.jpg`.
+    """
 
     def __init__(self) -> None:
-        self.unused: set[str] = set()
+        self.unused: set[str] = set()  # the stems of the .cls files that have labelled no image
         self._by_stem: dict[str, str] = {}
-        self._fresh: list[str] = []
+        self._sample_stems: list[str] = []  # of the .cls files in the current sample
 
     def add(self, name: str, label: str) -> None:
-        self._by_stem[stem := _stem(name)] = label
+        """Records the label that the member called `name` holds."""
+        stem = _stem(name)
+        self._by_stem[stem] = label
         self.unused.add(stem)
-        self._fresh.append(stem)
+        self._sample_stems.append(stem)
 
     def apply(self, images: list[Member]) -> list[Member]:
-        """To the images of one sample."""
-        stems = [_own(image.name, self._by_stem) for image in images]
-        # WebDataset's fields may have any names, as in 1.input.jpg and 1.output.cls. Numbers are not such names.
-        if len(self._fresh) == 1 and not any(stems) and self._fresh[0].rpartition(".")[2].isalpha():
-            stems = self._fresh * len(images)
-        self._fresh = []
+        """Returns the images of one sample with their labels, and begins the next sample."""
+        stems = [_longest_stem_in(image.name, self._by_stem) for image in images]
+        if len(self._sample_stems) == 1 and not any(stems):
+            # WebDataset's fields may have any names, as in 1.input.jpg and 1.output.cls. Numbers are not such names.
+            field_name = self._sample_stems[0].rpartition(".")[2]
+            if field_name.isalpha():
+                stems = self._sample_stems * len(images)
+        self._sample_stems = []
         self.unused.difference_update(stems)
         return [
             replace(image, label=self._by_stem.get(stem) or None) for image, stem in zip(images, stems, strict=True)
         ]
 
 
-def _own(name: str, stems: Container[str]) -> str:
+def _finish_sample(images: list[Member], labels: ClsLabels, columns_by_stem: dict[str, dict[str, Any]]) -> list[Member]:
+    """Returns the images of one sample with their labels and columns."""
+    members = []
+    for image in labels.apply(images):
+        stem = _longest_stem_in(image.name, columns_by_stem)
+        members.append(replace(image, columns=columns_by_stem.get(stem)))
+    return members
+
+
+def _longest_stem_in(name: str, stems: Container[str]) -> str:
+    """Strips suffixes from `name` until it is one of `stems`. Returns "" if it never is."""
     while name not in stems and name != _stem(name):
         name = _stem(name)
     return name if name in stems else ""
 
 
-def _note(name: str, data: bytes) -> dict[str, Any]:
-    """A .json member's keys. Any other member is one column, named after its suffix."""
-    text = data.decode("utf-8-sig", errors="replace").strip()
-    with suppress(ValueError):
-        if suffix(name) == "json" and isinstance(found := json.loads(text), dict):
-            return found
+def _sidecar_columns(name: str, data: bytes) -> dict[str, Any]:
+    """Returns a JSON object's keys as columns. Any other sidecar is one column, named after its suffix."""
+    text = _as_text(data)
+    if suffix(name) == "json":
+        with suppress(ValueError):
+            parsed = json.loads(text)
+            if isinstance(parsed, dict):
+                return parsed
     return {suffix(name): text}
 
 
+def _as_text(data: bytes) -> str:
+    return data.decode("utf-8-sig", errors="replace").strip()
+
+
 def _stem(name: str) -> str:
+    """Returns the name without its last suffix. A dot in a folder's name does not start one."""
     stem, dot, ending = name.rpartition(".")
     return stem if dot and "/" not in ending else name
 
 
 def _sample_key(name: str) -> str:
+    """Returns the path up to the first dot of the file's name, which the members of a sample share."""
     folder, _, base = name.rpartition("/")
     return f"{folder}/{base.partition('.')[0]}"
 
 
-def as_utf8(name: str) -> str:
-    """`zip -r` writes UTF-8 without saying so, and zipfile then reads the name as code page 437."""
-    with suppress(UnicodeError):
-        return name.encode("cp437").decode()
-    return name
-
-
 def read_zip(uri: str) -> Iterator[Member]:
+    """Yields the images of a zip file, in the order in which they lie in it."""
     with storage_for(uri).open(uri) as file, zipfile.ZipFile(file) as archive:
         for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
-            written = info.filename if info.flag_bits & UTF8_FLAG else as_utf8(info.filename)
-            if info.is_dir() or not (name := _visible_name(written.replace("\\", "/"))):
+            name = _visible_name(_zip_entry_name(info))
+            if info.is_dir() or not name:
                 continue
             try:
                 with archive.open(info) as stream:
                     image = _read_image(name, info.file_size, stream)
-            except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # the last: a password
+            except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # RuntimeError: a password
                 image = Member(name, error=unreadable(error)) if named_as_image(name) else None
             if image:
                 yield image
 
 
+def _zip_entry_name(info: zipfile.ZipInfo) -> str:
+    """Returns an entry's name, rightly decoded and with forward slashes."""
+    name = info.filename
+    if not info.flag_bits & ZIP_UTF8_FLAG:
+        # `zip -r` writes UTF-8 without saying so, and zipfile then reads the name as code page 437.
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return name.replace("\\", "/")
+
+
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a damaged header, or a file cut between members, for the end of the archive."""
+    """A tar header that raises an error when it is damaged.
+
+    Left to itself, tarfile takes a damaged header, or a file cut between members, for the end of the archive.
+    """
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictHeader":
@@ -159,22 +199,34 @@ class _StrictHeader(tarfile.TarInfo):
 
 
 def _tar_files(uri: str) -> Iterator[tuple[str, int, IO[bytes]]]:
+    """Yields the name, size and contents of each file in a tar that is not hidden."""
     with storage_for(uri).open(uri) as file, tarfile.open(fileobj=file, tarinfo=_StrictHeader) as archive:
         for info in archive:
             is_file = info.isfile() or info.islnk()  # tar stores a second hard link to an image without its bytes
-            if is_file and (name := _visible_name(info.name)) and (stream := archive.extractfile(info)):
+            if not is_file:
+                continue
+            name = _visible_name(info.name)
+            if name and (stream := archive.extractfile(info)):
                 yield name, info.size, stream
 
 
 def _visible_name(name: str) -> str | None:
+    """Returns a member's name as a relative path, or None if it is hidden or lies in a hidden folder."""
     name = posixpath.normpath(name).lstrip("/")
-    return None if any(is_hidden(part) and part != ".." for part in name.split("/")) else name
+    if any(is_hidden(part) and part != ".." for part in name.split("/")):
+        return None
+    return name
 
 
 def _read_image(name: str, size: int, stream: IO[bytes]) -> Member | None:
+    """Reads one member. Returns None if neither its name nor its first bytes are those of a picture."""
     if not may_be_image(name):
         return Member(name, is_skipped=True) if suffix(name) in UNREADABLE_SUFFIXES else None
-    head = b"" if named_as_image(name) else stream.read(HEAD_BYTES)
-    if not named_as_image(name) and not begins_as_image(head):
-        return None
-    return Member(name, error=TOO_LARGE) if size > MAX_BYTES else Member(name, head + stream.read())
+    head = b""
+    if not named_as_image(name):
+        head = stream.read(HEAD_BYTES)
+        if not begins_as_image(head):
+            return None
+    if size > MAX_BYTES:
+        return Member(name, error=TOO_LARGE)
+    return Member(name, head + stream.read())

@@ -1,9 +1,8 @@
-"""Tables of labels as labelling tools export them. A cell may hold several choices, or say that a class is absent."""
+"""Reads labels as labelling tools export them. A cell may hold several choices, or say that a class is absent."""
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from embedstore.errors import EmbedstoreError, a_few, first_line
@@ -12,28 +11,37 @@ from embedstore.sources.items import suffix
 from embedstore.storage.locations import storage_for
 from embedstore.tables.reading import Column, nfc
 
-ABSENT = "[]"  # the cell of an image that was looked at, and got no choice
+NO_CHOICE = "[]"  # the cell of an image that was looked at, and got no choice
 ZERO = re.compile(r"0+([.,]0*)?")
+CHOICE_KEY = re.compile(r"value|choices|\w*labels")  # where Label Studio nests choices, as in rectanglelabels
 
 
 def read_choices(file: str, columns: ColumnNames, headings: Column) -> tuple[list[str], Iterator[tuple[str, str]]]:
-    """The headings of the names and the labels, and then each row's name and cell."""
+    """Returns the headings of the name and label columns, and each row's image name and label cell.
+
+    `headings` are what the label column may be called.
+    """
     if suffix(file) == "json":
-        return ["image", "choice"], _tasks(read_json(file), file, columns)
-    found, rows = read_users_table(file, [columns.names, headings], [("confidence",)])
-    # In Open Images, a confidence of 0 says that the image does not show the class.
-    return found[:2], ((name, ABSENT if sure and ZERO.fullmatch(sure) else cell) for name, cell, sure in rows if name)
+        return ["image", "choice"], _label_studio_rows(read_json(file), file, columns)
+    actual_headings, rows = read_users_table(file, [columns.names, headings], [("confidence",)])
+    return actual_headings[:2], _table_rows(rows)
 
 
 def choices_in(cell: str) -> list[str] | None:
-    """Those of a cell that holds JSON, as Label Studio writes several choices or boxes."""
-    with suppress(ValueError):
-        return list(dict.fromkeys(_choices(json.loads(cell)))) if cell[:1] in ("[", "{") else None
-    return None
+    """Returns the choices in a cell of JSON, as Label Studio writes several choices or boxes. Other cells give None."""
+    if not cell.startswith(("[", "{")):
+        return None
+    try:
+        choices = _nested_choices(json.loads(cell))
+        return list(dict.fromkeys(choices))
+    except ValueError:
+        return None
 
 
 def one_label(cell: str, file: str, name: str) -> str | None:
-    if (choices := choices_in(cell)) is None:
+    """Returns the label in a cell, or None if it has none. `file` and `name` are for the error if it has several."""
+    choices = choices_in(cell)
+    if choices is None:
         return nfc(cell) or None
     if len(choices) > 1:
         fix = "An image has one label. Keep one, or give the file to `tag` and `evaluate` as true tags."
@@ -42,31 +50,55 @@ def one_label(cell: str, file: str, name: str) -> str | None:
 
 
 def read_json(file: str) -> Any:
+    """Reads a JSON file from any storage."""
     try:
         return json.loads(storage_for(file).read(file))
     except (OSError, ValueError) as error:
         raise EmbedstoreError(f"Cannot read {file}: {first_line(error)}.") from error
 
 
-def _choices(value: Any) -> Iterator[str]:
+def _table_rows(rows: Iterable[list[str]]) -> Iterator[tuple[str, str]]:
+    """Yields the name and the label cell of each row that names an image."""
+    for name, cell, confidence in rows:
+        if not name:
+            continue
+        # In Open Images, a confidence of 0 says that the image does not show the class.
+        if confidence and ZERO.fullmatch(confidence):
+            yield name, NO_CHOICE
+        else:
+            yield name, cell
+
+
+def _nested_choices(value: Any) -> Iterator[str]:
+    """Yields the choices at any depth of a Label Studio result. A taxonomy's choice is the end of its path."""
     if isinstance(value, dict):
-        yield from (path[-1] for path in value.get("taxonomy", ()))
-        yield from _choices([each for key, each in value.items() if re.fullmatch(r"value|choices|\w*labels", key)])
+        for path in value.get("taxonomy", ()):
+            yield path[-1]
+        for key, child in value.items():
+            if CHOICE_KEY.fullmatch(key):
+                yield from _nested_choices(child)
     elif isinstance(value, list):
-        yield from (choice for each in value for choice in _choices(each))
+        for child in value:
+            yield from _nested_choices(child)
     elif value is not None:
         yield str(value).strip()
 
 
-def _tasks(tasks: Any, file: str, columns: ColumnNames) -> Iterator[tuple[str, str]]:
-    """Label Studio's JSON, and its flat JSON-MIN. A task that was skipped, or not done yet, says nothing."""
+def _label_studio_rows(tasks: Any, file: str, columns: ColumnNames) -> Iterator[tuple[str, str]]:
+    """Yields each task's image and its results as JSON, from Label Studio's full export or its flat JSON-MIN.
+
+    A task that was skipped, or is not done yet, says nothing.
+    """
     try:
         for task in tasks:
-            data = {key.lower(): value for key, value in task.get("data", task).items()}
-            name = next(data[key.lower()] for key in columns.names if key.lower() in data)
-            done = [each["result"] for each in task.get("annotations", ()) if not each.get("was_cancelled")]
-            given = done if "data" in task else [data[key.lower()] for key in columns.labels if key.lower() in data]
-            yield from [(str(name), json.dumps(given))] * bool(given)
+            fields = {key.lower(): value for key, value in task.get("data", task).items()}
+            name = next(fields[key.lower()] for key in columns.names if key.lower() in fields)
+            annotations = task.get("annotations", ())
+            results = [annotation["result"] for annotation in annotations if not annotation.get("was_cancelled")]
+            if "data" not in task:  # JSON-MIN has the results among the task's fields
+                results = [fields[key.lower()] for key in columns.labels if key.lower() in fields]
+            if results:
+                yield str(name), json.dumps(results)
     except (AttributeError, KeyError, TypeError, StopIteration):
         fix = "Name other keys with --path-column and --label-column. COCO files give true tags, and not labels."
         raise EmbedstoreError(

@@ -7,52 +7,56 @@ from urllib.parse import quote, unquote
 
 from embedstore.tables.reading import Column, NoHeader, read_table
 
+# The usual headings of a column that says where each image is.
 ADDRESSES = ("uri", "path", "file_name", "url", "image_url", "filepath", "file_path", "image_path")
 # These may hold a file's name without its folder.
 BARE_NAMES = ("filename", "image", "image_name", "image_id", "imageid", "id", "file")
+MEMBER_PREFIX = re.compile(r"(path=(?P<path>[^/]+)/)?(image=(?P<image>[^/]+)/)?")  # see `uri_prefix`
 
 
 @dataclass(frozen=True)
 class ColumnNames:
-    """The names that the user gave. Where there is none, the usual ones are looked for."""
+    """The column names that the user gave. Where there is none, the usual ones are looked for."""
 
     path: str | None = None
     label: str | None = None
     image: str | None = None
-    question: str = "label"  # whose name may head the labels too
+    question: str = "label"  # the label column may also be named after the question
 
     @property
     def addresses(self) -> Column:
+        """The possible headings of a column that says where each image is."""
         return (self.path,) if self.path else ADDRESSES
 
     @property
     def names(self) -> Column:
+        """The possible headings of a column that names each image, with or without its folder."""
         return (self.path,) if self.path else ADDRESSES + BARE_NAMES
 
     @property
     def labels(self) -> Column:
-        return (
-            (self.label,)
-            if self.label
-            else tuple(dict.fromkeys([self.question.lower(), "label", "labelname", "choice"]))
-        )
+        """The possible headings of the label column."""
+        if self.label:
+            return (self.label,)
+        return tuple(dict.fromkeys([self.question.lower(), "label", "labelname", "choice"]))
 
     @property
-    def given(self) -> list[str]:
-        names = {"path": self.path, "label": self.label, "image": self.image}
-        return [f"{role}={quote(name, safe='')}" for role, name in names.items() if name]
+    def assignments(self) -> list[str]:
+        """The columns that the user named, as in `["path=id", "image=photo"]`."""
+        by_role = {"path": self.path, "label": self.label, "image": self.image}
+        return [f"{role}={quote(name, safe='')}" for role, name in by_role.items() if name]
 
     @property
     def uri_prefix(self) -> str:
         """What is needed to find a data set's member again, as in `data.parquet#path=id/image=photo/17`."""
-        return "".join(f"{each}/" for each in self.given if not each.startswith("label="))
+        return "".join(f"{assignment}/" for assignment in self.assignments if not assignment.startswith("label="))
 
     @classmethod
     def of_member(cls, member: str) -> "ColumnNames":
-        """From the part of its uri after the `#`."""
-        named = re.match(r"(path=(?P<path>[^/]+)/)?(image=(?P<image>[^/]+)/)?", member)
-        assert named
-        return cls(**{role: unquote(name) for role, name in named.groupdict().items() if name})
+        """Recovers the column names from the part of a member's uri after the `#`."""
+        prefix = MEMBER_PREFIX.match(member)
+        assert prefix  # every part of the pattern is optional
+        return cls(**{role: unquote(name) for role, name in prefix.groupdict().items() if name})
 
 
 USUAL = ColumnNames()
@@ -61,7 +65,7 @@ USUAL = ColumnNames()
 def read_users_table(
     file: str, required: Sequence[Column], optional: Sequence[Column] = ()
 ) -> tuple[list[str], Iterator[list[str]]]:
-    """As `read_table`, for a table whose columns the user may name."""
+    """Reads a table as `read_table` does. If a column is missing, the error says how the user can name it."""
     try:
         return read_table(file, required, optional)
     except NoHeader as error:

@@ -17,7 +17,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from embedstore.formats.store.labels import Origin
-from embedstore.sources.archives import read_tar, read_zip
+from embedstore.sources.archives import Member, read_tar, read_zip
 from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.datasets import read_dataset
 from embedstore.sources.items import Failure, Item, skipped_file, unreadable
@@ -27,62 +27,91 @@ from embedstore.tables.reading import nfc
 log = logging.getLogger(__name__)
 
 KINDS = ("tar", "zip", "dataset")
-DAMAGE = (OSError, EOFError, KeyError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+# What reading a damaged container can raise.
+DAMAGE_ERRORS = (
+    OSError,
+    EOFError,
+    KeyError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    pa.ArrowException,
+)
 
 
 def list_container(root: str, kind: str, columns: ColumnNames = USUAL) -> Iterator[Item | Failure]:
-    held: Item | None = None  # the latest member, until it is known whether it is the last
-    names, empty_rows = set(), 0
+    """Yields the images of a container with their bytes, and a failure for whatever cannot be read."""
+    latest: Item | None = None  # held back until it is known whether it is the last
+    seen_names = set()
+    empty_rows = 0
     try:
         stamp = stamp_of(root)
-        for member in (
-            read_dataset(root, columns) if kind == "dataset" else (read_tar if kind == "tar" else read_zip)(root)
-        ):
+        for member in _read_members(root, kind, columns):
             uri = f"{root}#{columns.uri_prefix}{member.name}"
-            if member.name in names:
+            if member.name in seen_names:
                 log.warning("%s holds %s more than once. The first is used.", root, member.name)
                 continue
             if member.is_skipped:
                 yield replace(skipped_file(uri), path=member.name)
                 continue
-            names.add(member.name)
+            seen_names.add(member.name)
             if member.error:
                 empty_rows += member.is_empty_row
                 yield Failure(uri, member.name, member.error)
                 continue
-            if held:
-                yield held
-            label = member.label and nfc(member.label)
-            held = Item(
-                uri,
-                root,
-                member.name,
-                len(member.data),
-                stamp,
-                label,
-                Origin.CONTAINER.value,
-                member.data,
-                None,
-                member.columns,
-            )
-    except (*DAMAGE, pa.ArrowException) as error:
+            if latest:
+                yield latest
+            latest = _as_item(member, uri, root, stamp)
+    except DAMAGE_ERRORS as error:
         yield Failure(root, root.rpartition("/")[2], unreadable(error), hides_images=True)
-    else:
-        held = held and held._replace(version="/".join([stamp, str(len(names) - empty_rows), *columns.given]))
-    if held:
-        yield held
+        if latest:
+            yield latest  # without a count, so that the container never passes for finished
+        return
+    if latest:
+        member_count = len(seen_names) - empty_rows
+        yield latest._replace(version="/".join([stamp, str(member_count), *columns.assignments]))
 
 
 def finished_version(root: str, versions: Sequence[str], columns: ColumnNames) -> str | None:
-    """Given the versions of a store's rows from this container: its stamp, if they include all that it now holds."""
+    """Returns the container's stamp if the store has all that it now holds, and otherwise None.
+
+    `versions` are those of the store's rows from this container.
+    """
     try:
         stamp = stamp_of(root)
     except OSError:
         return None
-    current = [fields for version in versions if (fields := version.split("/"))[0] == stamp]
-    return stamp if any(map({str(len(current)), *columns.given}.issubset, current)) else None
+    split_versions = (version.split("/") for version in versions)
+    current = [fields for fields in split_versions if fields[0] == stamp]
+    last_member_fields = {str(len(current)), *columns.assignments}
+    is_finished = any(map(last_member_fields.issubset, current))
+    return stamp if is_finished else None
 
 
 def stamp_of(root: str) -> str:
+    """Returns a file's size and version as one string, which changes when the file does."""
     _, size, version = storage_for(root).stat(root)
     return f"{size}:{version}"
+
+
+def _read_members(root: str, kind: str, columns: ColumnNames) -> Iterator[Member]:
+    if kind == "dataset":
+        return read_dataset(root, columns)
+    if kind == "tar":
+        return read_tar(root)
+    return read_zip(root)
+
+
+def _as_item(member: Member, uri: str, root: str, stamp: str) -> Item:
+    return Item(
+        uri=uri,
+        source=root,
+        path=member.name,
+        size=len(member.data),
+        version=stamp,
+        label=member.label and nfc(member.label),
+        origin=Origin.CONTAINER.value,
+        data=member.data,
+        columns=member.columns,
+    )

@@ -1,4 +1,4 @@
-"""The bytes of stored images, from wherever they are."""
+"""Reads the bytes of stored images, from wherever they are."""
 
 import re
 from collections import defaultdict
@@ -16,56 +16,82 @@ from embedstore.storage.credentials import without_credentials
 from embedstore.storage.locations import absolute, request_each, storage_for
 from embedstore.tables.reading import NoHeader, in_chunks, read_all, read_lines, read_rows
 
+CHUNK_FILES = 32  # the single files that are requested, and held in memory, at once
+
 
 def container_of(uri: str) -> str | None:
-    heads = (uri[: mark.start()] for mark in re.finditer("#", uri))
-    return next((head for head in heads if kind_by_name(head) in containers.KINDS), None)
+    """Returns the container that holds the image, or None for a single file. Any name may itself have a `#`."""
+    for mark in re.finditer("#", uri):
+        root = uri[: mark.start()]
+        if kind_by_name(root) in containers.KINDS:
+            return root
+    return None
 
 
 def fetch(uris: Collection[str]) -> Iterator[tuple[str, bytes]]:
-    """Each uri with its bytes, in any order, for those that can still be read. A container is gone through once."""
-    holders = defaultdict(list)
+    """Yields each uri that can still be read with its bytes, in any order. A container is gone through once."""
+    single_files = []
+    uris_by_container = defaultdict(list)
     for uri in uris:
-        holders[container_of(uri)].append(uri)
-    for chunk in in_chunks(iter(holders.pop(None, [])), 32):
-        yield from ((uri, data) for uri, data in zip(chunk, request_each(_read, chunk, chunk), strict=True) if data)
-    for root, members in holders.items():
-        yield from _members(str(root), members)
+        if root := container_of(uri):
+            uris_by_container[root].append(uri)
+        else:
+            single_files.append(uri)
+    for chunk in in_chunks(iter(single_files), CHUNK_FILES):
+        for uri, data in zip(chunk, request_each(_read_file, chunk, chunk), strict=True):
+            if data:
+                yield uri, data
+    for root, member_uris in uris_by_container.items():
+        yield from _read_members(root, member_uris)
 
 
-def _read(uri: str) -> bytes | None:
+def _read_file(uri: str) -> bytes | None:
+    limit = MAX_BYTES if "://" in uri else None
     try:
-        return storage_for(uri).read(uri, MAX_BYTES if "://" in uri else None)
+        return storage_for(uri).read(uri, limit)
     except (OSError, EmbedstoreError):
         return None
 
 
-def _members(root: str, uris: list[str]) -> Iterator[tuple[str, bytes]]:
-    kind, start, readings = kind_by_name(root), len(root) + 1, defaultdict[ColumnNames, dict[str, str]](dict)
+def _read_members(root: str, uris: list[str]) -> Iterator[tuple[str, bytes]]:
+    """Yields some members of one container. A data set is read once for each choice of columns in the uris."""
+    kind = kind_by_name(root)
+    name_start = len(root) + 1  # after the #
+    wanted_by_columns: dict[ColumnNames, dict[str, str]] = defaultdict(dict)  # each is member -> uri
     for uri in uris:
-        member = zip_name(uri[start:])
-        readings[ColumnNames.of_member(member) if kind == "dataset" else USUAL][member] = uri
-    for columns, wanted in readings.items():
+        member = zip_name(uri[name_start:])
+        columns = ColumnNames.of_member(member) if kind == "dataset" else USUAL
+        wanted_by_columns[columns][member] = uri
+
+    for columns, wanted in wanted_by_columns.items():
         with suppress(EmbedstoreError):  # a named column is gone
             for item in containers.list_container(root, kind, columns):
-                if isinstance(item, Item) and item.data and (member := zip_name(item.uri[start:])) in wanted:
+                if not isinstance(item, Item) or not item.data:
+                    continue
+                member = zip_name(item.uri[name_start:])
+                if member in wanted:
                     yield wanted.pop(member), item.data
                 if not wanted:
                     break
 
 
 def recall_credentials(sources: Iterable[str]) -> None:
-    """A store holds none. So before signed links are fetched again, their manifests are read again."""
-    for root in (root for root in sources if kind_by_name(root) in ("manifest", "dataset") and "://" not in root):
+    """Reads local manifests again for the credentials in their signed links, since a store holds none."""
+    for root in sources:
+        if kind_by_name(root) not in ("manifest", "dataset") or "://" in root:
+            continue
         with suppress(EmbedstoreError):
-            for link in read_lines(root) if suffix(root) == "txt" else chain.from_iterable(_rows(root)):
+            for link in _possible_links(root):
                 if without_credentials(link) != link:
-                    absolute(link)
+                    absolute(link)  # which remembers the credentials
 
 
-def _rows(manifest: str) -> Iterator[list[str]]:
-    """The links may be in a column that only --path-column knew."""
+def _possible_links(manifest: str) -> Iterator[str]:
+    """Returns the cells of a manifest that may hold links."""
+    if suffix(manifest) == "txt":
+        return read_lines(manifest)
     try:
-        return read_rows(manifest, [ADDRESSES])
-    except NoHeader:
-        return read_all(manifest, [])[1]
+        rows = read_rows(manifest, [ADDRESSES])
+    except NoHeader:  # the links are in a column that only --path-column knew
+        rows = read_all(manifest, [])[1]
+    return chain.from_iterable(rows)

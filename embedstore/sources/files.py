@@ -1,4 +1,4 @@
-"""Folders and single files."""
+"""Lists the images in folders and single files."""
 
 from collections.abc import Iterator
 
@@ -8,24 +8,32 @@ from embedstore.storage.interface import is_hidden
 from embedstore.storage.locations import storage_for
 
 
-def list_folder(root: str, sieve: PathFilter) -> Iterator[Item | Failure]:
-    below = len(root.rstrip("/")) + 1
-    for entry in storage_for(root).walk(root, sieve):
+def list_folder(root: str, path_filter: PathFilter) -> Iterator[Item | Failure]:
+    """Yields the files at any depth below `root` that the filter lets through."""
+    path_start = len(root.rstrip("/")) + 1
+    for entry in storage_for(root).walk(root, path_filter):
         if isinstance(entry, tuple):
             uri, size, version = entry
             # This takes half the time of Item().
-            yield tuple.__new__(Item, (uri, root, uri[below:], size, version, None, None, None, None, None))
-        else:  # a link to nowhere may well be a folder on an unmounted disk
-            hides_images = not named_as_image(entry.uri)
-            yield Failure(entry.uri, entry.uri[below:], unreadable(entry.error), hides_images)
+            yield tuple.__new__(Item, (uri, root, uri[path_start:], size, version, None, None, None, None, None))
+        else:
+            hides_images = not named_as_image(entry.uri)  # a broken link may well be a folder on an unmounted disk
+            yield Failure(entry.uri, entry.uri[path_start:], unreadable(entry.error), hides_images)
 
 
 def list_file(uri: str) -> Iterator[Item | Failure]:
-    if not is_hidden(name := uri.rpartition("/")[2]):
-        yield describe(uri, source=uri, path=name) if may_be_image(name) else skipped_file(uri)
+    """Yields the one entry of a source that is a single file, or nothing if the file is hidden."""
+    name = uri.rpartition("/")[2]
+    if is_hidden(name):
+        return
+    if may_be_image(name):
+        yield stat_file(uri, source=uri, path=name)
+    else:
+        yield skipped_file(uri)
 
 
-def describe(uri: str, *, source: str, path: str) -> Item | Failure:
+def stat_file(uri: str, *, source: str, path: str) -> Item | Failure:
+    """Returns a file as an item with its size and version, or as a failure if those cannot be read."""
     try:
         _, size, version = storage_for(uri).stat(uri)
     except OSError as error:

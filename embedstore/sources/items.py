@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from embedstore.errors import first_line
 
-MAX_BYTES = 1 << 30
+MAX_BYTES = 1 << 30  # of one image file
 # A web address in a manifest is fetched once and never asked about again. After a redirect, the target follows.
 UNVERSIONED = "unversioned"
 TOO_LARGE = f"too large: over the limit of {MAX_BYTES >> 30} GiB"
@@ -24,20 +24,25 @@ class Item(NamedTuple):
     origin: int | None = None  # of the label
     data: bytes | None = None  # a container is read once, in order, so its members bring their bytes along
     link: str | None = None  # the uri with its credentials, if it has any
-    columns: dict[str, Any] | None = None  # what else a container says of it
+    columns: dict[str, Any] | None = None  # what else a container says about the image
 
 
 @dataclass(frozen=True)
 class Failure:
+    """A file or folder that could not be listed or read."""
+
     uri: str
     path: str
     error: str
-    hides_images: bool = False  # the listing is incomplete, so nothing may be pruned on its word
+    hides_images: bool = False  # the listing is incomplete, so an image that it lacks must not be pruned
 
 
 @dataclass(frozen=True)
 class Skipped(Failure):
-    """Left out on purpose. `error` says what it is: a suffix, a folder's name with a slash, or EXCLUDED."""
+    """Something that was left out on purpose.
+
+    `error` says what it is: a suffix, a folder's name with a slash, or EXCLUDED.
+    """
 
     count: int = 1
 
@@ -46,6 +51,7 @@ EXCLUDED = "excluded"
 
 
 def unreadable(error: BaseException) -> str:
+    """Returns the text of a failure to read."""
     return f"cannot read: {first_line(error)}"
 
 
@@ -55,10 +61,11 @@ IMAGE_SUFFIXES = frozenset(
         *("avif", "avifs", "heic", "heif", "hif", "jp2", "j2k", "jpx", "j2c", "jxl", "pbm", "pgm", "ppm", "pnm", "ico"),
     }
 )
-# What often lies beside every single image, and so is worth not opening on each run.
+# Such files often come with every single image, so it pays not to open them on each run.
 SIDECAR_SUFFIXES = frozenset({"txt", "json", "jsonl", "xml", "xmp", "cls", "csv", "npy", "npz", "aae", "caption"})
 
-HEAD_BYTES = 32
+HEAD_BYTES = 32  # enough of a file for IMAGE_MAGIC
+# How each format begins. A group is named after the format's suffix.
 IMAGE_MAGIC = re.compile(
     rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)|(?P<bmp>BM....\0\0\0\0)"
     rb"|(?P<tif>II[*+]\0|MM\0[*+])|(?P<jp2>\0\0\0\x0cjP  )|(?P<j2k>\xff\x4f\xff\x51)|(?P<avif>....ftypavi[fs])"
@@ -74,26 +81,34 @@ UNREADABLE_SUFFIXES = frozenset(
         *("webm", "wmv"),
     }
 )
-SKIPPED = SIDECAR_SUFFIXES | UNREADABLE_SUFFIXES
+SKIPPED_SUFFIXES = SIDECAR_SUFFIXES | UNREADABLE_SUFFIXES
 
 
 def suffix(name: str) -> str:
+    """Returns what follows the last dot, in lower case. A name without a dot is returned whole."""
     return name.rpartition(".")[2].lower()
 
 
 def skipped_file(uri: str) -> Skipped:
+    """Returns the entry for a file that is left out, which is counted under its suffix."""
     name = uri.rpartition("/")[2]
-    return Skipped(uri, name, f".{suffix(name)}" if "." in name else "no suffix")
+    reason = f".{suffix(name)}" if "." in name else "no suffix"
+    return Skipped(uri, name, reason)
 
 
 def may_be_image(name: str) -> bool:
-    return name.rpartition(".")[2].lower() not in SKIPPED
+    """Returns whether a file is worth opening, which it is unless its suffix rules that out."""
+    return name.rpartition(".")[2].lower() not in SKIPPED_SUFFIXES
 
 
 def named_as_image(name: str) -> bool:
-    """Such a file is a failure if it does not decode. Any other must also begin like an image to be tried."""
+    """Returns whether a name has the suffix of an image.
+
+    Such a file is a failure if it does not decode. Any other must also begin like an image to be tried.
+    """
     return "." in name and suffix(name) in IMAGE_SUFFIXES
 
 
 def begins_as_image(head: bytes) -> bool:
+    """Returns whether a file's first bytes are those of an image format."""
     return IMAGE_MAGIC.match(head) is not None

@@ -1,4 +1,4 @@
-"""True classes, from a table or from the folders that images lie in."""
+"""Reads the true classes of images from a table, or from the folders that they lie in."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -15,32 +15,43 @@ from embedstore.storage.credentials import without_credentials
 from embedstore.storage.locations import Location, absolute
 from embedstore.tables.reading import in_chunks, nfc
 
+CHUNK_ROWS = 1 << 16  # the rows of a label file that are held as Python strings at once
+
 
 def folder_of(path: str) -> str | None:
+    """Returns the folder part of a path as a label, or None if the path has no folder."""
     return nfc(path.rpartition("/")[0]) or None
 
 
-def _cells(labels: pa.Array, is_given: pa.Array, origin: Origin) -> Cells:
-    return Cells(labels, np.where(is_given, origin, Origin.NOBODY).astype(np.int8))
+def _label_cells(labels: pa.Array, is_set: pa.Array, origin: Origin) -> Cells:
+    origins = np.where(is_set, origin, Origin.NOBODY).astype(np.int8)
+    return Cells(labels, origins)
 
 
 class FolderLabels:
+    """Labels each image with the folder that it lies in."""
+
     origin = Origin.FOLDERS
     name = "folders"
 
     def of(self, rows: pa.Table) -> pa.Array:
+        """Returns the label of each row, or null for an image that is in no folder."""
         return pa.array(map(folder_of, rows["path"].to_pylist()), pa.string())
 
     def cells(self, rows: pa.Table) -> Cells:
+        """Returns the label of each row, with its origin."""
         labels = self.of(rows)
-        return _cells(labels, labels.is_valid(), self.origin)
+        return _label_cells(labels, labels.is_valid(), self.origin)
 
     def report(self) -> None:
-        """Folders cannot name an image that is not there."""
+        """Does nothing, because folders cannot name an image that is not there."""
 
 
 class FileLabels:
-    """A row with an empty label says nothing, unless `clear_empty`. Paths may be relative to any of the `folders`."""
+    """Labels images from a table.
+
+    A row with an empty label says nothing, unless `clear_empty`. Paths may be relative to any of the `folders`.
+    """
 
     origin = Origin.FILE
 
@@ -52,34 +63,43 @@ class FileLabels:
         *,
         clear_empty: bool = False,
     ) -> None:
-        self.file = file = absolute(location)
-        self.name = without_credentials(file).rpartition("/")[2]
+        self.file = absolute(location)
+        self.name = without_credentials(self.file).rpartition("/")[2]
         self.empty = 0  # the rows that were left out for having no label
-        (column, _), rows = read_choices(file, columns, columns.labels)
-        labelled = self._labelled(rows, clear_empty=clear_empty)
-        names, codes, known = [], [], dict[str | None, int]()
-        for chunk in in_chunks(labelled, 1 << 16):
-            names.append(pa.array([spelled(name) for name, _ in chunk]))
-            codes.append(np.array([known.setdefault(label, len(known)) for _, label in chunk], np.int32))
-        if not names:
-            raise EmbedstoreError(f"{file} has no row with a label.")
-        self._labels, self._codes = pa.array(list(known), pa.string()), np.concatenate(codes)
-        self._names = NameMatcher(pa.chunked_array(names), file, column, folders)
-        self.report = self._names.report
-        for row in np.flatnonzero(self._codes != self._codes[self._names.firsts])[:1]:
-            first, second = self._labels.take(self._codes[[self._names.firsts[row], row]]).to_pylist()
-            raise EmbedstoreError(f"{file} labels {self._names.names[row]} both {first!r} and {second!r}. Keep one.")
+        (name_heading, _), rows = read_choices(self.file, columns, columns.labels)
+
+        # Each distinct label is kept once, and a row holds its label's code.
+        code_of: dict[str | None, int] = {}
+        name_chunks = []
+        code_chunks = []
+        for chunk in in_chunks(self._labelled_rows(rows, clear_empty=clear_empty), CHUNK_ROWS):
+            name_chunks.append(pa.array([spelled(name) for name, _ in chunk]))
+            codes = [code_of.setdefault(label, len(code_of)) for _, label in chunk]
+            code_chunks.append(np.array(codes, np.int32))
+        if not name_chunks:
+            raise EmbedstoreError(f"{self.file} has no row with a label.")
+        self._labels = pa.array(list(code_of), pa.string())
+        self._codes = np.concatenate(code_chunks)
+        self._names = NameMatcher(pa.chunked_array(name_chunks), self.file, name_heading, folders)
+        self._refuse_conflicts()
 
     def of(self, rows: pa.Table) -> pa.Array:
-        """For rows with `uri` and `path`. Null where the file says nothing."""
+        """Returns the label of each row, or null where the file says nothing. The rows need `uri` and `path`."""
         return self.cells(rows).values
 
     def cells(self, rows: pa.Table) -> Cells:
-        found = self._names.match(rows)
-        labels = self._labels.take(pa.array(self._codes[found], mask=found == ABSENT))
-        return _cells(labels, found != ABSENT, self.origin)
+        """Returns the label of each row, with its origin."""
+        file_rows = self._names.match(rows)
+        is_named = file_rows != ABSENT
+        labels = self._labels.take(pa.array(self._codes[file_rows], mask=~is_named))
+        return _label_cells(labels, is_named, self.origin)
 
-    def _labelled(self, rows: Iterable[tuple[str, str]], *, clear_empty: bool) -> Iterator[tuple[str, str | None]]:
+    def report(self) -> None:
+        """Warns of the rows that named no image, or several."""
+        self._names.report()
+
+    def _labelled_rows(self, rows: Iterable[tuple[str, str]], *, clear_empty: bool) -> Iterator[tuple[str, str | None]]:
+        """Yields each row's name and label, and counts the rows that are left out."""
         for name, cell in rows:
             label = one_label(cell, self.file, name)
             if label or clear_empty:
@@ -87,9 +107,24 @@ class FileLabels:
             else:
                 self.empty += 1
 
+    def _refuse_conflicts(self) -> None:
+        """Raises an error if two rows give one image different labels."""
+        first_rows = self._names.first_rows
+        conflicts = np.flatnonzero(self._codes != self._codes[first_rows])
+        if not len(conflicts):
+            return
+        row = conflicts[0]
+        first, second = self._labels.take(self._codes[[first_rows[row], row]]).to_pylist()
+        raise EmbedstoreError(f"{self.file} labels {self._names.names[row]} both {first!r} and {second!r}. Keep one.")
+
 
 Labels = FolderLabels | FileLabels
 
 
 def open_labels(labels: Location | None, columns: ColumnNames = USUAL) -> Labels | None:
-    return None if labels is None else FolderLabels() if labels == "folders" else FileLabels(labels, columns)
+    """Opens the labels that the user named: a file, or the word `folders`."""
+    if labels is None:
+        return None
+    if labels == "folders":
+        return FolderLabels()
+    return FileLabels(labels, columns)

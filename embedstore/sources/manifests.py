@@ -1,4 +1,4 @@
-"""Manifests: a table, or a text file, that names images one by one."""
+"""Lists the images of a manifest: a table, or a text file, that names them one by one."""
 
 import os
 from collections.abc import Iterator
@@ -7,50 +7,62 @@ from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.labels import Origin
 from embedstore.sources.choices import one_label
 from embedstore.sources.columns import ColumnNames, read_users_table
-from embedstore.sources.files import describe
+from embedstore.sources.files import stat_file
 from embedstore.sources.items import UNVERSIONED, Failure, Item, suffix
 from embedstore.sources.names import spellings_of
 from embedstore.storage.credentials import without_credentials
 from embedstore.storage.locations import request_each, scheme_of
 from embedstore.tables.reading import in_chunks, read_lines, typed_path
 
+CHUNK_ROWS = 256  # the rows whose files are looked up together
+
 
 def list_manifest(root: str, columns: ColumnNames) -> Iterator[Item | Failure]:
-    if suffix(root) == "txt":
-        rows: Iterator[list[str]] = ([line, ""] for line in read_lines(root))
-    else:
-        rows = (row for row in read_users_table(root, [columns.addresses], [(columns.label or "label",)])[1] if row[0])
+    """Yields the image that each row names, with the row's label if it has one."""
 
     def look_up(row: list[str]) -> Item | Failure:
-        entry = _find(typed_path(row[0]), root)
-        if row[1] and isinstance(entry, Item):
-            return entry._replace(label=one_label(row[1], root, row[0]), origin=Origin.MANIFEST)
+        path, label_cell = row
+        entry = _find_image(typed_path(path), root)
+        if label_cell and isinstance(entry, Item):
+            return entry._replace(label=one_label(label_cell, root, path), origin=Origin.MANIFEST)
         return entry
 
-    for chunk in in_chunks(rows, 256):
-        yield from request_each(look_up, chunk, [root, *(row[0] for row in chunk)])
+    for chunk in in_chunks(_read_rows(root, columns), CHUNK_ROWS):
+        paths = [path for path, _ in chunk]
+        yield from request_each(look_up, chunk, [root, *paths])
 
 
-def _find(path: str, manifest: str) -> Item | Failure:
-    if scheme_of(uri := _resolve(path, manifest)) in ("http", "https"):
-        return Item(
-            without_credentials(uri),
-            manifest,
-            without_credentials(path),
-            0,
-            UNVERSIONED,
-            link=uri if without_credentials(uri) != uri else None,
-        )
+def _read_rows(manifest: str, columns: ColumnNames) -> Iterator[list[str]]:
+    """Returns the path and the label cell of each row that has a path."""
+    if suffix(manifest) == "txt":
+        return ([line, ""] for line in read_lines(manifest))
+    label_column = (columns.label or "label",)
+    _, rows = read_users_table(manifest, [columns.addresses], [label_column])
+    return (row for row in rows if row[0])
+
+
+def _find_image(path: str, manifest: str) -> Item | Failure:
+    """Looks up the file that a path names, however its accents are encoded. A web address is taken on trust."""
+    uri = _resolve(path, manifest)
+    if scheme_of(uri) in ("http", "https"):
+        public_uri = without_credentials(uri)
+        link = uri if public_uri != uri else None
+        return Item(public_uri, manifest, without_credentials(path), size=0, version=UNVERSIONED, link=link)
     try:
         for spelling in spellings_of(path):
-            if isinstance(found := describe(_resolve(spelling, manifest), source=manifest, path=path), Item):
-                return found
+            entry = stat_file(_resolve(spelling, manifest), source=manifest, path=path)
+            if isinstance(entry, Item):
+                return entry
     except EmbedstoreError as error:
         return Failure(path, path, str(error))
-    return describe(uri, source=manifest, path=path)
+    return stat_file(uri, source=manifest, path=path)  # the failure, for the path as it was written
 
 
 def _resolve(path: str, manifest: str) -> str:
-    """A relative path starts at the manifest's own folder."""
-    uri = path if "://" in path or os.path.isabs(path) else f"{manifest.rpartition('/')[0]}/{path}"
+    """Returns the uri of a path in a manifest. A relative path starts at the manifest's own folder."""
+    if "://" in path or os.path.isabs(path):
+        uri = path
+    else:
+        folder = manifest.rpartition("/")[0]
+        uri = f"{folder}/{path}"
     return uri if "://" in uri else os.path.normpath(uri)

@@ -1,4 +1,4 @@
-"""Which image a name means: in a table of labels or captions, or in a query."""
+"""Decides which image a name means: in a table of labels or captions, or in a query."""
 
 import logging
 import os
@@ -26,11 +26,16 @@ log = logging.getLogger(__name__)
 
 # What Label Studio makes of a file that is uploaded, and of one in local storage.
 LABEL_STUDIO = re.compile(r"(?:https?://[^/]+)?/data/(?:upload/(?:\d+/)?(?:[0-9a-f]{8}-)?(.+)|local-files/\?d=(.+))")
+# The name of a data set's split, as a word of its own.
 SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|valid|validation|test|dev|eval)(ing)?(?![a-z])")
+PROBED_NAMES = 50  # how many names are tried, to tell whether a table's images lie next to it
+
 Spelling = Callable[[str, str], str]  # an image's uri and path -> a name that a table may give it
+ImageAddress = tuple[str, str]  # an image's uri and path
 
 
 def spelled(cell: str) -> str:
+    """Returns a name in the form in which names are compared: in NFC, without credentials or Label Studio's prefix."""
     name = nfc(typed_path(cell))
     if "/" in name and (rewritten := LABEL_STUDIO.fullmatch(name)):
         return nfc(unquote(rewritten[1] or rewritten[2]))
@@ -38,133 +43,237 @@ def spelled(cell: str) -> str:
 
 
 def spellings_of(name: str) -> list[str]:
-    """As it is written, and with its accents composed and taken apart."""
+    """Returns a name as it is written, with its accents composed, and with them taken apart."""
     return list(dict.fromkeys([name, nfc(name), unicodedata.normalize("NFD", name)]))
 
 
 class NameMatcher:
-    """The names stay in Arrow and are found by their hashes, which takes about 60 bytes a row."""
+    """Finds the row of a table that names each image.
+
+    The names stay in Arrow and are found by their hashes, which takes about 60 bytes a row.
+    """
 
     def __init__(
         self, names: pa.ChunkedArray, file: str, column: str, folders: Sequence[str] = (), places: Sequence[str] = ()
     ) -> None:
-        """`names` are `spelled`. `column` is the heading that they stood under. They may start at any of `folders`.
+        """Indexes `names`, which are `spelled` and stood under the heading `column` in `file`.
 
-        `places` are the files that they name, where that is known. Otherwise a bare name is looked for beside `file`.
+        The names may be relative to any of `folders`. `places` are the files that they mean, or "" where that is not
+        known. Without `places`, each name is looked for next to `file`.
         """
         self.names = names.cast(pa.large_string()).combine_chunks()
         self._file = file
-        keys = np.concatenate([hashes(chunk.to_pylist()) for chunk in names.chunks])
-        self._index = HashIndex(keys, np.arange(len(keys)))
-        self.firsts = self._index.first(keys)  # for each row, the first row with its name
-        self._exact, self._loose = _spellings([file.rpartition("/")[0], *folders], column, self.names)
+        name_hashes = np.concatenate([hashes(chunk.to_pylist()) for chunk in names.chunks])
+        self._by_name = HashIndex(name_hashes, np.arange(len(name_hashes)))
+        self.first_rows = self._by_name.first(name_hashes)  # for each row, the first row with its name
+
+        base_folders = [file.rpartition("/")[0], *folders]
+        self._exact_spellings = _exact_spellings(base_folders, column)
+        self._loose_spellings = _loose_spellings(column, self.names)
+
         if not places and column not in ("uri", "url"):
-            places = _beside(file, self.names)
-        real = cache(os.path.realpath)  # a source may have been named through a link, which its uris resolve
-        both = chain(places, (each and f"{real(os.path.dirname(each))}/{os.path.basename(each)}" for each in places))
-        self._places, self._by_place = places, HashIndex(hashes(map(nfc, both)), np.tile(np.arange(len(places)), 2))
-        around = os.path.commonpath([os.path.dirname(each) for each in places if each] or ["/"])
-        self._data_set = f"{os.path.dirname(around).rstrip('/')}/"
-        self._matches = np.zeros(len(keys), np.int32)
-        self._is_loose = np.zeros(len(keys), bool)
-        self._loosely_matched: list[tuple[Indices, pa.Array]] = []  # rows, and the uris that they named
+            places = _files_next_to(file, self.names)
+        self._places = places
+        self._by_place = _index_places(places)
+        self._data_set_folder = _data_set_folder(places)
+
+        # What has been matched since the last report.
+        self._match_counts = np.zeros(len(name_hashes), np.int32)  # the images that each row has named
+        self._is_loose = np.zeros(len(name_hashes), bool)  # whether it named one by a loose spelling
+        self._loose_matches: list[tuple[Indices, pa.Array]] = []  # those rows, and the uris that they named
 
     def match(self, table: pa.Table) -> Indices:
-        """For each image the first row that names it, or ABSENT. Each image is to be asked about once a `report`."""
-        images = _images(table)
+        """Returns for each image the first row that names it, or ABSENT.
+
+        Matches are counted, so ask about each image only once between two calls of `report`.
+        """
+        images = _image_addresses(table)
         rows = self._by_place.first(hashes(uri for uri, _ in images)) if self._places else np.full(len(table), ABSENT)
-        np.add.at(self._matches, rows[rows != ABSENT], 1)
-        for spelling in (*self._exact, *self._loose):
-            asking = np.flatnonzero(rows == ABSENT)
-            names = [spelling(*images[n]) for n in asking.tolist()]
-            found = self._index.first(hashes(names))
-            confirmed = pc.equal(self.names.take(found.clip(min=0)), pa.array(names, pa.large_string()))
-            hits = (found != ABSENT) & confirmed.to_numpy(zero_copy_only=False)
-            for n in np.flatnonzero(hits).tolist() if self._places else ():
-                hits[n] = not self._is_a_namesake(found[n], *images[asking[n]])
-            rows[asking[hits]] = found[hits]
-            np.add.at(self._matches, found[hits], 1)
-            if spelling in self._loose and hits.any():
-                self._is_loose[found[hits]] = True
-                self._loosely_matched.append((found[hits], pa.array([images[n][0] for n in asking[hits].tolist()])))
-        if len(shared := rows[(rows != ABSENT) & self._is_loose[rows] & (self._matches[rows] > 1)]):
-            raise self._ambiguous(shared[0])
+        np.add.at(self._match_counts, rows[rows != ABSENT], 1)
+
+        for spelling in (*self._exact_spellings, *self._loose_spellings):
+            unmatched = np.flatnonzero(rows == ABSENT)
+            positions, new_rows = self._match_spelling(spelling, images, unmatched)
+            rows[positions] = new_rows
+            np.add.at(self._match_counts, new_rows, 1)
+            if spelling in self._loose_spellings and len(new_rows):
+                self._is_loose[new_rows] = True
+                uris = pa.array([images[position][0] for position in positions.tolist()])
+                self._loose_matches.append((new_rows, uris))
+
+        is_ambiguous = (rows != ABSENT) & self._is_loose[rows] & (self._match_counts[rows] > 1)
+        if is_ambiguous.any():
+            raise self._ambiguity_error(rows[is_ambiguous][0])
         return rows
 
     def report(self) -> None:
-        """Warn of the rows that named no image, or several."""
-        if len(unmatched := np.flatnonzero(self._matches[self.firsts] + self._matches == 0)):
+        """Warns of the rows that named no image, or several, and starts counting afresh."""
+        # A repeated name is matched through its first row.
+        unmatched = np.flatnonzero(self._match_counts[self.first_rows] + self._match_counts == 0)
+        if len(unmatched):
             message = "%d of the rows of %s match no image, such as %s. Paths are relative to the source folder."
-            log.warning(message, len(unmatched), self._file, a_few(self.names.take(unmatched[:3]).to_pylist()))
-        if len(shared := np.flatnonzero(self._matches > 1)):
+            log.warning(message, len(unmatched), self._file, self._some_names(unmatched))
+        shared = np.flatnonzero(self._match_counts > 1)
+        if len(shared):
             message = "%d of the paths in %s are in several sources and label each, such as %s. A uri names just one."
-            log.warning(message, len(shared), self._file, a_few(self.names.take(shared[:3]).to_pylist()))
-        self._matches[:], self._is_loose[:], self._loosely_matched = 0, False, []
+            log.warning(message, len(shared), self._file, self._some_names(shared))
+        self._match_counts[:] = 0
+        self._is_loose[:] = False
+        self._loose_matches = []
+
+    def _match_spelling(
+        self, spelling: Spelling, images: Sequence[ImageAddress], positions: Indices
+    ) -> tuple[Indices, Indices]:
+        """Looks up the images at `positions` by one spelling. Returns the positions that match, and their rows."""
+        names = [spelling(*images[position]) for position in positions.tolist()]
+        rows = self._by_name.first(hashes(names))
+        # Two names may share a hash, so the names themselves are compared too.
+        is_same_name = pc.equal(self.names.take(rows.clip(min=0)), pa.array(names, pa.large_string()))
+        is_match = (rows != ABSENT) & is_same_name.to_numpy(zero_copy_only=False)
+        if self._places:
+            for n in np.flatnonzero(is_match).tolist():
+                uri, path = images[positions[n]]
+                is_match[n] = not self._is_a_namesake(rows[n], uri, path)
+        return positions[is_match], rows[is_match]
 
     def _is_a_namesake(self, row: int, uri: str, path: str) -> bool:
-        """Whether the image merely shares its name with the file that the row means, and is not a copy of it."""
-        if not (place := self._places[row]) or not uri.startswith(self._data_set):
+        """Returns whether the image merely shares its name with the file that the row means, and is no copy of it."""
+        place = self._places[row]
+        if not place or not uri.startswith(self._data_set_folder):
             return False
-        ours, theirs = ({*SPLIT.findall(os.path.dirname(x.removeprefix(self._data_set)))} for x in (uri, place))
-        return bool(self._matches[row] or place.startswith(uri.removesuffix(path)) or ours - theirs)
+        if self._match_counts[row]:  # the row has found its image already
+            return True
+        source_folder = uri.removesuffix(path)
+        if place.startswith(source_folder):  # the same source holds the file that is meant
+            return True
+        other_splits = self._splits_of(uri) - self._splits_of(place)
+        return bool(other_splits)
 
-    def _ambiguous(self, row: int) -> EmbedstoreError:
-        named = [uri for rows, uris in self._loosely_matched for uri in uris.filter(rows == row).to_pylist()]
-        first, second, *_ = *named, self.names[row]  # an image that it fits exactly has the name itself as its path
+    def _splits_of(self, file: str) -> set[tuple[str, str]]:
+        """Returns the words such as train and val in the names of a file's folders, within the data set."""
+        folder = os.path.dirname(file.removeprefix(self._data_set_folder))
+        return set(SPLIT.findall(folder))
+
+    def _some_names(self, rows: Indices) -> str:
+        return a_few(self.names.take(rows[:3]).to_pylist())
+
+    def _ambiguity_error(self, row: int) -> EmbedstoreError:
+        """Returns the error for a row that fits two images."""
+        candidates = []
+        for rows, uris in self._loose_matches:
+            candidates += uris.filter(rows == row).to_pylist()
+        candidates.append(self.names[row])  # an image that it fits exactly has the name itself as its path
         return EmbedstoreError(
-            f"{self._file} names {self.names[row]}, which could be {first} or {second}. "
+            f"{self._file} names {self.names[row]}, which could be {candidates[0]} or {candidates[1]}. "
             "Write the whole path, with its suffix, in a column called path."
         )
 
 
 def images_named(names: Iterable[str], table: pa.Table, column: str = "path") -> dict[str, list[int]]:
-    """The other way round: for each name that fits any, the rows of `table` that it fits best."""
-    wanted, images, found = {name: spelled(name) for name in names}, _images(table), dict[str, list[int]]()
-    for spelling in chain(*_spellings([os.getcwd()], column, pa.array(wanted.values(), pa.string()))):
-        rows = defaultdict(list)
-        for n, image in enumerate(images):
-            rows[spelling(*image)].append(n)
-        found = {name: rows[key] for name, key in wanted.items() if key in rows} | found
-    return found
+    """Returns, for each name that fits any image, the rows of `table` that it fits best."""
+    normalized = {name: spelled(name) for name in names}
+    images = _image_addresses(table)
+    exact = _exact_spellings([os.getcwd()], column)
+    loose = _loose_spellings(column, pa.array(normalized.values(), pa.string()))
+    best: dict[str, list[int]] = {}
+    for spelling in (*exact, *loose):
+        rows_by_name = defaultdict(list)
+        for row, image in enumerate(images):
+            rows_by_name[spelling(*image)].append(row)
+        matches = {name: rows_by_name[key] for name, key in normalized.items() if key in rows_by_name}
+        best = matches | best  # an earlier spelling wins
+    return best
 
 
-def _beside(file: str, names: pa.Array) -> list[str]:
-    """Where each name is a file beside the table, or else "". Nothing if the first names show that few are."""
-    folder = os.path.dirname(file)
-
-    def place(name: str) -> str:
-        return path if os.path.isfile(path := os.path.normpath(os.path.join(folder, name))) else ""
-
-    return list(map(place, names.to_pylist())) if any(map(place, names[:50].to_pylist())) else []
+def _image_addresses(table: pa.Table) -> list[ImageAddress]:
+    """Returns each row's uri and path, in NFC and without credentials."""
+    uris = column_without_credentials(nfc_column(table["uri"])).to_pylist()
+    paths = column_without_credentials(nfc_column(table["path"])).to_pylist()
+    return list(zip(uris, paths, strict=True))
 
 
-def _images(table: pa.Table) -> list[tuple[str, str]]:
-    return list(
-        zip(*(column_without_credentials(nfc_column(table[name])).to_pylist() for name in ("uri", "path")), strict=True)
-    )
+def _files_next_to(table_file: str, names: pa.Array) -> list[str]:
+    """Returns the file that each name means from the table's folder, or "" where there is none.
+
+    If none of the first names is a file, the rest are not tried, and the list is empty.
+    """
+    folder = os.path.dirname(table_file)
+
+    def existing_file(name: str) -> str:
+        path = os.path.normpath(os.path.join(folder, name))
+        return path if os.path.isfile(path) else ""
+
+    if not any(map(existing_file, names[:PROBED_NAMES].to_pylist())):
+        return []
+    return list(map(existing_file, names.to_pylist()))
 
 
-def _spellings(folders: Sequence[str], column: str, names: pa.Array) -> tuple[list[Spelling], list[Spelling]]:
-    """In order of preference: those that are meant for one image, and those that could fit two."""
+def _index_places(places: Sequence[str]) -> HashIndex:
+    """Returns an index from each file to its row, both as it is written and with its folder's links resolved."""
+    real_path = cache(os.path.realpath)  # a source may have been named through a link, which its uris resolve
+    resolved = (place and f"{real_path(os.path.dirname(place))}/{os.path.basename(place)}" for place in places)
+    place_hashes = hashes(map(nfc, chain(places, resolved)))
+    return HashIndex(place_hashes, np.tile(np.arange(len(places)), 2))
 
-    def starting_at(folder: str) -> Spelling:
-        return lambda uri, _: uri.removeprefix(folder)
 
-    def ending(folders: int) -> list[Spelling]:
-        def last(uri: str, path: str) -> str:
-            return "/".join((path if path.count("/") >= folders else uri).split("/")[-1 - folders :])
+def _data_set_folder(places: Sequence[str]) -> str:
+    """Returns the folder above the one that holds all the files, with a slash at its end."""
+    folders = [os.path.dirname(place) for place in places if place]
+    common_folder = os.path.commonpath(folders or ["/"])
+    return os.path.dirname(common_folder).rstrip("/") + "/"
 
-        return [last, lambda uri, path: _without_suffix(last(uri, path))]
 
-    # A name may also start at the table's own folder, as Hugging Face's file_name always does.
-    below: list[Spelling] = [lambda _, path: path, *(starting_at(nfc(f"{each}/")) for each in dict.fromkeys(folders))]
-    below[:2] = below[1::-1] if column == "file_name" else below[:2]
-    loose: list[Spelling] = [lambda _, path: _without_suffix(path)]
+def _exact_spellings(folders: Sequence[str], column: str) -> list[Spelling]:
+    """Returns the spellings that are meant for one image, in order of preference."""
+    first_folder, *other_folders = [_relative_to(nfc(f"{folder}/")) for folder in dict.fromkeys(folders)]
+    if column == "file_name":  # Hugging Face's file_name always starts at the table's own folder
+        return [_by_uri, first_folder, _by_path, *other_folders]
+    return [_by_uri, _by_path, first_folder, *other_folders]
+
+
+def _loose_spellings(column: str, names: pa.Array) -> list[Spelling]:
+    """Returns the spellings that could fit two images, in order of preference."""
+    spellings: list[Spelling] = [_by_path_without_suffix]
     if column not in ADDRESSES:
-        loose += [spelling for n in pc.count_substring(names, "/").unique().to_pylist() for spelling in ending(n)]
-    if column == "image":  # as Label Studio names an upload
-        loose.append(lambda _, path: re.sub(r"[^-\w.]", "", path.rpartition("/")[2].strip().replace(" ", "_")))
-    return [lambda uri, _: uri, *below], loose
+        for depth in pc.count_substring(names, "/").unique().to_pylist():
+            spellings += _by_ending(depth)
+    if column == "image":
+        spellings.append(_as_label_studio_upload)
+    return spellings
+
+
+def _by_uri(uri: str, path: str) -> str:
+    return uri
+
+
+def _by_path(uri: str, path: str) -> str:
+    return path
+
+
+def _by_path_without_suffix(uri: str, path: str) -> str:
+    return _without_suffix(path)
+
+
+def _as_label_studio_upload(uri: str, path: str) -> str:
+    name = path.rpartition("/")[2].strip().replace(" ", "_")
+    return re.sub(r"[^-\w.]", "", name)
+
+
+def _relative_to(folder: str) -> Spelling:
+    return lambda uri, _: uri.removeprefix(folder)
+
+
+def _by_ending(depth: int) -> list[Spelling]:
+    """Returns the spellings by a file's name and its last `depth` folders: with its suffix, and without."""
+
+    def ending(uri: str, path: str) -> str:
+        address = path if path.count("/") >= depth else uri
+        return "/".join(address.split("/")[-1 - depth :])
+
+    def ending_without_suffix(uri: str, path: str) -> str:
+        return _without_suffix(ending(uri, path))
+
+    return [ending, ending_without_suffix]
 
 
 def _without_suffix(path: str) -> str:

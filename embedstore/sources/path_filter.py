@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathspec import GitIgnoreSpec
 
 from embedstore.errors import EmbedstoreError
-from embedstore.sources.items import EXCLUDED, SKIPPED, Failure, Item, Skipped
+from embedstore.sources.items import EXCLUDED, SKIPPED_SUFFIXES, Failure, Item, Skipped
 
 SYSTEM_FOLDER = re.compile(
     r"/(\.[^/]*|__MACOSX|lost\+found"
@@ -20,39 +20,66 @@ SYSTEM_FOLDER = re.compile(
 
 
 class PathFilter:
-    """For one listing of one source."""
+    """Decides what one listing of one source leaves out, and keeps count of it."""
 
     def __init__(self, root: str, exclude: Sequence[str]) -> None:
+        """`exclude` holds patterns as in a .gitignore file, relative to `root`."""
         try:
-            self._excluded = GitIgnoreSpec.from_lines(exclude).match_file if exclude else None
+            self._is_excluded = GitIgnoreSpec.from_lines(exclude).match_file if exclude else None
         except ValueError as error:
             raise EmbedstoreError(f"Cannot use --exclude: {error}.") from None
-        self._root, self._suffixes, self._folders = root, Counter[str](), list[Skipped]()
+        self._root = root
+        self._skipped_suffixes = Counter[str]()
+        self._skipped_folders: list[Skipped] = []
 
     def wants(self, name: str) -> bool:
-        """With --exclude, every name goes on to `sift`, so that an excluded file is not also counted by its suffix."""
-        if is_skipped := (ending := name.rpartition(".")[2].lower()) in SKIPPED and not self._excluded:
-            self._suffixes[ending] += 1
-        return not is_skipped
+        """Returns whether a walk should list the file called `name`."""
+        suffix = name.rpartition(".")[2].lower()
+        # With --exclude, every name goes on to `sift`, so that an excluded file is not also counted by its suffix.
+        if suffix in SKIPPED_SUFFIXES and not self._is_excluded:
+            self._skipped_suffixes[suffix] += 1
+            return False
+        return True
 
     def enters(self, folder: str) -> bool:
-        path = folder[len(self._root.rstrip("/")) + 1 :]
-        if kind := EXCLUDED if self._excluded and self._excluded(f"{path}/") else _system_name(folder):
-            self._folders.append(Skipped(folder, path, kind))
-        return not kind
+        """Returns whether a walk should go into `folder`."""
+        path_start = len(self._root.rstrip("/")) + 1
+        path = folder[path_start:]
+        is_excluded = self._is_excluded and self._is_excluded(f"{path}/")
+        reason = EXCLUDED if is_excluded else _system_name(folder)
+        if reason:
+            self._skipped_folders.append(Skipped(folder, path, reason))
+            return False
+        return True
 
     def sift(self, entries: Iterator[Item | Failure], *, is_container: bool = False) -> Iterator[Item | Failure]:
-        """The entries, with a `Skipped` in place of each that is left out, and then all that a walk passed over."""
-        if not self._excluded and not is_container:
+        """Yields the entries, with a `Skipped` in place of each that is left out, and then all that a walk skipped."""
+        if self._is_excluded or is_container:
+            for entry in entries:
+                if self._is_excluded and self._is_excluded(entry.path):
+                    yield Skipped(entry.uri, entry.path, EXCLUDED)
+                elif is_container and (folder := _system_folder_in(entry.path)):
+                    yield Skipped(entry.uri, entry.path, folder)
+                else:
+                    yield entry
+        else:
             yield from entries
-        for entry in entries:
-            parts = entry.path.split("/") if is_container else ()
-            names = (_system_name("/".join(["", *parts[:n]])) for n in range(1, len(parts)) if parts[n - 1] != "..")
-            kind = EXCLUDED if self._excluded and self._excluded(entry.path) else next(filter(None, names), None)
-            yield Skipped(entry.uri, entry.path, kind) if kind else entry
-        yield from self._folders
-        yield from (Skipped(self._root, "", f".{ending}", count=count) for ending, count in self._suffixes.items())
+        yield from self._skipped_folders
+        for suffix, count in self._skipped_suffixes.items():
+            yield Skipped(self._root, "", f".{suffix}", count=count)
+
+
+def _system_folder_in(path: str) -> str | None:
+    """Returns the name of the outermost system folder in a member's path, or None."""
+    folder = ""
+    for part in path.split("/")[:-1]:
+        folder = f"{folder}/{part}"
+        if part != ".." and (name := _system_name(folder)):
+            return name
+    return None
 
 
 def _system_name(folder: str) -> str | None:
-    return f"{found[1]}/" if (found := SYSTEM_FOLDER.search(folder)) else None
+    """Returns the name of a system folder with a slash at its end, or None for any other folder."""
+    match = SYSTEM_FOLDER.search(folder)
+    return f"{match[1]}/" if match else None

@@ -1,4 +1,4 @@
-"""From what the user named to the images in it."""
+"""Turns what the user named into sources, and lists the images in them."""
 
 import logging
 import re
@@ -23,17 +23,33 @@ from embedstore.tables.parquet import open_parquet
 
 log = logging.getLogger(__name__)
 
-AnswerKind = Literal["folder", "file", "manifest", "tar", "zip", "dataset"]
+SourceKind = Literal["folder", "file", "manifest", "tar", "zip", "dataset"]
 Listing = Iterator[Item | Failure]
 
-KINDS: dict[str, AnswerKind] = {"zip": "zip", "parquet": "dataset"}
-KINDS |= dict.fromkeys(["csv", "tsv", "txt", "jsonl"], "manifest")
+KIND_BY_SUFFIX: dict[str, SourceKind] = {
+    "zip": "zip",
+    "parquet": "dataset",  # or a manifest, which only its columns can tell
+    "csv": "manifest",
+    "tsv": "manifest",
+    "txt": "manifest",
+    "jsonl": "manifest",
+}
+TAR_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz)$")
+GLOB = re.compile(r"[*?\[]")
+GLOB_OR_BRACES = re.compile(r"[*?\[{]")
+
+PROBED_ROWS = 20  # a table is a manifest if one of its first rows names an image
+# When there is no image, the error says what was skipped among the first entries of the first sources.
+EXPLAINED_SOURCES = 3
+EXPLAINED_ENTRIES = 1000
 
 
 @dataclass(frozen=True)
 class Source:
+    """A folder, file, manifest or container that images are read from."""
+
     root: str
-    kind: AnswerKind
+    kind: SourceKind
     columns: ColumnNames = USUAL
     exclude: tuple[str, ...] = ()
     link: str | None = field(default=None, repr=False)  # the root with its credentials, for a process that lacks them
@@ -43,92 +59,141 @@ class Source:
         return self.kind in containers.KINDS
 
     def size(self) -> int:
+        """Returns the size of the source's file in bytes, or 0 if that cannot be read."""
         with suppress(OSError):  # reading it makes the failure row
             return storage_for(self.root).stat(self.root)[1]
         return 0
 
     def has_files(self) -> bool:
-        """Whether it may hold an image, as far as names tell."""
-        return self.kind != "folder" or any(not isinstance(each, Skipped) for each in self.list())
+        """Returns whether the source may hold an image, as far as names tell."""
+        if self.kind != "folder":
+            return True
+        return any(not isinstance(entry, Skipped) for entry in self.list())
 
     def list(self) -> Listing:
-        root, sieve = absolute(self.link) if self.link else self.root, PathFilter(self.root, self.exclude)
+        """Lists the source's images, with whatever failed or was skipped."""
+        root = absolute(self.link) if self.link else self.root
+        path_filter = PathFilter(self.root, self.exclude)
         if self.is_container:
-            return sieve.sift(containers.list_container(root, self.kind, self.columns), is_container=True)
-        if self.kind == "manifest":
-            return sieve.sift(manifests.list_manifest(root, self.columns))
-        return sieve.sift(files.list_folder(root, sieve) if self.kind == "folder" else files.list_file(root))
+            entries = containers.list_container(root, self.kind, self.columns)
+        elif self.kind == "manifest":
+            entries = manifests.list_manifest(root, self.columns)
+        elif self.kind == "folder":
+            entries = files.list_folder(root, path_filter)
+        else:
+            entries = files.list_file(root)
+        return path_filter.sift(entries, is_container=self.is_container)
 
 
 def find_sources(
     locations: Sequence[Location], columns: ColumnNames = USUAL, exclude: Sequence[str] = ()
 ) -> list[Source]:
-    """Globs and `{000..127}` ranges expanded, each source once, and all of them known to exist."""
-    names = [name for location in locations for name in _expand(str(location))]
-    roots = {absolute(name): name if without_credentials(name) != name else None for name in names}
-    sources = request_each(partial(_source, columns=columns), list(roots), list(roots))
-    usable = (each for each in sources if each.kind != "manifest" or _is_manifest(each, alone=len(roots) == 1))
-    return [replace(each, exclude=tuple(exclude), link=roots[each.root]) for each in usable]
+    """Returns each source that the locations name once, with globs and `{000..127}` ranges expanded.
+
+    All of them are known to exist.
+    """
+    names = []
+    for location in locations:
+        names += _expand(str(location))
+    link_by_root: dict[str, str | None] = {}
+    for name in names:
+        has_credentials = without_credentials(name) != name
+        link_by_root[absolute(name)] = name if has_credentials else None
+
+    roots = list(link_by_root)
+    sources = []
+    for source in request_each(partial(_open_source, columns=columns), roots, roots):
+        if source.kind == "manifest" and not _names_images(source, is_only_source=len(roots) == 1):
+            continue
+        sources.append(replace(source, exclude=tuple(exclude), link=link_by_root[source.root]))
+    return sources
 
 
 def no_image_error(sources: Sequence[Source]) -> EmbedstoreError:
-    message = f"No image in {a_few([source.root for source in sources]) or 'an empty list of sources'}."
-    for root in (source.root for source in sources if source.kind == "folder"):
-        for uri, _, _ in storage_for(root).files_in(root):
+    """Returns the error for sources that hold no image, with a hint at what they hold instead."""
+    roots = a_few([source.root for source in sources]) or "an empty list of sources"
+    message = f"No image in {roots}."
+    folders = [source.root for source in sources if source.kind == "folder"]
+    for folder in folders:
+        for uri, _, _ in storage_for(folder).files_in(folder):
             if kind_by_name(uri) in containers.KINDS:
-                return EmbedstoreError(f"{message} Containers are read only when named: {root}/*.{suffix(uri)}")
-    found = (each for source in sources[:3] if not source.is_container for each in islice(source.list(), 1000))
-    kinds = dict.fromkeys(each.error for each in found if isinstance(each, Skipped))
-    return EmbedstoreError(message + f" These were skipped: {a_few(kinds, 6)}." * bool(kinds))
+                return EmbedstoreError(f"{message} Containers are read only when named: {folder}/*.{suffix(uri)}")
+
+    reasons = []
+    for source in sources[:EXPLAINED_SOURCES]:
+        if not source.is_container:
+            entries = islice(source.list(), EXPLAINED_ENTRIES)
+            reasons += [entry.error for entry in entries if isinstance(entry, Skipped)]
+    if reasons:
+        message += f" These were skipped: {a_few(dict.fromkeys(reasons), 6)}."
+    return EmbedstoreError(message)
 
 
-def kind_by_name(name: str) -> AnswerKind:
-    name = name.partition("?")[0] if name.startswith("http") else name  # a signed link
-    if re.search(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", name.lower()):
+def kind_by_name(name: str) -> SourceKind:
+    """Returns the kind of source that a file is, judging by its suffix alone."""
+    if name.startswith("http"):
+        name = name.partition("?")[0]  # a signed link
+    if TAR_SUFFIX.search(name.lower()):
         return "tar"
-    return KINDS.get(suffix(name), "file")
+    return KIND_BY_SUFFIX.get(suffix(name), "file")
 
 
-def _is_manifest(source: Source, *, alone: bool) -> bool:
-    """`photos/*` in a shell names the notes and the spreadsheets among the photos too."""
+def _names_images(source: Source, *, is_only_source: bool) -> bool:
+    """Returns whether a table or text file is really a manifest. If the only source is not, that is an error.
+
+    `photos/*` in a shell names the notes and the spreadsheets among the photos too.
+    """
     try:
-        if any(isinstance(entry, Item) or named_as_image(entry.uri) for entry in islice(source.list(), 20)):
-            return True
+        for entry in islice(source.list(), PROBED_ROWS):
+            if isinstance(entry, Item) or named_as_image(entry.uri):
+                return True
         raise EmbedstoreError(f"{source.root} names no image.")
     except EmbedstoreError as error:
-        if alone:
+        if is_only_source:
             raise
         log.warning("%s It is skipped.", error)
         return False
 
 
 def _expand(location: str) -> list[str]:
+    """Expands the braces and globs in a location, unless a file has that very name."""
     storage = storage_for(location.removeprefix("file://"))
-    is_link = location.startswith("http")  # whose server may answer anything to a name with braces
-    if not re.search(r"[*?\[{]", location) or (not is_link and storage.exists(absolute(location))):
+    if not GLOB_OR_BRACES.search(location):
         return [location]
+    is_link = location.startswith("http")  # a web server may answer anything to a name with braces
+    if not is_link and storage.exists(absolute(location)):
+        return [location]
+
     try:
         patterns = list(braceexpand(location.removeprefix("file://"), escape=False))
     except UnbalancedBracesError:
         patterns = [location]
-    names = [name for each in patterns for name in (storage.glob(each) if re.search(r"[*?\[]", each) else [each])]
+    names: list[str] = []
+    for pattern in patterns:
+        if GLOB.search(pattern):
+            names += storage.glob(pattern)
+        else:
+            names.append(pattern)
     if not names:
         raise EmbedstoreError(f"Nothing matches {location}.")
     return names
 
 
-def _source(root: str, columns: ColumnNames) -> Source:
-    kind = _kind(root, columns)
-    return Source(root, kind, columns if kind in ("dataset", "manifest") else USUAL)
+def _open_source(root: str, columns: ColumnNames) -> Source:
+    kind = _detect_kind(root, columns)
+    has_columns = kind in ("dataset", "manifest")
+    return Source(root, kind, columns if has_columns else USUAL)
 
 
-def _kind(root: str, columns: ColumnNames) -> AnswerKind:
+def _detect_kind(root: str, columns: ColumnNames) -> SourceKind:
+    """Returns the kind of a source, which must exist. A Parquet file is a data set if it holds images' bytes."""
     storage = storage_for(root)
     if storage.is_folder(root):
         return "folder"
     if not storage.exists(root):
         raise EmbedstoreError(f"The source {root} does not exist.")
-    if (kind := kind_by_name(root)) != "dataset":
+    kind = kind_by_name(root)
+    if kind != "dataset":
         return kind
     try:
         with open_parquet(root) as file:

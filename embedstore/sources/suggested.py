@@ -1,4 +1,4 @@
-"""What a file from `suggest` says besides the labels that the user has filled in."""
+"""Reads what a file from `suggest` says besides the labels that the user has filled in."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,15 +13,20 @@ PICKED = "suggested"  # a column of content hashes, which is there if the store 
 
 
 def question_in(file: Location) -> str:
-    return next(_cells(file, QUESTION), LABEL)
+    """Returns the question that the file's labels answer."""
+    return next(_read_column(file, QUESTION), LABEL)
 
 
 def suggested_in(file: Location) -> set[str]:
-    return set(_cells(file, PICKED))
+    """Returns the content hashes that the file records as suggested."""
+    return set(_read_column(file, PICKED))
 
 
-def _cells(file: Location, heading: str) -> Iterator[str]:
-    """None from any other table. If it cannot be read at all, whoever reads its labels says why."""
+def _read_column(file: Location, heading: str) -> Iterator[str]:
+    """Yields the filled cells of one column, or nothing if the table is not from `suggest`.
+
+    If the file cannot be read at all, the code that reads its labels says why.
+    """
     with suppress(EmbedstoreError):
         for _, _, cell in read_rows(absolute(file), [("prediction",), ("uri",), (heading,)]):
             if cell:
