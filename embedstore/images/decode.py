@@ -1,4 +1,4 @@
-"""Bytes to the picture that a person would see, at the model's size.
+"""Decodes bytes to the picture that a person would see, at the model's size.
 
 A change here that alters the picture of an ordinary image needs a new `checkpoint.RECIPE`.
 """
@@ -16,11 +16,11 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from embedstore.formats.store.rows import FRAMES, PAGES
 from embedstore.images import deep
 from embedstore.images.exif import exif_of
-from embedstore.images.frames import ANIMATED, has_more_pages, most_telling, some_frames
+from embedstore.images.frames import ANIMATED_FORMATS, best_frame, has_more_pages, sample_frames
 from embedstore.images.preprocess import BICUBIC, Picture, Pixels, Preprocess
 from embedstore.images.resize import Raster, fit
 
-MAX_PIXELS = 250_000_000
+MAX_PIXELS = 250_000_000  # a larger image is refused as a decompression bomb
 MAX_PNG_METADATA = 64 << 20  # of one text or ICC chunk, once unpacked
 # Named, because Pillow would otherwise hand a PostScript file called x.jpg to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM", "ICO")
@@ -29,7 +29,16 @@ TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # With less, a photo's vector falls below a cosine of 0.9995 to that of a full decode.
 DRAFT_MARGIN = 3
 JXL_MAGIC = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
-PILLOW, TIFFFILE = "pillow-v3", "tifffile-v2"  # these names say which rules a row was decoded under
+PNG_BIT_DEPTH_BYTE = 24  # in the chunk that always comes first
+TIFF_SIGNED_INTEGERS = 2  # a value of the SampleFormat tag
+MIN_LIGHT_LEVEL = 225  # a pixel is nearly white if all its channels reach this
+THUMBNAIL_QUALITY = 80
+
+# Each row stores its decoder's name, which says which rules it was decoded under.
+PILLOW = "pillow-v3"
+TIFFFILE = "tifffile-v2"
+IMAGECODECS = "imagecodecs"
+TURBOJPEG = "turbojpeg"
 
 pillow_heif.register_heif_opener(thumbnails=False)
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS) if Image.MAX_IMAGE_PIXELS else None
@@ -41,7 +50,10 @@ class Undecodable(Exception):
 
 
 def decode(image: bytes | Image.Image, preprocess: Preprocess, *, exact: bool = False) -> Picture:
-    """With `exact`, the pixels are those of the model's own library: large JPEGs are decoded in full."""
+    """Returns the image upright, in RGB and at the model's size, or raises `Undecodable`.
+
+    With `exact`, the pixels are those of the model's own library: large JPEGs are decoded in full.
+    """
     try:
         raster = _from_bytes(image, preprocess, exact) if isinstance(image, bytes) else _from_pillow(image)
         # open_clip and timm, which round the margin, resize with Pillow.
@@ -57,16 +69,25 @@ def decode(image: bytes | Image.Image, preprocess: Preprocess, *, exact: bool = 
 
 
 def thumbnail(data: bytes, side: int, *, square: bool = False) -> bytes | None:
-    """A JPEG of about side x side pixels: the whole picture, or the square at its centre."""
-    with suppress(Undecodable):
-        shape = Preprocess(side, side, "crop" if square else "patches", side if square else 1, BICUBIC, (), ())
-        Image.fromarray(decode(data, shape).pixels).save(jpeg := io.BytesIO(), "jpeg", quality=80)
-        return jpeg.getvalue()
-    return None
+    """Returns a JPEG of about side x side pixels: the whole picture, or the square at its centre.
+
+    Returns None if the bytes cannot be decoded.
+    """
+    if square:
+        shape = Preprocess(side, side, fit="crop", edge=side, resample=BICUBIC, mean=(), std=())
+    else:
+        shape = Preprocess(side, side, fit="patches", edge=1, resample=BICUBIC, mean=(), std=())
+    try:
+        picture = decode(data, shape)
+    except Undecodable:
+        return None
+    jpeg = io.BytesIO()
+    Image.fromarray(picture.pixels).save(jpeg, "jpeg", quality=THUMBNAIL_QUALITY)
+    return jpeg.getvalue()
 
 
 def open_image(data: bytes) -> Image.Image:
-    """Only the header is read."""
+    """Opens an image by reading only its header, and refuses one that is too large."""
     image = Image.open(io.BytesIO(data), formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
@@ -74,59 +95,72 @@ def open_image(data: bytes) -> Image.Image:
 
 
 def orientation_of(image: Image.Image) -> int:
+    """Returns the image's EXIF orientation, or 1, which is upright, if it has none."""
     with suppress(Exception):  # a viewer shows the picture however garbled its EXIF block is
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     return 1
 
 
 def draft_divisor(size: tuple[int, int], preprocess: Preprocess) -> int:
-    needed = DRAFT_MARGIN * max(*preprocess.plan(*size)[0], preprocess.edge)
-    return next((divisor for divisor in (8, 4, 2) if min(size) // divisor >= needed), 1)
+    """Returns how many times smaller than `size` a JPEG may be decoded: 8, 4, 2 or 1."""
+    model_size, _ = preprocess.plan(*size)
+    min_side = DRAFT_MARGIN * max(*model_size, preprocess.edge)
+    for divisor in (8, 4, 2):
+        if min(size) // divisor >= min_side:
+            return divisor
+    return 1
 
 
 def _from_bytes(data: bytes, preprocess: Preprocess, exact: bool) -> Raster:
+    """Decodes a file with the library that suits its format."""
     if data.startswith(JXL_MAGIC):
         frames = [_to_rgb(frame) for frame in deep.read_jxl(data, MAX_PIXELS)]
-        return Raster(most_telling(frames), 1, "imagecodecs" + FRAMES * (len(frames) > 1))
+        decoder = IMAGECODECS + FRAMES if len(frames) > 1 else IMAGECODECS
+        return Raster(best_frame(frames), 1, decoder)
     if data.startswith(TIFF_MAGIC):
         raster = _from_tiff(data)
-        return replace(raster, decoder=raster.decoder + PAGES * has_more_pages(data))
+        if has_more_pages(data):
+            return replace(raster, decoder=raster.decoder + PAGES)
+        return raster
+
     image = open_image(data)
     if image.format in ("JPEG", "MPO"):
         return _from_jpeg(data, image, preprocess, exact)
-    if image.format in ANIMATED and getattr(image, "is_animated", False):
-        return Raster(most_telling(map(_to_rgb, some_frames(image))), orientation_of(image), PILLOW + FRAMES)
+    if image.format in ANIMATED_FORMATS and getattr(image, "is_animated", False):
+        pixels = best_frame(map(_to_rgb, sample_frames(image)))
+        return Raster(pixels, orientation_of(image), PILLOW + FRAMES)
     if image.format == "JPEG2000" and deep.is_deep_jpeg2000(data):
-        return Raster(_to_rgb(deep.read_jpeg2000(data)), 1, "imagecodecs")
-    if image.format == "PNG" and data[24] == 16:  # the bit depth, in the chunk that always comes first
+        return Raster(_to_rgb(deep.read_jpeg2000(data)), 1, IMAGECODECS)
+    if image.format == "PNG" and data[PNG_BIT_DEPTH_BYTE] == 16:
         image.load()  # it is Pillow that says whether the file is whole
-        return Raster(_to_rgb(deep.read_png(data)), orientation_of(image), "imagecodecs")
+        return Raster(_to_rgb(deep.read_png(data)), orientation_of(image), IMAGECODECS)
     return _from_pillow(image)
 
 
 def _from_jpeg(data: bytes, image: Image.Image, preprocess: Preprocess, exact: bool) -> Raster:
-    """By libjpeg-turbo, straight into an array. Pillow judges what that declines: CMYK, and any damage."""
-    size, orientation = image.size, orientation_of(image)
-    divisor = 1 if exact else draft_divisor(size, preprocess)
-    width, height = (math.ceil(side / divisor) for side in size)
+    """Decodes a JPEG with libjpeg-turbo, straight into an array. Pillow takes what that declines: CMYK, and damage."""
+    full_size = image.size
+    orientation = orientation_of(image)
+    divisor = 1 if exact else draft_divisor(full_size, preprocess)
+    draft_suffix = "-draft" if divisor > 1 else ""
     if image.mode in ("RGB", "L"):
+        width = math.ceil(image.width / divisor)
+        height = math.ceil(image.height / divisor)
         with suppress(ValueError):
             pixels = simplejpeg.decode_jpeg(data, min_width=width, min_height=height, strict=True)
             if pixels.shape[:2] == (height, width):
-                return Raster(
-                    pixels, orientation, "turbojpeg" + "-draft" * (divisor > 1), divisor, size, exif_of(image)
-                )
-    image.draft(None, (size[0] // divisor, size[1] // divisor))
-    return Raster(_to_rgb(image), orientation, PILLOW + "-draft" * (divisor > 1), divisor, size, exif_of(image))
+                return Raster(pixels, orientation, TURBOJPEG + draft_suffix, divisor, full_size, exif_of(image))
+    image.draft(None, (image.width // divisor, image.height // divisor))
+    return Raster(_to_rgb(image), orientation, PILLOW + draft_suffix, divisor, full_size, exif_of(image))
 
 
 def _from_tiff(data: bytes) -> Raster:
-    with suppress(UnidentifiedImageError):  # of floats, or of more bands than Pillow has a mode for
-        tags = (image := open_image(data)).getexif()
-        bits, is_signed = (
-            np.max(tags.get(ExifTags.Base.BitsPerSample, 1)),
-            np.max(tags.get(ExifTags.Base.SampleFormat, 1)) == 2,
-        )
+    """Decodes a TIFF's first page: with Pillow if it is CMYK, Lab or of 8 unsigned bits, and else with tifffile."""
+    with suppress(UnidentifiedImageError):  # a TIFF of floats, or of more bands than Pillow has a mode for
+        image = open_image(data)
+        tags = image.getexif()
+        bits = np.max(tags.get(ExifTags.Base.BitsPerSample, 1))
+        is_signed = np.max(tags.get(ExifTags.Base.SampleFormat, 1)) == TIFF_SIGNED_INTEGERS
         if image.mode in ("CMYK", "LAB") or (bits <= 8 and not is_signed):
             return _from_pillow(image)
     image, orientation = deep.read_tiff(data, MAX_PIXELS)
@@ -139,17 +173,24 @@ def _from_pillow(image: Image.Image) -> Raster:
 
 
 def _to_rgb(image: Image.Image) -> Pixels:
-    if image.mode.startswith(("I", "F")):
+    """Converts an image of any mode to 8-bit RGB, with a backdrop behind whatever is transparent."""
+    if image.mode.startswith(("I", "F")):  # deep integers, and floats
         image = deep.to_8_bits(np.asarray(image))
     if image.has_transparency_data:
         image = image.convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, _backdrop(np.asarray(image))), image)
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        colour = _backdrop_colour(np.asarray(image))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return np.asarray(image)
 
 
-def _backdrop(rgba: Pixels) -> str:
-    """White, except behind a shape that is nearly all white itself and would vanish."""
-    step = max(1, math.isqrt(rgba.size >> 20))
+def _backdrop_colour(rgba: Pixels) -> str:
+    """Returns white, or black for a shape that is nearly all white itself and would vanish."""
+    step = max(1, math.isqrt(rgba.size >> 20))  # a large image is judged by a grid of its pixels
     red, green, blue, alpha = np.moveaxis(rgba[::step, ::step], 2, 0)
-    is_light = np.minimum(np.minimum(red, green), blue) >= 225
-    return "black" if alpha.mean() < 0.9 * 255 and alpha[is_light].sum() > 0.9 * alpha.sum() else "white"
+    is_light = np.minimum(np.minimum(red, green), blue) >= MIN_LIGHT_LEVEL
+    is_cut_out = alpha.mean() < 0.9 * 255
+    if is_cut_out and alpha[is_light].sum() > 0.9 * alpha.sum():
+        return "black"
+    return "white"

@@ -1,35 +1,65 @@
-"""When, with what and where a photo was taken."""
+"""Reads when, with what and where a photo was taken."""
 
 import math
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from PIL import ExifTags, Image
-
-Base, GPS, IFD = ExifTags.Base, ExifTags.GPS, ExifTags.IFD
+from PIL import Image
+from PIL.ExifTags import GPS, IFD, Base
 
 
 def exif_of(image: Image.Image) -> dict[str, Any]:
-    """Those of taken, camera, latitude and longitude that make sense. `taken` is by the camera's own clock."""
-    found: dict[str, Any] = {}
-    with suppress(Exception):  # a viewer shows the picture however garbled its EXIF block is
-        if not (exif := image.getexif()):
-            return found
-        make, model = (str(exif.get(tag, "")).partition("\0")[0].strip() for tag in (Base.Make, Base.Model))
-        if camera := model if model.lower().startswith(make.lower().partition(" ")[0]) else f"{make} {model}".strip():
-            found["camera"] = camera
+    """Returns those of `camera`, `taken`, `latitude` and `longitude` that the image has a sensible value for."""
+    columns: dict[str, Any] = {}
+    # A viewer shows the picture however garbled its EXIF block is. What was read before the damage is kept.
+    with suppress(Exception):
+        exif = image.getexif()
+        if not exif:
+            return columns
+        if camera := _camera(exif):
+            columns["camera"] = camera
         with suppress(KeyError, ValueError):
-            found["taken"] = datetime.fromisoformat(
-                exif.get_ifd(IFD.Exif)[Base.DateTimeOriginal][:19].replace(":", "-", 2)
-            )
-        gps = exif.get_ifd(IFD.GPSInfo)
-        north = _degrees(gps[GPS.GPSLatitude]) * (-1 if gps[GPS.GPSLatitudeRef][0] == "S" else 1)
-        east = _degrees(gps[GPS.GPSLongitude]) * (-1 if gps[GPS.GPSLongitudeRef][0] == "W" else 1)
-        if abs(north) <= 90 and abs(east) <= 180 and (north or east):  # a phone without a fix writes zeros
-            found |= {"latitude": north, "longitude": east}
-    return found
+            columns["taken"] = _time_taken(exif)
+        columns |= _position(exif)
+    return columns
+
+
+def _camera(exif: Image.Exif) -> str:
+    """Returns the camera's make and model. Many models begin with the make, which is then not repeated."""
+    make = _text(exif, Base.Make)
+    model = _text(exif, Base.Model)
+    brand = make.lower().partition(" ")[0]
+    if model.lower().startswith(brand):
+        return model
+    return f"{make} {model}".strip()
+
+
+def _text(exif: Image.Exif, tag: int) -> str:
+    return str(exif.get(tag, "")).partition("\0")[0].strip()
+
+
+def _time_taken(exif: Image.Exif) -> datetime:
+    """Returns when the photo was taken, by the camera's own clock."""
+    text = exif.get_ifd(IFD.Exif)[Base.DateTimeOriginal][:19]  # 2025:04:03 10:00:00
+    return datetime.fromisoformat(text.replace(":", "-", 2))
+
+
+def _position(exif: Image.Exif) -> dict[str, float]:
+    """Returns the latitude and longitude if they make sense. Raises KeyError if there are none."""
+    gps = exif.get_ifd(IFD.GPSInfo)
+    latitude = _degrees(gps[GPS.GPSLatitude])
+    if gps[GPS.GPSLatitudeRef][0] == "S":
+        latitude = -latitude
+    longitude = _degrees(gps[GPS.GPSLongitude])
+    if gps[GPS.GPSLongitudeRef][0] == "W":
+        longitude = -longitude
+    has_fix = latitude != 0 or longitude != 0  # a phone without one writes zeros
+    if has_fix and abs(latitude) <= 90 and abs(longitude) <= 180:
+        return {"latitude": latitude, "longitude": longitude}
+    return {}
 
 
 def _degrees(parts: tuple[Any, ...]) -> float:
-    return math.fsum(float(part) / 60**n for n, part in enumerate(parts))
+    """Converts degrees, minutes and seconds to degrees."""
+    return math.fsum(float(part) / 60**position for position, part in enumerate(parts))

@@ -1,4 +1,4 @@
-"""The JPEGs that a GPU may decode, because it gives them nearly the pixels that the CPU does."""
+"""Picks out the JPEGs that a GPU may decode, because it gives them nearly the pixels that the CPU does."""
 
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,30 +11,36 @@ from embedstore.images.preprocess import Preprocess
 
 # nvJPEG repeats each colour sample where libjpeg-turbo interpolates. That shows unless the picture is then shrunk. So
 # these are the least that its shorter side must be shrunk by, for each chroma subsampling.
-LEAST_SHRINKAGE = {"Gray": 1.0, "444": 1.0, "422": 2.0, "420": 2.0}
+MIN_SHRINKAGE = {"Gray": 1.0, "444": 1.0, "422": 2.0, "420": 2.0}
+MAX_ASPECT_RATIO = 4  # of the longer side to the shorter
+START_OF_IMAGE = b"\xff\xd8"
+END_OF_IMAGE = b"\xff\xd9"
 
 
 class PlainJpeg(NamedTuple):
+    """What the header says of a JPEG that a GPU may decode."""
+
     size: tuple[int, int]
     kind: str  # JPEGs of one kind are alike in how far the two decoders differ
     exif: dict[str, Any]
 
 
 def plain_jpeg(data: bytes, preprocess: Preprocess) -> PlainJpeg | None:
-    """For an upright, whole, baseline JPEG of an ordinary size."""
-    if data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9"):  # nvJPEG may not mind a file that is cut
-        with suppress(Exception):  # the CPU says what is wrong with it
-            image, subsampling = open_image(data), simplejpeg.decode_jpeg_header(data)[3]
-            shrinkage = min(image.size) / max(preprocess.width, preprocess.height, preprocess.edge)
-            if (
-                image.mode in ("RGB", "L")
-                and not image.info.get("progressive")
-                and orientation_of(image) == 1
-                and max(image.size) <= 4 * min(image.size)
-                and shrinkage >= LEAST_SHRINKAGE[subsampling]
-                and draft_divisor(image.size, preprocess) == 1
-            ):
-                return PlainJpeg(
-                    image.size, f"{subsampling} JPEGs of {int(shrinkage)} times the model's size", exif_of(image)
-                )
+    """Describes an upright, whole, baseline JPEG of an ordinary size. Returns None for any other file."""
+    if not data.startswith(START_OF_IMAGE) or not data.endswith(END_OF_IMAGE):
+        return None  # nvJPEG may not mind a file that is cut
+    with suppress(Exception):  # the CPU says what is wrong with it
+        image = open_image(data)
+        _, _, _, subsampling = simplejpeg.decode_jpeg_header(data)
+        shrinkage = min(image.size) / max(preprocess.width, preprocess.height, preprocess.edge)
+        if (
+            image.mode in ("RGB", "L")
+            and not image.info.get("progressive")
+            and orientation_of(image) == 1
+            and max(image.size) <= MAX_ASPECT_RATIO * min(image.size)
+            and shrinkage >= MIN_SHRINKAGE[subsampling]
+            and draft_divisor(image.size, preprocess) == 1
+        ):
+            kind = f"{subsampling} JPEGs of {int(shrinkage)} times the model's size"
+            return PlainJpeg(image.size, kind, exif_of(image))
     return None

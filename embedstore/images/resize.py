@@ -1,4 +1,4 @@
-"""A decoded image turned upright and resized, with vector instructions, to the very pixels that torchvision gives."""
+"""Turns a decoded image upright and resizes it, with vector instructions, to the very pixels that torchvision gives."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,8 @@ try:
 except ImportError:  # it has no wheel for Linux on ARM, so there Pillow resizes
     FILTERS = {}
 
-LONGEST_SIDE = 1 << 16  # the first pass keeps every row, which for a long strip would take gigabytes
+# Pillow resizes a taller image. Our first pass keeps every row, which for a long strip would take gigabytes.
+MAX_HEIGHT = 1 << 16
 UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,6 +26,10 @@ UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# The orientations for which turning upright swaps width and height, or moves the file's last pixels to the start.
+SWAPS_SIDES = (5, 6, 7, 8)
+REVERSES_X = (2, 3, 6, 7)
+REVERSES_Y = (3, 4, 7, 8)
 
 
 @dataclass(frozen=True)
@@ -34,45 +39,54 @@ class Raster:
     pixels: Pixels
     orientation: int
     decoder: str
-    divisor: int = 1  # a draft is this many times smaller than...
-    full_size: tuple[int, int] | None = None  # ...this width and height
+    divisor: int = 1  # how many times smaller than the original a JPEG was decoded, as a draft
+    full_size: tuple[int, int] | None = None  # the original's width and height, if the pixels may be a draft
     exif: dict[str, Any] = field(default_factory=dict)
 
 
 def fit(raster: Raster, preprocess: Preprocess, *, by_pillow: bool) -> Picture:
-    pixels, orientation, divisor = raster.pixels, raster.orientation, raster.divisor
-    width, height = raster.full_size or pixels.shape[1::-1]
-    if orientation in UPRIGHT:
-        pixels = np.asarray(Image.fromarray(pixels).transpose(UPRIGHT[orientation]))
-    if orientation in (5, 6, 7, 8):
+    """Returns the raster upright, cropped and resized as the model wants it."""
+    pixels = raster.pixels
+    width, height = raster.full_size or (pixels.shape[1], pixels.shape[0])
+    if raster.orientation in UPRIGHT:
+        pixels = np.asarray(Image.fromarray(pixels).transpose(UPRIGHT[raster.orientation]))
+    if raster.orientation in SWAPS_SIDES:
         width, height = height, width
     size, (left, top, right, bottom) = preprocess.plan(width, height)
+
     # A draft's last row and column cover less than a pixel, and turning upright may have made them the first.
-    x = pixels.shape[1] - width / divisor if orientation in (2, 3, 6, 7) else 0
-    y = pixels.shape[0] - height / divisor if orientation in (3, 4, 7, 8) else 0
-    box = (x + left / divisor, y + top / divisor, x + right / divisor, y + bottom / divisor)
-    return Picture(
-        _resize(pixels, size, box, preprocess.resample, by_pillow), width, height, raster.decoder, raster.exif
-    )
+    divisor = raster.divisor
+    x_offset = pixels.shape[1] - width / divisor if raster.orientation in REVERSES_X else 0
+    y_offset = pixels.shape[0] - height / divisor if raster.orientation in REVERSES_Y else 0
+    box = (x_offset + left / divisor, y_offset + top / divisor, x_offset + right / divisor, y_offset + bottom / divisor)
+    resized = _resize(pixels, size, box, preprocess.resample, by_pillow)
+    return Picture(resized, width, height, raster.decoder, raster.exif)
 
 
 def _resize(pixels: Pixels, size: tuple[int, int], box: Box, resample: int, by_pillow: bool) -> Pixels:
-    """The `box` of the picture at `size`. Pillow's result differs by one level in a few pixels."""
+    """Returns the `box` of the picture at `size`. Pillow's result differs by one level in a few pixels."""
     height, width, _ = pixels.shape
-    if by_pillow or resample not in FILTERS or height > LONGEST_SIDE:
+    if by_pillow or resample not in FILTERS or height > MAX_HEIGHT:
         return np.asarray(Image.fromarray(pixels).resize(size, resample, box))
+
+    new_width, new_height = size
     left, top, right, bottom = box
-    algorithm, resizer = ResizeAlg.convolution(FILTERS[resample]), Resizer()
-    image = ImageData(width, height, PixelType.U8x3, pixels.tobytes())
     # Across and then down. In one call the library goes down first, which rounds a quarter of the pixels differently.
-    for new_size, crop in (
-        ((size[0], height), CropBox(left, 0, _within(left, right, width), height)),
-        (size, CropBox(0, top, size[0], _within(top, bottom, height))),
-    ):
-        resizer.resize(image, image := ImageData(*new_size, PixelType.U8x3), ResizeOptions(algorithm, False, crop))
-    return np.frombuffer(image.get_buffer(), np.uint8).reshape(size[1], size[0], 3)
+    across = ((new_width, height), CropBox(left, 0, _crop_length(left, right, width), height))
+    down = ((new_width, new_height), CropBox(0, top, new_width, _crop_length(top, bottom, height)))
+    algorithm = ResizeAlg.convolution(FILTERS[resample])
+    resizer = Resizer()
+    image = ImageData(width, height, PixelType.U8x3, pixels.tobytes())
+    for pass_size, crop in (across, down):
+        resized = ImageData(*pass_size, PixelType.U8x3)
+        resizer.resize(image, resized, ResizeOptions(algorithm, False, crop))
+        image = resized
+    return np.frombuffer(image.get_buffer(), np.uint8).reshape(new_height, new_width, 3)
 
 
-def _within(start: float, stop: float, side: int) -> float:
-    """The length from `start` to `stop`. The library refuses one that rounding takes past the edge."""
-    return stop - start if start + (stop - start) <= side else side - start - 1e-9
+def _crop_length(start: float, stop: float, side: int) -> float:
+    """Returns the length from `start` to `stop`, cut short if rounding takes it past the edge."""
+    length = stop - start
+    if start + length <= side:
+        return length
+    return side - start - 1e-9  # the library refuses a crop that reaches outside the image
