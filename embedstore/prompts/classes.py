@@ -19,98 +19,129 @@ from embedstore.tables.reading import nfc, read_lines, read_rows
 
 log = logging.getLogger(__name__)
 
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
+TABLE_HEADER = re.compile(r"id\s*[,;\t]\s*name(\s*[,;\t]\s*parent)?", re.IGNORECASE)
+WORDNET_ID = re.compile(r"n\d{8}")
+NUMBER_PREFIX = re.compile(r"^(n\d{8}[-_]|\d+\.)(?=[^\W\d])")  # as in n02085620-Chihuahua and 017.Cardinal
+CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 
 Classes = Location | Sequence[Location]  # a file, or a list in which each string is a name and each path is a file
 
 
 @dataclass(frozen=True)
 class Class:
+    """One class. Each of its names is put into every template."""
+
     id: str
     names: tuple[str, ...]
     parent: str = ""  # its id as read, and its name once `arrange` has found it
 
 
-def gather_classes(given: Classes | None, store: Store | None, labels: Labels | None = None) -> list[Class]:
+def gather_classes(specified: Classes | None, store: Store | None, labels: Labels | None = None) -> list[Class]:
     """Reads the classes of a file or a list. If there are none, the labels of the store's images become the classes."""
-    if isinstance(given, str | os.PathLike):
-        classes = _from_file(given) if given else []
-    else:
-        classes = []
-        for item in given or ():
-            classes += [_from_names(item)] if isinstance(item, str) else _from_file(item)
+    classes = _from_file_or_list(specified) if specified else []
     if not classes and store:
-        found = [label for label in labels_in(store, labels) if label != NONE_OF_THESE]
-        classes = [Class(label, (folder_words(label),)) for label in found[: MOST_CLASSES + 1]]
-    if len(classes) > MOST_CLASSES:
-        raise EmbedstoreError(f"There are over {MOST_CLASSES:,} classes, which is the limit. Give a shorter list.")
+        class_ids = [label for label in labels_in(store, labels) if label != NONE_OF_THESE]
+        classes = [Class(label, (folder_words(label),)) for label in class_ids[: MAX_CLASSES + 1]]
+    if len(classes) > MAX_CLASSES:
+        raise EmbedstoreError(f"There are over {MAX_CLASSES:,} classes, which is the limit. Give a shorter list.")
     if not classes:
         reason = f"{store.root} has no labels to take classes from" if store else "No class is given"
         raise EmbedstoreError(f"{reason}. Name them with --class NAME or --classes FILE.")
     return classes
 
 
+def gather_backgrounds(texts: Sequence[str], classes: Sequence[Class]) -> list[Class]:
+    """Returns the things that are none of the classes. They are named, and put into templates, just as classes are."""
+    backgrounds = [_from_names(text) for text in dict.fromkeys(texts)]
+    class_ids = {class_.id for class_ in classes}
+    if both := {background.id for background in backgrounds} & class_ids:
+        raise EmbedstoreError(f"Both a class and a background: {a_few(sorted(both))}.")
+    return backgrounds
+
+
+def words(name: str) -> str:
+    """Returns `AnnualCrop`, `golf_ball`, `017.Cardinal` or `n01440764` as one would say it. Others are left alone."""
+    if WORDNET_ID.fullmatch(name):
+        return wordnet_names().get(name, name)
+    if " " in name:
+        return name
+    spoken = NUMBER_PREFIX.sub("", name)
+    spoken = CAMEL_CASE_BOUNDARY.sub(" ", spoken).replace("_", " ")
+    if spoken == name or not spoken.strip():
+        return name
+    return " ".join(spoken.lower().split())
+
+
+def folder_words(label: str) -> str:
+    """Returns a label such as `Men/running_shoes` as lower-case words: `men running shoes`."""
+    return " ".join(words(folder) for folder in label.split("/")).lower()
+
+
+def warn_of_poor_names(classes: Sequence[Class], *, with_parents: bool) -> None:
+    """Warns of classes that share a name, and of those that have only a number for one.
+
+    `with_parents` says that the prompts name each class's parent, which then tells two classes apart.
+    """
+    ids_by_name = defaultdict(list)
+    for class_ in classes:
+        parent = class_.parent if with_parents else ""
+        for name in {name.casefold() for name in class_.names}:
+            ids_by_name[name, parent].append(class_.id)
+    for (name, _), ids in ids_by_name.items():
+        if len(ids) > 1:
+            log.warning("The classes %s share the name %r, so the model cannot tell them apart.", a_few(ids), name)
+    if numbered := [class_.id for class_ in classes if _has_only_numbers(class_)]:
+        log.warning("The model is shown only a number for %s. A table of id and name can name them.", a_few(numbered))
+
+
+def _has_only_numbers(class_: Class) -> bool:
+    return all(re.fullmatch(r"n?\d+", name) for name in class_.names)
+
+
+def _from_file_or_list(specified: Classes) -> list[Class]:
+    if isinstance(specified, str | os.PathLike):
+        return _from_file(specified)
+    classes = []
+    for item in specified:
+        if isinstance(item, str):
+            classes.append(_from_names(item))
+        else:
+            classes += _from_file(item)
+    return classes
+
+
 def _from_file(file: Location) -> list[Class]:
-    classes = list(islice(_read(absolute(file)), MOST_CLASSES + 1))
+    """Reads a file's classes, and stops as soon as there are too many."""
+    classes = list(islice(_read_classes(absolute(file)), MAX_CLASSES + 1))
     if not classes:
         raise EmbedstoreError(f"{os.fspath(file)} lists no class.")
     return classes
 
 
-def backgrounds(given: Sequence[str], classes: Sequence[Class]) -> list[Class]:
-    """Things that are none of the classes. They are named, and put into templates, just as classes are."""
-    found = [_from_names(text) for text in dict.fromkeys(given)]
-    if both := {each.id for each in found} & {each.id for each in classes}:
-        raise EmbedstoreError(f"Both a class and a background: {a_few(sorted(both))}.")
-    return found
-
-
-def words(name: str) -> str:
-    """`AnnualCrop`, `golf_ball`, `017.Cardinal` or `n01440764` as one would say it. Other names are left alone."""
-    if re.fullmatch(r"n\d{8}", name):
-        return wordnet_names().get(name, name)
-    if " " in name:
-        return name
-    spoken = re.sub(r"^(n\d{8}[-_]|\d+\.)(?=[^\W\d])", "", name)
-    spoken = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", spoken).replace("_", " ")
-    return " ".join(spoken.lower().split()) if spoken != name and spoken.strip() else name
-
-
-def folder_words(label: str) -> str:
-    return " ".join(words(folder) for folder in label.split("/")).lower()
-
-
-def _split(names: str) -> list[str]:
-    return [name for name in map(str.strip, nfc(names).split("|")) if name]
-
-
 def _from_names(text: str) -> Class:
-    if not (names := _split(text)):
+    """Returns the class for a text such as `car|auto`. Its first name is its id."""
+    names = _split_names(text)
+    if not names:
         raise EmbedstoreError(f"The class {text!r} has no name.")
     return Class(names[0], tuple(map(words, names)))
 
 
-def _read(file: str) -> Iterator[Class]:
+def _split_names(text: str) -> list[str]:
+    names = [name.strip() for name in nfc(text).split("|")]
+    return [name for name in names if name]
+
+
+def _read_classes(file: str) -> Iterator[Class]:
+    """Yields the classes of a text file with one on each line, or of a table with an id and a name."""
     if file.lower().endswith(".txt"):
-        lines = list(islice(read_lines(file), MOST_CLASSES + 2))
-        if not (
-            lines and re.fullmatch(r"id\s*[,;\t]\s*name(\s*[,;\t]\s*parent)?", lines[0], re.IGNORECASE)
-        ):  # a table after all
+        lines = list(islice(read_lines(file), MAX_CLASSES + 2))
+        is_table = bool(lines) and TABLE_HEADER.fullmatch(lines[0])
+        if not is_table:
             yield from map(_from_names, lines)
             return
-    for class_id, names, parent in read_rows(file, [("id",), ("name",)], [("parent", "parent_id")]):
-        if not class_id or not _split(names):
-            raise EmbedstoreError(f"{file} has a row with the id {class_id!r} and the name {names!r}. It needs both.")
-        yield Class(nfc(class_id), tuple(_split(names)), nfc(parent))
-
-
-def warn_of_poor_names(classes: Sequence[Class], *, with_parents: bool) -> None:
-    owners = defaultdict(list)
-    for each in classes:
-        for name in {name.casefold() for name in each.names}:
-            owners[name, each.parent * with_parents].append(each.id)
-    for (name, _), ids in owners.items():
-        if len(ids) > 1:
-            log.warning("The classes %s share the name %r, so the model cannot tell them apart.", a_few(ids), name)
-    if numbers := [each.id for each in classes if all(re.fullmatch(r"n?\d+", name) for name in each.names)]:
-        log.warning("The model is shown only a number for %s. A table of id and name can name them.", a_few(numbers))
+    for class_id, text, parent in read_rows(file, [("id",), ("name",)], [("parent", "parent_id")]):
+        names = _split_names(text)
+        if not class_id or not names:
+            raise EmbedstoreError(f"{file} has a row with the id {class_id!r} and the name {text!r}. It needs both.")
+        yield Class(nfc(class_id), tuple(names), nfc(parent))

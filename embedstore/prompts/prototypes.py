@@ -1,4 +1,4 @@
-"""Classes, backgrounds and templates: checked first, and then made into an index."""
+"""Checks the classes, backgrounds and templates, and then makes them into an index."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from embedstore.formats.footer import Space
 from embedstore.formats.index import Index, is_index, read_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.tree import Tree
-from embedstore.prompts.classes import Class, backgrounds, gather_classes
-from embedstore.prompts.ensemble import Ensemble, can_approximate, count_prompts, prompts_of
-from embedstore.prompts.templates import gather_templates
+from embedstore.prompts.classes import Class, gather_backgrounds, gather_classes
+from embedstore.prompts.ensemble import Ensemble, can_approximate, count_prompts
+from embedstore.prompts.templates import fill, gather_templates, plainest_template
 from embedstore.prompts.trees import arrange
 from embedstore.prompts.vocabulary import with_vocabulary
 from embedstore.storage.locations import Location, absolute, listed
@@ -20,6 +20,8 @@ from embedstore.storage.locations import Location, absolute, listed
 
 @dataclass(frozen=True)
 class Prompts:
+    """Everything that an index is built from, apart from the model."""
+
     classes: list[Class]
     backgrounds: list[Class]
     templates: list[str]
@@ -38,11 +40,12 @@ class Prompts:
         tree: bool = False,
         allow_none: bool = False,
     ) -> "Prompts":
-        texts = gather_templates(templates, listed(template))
-        chosen, above = arrange(gather_classes(classes, store), texts, by_slashes=tree)
-        others = backgrounds(listed(background), chosen)
-        count_prompts(chosen + others, texts)
-        return cls(chosen, others, texts, above, allow_none)
+        """Reads and checks the options of build-prototypes. `templates` is a set or a file, and `template` a list."""
+        all_templates = gather_templates(templates, listed(template))
+        leaves, class_tree = arrange(gather_classes(classes, store), all_templates, by_slashes=tree)
+        backgrounds = gather_backgrounds(listed(background), leaves)
+        count_prompts(leaves + backgrounds, all_templates)  # refuses too many before a model is loaded
+        return cls(leaves, backgrounds, all_templates, class_tree, allow_none)
 
     @classmethod
     def unless(
@@ -54,29 +57,37 @@ class Prompts:
         background: Sequence[str],
         allow_none: bool,
     ) -> "Prompts | None":
-        """For those who take either an index or what to build one from."""
+        """Gathers the prompts for a command that takes either an index or classes. Returns None if it got an index."""
         indexes = listed(index) if index else []
-        if isinstance(index, list | tuple) and indexes and not any(is_index(absolute(each)) for each in indexes):
+        is_list = isinstance(index, list | tuple)
+        if is_list and indexes and not any(is_index(absolute(path)) for path in indexes):
             raise EmbedstoreError(f"{indexes[0]} is not an index. An index is a path: give a list of names as classes.")
-        if bool(index) == bool(classes) or (index and (templates or template or background)):
+        has_prompt_options = classes or templates or template or background
+        if (index and has_prompt_options) or not (index or classes):
             raise EmbedstoreError("Give either --index, or classes: --class NAME for each, or --classes FILE.")
-        for each in indexes if allow_none else ():
-            if not read_index(each).allow_none:
-                raise EmbedstoreError(f"{each} was built without --allow-none. Give that to build-prototypes.")
-        return None if index else cls.gather(classes, templates, template, background, allow_none=allow_none)
+        if not index:
+            return cls.gather(classes, templates, template, background, allow_none=allow_none)
+        if allow_none:
+            for path in indexes:
+                if not read_index(path).allow_none:
+                    raise EmbedstoreError(f"{path} was built without --allow-none. Give that to build-prototypes.")
+        return None
 
     def examples(self) -> list[str]:
-        texts = self.templates
-        return [prompts_of([each], [texts[n % len(texts)]])[0] for n, each in enumerate(self.classes[:3])]
+        """Returns the prompts to show the user. There is one: the first class in the plainest template."""
+        first_class = self.classes[0]
+        return [fill(plainest_template(self.templates), first_class.names[0], first_class.parent)]
 
     def index(self, space: Space, ensemble: Ensemble, *, fast: bool = False) -> Index:
+        """Encodes the prompts, and returns an index with a row for each class and then for each background."""
         rows = self.classes + self.backgrounds
         approximate = fast and can_approximate(rows, self.templates)
+        build_prototypes = ensemble.approximate if approximate else ensemble.exact
         index = Index(
             space,
-            ids=[each.id for each in rows],
-            names=["|".join(each.names) for each in rows],
-            prototypes=(ensemble.approximate if approximate else ensemble.exact)(rows, self.templates),
+            ids=[row.id for row in rows],
+            names=["|".join(row.names) for row in rows],
+            prototypes=build_prototypes(rows, self.templates),
             bias=np.zeros(len(rows), np.float32),
             background=np.arange(len(rows)) >= len(self.classes),
             templates=self.templates,
@@ -84,4 +95,6 @@ class Prompts:
             approximate=approximate,
             tree=self.tree,
         )
-        return with_vocabulary(index, ensemble.encoder, allow_none=True) if self.allow_none else index
+        if self.allow_none:
+            return with_vocabulary(index, ensemble.encoder, allow_none=True)
+        return index

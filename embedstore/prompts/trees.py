@@ -1,63 +1,112 @@
-"""From a list of classes to the leaves that get prototypes, and the tree above them."""
+"""Arranges a list of classes into the leaves that get prototypes, and the tree above them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.tree import Tree
 from embedstore.prompts.classes import Class, folder_words, warn_of_poor_names
-from embedstore.prompts.templates import PARENT
+from embedstore.prompts.templates import PARENT_PLACEHOLDER
 
 
 def arrange(
     classes: Sequence[Class], templates: Sequence[str], *, by_slashes: bool = False
 ) -> tuple[list[Class], Tree]:
-    """With `by_slashes`, the parent of `men/shoes` is `men`, which need not be listed."""
-    with_parents = any(map(PARENT.search, templates))
-    classes = _by_slashes(classes, with_parents) if by_slashes else classes
-    by_id, parents = {each.id: each for each in classes}, _checked_parents(classes)
-    if with_parents and not parents:
+    """Returns the classes that have no children, each with its parent's name, and the tree above them.
+
+    With `by_slashes`, the parent of `men/shoes` is `men`, which need not be listed.
+    """
+    with_parents = any(PARENT_PLACEHOLDER.search(template) for template in templates)
+    if by_slashes:
+        classes = _with_parents_by_slashes(classes, with_parents)
+    parent_ids = _checked_parents(classes)
+    if with_parents and not parent_ids:
         raise EmbedstoreError("A template has {parent}, but no class has one. Add a parent column, or --tree.")
-    inner = set(parents.values())
-    leaves = [replace(x, parent=by_id[x.parent].names[0] if x.parent else "") for x in classes if x.id not in inner]
-    # Where two leaves have one name, only their parents can tell them apart.
-    uses = Counter(each.names for each in leaves if each.parent and not with_parents)
-    leaves = [replace(x, names=tuple(f"{n} ({x.parent})" for n in x.names)) if uses[x.names] > 1 else x for x in leaves]
+
+    by_id = {class_.id: class_ for class_ in classes}
+    inner_ids = set(parent_ids.values())
+    leaves = []
+    inner_names = {}
+    for class_ in classes:
+        if class_.id in inner_ids:
+            inner_names[class_.id] = "|".join(class_.names)
+        else:
+            parent_name = by_id[class_.parent].names[0] if class_.parent else ""
+            leaves.append(replace(class_, parent=parent_name))
+    if not with_parents:
+        leaves = _with_distinct_names(leaves)
     warn_of_poor_names(leaves, with_parents=with_parents)
-    return leaves, Tree(parents, {key: "|".join(each.names) for key, each in by_id.items() if key in inner})
+    return leaves, Tree(parent_ids, inner_names)
 
 
-def _by_slashes(classes: Sequence[Class], with_parents: bool) -> list[Class]:
-    def placed(each: Class) -> Class:
-        above, _, own = each.id.rpartition("/")
-        is_unnamed = above and (each.id in each.names or each.names == (folder_words(each.id),))
-        names = (folder_words(own if with_parents else each.id),) if is_unnamed else each.names
-        return Class(each.id, names, each.parent or above)
+def _with_distinct_names(leaves: Sequence[Class]) -> list[Class]:
+    """Adds the parent to the names that several leaves share, as in `shoes (men)`. Nothing else tells them apart."""
+    uses = Counter(leaf.names for leaf in leaves if leaf.parent)
+    renamed = []
+    for leaf in leaves:
+        if uses[leaf.names] > 1:
+            names = tuple(f"{name} ({leaf.parent})" for name in leaf.names)
+            renamed.append(replace(leaf, names=names))
+        else:
+            renamed.append(leaf)
+    return renamed
 
-    above = dict.fromkeys(x.id.rsplit("/", n)[0] for x in classes for n in range(1, x.id.count("/") + 1))
-    missing = above.keys() - {"", *(each.id for each in classes)}
-    return [placed(each) for each in [*classes, *(Class(key, (folder_words(key),)) for key in sorted(missing))]]
+
+def _with_parents_by_slashes(classes: Sequence[Class], with_parents: bool) -> list[Class]:
+    """Gives each class the parent that its id implies, and adds the ancestors that are not listed."""
+    ancestor_ids = set()
+    for class_ in classes:
+        ancestor_id = class_.id
+        while "/" in ancestor_id:
+            ancestor_id = ancestor_id.rpartition("/")[0]
+            ancestor_ids.add(ancestor_id)
+    missing_ids = ancestor_ids - {class_.id for class_ in classes} - {""}
+    ancestors = [Class(class_id, (folder_words(class_id),)) for class_id in sorted(missing_ids)]
+    return [_under_implied_parent(class_, with_parents) for class_ in [*classes, *ancestors]]
+
+
+def _under_implied_parent(class_: Class, with_parents: bool) -> Class:
+    """Returns the class with a parent from its id, unless it has one, and with a name from its id likewise."""
+    parent_id, _, last_part = class_.id.rpartition("/")
+    names = class_.names
+    if parent_id and (class_.id in names or names == (folder_words(class_.id),)):
+        # If the templates name the parent, the class's name need not repeat it.
+        names = (folder_words(last_part if with_parents else class_.id),)
+    return Class(class_.id, names, class_.parent or parent_id)
 
 
 def _checked_parents(classes: Sequence[Class]) -> dict[str, str]:
-    given = defaultdict(list)
-    for each in classes:
-        given[each.id].append(each.parent)
-    for key, parents in given.items():
-        if len({*parents}) > 1:
-            raise EmbedstoreError(f"The class {key!r} has two parents: {a_few(dict.fromkeys(parents))}. Keep one.")
-    if repeated := [key for key, rows in given.items() if len(rows) > 1]:
-        raise EmbedstoreError(f"Listed twice: {a_few(repeated)}. Give a class one row, with its names joined by |.")
-    found = {each.id: each.parent for each in classes if each.parent}
-    for key, parent in found.items():
-        if parent not in given:
+    """Returns the parent's id for each class that has one. Raises an error unless the classes form a tree."""
+    _refuse_repeated_ids(classes)
+    class_ids = {class_.id for class_ in classes}
+    parent_ids = {class_.id: class_.parent for class_ in classes if class_.parent}
+    for class_id, parent_id in parent_ids.items():
+        if parent_id not in class_ids:
             raise EmbedstoreError(
-                f"The parent of {key!r} is {parent!r}, which is the id of no class. Add a row for it."
+                f"The parent of {class_id!r} is {parent_id!r}, which is the id of no class. Add a row for it."
             )
-        line = {key: None}
-        while parent in found and parent not in line:
-            line[parent], parent = None, found[parent]
-        if parent == key:
-            raise EmbedstoreError(f"The classes {a_few(line, 8)} are each other's parents. A tree has no cycle.")
-    return found
+        _refuse_cycle(class_id, parent_ids)
+    return parent_ids
+
+
+def _refuse_repeated_ids(classes: Sequence[Class]) -> None:
+    parents_by_id = defaultdict(list)
+    for class_ in classes:
+        parents_by_id[class_.id].append(class_.parent)
+    for class_id, parents in parents_by_id.items():
+        if len(set(parents)) > 1:
+            raise EmbedstoreError(f"The class {class_id!r} has two parents: {a_few(dict.fromkeys(parents))}. Keep one.")
+    if repeated := [class_id for class_id, parents in parents_by_id.items() if len(parents) > 1]:
+        raise EmbedstoreError(f"Listed twice: {a_few(repeated)}. Give a class one row, with its names joined by |.")
+
+
+def _refuse_cycle(class_id: str, parent_ids: Mapping[str, str]) -> None:
+    """Raises an error if the class is its own ancestor."""
+    visited = {class_id: None}  # an ordered set
+    ancestor_id = parent_ids[class_id]
+    while ancestor_id in parent_ids and ancestor_id not in visited:
+        visited[ancestor_id] = None
+        ancestor_id = parent_ids[ancestor_id]
+    if ancestor_id == class_id:
+        raise EmbedstoreError(f"The classes {a_few(visited, 8)} are each other's parents. A tree has no cycle.")

@@ -1,4 +1,7 @@
-"""Everyday things. How well an image matches these says what an ordinary score is for that image."""
+"""A vocabulary of everyday things.
+
+How well an image matches these says what an ordinary score is for that image.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +23,7 @@ SHIPPED = Path(__file__).with_name("vocabulary_vectors")
 
 
 def embed_vocabulary(encoder: PromptEncoder, words: list[str] = WORDS) -> Vectors:
-    """Unit-length [words, dim], rounded to float16, which is how an index keeps it."""
+    """Returns unit-length [words, dim], rounded to float16, which is how an index keeps it."""
     shipped = SHIPPED / f"{encoder.checkpoint.space.id}.npy"
     if words == WORDS and shipped.exists():
         return np.asarray(np.load(shipped), np.float32)
@@ -28,17 +31,19 @@ def embed_vocabulary(encoder: PromptEncoder, words: list[str] = WORDS) -> Vector
 
 
 def encode_words(encoder: PromptEncoder, words: list[str]) -> NDArray[np.float16]:
-    return unit(encoder.embed([f"a photo of a {word}" for word in words])).astype(np.float16)
+    """Encodes a plain prompt for each word, even if its vector is shipped."""
+    prompts = [f"a photo of a {word}" for word in words]
+    return unit(encoder.embed(prompts)).astype(np.float16)
 
 
 def with_vocabulary(index: Index, encoder: PromptEncoder, *, allow_none: bool) -> Index:
-    """So that neither `tag` nor `classify` needs the model."""
+    """Returns the index with the vocabulary's vectors, so that neither `tag` nor `classify` needs the model."""
     rule = none_rule(encoder.temperature, encoder.offset, len(index.class_ids))
     return replace(index, vocabulary=embed_vocabulary(encoder), none_rule=rule, allow_none=allow_none)
 
 
 def vocabulary_of(index: Index, encoder: Callable[[], PromptEncoder]) -> Vectors:
-    """An index of the first release holds none, and needs its model."""
+    """Returns the vocabulary's vectors. An index of the first release holds none, and needs its model."""
     if index.vocabulary is not None:
         return index.vocabulary
     if not index.templates:

@@ -18,6 +18,21 @@ def build(tmp_path, tiny_model):
     return lambda **options: build_prototypes(**defaults | options)
 
 
+@pytest.mark.parametrize(
+    ("templates", "example"),
+    [
+        ("openai-80", "a photo of a cassette player."),
+        ("openai-7", "a photo of the large cassette player."),
+        ("documents", "a scanned cassette player"),
+    ],
+)
+def test_the_prompt_that_is_shown_is_a_plain_one_of_those_encoded(templates, example, build, caplog):
+    caplog.set_level("INFO", "embedstore")
+    build(classes=["cassette player", "person"], templates=templates)
+    assert f"Prompts such as {example}" in caplog.messages
+    assert example in [fill(template, "cassette player") for template in gather_templates(templates)]
+
+
 def ids_and_names(index):
     return list(
         zip(*pq.read_table(index / "classes.parquet", columns=["id", "name"]).to_pydict().values(), strict=True)
@@ -132,7 +147,7 @@ def test_fast_prototypes_are_near_the_exact_ones_and_say_what_they_are(build, tm
 
 
 def test_a_long_build_is_announced_unless_it_is_cached(build, monkeypatch, caplog):
-    monkeypatch.setattr("embedstore.prompts.ensemble.LONG_BUILD", 0)
+    monkeypatch.setattr("embedstore.prompts.ensemble.LONG_BUILD_SECONDS", 0)
     for _ in range(2):
         build(classes=list("abcde"))
     assert caplog.text.count("Encoding 400 prompts will take about 2 minutes. It is quicker with --fast") == 1
