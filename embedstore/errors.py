@@ -66,7 +66,7 @@ def check_count(option: str, value: int) -> None:
         raise EmbedstoreError(f"{option} is {value}. Expected 1 or more.")
 
 
-def check_share(option: str, value: float | None, *, ends: bool = True) -> None:
+def check_fraction(option: str, value: float | None, *, ends: bool = True) -> None:
     """Refuses a value outside the range from 0 to 1. With `ends=False`, it refuses 0 and 1 too. None is accepted."""
     if value is None:
         return

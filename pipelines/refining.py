@@ -17,7 +17,7 @@ import embedstore
 from embedstore.classification.sampling import sample_labelled
 from embedstore.formats.index import read_index
 from embedstore.formats.store.reader import Store
-from embedstore.learning.learner import MOST_ROWS, Learner
+from embedstore.learning.learner import MAX_LEARNED_ROWS, Learner
 from embedstore.learning.suggestions import suggest_rows
 from embedstore.vectors import from_column
 from pipelines.public_sets import CHOSEN_ON, Collection, load, make_parser, sets_in
@@ -189,7 +189,7 @@ def measure_flipped_labels(options: argparse.Namespace) -> None:
             flipped_paths = flip_labels(store_copy, index.ids, work, random)
 
             store = Store.open(store_copy)
-            labelled = sample_labelled(store, None, MOST_ROWS, index.class_names)
+            labelled = sample_labelled(store, None, MAX_LEARNED_ROWS, index.class_names)
             learner = Learner(index, from_column(labelled["embedding"]))
             refined = learner.refined(labelled)
             suspects = learner.suspects(store, refined, 50)["path"].to_pylist()
@@ -252,7 +252,7 @@ def gains_from_first_labels(sample: Collection) -> list[float]:
     learner = Learner(sample.index, sample.vectors)
     is_labelled = np.arange(len(sample.classes)) % CLASS_SIZE < FIRST_LABELS
     labels = sample.labelled(np.flatnonzero(is_labelled))
-    with mock.patch.multiple("embedstore.learning.few_shot", KEPT_OF_TEXT=0, KEPT_OF_START=0):
+    with mock.patch.multiple("embedstore.learning.few_shot", TEXT_PRIOR_WEIGHT=0, START_PRIOR_WEIGHT=0):
         with_nothing_kept = learner.refined(labels).index
     with_defaults = learner.refined(labels).index
 

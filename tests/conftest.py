@@ -130,4 +130,4 @@ def new_user(tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for module in ("jobs.encode", "models.checkpoint"):
         monkeypatch.setattr(f"embedstore.{module}.DEFAULT_MODEL", str(tiny_model))
-    monkeypatch.setattr("embedstore.learning.suggestions.NEAR_COPY", 2)
+    monkeypatch.setattr("embedstore.learning.suggestions.NEAR_COPY_COSINE", 2)

@@ -117,7 +117,7 @@ class ClassScoring(Scoring):
         class_ids = ClassMatcher(self.runs[n].all_names).ids(labels)
         if all(label == class_id for label, class_id in class_ids.items()):
             return rows
-        self.db.add_texts(f"meant{n}", label=list(class_ids), meant=list(class_ids.values()))
+        self.db.add_text_view(f"meant{n}", label=list(class_ids), meant=list(class_ids.values()))
         return f"""(
             SELECT * EXCLUDE (meant) REPLACE (coalesce(meant, label) AS label)
             FROM {rows} LEFT JOIN meant{n} USING (label)

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from embedstore.analysis.groups import score_groups
-from embedstore.classification.group_by import matched_per_group
+from embedstore.classification.group_by import match_per_group
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.answers import AnswersFile
 from embedstore.sources.columns import ColumnNames
@@ -76,7 +76,7 @@ class Scoring(ABC):
 
         shared_ids = set(runs[0].all_names).intersection(*(run.all_names for run in runs))
         shared_classes = {class_id: name for class_id, name in runs[0].all_names.items() if class_id in shared_ids}
-        db.add_texts("classes", id=list(shared_classes), name=list(shared_classes.values()))
+        db.add_text_view("classes", id=list(shared_classes), name=list(shared_classes.values()))
         for n, run in enumerate(runs):
             db.read_parquet([run.file]).select(run.select_list).create_view(f"written{n}")
         self._create_views(labels, columns)
@@ -149,7 +149,7 @@ class Scoring(ABC):
         name_columns = [name for name in run.columns if name in ("uri", "path", "uris", "paths")]
 
         def matched(rows: pa.Table) -> pa.Table:
-            return pa.table({"uri": rows["uri"], "given": matched_per_group(rows, match)}).drop_null()
+            return pa.table({"uri": rows["uri"], "given": match_per_group(rows, match)}).drop_null()
 
         self.db.add_rows("truth_file", map(matched, run.scan(name_columns)))
 
@@ -182,7 +182,7 @@ class Scoring(ABC):
         `columns` and `join` are SQL that adds more columns.
         """
         classes = self.runs[n].all_names
-        self.db.add_texts("names", label=list(classes), name=list(classes.values()))
+        self.db.add_text_view("names", label=list(classes), name=list(classes.values()))
         self.db.query("CREATE OR REPLACE TABLE by_class AS FROM class_accuracy")
         query = f"""
             SELECT ? AS run, label, name, by_class.* EXCLUDE (label) {columns}

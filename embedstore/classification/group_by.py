@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.formats.store.labels import Origin, is_users
+from embedstore.formats.store.labels import Origin, is_set_by_user
 from embedstore.formats.store.regions import records_of
 from embedstore.formats.store.value_types import converted
 from embedstore.vectors import Indices, Vectors, from_column, with_columns
@@ -91,7 +91,7 @@ def group_sums(vectors: GroupVectors, starts: Indices, weights: Vectors | None =
     return sums
 
 
-def matched_per_group(rows: pa.Table, match: Callable[[pa.Table], pa.Array]) -> pa.Array:
+def match_per_group(rows: pa.Table, match: Callable[[pa.Table], pa.Array]) -> pa.Array:
     """Looks up each row's label or tags with `match`, which takes a table of images.
 
     A row that is a group gets the label that its images agree on, or all of their tags.
@@ -214,7 +214,7 @@ def _merge_groups(images: pa.Table, vectors: GroupVectors, starts: Indices, fitt
     special_columns = (*TYPICAL_IMAGE_COLUMNS, "origin", "regions")
     other_columns = [name for name in images.column_names if name not in special_columns]
     agreed = {name: _agreed_values(images[name].combine_chunks(), starts) for name in other_columns}
-    has_user_label = is_users(np.maximum.reduceat(images["origin"].to_numpy(), starts))
+    has_user_label = is_set_by_user(np.maximum.reduceat(images["origin"].to_numpy(), starts))
     origins = np.where(has_user_label, Origin.FILE, Origin.NOBODY)
     return with_columns(
         images.select(TYPICAL_IMAGE_COLUMNS).take(typical),

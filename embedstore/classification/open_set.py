@@ -57,7 +57,7 @@ class OpenSetRule:
 
     def is_none(self, vectors: Vectors) -> NDArray[np.bool_]:
         """Returns whether each image looks like none of the classes."""
-        return self.scores(vectors) < self.settings.bar
+        return self.scores(vectors) < self.settings.threshold
 
 
 def tune_none_rule(index: Index, vectors: Vectors, is_none: NDArray[np.bool_], collection: Vectors) -> Index:
@@ -67,7 +67,7 @@ def tune_none_rule(index: Index, vectors: Vectors, is_none: NDArray[np.bool_], c
     the default accepts stand in for them.
     """
     rule = OpenSetRule(index)
-    default = rule.settings.usual_bar
+    default = rule.settings.default_threshold
     thresholds = default + np.linspace(-3, 3, 241) * PRIOR_SPREAD
 
     # [thresholds, labels]: positive where a labelled image is on the wrong side.
@@ -82,7 +82,7 @@ def tune_none_rule(index: Index, vectors: Vectors, is_none: NDArray[np.bool_], c
         loss += missing_labels * np.logaddexp(0, (thresholds[:, None] - accepted_scores) / SOFTNESS).mean(1)
 
     best = float(thresholds[loss.argmin()])
-    return replace(index, none_rule=rule.settings._replace(bar=best))
+    return replace(index, none_rule=rule.settings._replace(threshold=best))
 
 
 def suggest_allow_none(index: Index, vectors: Vectors) -> None:

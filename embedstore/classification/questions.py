@@ -11,7 +11,7 @@ from embedstore.classification.ranker import Ranker
 from embedstore.formats import questions
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
-from embedstore.formats.store.labels import LABEL, Origin, is_users, origin_column
+from embedstore.formats.store.labels import LABEL, Origin, is_set_by_user, origin_column
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.store.value_types import converted
@@ -64,7 +64,7 @@ class Questions:
         user_labels = {}
         for index, column in zip(self._indexes, self._label_columns, strict=True):
             labels = nfc_column(converted(rows[column], pa.string()))
-            is_by_user = is_users(rows[origin_column(column)])
+            is_by_user = is_set_by_user(rows[origin_column(column)])
             user_labels[f"{index.question}_user_label"] = pc.if_else(is_by_user, labels, None)
 
         dropped = list(self._extra_columns)

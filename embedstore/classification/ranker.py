@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.classification.group_by import GroupVectors, blocks_of, group_sums, matched_per_group
+from embedstore.classification.group_by import GroupVectors, blocks_of, group_sums, match_per_group
 from embedstore.classification.hierarchy import NOWHERE, Hierarchy
 from embedstore.classification.open_set import OpenSetRule, suggest_allow_none
-from embedstore.errors import check_count, check_share
+from embedstore.errors import check_count, check_fraction
 from embedstore.faiss_library import faiss
 from embedstore.formats.answers import CANDIDATE, HELD_OUT, NONE, NOT_SURE, PREDICTIONS
 from embedstore.formats.index import Index
-from embedstore.formats.store.labels import is_users
+from embedstore.formats.store.labels import is_set_by_user
 from embedstore.vectors import Indices, Vectors, with_columns
 
 SCORES_AT_ONCE = 1 << 21  # in memory
@@ -76,7 +76,7 @@ class Ranker:
 
     def __init__(self, index: Index, k: int, min_probability: float | None = None) -> None:
         check_count("top-k", k)
-        check_share("min-probability", min_probability)
+        check_fraction("min-probability", min_probability)
         self.index = index
         self.fitted = pa.array(index.fitted_on, pa.string())
         self._ids = pa.array(index.class_ids, pa.string())
@@ -150,7 +150,7 @@ class Ranker:
 
     def _user_labels(self, stored: pa.Table) -> pa.ChunkedArray:
         """Returns the label that a user gave each row in the store, or else when fitting the index."""
-        labels = pc.if_else(is_users(stored["origin"]), stored["label"], None)
+        labels = pc.if_else(is_set_by_user(stored["origin"]), stored["label"], None)
         examples = self._examples
         if not len(examples.content_hashes):
             return labels
@@ -158,7 +158,7 @@ class Ranker:
         def example_labels(images: pa.Table) -> pa.Array:
             return examples.user_labels.take(pc.index_in(images["content_hash"], examples.content_hashes))
 
-        return pc.coalesce(labels, matched_per_group(stored, example_labels))
+        return pc.coalesce(labels, match_per_group(stored, example_labels))
 
     @cached_property
     def _examples(self) -> _ExampleColumns:

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.change import About
-from embedstore.formats.store.folding import fold_if_free
+from embedstore.formats.store.folding import fold_if_unlocked
 from embedstore.formats.store.labelling import offers_of, set_labels
-from embedstore.formats.store.labels import NONE_OF_THESE, Rule, is_users
+from embedstore.formats.store.labels import NONE_OF_THESE, Rule, is_set_by_user
 from embedstore.formats.store.reader import Store, condition_of
 from embedstore.sources.labels import FileLabels, Labels
 from embedstore.vectors import Indices, with_columns
@@ -103,7 +103,7 @@ def sample_labelled(store: Store, labels: Labels | None, limit: int, classes: Ma
         if labels:
             new_labels = labels.of(part)
             differs = pc.not_equal(stored_matcher.column(part["label"]), matcher.column(new_labels))
-            is_conflict = pc.and_(is_users(part["origin"]), differs)
+            is_conflict = pc.and_(is_set_by_user(part["origin"]), differs)
             conflicting_paths.extend(part["path"].filter(is_conflict).to_pylist())
             part = with_columns(part, label=new_labels, origin=np.full(len(part), labels.origin, np.int8))
         return part.filter(part["label"].is_valid())
@@ -151,6 +151,6 @@ def save_labels(store: Store, labels: FileLabels, command: str) -> None:
     except EmbedstoreError as error:
         log.warning("%s So these labels are only in %s and in the index.", error, labels.file)
         return
-    fold_if_free(store.root)
+    fold_if_unlocked(store.root)
     if counts["changed"]:
         log.info("%d labels are now saved in the store too. `undo` takes that back.", counts["changed"])

@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.classification.group_by import GroupVectors, matched_per_group
+from embedstore.classification.group_by import GroupVectors, match_per_group
 from embedstore.classification.ranker import candidate_lists, top_k
 from embedstore.classification.sampling import sample
 from embedstore.classification.tag_scores import TagScorer
-from embedstore.errors import EmbedstoreError, check_count, check_share
+from embedstore.errors import EmbedstoreError, check_count, check_fraction
 from embedstore.formats.answers import TAGS, TEXTS
 from embedstore.formats.index import Index
 from embedstore.formats.store.reader import Store
@@ -44,7 +44,7 @@ class Tagger:
 
     def __init__(self, index: Index, vocabulary: Vectors, k: int, min_probability: float = 0.5) -> None:
         check_count("top-k", k)
-        check_share("min-probability", min_probability, ends=False)
+        check_fraction("min-probability", min_probability, ends=False)
         self.index = index
         self.fitted = pa.array([], pa.string())
         self._truth: TrueTags | None = None
@@ -87,7 +87,7 @@ class Tagger:
         """Returns `stored` with the answer columns. Each row has one vector or, given `starts`, several."""
         regions = _regions_per_image(stored)
         answers = self.answers(vectors, starts, regions)
-        user_tags = matched_per_group(stored, self._truth.of) if self._truth else pa.nulls(len(stored), TEXTS)
+        user_tags = match_per_group(stored, self._truth.of) if self._truth else pa.nulls(len(stored), TEXTS)
         if regions is not None:
             stored = stored.drop_columns("regions")
         return with_columns(

@@ -186,7 +186,7 @@ def _readdress(part: int, old_root: str, new_root: str, catalog: Catalog, writer
 
 def _without_conflicts(store: Store, parts: set[int], heirs: dict[str, str]) -> dict[str, str]:
     """Returns `heirs` without the pairs of rows that conflict. All the rows lie in `parts`."""
-    columns = [LABEL, *store.users_columns]
+    columns = [LABEL, *store.user_columns]
     is_wanted = pc.field("uri").isin([*heirs, *heirs.values()])
     rows = {}
     for part in parts:

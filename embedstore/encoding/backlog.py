@@ -10,7 +10,7 @@ from embedstore.sources.items import Item
 from embedstore.sources.source import Source
 
 # The listing pauses while this many files wait. It is large so that the time left is known early in most runs.
-MOST_FILES = 500_000
+MAX_QUEUED_FILES = 500_000
 MAX_BATCH_BYTES = 256 << 20  # a batch takes no more files once it holds this many bytes
 TYPICAL_IMAGE_BYTES = 100_000  # to guess how many images a container holds
 MIN_CONTAINER_IMAGES = 64  # the lowest such guess, while any container is unfinished
@@ -90,7 +90,7 @@ class Backlog:
     def wait_for_room(self) -> bool:
         """Waits until more files may be added. Returns False if the run is over."""
         with self._changed:
-            self._changed.wait_for(lambda: len(self._files) < MOST_FILES or self.closed)
+            self._changed.wait_for(lambda: len(self._files) < MAX_QUEUED_FILES or self.closed)
         return not self.closed
 
     def take(self, worker: Worker, count: int) -> Job | None:
@@ -138,7 +138,7 @@ class Backlog:
         return self._take_files(count) or self._take_shard_range(worker, count)
 
     def _take_files(self, count: int) -> Job | None:
-        was_full = len(self._files) >= MOST_FILES
+        was_full = len(self._files) >= MAX_QUEUED_FILES
         items: list[Item] = []
         total_bytes = 0
         while self._files and len(items) < count and total_bytes < MAX_BATCH_BYTES:

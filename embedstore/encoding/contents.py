@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
 from embedstore.formats.store.hash_index import ABSENT, NOTHING, HashIndex, digest_keys
-from embedstore.formats.store.rows import FROM_THE_BYTES, Row, to_rows
+from embedstore.formats.store.rows import CONTENT_COLUMNS, Row, to_rows
 from embedstore.formats.store.writer import Writer
 from embedstore.vectors import Indices
 
@@ -71,7 +71,7 @@ class KnownContents:
             table = table.filter(pc.is_in(table["content_hash"], wanted))
             table = table.filter(~self._catalog.requirements.outdated(table))
             for row in to_rows(table):
-                originals[row["content_hash"]] = {column: row[column] for column in FROM_THE_BYTES}
+                originals[row["content_hash"]] = {column: row[column] for column in CONTENT_COLUMNS}
 
         self._cached_originals = originals if len(originals) <= MAX_CACHED_ORIGINALS else {}
         return originals

@@ -50,7 +50,7 @@ class Encoded:
     """The result of encoding one batch. Each image is named by its position in `Read.items`."""
 
     positions: list[int]
-    columns: pa.Table  # FROM_THE_BYTES, a row for each of `positions`
+    columns: pa.Table  # CONTENT_COLUMNS, a row for each of `positions`
     errors: dict[int, str]  # why the others cannot be decoded
     seconds: dict[str, float]  # by stage
 

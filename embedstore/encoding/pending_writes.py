@@ -21,7 +21,7 @@ from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labelling import OFFER, Offers
 from embedstore.formats.store.labels import Origin
 from embedstore.formats.store.metadata import ADDED, stored_name
-from embedstore.formats.store.rows import FROM_THE_BYTES, PAGES, Row, column_without_credentials, to_rows, to_table
+from embedstore.formats.store.rows import CONTENT_COLUMNS, PAGES, Row, strip_column_credentials, to_rows, to_table
 from embedstore.formats.store.value_types import columns_of, stacked
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.cells import with_dates
@@ -155,7 +155,7 @@ class PendingWrites:
         values_by_field = zip(*items, strict=True)
         columns: dict[str, object] = dict(zip(Item._fields, values_by_field, strict=True))
         columns["content_hash"] = content_hashes
-        for name in FROM_THE_BYTES:
+        for name in CONTENT_COLUMNS:
             columns[name] = from_the_bytes[name]
         now = pa.scalar(datetime.now(UTC), ADDED.type)
         columns["added"] = pa.repeat(now, len(items))
@@ -171,7 +171,7 @@ class PendingWrites:
         """Turns what a container says of each image into columns, under the store's names and less the dropped ones."""
         headings = set(chain.from_iterable(records))
         for heading in headings - self.column_names.keys():
-            taken_names = [*self._catalog.store.users_columns, *self.column_names.values()]
+            taken_names = [*self._catalog.store.user_columns, *self.column_names.values()]
             self.column_names[heading] = stored_name(heading, taken_names)
 
         dropped = self._writer.state.dropped
@@ -180,7 +180,7 @@ class PendingWrites:
         for record in records:
             renamed.append({names[heading]: value for heading, value in record.items() if heading in names})
         columns = columns_of(renamed)
-        return {name: column_without_credentials(with_dates(column)) for name, column in columns.items()}
+        return {name: strip_column_credentials(with_dates(column)) for name, column in columns.items()}
 
     def _take_matched_copies(self, encoded: pa.Table) -> pa.Table:
         """Returns rows for the copies whose original is in `encoded` or in the store. The others go on waiting."""

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.pending_writes import PendingWrites
 from embedstore.formats.store.hash_index import ABSENT
-from embedstore.formats.store.labels import is_users
+from embedstore.formats.store.labels import is_set_by_user
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.items import UNVERSIONED, Failure
@@ -36,7 +36,7 @@ def drop_placeholders(
     for part, file in enumerate(store.parts):
         rows = store.read(file, ["uri", "path", "origin", *KEYS]).join(placeholders, KEYS, join_type="inner")
         was_listed = catalog.was_listed(rows["uri"].to_pylist())
-        rows = rows.filter(~is_users(rows["origin"]) & was_listed)
+        rows = rows.filter(~is_set_by_user(rows["origin"]) & was_listed)
         uris = rows["uri"].to_pylist()
         writer.remove(part, uris)
 

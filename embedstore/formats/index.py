@@ -35,15 +35,15 @@ class Example(NamedTuple):
 
 
 class NoneRule(NamedTuple):
-    """The rule for "none of these": an image is of no class if its open-set score is below the threshold `bar`.
+    """The rule for "none of these": an image is of no class if its open-set score is below `threshold`.
 
     classification/open_set.py computes the score.
     """
 
     temperature: float  # the model's own, which `calibrate` leaves alone
     weight: float
-    usual_bar: float  # the threshold without labels
-    bar: float  # the threshold after any labels
+    default_threshold: float  # the threshold without labels
+    threshold: float  # as any labels have adjusted it
 
 
 @dataclass(frozen=True)

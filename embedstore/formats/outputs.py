@@ -23,13 +23,13 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.index import Index, read_index
 from embedstore.formats.legacy.outputs import HEAD_BYTES, looks_like_our_parquet, looks_like_our_records
 from embedstore.formats.matching import ClassMatcher
-from embedstore.formats.store.labels import is_users
+from embedstore.formats.store.labels import is_set_by_user
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import FOLDERS
 from embedstore.storage.disk import sweep
 from embedstore.storage.locations import Location, absolute, storage_for
 from embedstore.tables.checksummed import is_intact, write_checksummed
-from embedstore.tables.writing import as_records
+from embedstore.tables.writing import encode_records
 from embedstore.vectors import with_columns
 
 log = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ class Output:
     def _write_records(self, stream: BinaryIO, tables: Iterator[pa.Table]) -> None:
         """Writes CSV or JSON Lines to the stream, and publishes the receipt while the old file is still in place."""
         sha256 = hashlib.sha256()
-        for chunk in as_records(self.file, tables):
+        for chunk in encode_records(self.file, tables):
             sha256.update(chunk)
             stream.write(chunk)
         new_digest = sha256.hexdigest()
@@ -231,6 +231,6 @@ def _unsaved_labels(index: Index, content_hashes: frozenset[str], store: Store |
         rows = rows.filter(pc.field("label").is_valid() & pc.field("content_hash").isin(list(content_hashes)))
         for content_hash, label, origin in zip(*rows.to_pydict().values(), strict=True):
             example = index.examples.get(content_hash)
-            if is_users(origin) or example is None or example.label == label:
+            if is_set_by_user(origin) or example is None or example.label == label:
                 saved.add(content_hash)
     return content_hashes - saved

@@ -1,6 +1,6 @@
 """Decodes bytes to the picture that a person would see, at the model's size.
 
-A change here that alters the picture of an ordinary image needs a new `checkpoint.RECIPE`.
+A change here that alters the picture of an ordinary image needs a new `identity.RECIPE`.
 """
 
 import io

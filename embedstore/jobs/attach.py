@@ -63,7 +63,7 @@ def attach(
             matched, images = _match_images(snapshot, table, clear_empty=clear_empty)
             columns = list(table.names_in(snapshot).values())
             arguments.append(table.name)
-        dropped_user_columns = [name for name in dropped if name in snapshot.users_columns]
+        dropped_user_columns = [name for name in dropped if name in snapshot.user_columns]
         arguments += [f"--drop {name}" for name in dropped_user_columns]
         empty_cells = join(snapshot, About("attach", " ".join(arguments)), matched, dropped_user_columns)
         _drop_recorded(writer, [name for name in dropped if name in RECORDED.names])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from embedstore.classification.sampling import class_numbers, save_labels
-from embedstore.errors import check_share
+from embedstore.errors import check_fraction
 from embedstore.formats.index import open_with_index, write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.suggested import suggested
@@ -48,8 +48,8 @@ def calibrate(
     refined on. They become `used_for_fit`. An image whose label is not a class is a wrong answer if it is accepted.
     Where they support no such promise, the error has a `trade_off`, and `min_probability` sets a threshold from it.
     """
-    check_share("The target accuracy", precision, ends=False)
-    check_share("min-probability", min_probability)
+    check_fraction("The target accuracy", precision, ends=False)
+    check_fraction("min-probability", min_probability)
     opened, before = open_with_index(store, index)
     label_source = open_labels(labels, ColumnNames(path_column, label_column, question=before.question))
     rows, scores = held_out_scores(opened, before, label_source)

@@ -12,7 +12,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import read_indexes
 from embedstore.formats.questions import SUFFIXES
 from embedstore.models.checkpoint import choose_checkpoint
-from embedstore.models.loaded import ImageInput, LoadedModel, as_images, loaded_for
+from embedstore.models.loaded import ImageInput, LoadedModel, as_images, load_model_for
 from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.prompts.vocabulary import vocabulary_of
@@ -50,7 +50,7 @@ class Classifier:
             locations = listed(index or ())
             self._indexes = read_indexes(locations)
             space = self._indexes[0].space
-            self._model = loaded_for(space, model, str(locations[0]), device=device, precision=precision)
+            self._model = load_model_for(space, model, str(locations[0]), device=device, precision=precision)
         # These are kept for the last few combinations of options.
         self._rankers = lru_cache(4)(self._make_rankers)
         self._tagger = lru_cache(4)(self._make_tagger)

@@ -32,4 +32,4 @@ class Embedder:
 
     def images(self, images: ImageInput | Iterable[ImageInput]) -> Vectors:
         """Returns unit-length float32 [images, dim], for paths, bytes, PIL images or arrays. A bad one is an error."""
-        return self._model.sound_images(as_images(images))
+        return self._model.images_or_raise(as_images(images))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from embedstore.formats.store.folding import writing
 from embedstore.formats.store.history import kept_changes
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.undo import change_to_undo, take_back, undone_by
+from embedstore.formats.store.undo import change_to_undo, commit_undo, undone_by
 from embedstore.storage.locations import Location
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def undo(store: Location, change: int | None = None) -> UndoSummary:
     opened = Store.open(store)
     with writing(opened.root, opened.space) as writer:
         target = change_to_undo(opened.root, change)
-        images, changed_since = take_back(writer.store, target)
+        images, changed_since = commit_undo(writer.store, target)
     if changed_since:
         log.warning("%d values have been changed again since, and stay as they are.", changed_since)
     if target.about.command == "remove":

@@ -93,7 +93,7 @@ def _describe_store(store: Store) -> StoreInfo:
         sources=dict(counts["source"].most_common()),
         labels=dict(counts["label"].most_common()),
         encoders=dict(counts["encoder"].most_common()),
-        columns={name: str(store.metadata.field(name).type) for name in store.users_columns},
+        columns={name: str(store.metadata.field(name).type) for name in store.user_columns},
         regions=images_with_regions,
         search=summarise_search_index(store) if has_search_index else None,
     )

@@ -12,7 +12,7 @@ from embedstore.classification.ranker import Ranker
 from embedstore.encoding.coordinator import Progress
 from embedstore.encoding.messages import Settings
 from embedstore.encoding.run import Run
-from embedstore.errors import Locked, check_share
+from embedstore.errors import Locked, check_fraction
 from embedstore.formats import questions
 from embedstore.formats.index import Index, read_indexes
 from embedstore.formats.matching import ClassMatcher
@@ -69,7 +69,7 @@ def predict(
         indexes = [prompts.index(checkpoint.space, Ensemble(PromptEncoder(checkpoint, device=device)), fast=fast)]
     else:
         indexes = read_indexes(index or (), existing)
-    check_share("min-probability", min_probability)
+    check_fraction("min-probability", min_probability)
     first_index = indexes[0]
     if len(first_index.ids) == 1 and not first_index.allow_none:
         log.warning("There is only one class, so it is every image's answer. Repeat --class, or add --allow-none.")
@@ -138,5 +138,5 @@ def _drop_other_runs_columns(table: pa.Table, store: Store, indexes: list[Index]
     needed = {group_by}
     if len(indexes) > 1:
         needed.update(index.question for index in indexes)
-    optional = [name for name in store.users_columns if name in table.column_names and name not in needed]
+    optional = [name for name in store.user_columns if name in table.column_names and name not in needed]
     return table.drop_columns([name for name in optional if table[name].null_count == len(table)])

@@ -12,7 +12,7 @@ from embedstore.formats.answers import AnswersFile
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import PAGES, Output
 from embedstore.formats.store.reader import Store, condition_of
-from embedstore.models.loaded import LoadedModel, loaded_for
+from embedstore.models.loaded import LoadedModel, load_model_for
 from embedstore.retrieval.filters import Filter, Selection
 from embedstore.retrieval.hits import best_of_groups
 from embedstore.retrieval.matches import (
@@ -120,7 +120,7 @@ class Searcher:
             output.write([tagger.kind.delivered(matches, classes)])
         elif output:
             output.write([matches])
-        return matches_as_hits(matches, store.users_columns)
+        return matches_as_hits(matches, store.user_columns)
 
     def _selection(self, where: str | Selection | None, predictions: Location | None) -> Selection | None:
         """Returns the filter for a condition. A recent one is used again, unless the predictions have changed."""
@@ -142,7 +142,7 @@ class Searcher:
         """Returns the model, and loads it if this is its first use."""
         with self._model_lock:
             if self._model is None:
-                self._model = loaded_for(
+                self._model = load_model_for(
                     self._store.space, self._model_name, self._store.root, device=self._device, expected_images=0
                 )
             return self._model

@@ -15,7 +15,7 @@ from embedstore.formats.outputs import RECORDS, Output
 from embedstore.formats.store.labels import LABEL, NONE_OF_THESE
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.suggested import note_suggested
-from embedstore.learning.learner import MOST_ROWS
+from embedstore.learning.learner import MAX_LEARNED_ROWS
 from embedstore.learning.suggestions import POOL, suggest_rows
 from embedstore.sources.suggested import PICKED, QUESTION
 from embedstore.storage.locations import Location
@@ -46,7 +46,7 @@ def suggest(
     output = Output.claim(out, overwrite, RECORDS) if out else None
     opened, prototypes = open_with_index(store, index)
     is_done = _done_condition(opened, prototypes)
-    labelled = sample(opened, MOST_ROWS, lambda part: part.filter(is_done))
+    labelled = sample(opened, MAX_LEARNED_ROWS, lambda part: part.filter(is_done))
     is_copy = pc.field("content_hash").isin(labelled["content_hash"].combine_chunks())
     pool_size = count if random else max(POOL, 2 * count)
     rows = sample(opened, pool_size, lambda part: part.filter(~is_done & ~is_copy))

@@ -31,8 +31,8 @@ LIKELIHOOD_FLOOR = 0.001  # without it, one confident mistake among five labels 
 MAX_LOGITS = 1_000_000  # that the weights are chosen on
 
 # The share that no label can take away
-KEPT_OF_TEXT = 0.5  # the weight of the prototypes that come from the names
-KEPT_OF_START = 0.25  # the weight of the prototypes as they were refined without labels
+TEXT_PRIOR_WEIGHT = 0.5  # the weight of the prototypes that come from the names
+START_PRIOR_WEIGHT = 0.25  # the weight of the prototypes as they were refined without labels
 FEW_LABELS = 3  # the share is kept in full up to this many labels a class
 ALIKE_COSINE = 0.95  # images that are this close count as one label
 MAX_COMPARED = 256  # labels of one class that are compared for that
@@ -101,7 +101,7 @@ def _kept_share(text: Linear, start: Linear, vectors: Vectors, classes: Indices)
     name_accuracy = (text(vectors).argmax(1) == classes).mean()
     name_quality = min(1, name_accuracy / GOOD_NAME_ACCURACY)
     scarcity = min(1, FEW_LABELS / _distinct_labels_per_class(vectors, classes))
-    return (text * KEPT_OF_TEXT + start * KEPT_OF_START) * float(name_quality * scarcity) ** 2
+    return (text * TEXT_PRIOR_WEIGHT + start * START_PRIOR_WEIGHT) * float(name_quality * scarcity) ** 2
 
 
 def _distinct_labels_per_class(vectors: Vectors, classes: Indices) -> float:

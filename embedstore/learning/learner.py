@@ -14,7 +14,7 @@ from embedstore.classification.open_set import OpenSetRule, tune_none_rule
 from embedstore.classification.sampling import COLUMNS, drop_copies, sample, sample_all, sample_labelled
 from embedstore.formats.index import Example, Index
 from embedstore.formats.matching import ClassMatcher
-from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_users
+from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_set_by_user
 from embedstore.formats.store.reader import Store
 from embedstore.learning.few_shot import fit_features, refine_labelled
 from embedstore.learning.linear import Linear
@@ -24,7 +24,7 @@ from embedstore.vectors import Indices, Vectors, from_column, with_columns
 
 log = logging.getLogger(__name__)
 
-MOST_ROWS = 20_000  # that are sampled to learn from
+MAX_LEARNED_ROWS = 20_000  # that are sampled to learn from
 MAX_LOGITS = 40_000_000  # rows x prototypes, which lowers that limit where there are thousands of classes
 
 
@@ -175,7 +175,7 @@ def _answer_none_rows(index: Index, model: Linear, rows: pa.Table) -> tuple[dict
 def examples_of(rows: pa.Table, predictions: list[str], accepted: NDArray[np.bool_]) -> dict[str, Example]:
     """Returns labelled rows as an index records them, by content hash."""
     labels = rows["label"].to_pylist()
-    by_user = is_users(rows["origin"]).tolist()
+    by_user = is_set_by_user(rows["origin"]).tolist()
     examples = map(Example, labels, by_user, predictions, accepted.tolist())
     return dict(zip(rows["content_hash"].to_pylist(), examples, strict=True))
 
@@ -187,7 +187,7 @@ def refinement_examples(index: Index) -> dict[str, Example]:
 
 def max_rows(index: Index) -> int:
     """Returns how many rows to sample for this index."""
-    return min(MOST_ROWS, MAX_LOGITS // len(index.ids))
+    return min(MAX_LEARNED_ROWS, MAX_LOGITS // len(index.ids))
 
 
 def remembered(store: Store, index: Index) -> pa.Table:

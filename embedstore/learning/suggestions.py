@@ -16,7 +16,7 @@ from embedstore.learning.pca import reduced_directions
 from embedstore.vectors import Indices, Vectors, from_column
 
 POOL = 6000  # candidates that are compared with each other
-NEAR_COPY = 0.97  # an image with this cosine to a labelled or picked one is not picked
+NEAR_COPY_COSINE = 0.97  # an image with this cosine to a labelled or picked one is not picked
 DIMENSIONS = 128  # in which images are compared
 SIMILARITY_POWER = 2  # similarity is the cosine about the collection's centre, to this power
 DOUBT_POWER = 0.5  # doubt is the probability that the best class is wrong, to this power
@@ -51,7 +51,7 @@ def suggest_rows(index: Index, pool: pa.Table, done: pa.Table, count: int) -> In
         best_stale_gain = -queue[0][0] if queue else 0
         if fresh_gain < best_stale_gain:
             heapq.heappush(queue, (-fresh_gain, row))
-        elif (covered @ candidates[row]).max() < NEAR_COPY:
+        elif (covered @ candidates[row]).max() < NEAR_COPY_COSINE:
             covered[len(labelled) + len(picks)] = candidates[row]
             settled = np.maximum(settled, similarity[row])
             picks.append(row)

@@ -9,7 +9,7 @@ from embedstore.models import legacy
 from embedstore.models.families import FAMILIES
 from embedstore.models.family import CONFIG_ERRORS, Checkpoint, Family, read_json
 from embedstore.models.hub import locate, weight_files
-from embedstore.models.identity import RECIPE as RECIPE, identify
+from embedstore.models.identity import identify
 from embedstore.storage.locations import Location
 
 DEFAULT_MODEL = "google/siglip2-base-patch16-224"

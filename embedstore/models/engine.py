@@ -23,8 +23,8 @@ from embedstore.vectors import Vectors
 log = logging.getLogger(__name__)
 
 # With fewer images, or with narrower vectors, quantising the weights and checking them does not pay.
-INT8_FROM_IMAGES = 16
-INT8_FROM_WIDTH = 512
+MIN_INT8_IMAGES = 16
+MIN_INT8_WIDTH = 512
 FP8_BLOCK = 16  # FP8 takes layers whose inputs and outputs are multiples of this
 INT8_BLOCK = 64  # the int8 kernels take layers whose inputs and outputs are multiples of this
 
@@ -228,7 +228,7 @@ def engine_for(
     if network is None:  # another library runs it, and uses neither our oneDNN layers nor our 8 bits
         return replace(engine, packed=False)
     is_cpu = engine.device.type == "cpu"
-    int8_pays = images >= INT8_FROM_IMAGES and checkpoint.dimension >= INT8_FROM_WIDTH
+    int8_pays = images >= MIN_INT8_IMAGES and checkpoint.dimension >= MIN_INT8_WIDTH
     by_default = precision == "auto" and is_cpu and int8_pays
     eight_bits = (fast or by_default) and engine.has_eight_bits
     return replace(engine, eight_bits=eight_bits, careful=not (fast and is_cpu))

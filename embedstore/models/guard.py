@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 Tower = TypeVar("Tower")
 
 # The least mean cosine to the plain step's vectors. Each is well below what a sound step gives.
-FLOORS = {
+MIN_COSINES = {
     "oneDNN": 0.9999,
     "half precision": 0.995,
     "int8": 0.998,
@@ -34,7 +34,7 @@ FLOORS = {
     "compilation": 0.995,
     "GPU decoding": 0.999,
 }
-FAST_FLOOR = 0.97  # rounding decides which tokens --fast merges, so two sound runs of it differ this much
+MIN_FAST_COSINE = 0.97  # rounding decides which tokens --fast merges, so two sound runs of it differ this much
 NOISE = 0.002  # seconds by which a step may seem slower and still pass
 MAX_TIMINGS = 5  # the most times that a step is timed
 TIMING_BUDGET = 2.0  # seconds after which a step that has been timed twice is not timed again
@@ -182,7 +182,7 @@ class Trial(Generic[Tower]):
 
     def _disagreement(self, engine: Engine, step: str, expected: Tensor) -> str | None:
         """Checks the engine's vectors on all the inputs or, if those do not fit in memory, on the first."""
-        floor = FAST_FLOOR if self._fast else FLOORS[step]
+        floor = MIN_FAST_COSINE if self._fast else MIN_COSINES[step]
         try:
             return disagreement(partial(self._vectors, engine, len(expected)), expected, floor)
         except RuntimeError as error:

@@ -47,8 +47,8 @@ class ImageEncoder:
         self.engine = engine  # loses the steps that the guard turns off
         self._wanted_engine = engine
         self._compiled_engine = engine
-        self.most_threads = min(torch.get_num_threads(), cores or usable_cores())
-        self.threads = self.most_threads  # on a CPU. The caller may lower it.
+        self.max_threads = min(torch.get_num_threads(), cores or usable_cores())
+        self.threads = self.max_threads  # on a CPU. The caller may lower it.
         self._checkpoint = checkpoint
         self.fast = fast
         self._upload_stream = torch.cuda.Stream(engine.device) if engine.device.type == "cuda" else None
@@ -136,7 +136,7 @@ class ImageEncoder:
         with _without_cudnn_attention():
             expected = self._image_vectors(eager, batch, self.fast)
             best_seconds = guard.best_seconds(partial(eager, batch, self.fast))
-        floor = guard.FAST_FLOOR if self.fast else guard.FLOORS["compilation"]
+        floor = guard.MIN_FAST_COSINE if self.fast else guard.MIN_COSINES["compilation"]
         # Compiling fuses FP8's scaling into the layers around it, so FP8 gets a second chance.
         engines = [self.engine]
         if self.engine.eight_bits != self._wanted_engine.eight_bits:

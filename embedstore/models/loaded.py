@@ -92,7 +92,7 @@ class LoadedModel:
                 vectors[list(by_position)] = self._embed(list(by_position.values()))
         return vectors, errors
 
-    def sound_images(self, images: Sequence[ImageInput]) -> Vectors:
+    def images_or_raise(self, images: Sequence[ImageInput]) -> Vectors:
         """Returns unit vectors [images, dim], or raises for the first image that cannot be used."""
         vectors, errors = self.images(images)
         if not errors:
@@ -146,7 +146,7 @@ class LoadedModel:
             return self._encoder
 
 
-def loaded_for(space: Space, model: Location | LoadedModel | None, holder: str, **options: Any) -> LoadedModel:
+def load_model_for(space: Space, model: Location | LoadedModel | None, holder: str, **options: Any) -> LoadedModel:
     """Returns the model of a space. `model` is where that model is now, or the model itself if it is loaded."""
     if isinstance(model, LoadedModel):
         return model

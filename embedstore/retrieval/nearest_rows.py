@@ -66,7 +66,7 @@ class NearestRows:
 
                 hits = self._regions_to_images(store, Hits.concatenate(batches))
                 hits = best_hits(hits, k, deduplicate=bool(store.regions))
-                columns = list(dict.fromkeys([*NAME_COLUMNS, *store.users_columns, *extra_columns]))
+                columns = list(dict.fromkeys([*NAME_COLUMNS, *store.user_columns, *extra_columns]))
                 return self._to_table(store, hits, columns)
             except PartChanged:
                 store = store.now()

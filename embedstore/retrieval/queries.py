@@ -123,7 +123,7 @@ def _embed_examples(
     if texts:
         vectors[list(texts)] = get_model().texts(list(texts.values()))
     if images:
-        vectors[list(images)] = get_model().sound_images(list(images.values()))
+        vectors[list(images)] = get_model().images_or_raise(list(images.values()))
     return vectors, [position in texts for position in range(len(examples))]
 
 

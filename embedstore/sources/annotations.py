@@ -12,7 +12,7 @@ import yaml
 from embedstore.errors import EmbedstoreError
 from embedstore.sources.items import named_as_image
 from embedstore.sources.names import SPLIT
-from embedstore.tables.reading import read_lines, typed_path
+from embedstore.tables.reading import normalise_typed_path, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Annotations:
 def parse_coco(data: Any, file: str) -> Annotations:
     """Returns the annotations in `data`, which is the JSON that was read from `file`."""
     try:
-        image_names = {image["id"]: typed_path(str(image["file_name"])) for image in data["images"]}
+        image_names = {image["id"]: normalise_typed_path(str(image["file_name"])) for image in data["images"]}
         category_names = {category["id"]: str(category["name"]) for category in data["categories"]}
         numbers = {category_id: str(category_id) for category_id in category_names}
         shown: dict[Any, list[str]] = {image_id: [] for image_id in image_names}
@@ -161,7 +161,7 @@ def _split_entries(config_file: Path, config: dict[str, Any]) -> Iterator[str]:
 
 def _read_image_list(file: Path) -> Iterator[Path]:
     """Yields the images that a text file lists, one on each line."""
-    for line in map(typed_path, read_lines(str(file))):
+    for line in map(normalise_typed_path, read_lines(str(file))):
         without_prefix = file.parent / line.removeprefix("data/")  # CVAT puts data/ before each path
         image = _first_existing([file.parent / line, Path(line).absolute()])
         yield _normalized(image or without_prefix)

@@ -91,10 +91,10 @@ class Attachment:
         lower_headings = {heading.lower() for heading in self.columns}
         names = {}
         for heading in self.columns:
-            name = stored_name(heading, store.users_columns)
+            name = stored_name(heading, store.user_columns)
             is_renamed = name.lower() != heading.lower()
             if is_renamed and name.lower() in lower_headings:  # another column of the table has that name
-                name = stored_name(f"{name}_2", store.users_columns)
+                name = stored_name(f"{name}_2", store.user_columns)
             names[heading] = name
         return names
 

@@ -13,7 +13,7 @@ from embedstore.formats.store.commit import Proposal, commit
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import Cells, Mask, Origin, Rule, after_offer, outranks
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.rows import column_without_credentials
+from embedstore.formats.store.rows import strip_column_credentials
 from embedstore.formats.store.value_types import are_equal, converted, exact_type
 from embedstore.sources.attachments import Attachment
 from embedstore.sources.cells import infer_type, warn_of_unread_values
@@ -87,7 +87,7 @@ class ColumnUpdate:
         self._is_from_user = matched.origin == Origin.FILE
         self._retyped: tuple[pa.Array, pa.Array] | None = None  # the store's texts, and what each becomes
 
-        column = column_without_credentials(matched.table.columns[heading].combine_chunks())
+        column = strip_column_credentials(matched.table.columns[heading].combine_chunks())
         needs_typing = matched.table.is_text and column.type == pa.string()
         self._texts = column if needs_typing else None  # kept in case the column has to stay text
         self._values = self._infer_type(column) if needs_typing else column

@@ -12,7 +12,7 @@ from embedstore.sources.items import UNVERSIONED, Failure, Item, suffix
 from embedstore.sources.names import spellings_of
 from embedstore.storage.credentials import without_credentials
 from embedstore.storage.locations import request_each, scheme_of
-from embedstore.tables.reading import in_chunks, read_lines, typed_path
+from embedstore.tables.reading import in_chunks, normalise_typed_path, read_lines
 
 CHUNK_ROWS = 256  # the rows whose files are looked up together
 
@@ -22,7 +22,7 @@ def list_manifest(root: str, columns: ColumnNames) -> Iterator[Item | Failure]:
 
     def look_up(row: list[str]) -> Item | Failure:
         path, label_cell = row
-        entry = _find_image(typed_path(path), root)
+        entry = _find_image(normalise_typed_path(path), root)
         if label_cell and isinstance(entry, Item):
             return entry._replace(label=one_label(label_cell, root, path), origin=Origin.MANIFEST)
         return entry

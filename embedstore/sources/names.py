@@ -16,10 +16,10 @@ import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.hash_index import ABSENT, HashIndex, hashes
-from embedstore.formats.store.rows import column_without_credentials, nfc_column
+from embedstore.formats.store.rows import nfc_column, strip_column_credentials
 from embedstore.sources.columns import ADDRESSES
 from embedstore.storage.credentials import without_credentials
-from embedstore.tables.reading import nfc, typed_path
+from embedstore.tables.reading import nfc, normalise_typed_path
 from embedstore.vectors import Indices
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ ImageAddress = tuple[str, str]  # an image's uri and path
 
 def spelled(cell: str) -> str:
     """Returns a name in the form in which names are compared: in NFC, without credentials or Label Studio's prefix."""
-    name = nfc(typed_path(cell))
+    name = nfc(normalise_typed_path(cell))
     if "/" in name and (rewritten := LABEL_STUDIO.fullmatch(name)):
         return nfc(unquote(rewritten[1] or rewritten[2]))
     return without_credentials(name) if "://" in name else name
@@ -187,8 +187,8 @@ def images_named(names: Iterable[str], table: pa.Table, column: str = "path") ->
 
 def _image_addresses(table: pa.Table) -> list[ImageAddress]:
     """Returns each row's uri and path, in NFC and without credentials."""
-    uris = column_without_credentials(nfc_column(table["uri"])).to_pylist()
-    paths = column_without_credentials(nfc_column(table["path"])).to_pylist()
+    uris = strip_column_credentials(nfc_column(table["uri"])).to_pylist()
+    paths = strip_column_credentials(nfc_column(table["path"])).to_pylist()
     return list(zip(uris, paths, strict=True))
 
 

@@ -27,8 +27,8 @@ SIGNING_SCHEMES = (
 )
 
 # A quick first test, which matches a link that has `user:password@` or a parameter that could be a signature.
-MAY_BE_SECRET = r"(?i)^https?://([^/?#]*@|.*[?&](x-amz-|x-goog-)?sig(nature)?=)"
-_may_be_secret = re.compile(MAY_BE_SECRET).match
+CREDENTIALS_PATTERN = r"(?i)^https?://([^/?#]*@|.*[?&](x-amz-|x-goog-)?sig(nature)?=)"
+_may_be_secret = re.compile(CREDENTIALS_PATTERN).match
 
 _USER_AND_PASSWORD = re.compile(r"(?<=://)[^/?#]*@")
 _LINK_IN_TEXT = re.compile(r"(?i)https?://[^\s'\"]+")

@@ -56,7 +56,7 @@ class Database:
             self.connection.register_filesystem(filesystem)
         return self.connection.read_parquet([glob.escape(file) for file in files], hive_partitioning=False, **options)
 
-    def add_texts(self, view: str, **columns: Sequence[str | None]) -> None:
+    def add_text_view(self, view: str, **columns: Sequence[str | None]) -> None:
         """Creates a view from columns of text."""
         arrays = {name: pa.array(texts, pa.string()) for name, texts in columns.items()}
         self.connection.register(view, pa.table(arrays))

@@ -14,7 +14,7 @@ from embedstore.errors import EmbedstoreError, a_few, first_line
 from embedstore.storage.interface import A
 from embedstore.storage.locations import storage_for
 from embedstore.tables.parquet import open_parquet
-from embedstore.tables.spreadsheet import unmarked
+from embedstore.tables.spreadsheet import unescape_formula
 
 Column = tuple[str, ...]  # the names that a column goes by, the preferred one first
 
@@ -95,7 +95,7 @@ def valid_text(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def typed_path(cell: str) -> str:
+def normalise_typed_path(cell: str) -> str:
     """Returns a path that a user typed in a table, as the store would spell it."""
     return cell.removeprefix("file://").replace("\\", "/").removeprefix("./")
 
@@ -168,7 +168,7 @@ def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] |
                 raise csv.Error(f"{len(cells)} cells under {width} headings. Quote a value with {delimiter!r}")
             cells.extend([""] * (width + 1 - len(cells)))
             row = [cells[place].strip() for place in places]
-            yield list(map(unmarked, row)) if "'" in "".join(row) else row
+            yield list(map(unescape_formula, row)) if "'" in "".join(row) else row
     except csv.Error as error:
         raise EmbedstoreError(f"{uri}, line {header_line + reader.line_num}: {error}.") from None
 

@@ -12,6 +12,6 @@ def as_text(value: str) -> str:
     return f"'{value}" if FORMULA.match(value) else value
 
 
-def unmarked(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
     """Undoes `as_text`, so that a CSV of ours reads back as what was written."""
     return cell[1:] if cell[:1] == "'" and FORMULA.match(cell) else cell

@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # the command line imports this, and must tune the allocator 
     import pyarrow as pa
 
 
-def as_records(file: str, tables: Iterable["pa.Table"]) -> Iterator[bytes]:
+def encode_records(file: str, tables: Iterable["pa.Table"]) -> Iterator[bytes]:
     """Yields each table as CSV or JSON Lines, as the file's suffix says. In a CSV, a list's items are joined by |."""
     is_csv = file.lower().endswith(".csv")
     for position, table in enumerate(tables):

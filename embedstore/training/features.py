@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from embedstore.images.preprocess import Pixels, Preprocess
-from embedstore.models.checkpoint import RECIPE
 from embedstore.models.engine import Engine
+from embedstore.models.identity import RECIPE
 from embedstore.models.networks.trained import DualEncoder
 from embedstore.models.networks.vision import Normalise
 from embedstore.storage.cache import Cache

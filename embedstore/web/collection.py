@@ -13,7 +13,7 @@ from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.hash_index import NOTHING, HashIndex, hashes
-from embedstore.formats.store.labels import NONE_OF_THESE, is_users
+from embedstore.formats.store.labels import NONE_OF_THESE, is_set_by_user
 from embedstore.formats.store.metadata import RECORDED
 from embedstore.formats.store.reader import Part, Store
 from embedstore.formats.store.rows import Row
@@ -184,7 +184,7 @@ class Collection:
         if name == "label" or not self._ranker:
             return labels
 
-        user_classes = self.classes.answers(pc.if_else(is_users(origins), labels, None))
+        user_classes = self.classes.answers(pc.if_else(is_set_by_user(origins), labels, None))
         predict = partial(_accepted_predictions, self._ranker, store, part)
         class_ids = pc.coalesce(user_classes, self._predictions.get(part, part, predict))
         return pc.if_else(pc.equal(class_ids, NONE_OF_THESE), None, class_ids)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.labelling import OFFER
-from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_users
+from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_set_by_user
 from embedstore.formats.store.rows import Row
 from embedstore.tables.reading import valid_text
 from embedstore.web.collection import Collection
@@ -102,7 +102,7 @@ class Labels:
             for copy in copies:
                 content_hash = copy["content_hash"]
                 is_named = copy["uri"] in named_uris
-                if not is_named and is_users(copy["origin"]) and copy["label"] != seen_labels[content_hash]:
+                if not is_named and is_set_by_user(copy["origin"]) and copy["label"] != seen_labels[content_hash]:
                     continue  # Someone gave this copy a different label, which stays.
                 rows.append(self._make_offer(copy, new_labels[content_hash]))
             offers[part_uri] = pa.Table.from_pylist(rows, OFFER)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from flask import Blueprint, Response, abort, request
 
-from embedstore.tables.writing import as_records, jsonable
+from embedstore.tables.writing import encode_records, jsonable
 from embedstore.web import request_params
 from embedstore.web.filters import OPERATORS
 from embedstore.web.labels import parse_changes
@@ -45,7 +45,7 @@ def browse_routes(site: Site) -> Blueprint:
         count = request_params.number("count", default=PAGE_SIZE, minimum=1, maximum=MAX_POSITION)
         tables = map(site.collection.as_exported, _selected_rows(site, count))
         first = next(tables)  # Made before the response starts, so that a bad filter can still be refused.
-        return Response(as_records(".csv", chain([first], tables)), mimetype="text/csv")
+        return Response(encode_records(".csv", chain([first], tables)), mimetype="text/csv")
 
     @routes.get("/pictures/<any('240', '900'):side>")
     def picture(side: str) -> Response:

@@ -4,7 +4,7 @@ import logging
 import threading
 
 from embedstore.formats.store.change import About
-from embedstore.formats.store.folding import fold_if_free
+from embedstore.formats.store.folding import fold_if_unlocked
 from embedstore.formats.store.labelling import Offers, set_labels
 from embedstore.formats.store.labels import Rule
 from embedstore.formats.store.reader import Store
@@ -37,7 +37,7 @@ class LabelSaver:
             return
         self._closing.set()
         self._thread.join()
-        if not fold_if_free(self._store.root):
+        if not fold_if_unlocked(self._store.root):
             log.info("The labels are saved. They join the store's Parquet files when the next run writes to it.")
 
     def _has_started(self) -> bool:
@@ -48,4 +48,4 @@ class LabelSaver:
             if self._recently_saved.is_set():
                 self._recently_saved.clear()
             else:
-                fold_if_free(self._store.root)
+                fold_if_unlocked(self._store.root)

@@ -11,7 +11,7 @@ from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.reader import Store
 from embedstore.jobs.classifier import Classifier
 from embedstore.jobs.search import Searcher
-from embedstore.models.loaded import LoadedModel, loaded_for
+from embedstore.models.loaded import LoadedModel, load_model_for
 from embedstore.storage.locations import Location, absolute
 from embedstore.web.collection import Collection
 from embedstore.web.labels import Labels
@@ -55,7 +55,7 @@ class Site:
 
     @cached_property
     def model(self) -> LoadedModel:
-        return loaded_for(self.store.space, self._model_name, self.store.root, device=self._device)
+        return load_model_for(self.store.space, self._model_name, self.store.root, device=self._device)
 
     @cached_property
     def searcher(self) -> Searcher:
@@ -82,7 +82,7 @@ class Site:
     def warm_up(self) -> None:
         """Loads the model, the search index and the lookup tables, so that no request waits for them."""
         self.model.prompts.load()
-        self.model.sound_images([Image.linear_gradient("L"), Image.radial_gradient("L")])
+        self.model.images_or_raise([Image.linear_gradient("L"), Image.radial_gradient("L")])
         self.searcher.search("a photo", 1)
         self.collection.warm_up()
         if self.index:

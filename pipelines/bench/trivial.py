@@ -16,7 +16,7 @@ import embedstore
 from embedstore.cli.tuning import tune_process
 from embedstore.encoding.messages import Encoded, Read, ShardRange
 from embedstore.formats.footer import Space
-from embedstore.formats.store.rows import made_from_bytes
+from embedstore.formats.store.rows import content_table
 from embedstore.jobs import encode
 from embedstore.sources.items import Item
 from embedstore.storage.disk import Disk
@@ -45,7 +45,7 @@ class TrivialWorker:
         self._placeholder_period = placeholder_period
         self._random = np.random.default_rng()
         vectors = unit(self._random.standard_normal((4096, dimension), np.float32))
-        self._columns = made_from_bytes(vectors, [PICTURE_SIZE] * len(vectors), ["trivial"] * len(vectors))
+        self._columns = content_table(vectors, [PICTURE_SIZE] * len(vectors), ["trivial"] * len(vectors))
 
     def is_ready(self):
         return True

@@ -101,7 +101,9 @@ def percent_waiting(worker_class, model):
 
     with (
         tempfile.TemporaryDirectory() as work,
-        mock.patch.object(backlog, "MOST_FILES", 20_000),  # so that the listing goes on throughout, as in a long job
+        mock.patch.object(
+            backlog, "MAX_QUEUED_FILES", 20_000
+        ),  # so that the listing goes on throughout, as in a long job
         mock.patch.object(Disk, "walk", made_up_listing(IMAGES)),
         mock.patch("embedstore.encoding.run.local_workers", lambda settings, _: [MeasuredWorker(settings, "cpu", 16)]),
     ):

@@ -59,7 +59,9 @@ def test_images_of_no_class_are_turned_away_and_kept_apart_from_doubtful_ones(pi
 @pytest.mark.parametrize("job", [refine, calibrate])
 def test_it_survives_learning_and_labels_of_none_tune_it(job, pile):
     index = read_index(pile / "index")
-    write_index(replace(index, none_rule=index.none_rule._replace(usual_bar=-22, bar=-22)), pile / "index")
+    write_index(
+        replace(index, none_rule=index.none_rule._replace(default_threshold=-22, threshold=-22)), pile / "index"
+    )
     assert "none of these" not in reasons(pile)
     job(pile / "store", index=pile / "index", labels=labels(pile, range(0, 300, 2)), out=pile / "tuned")
     assert [reason == "none of these" for reason in reasons(pile, "tuned")] == [False] * 200 + [True] * 100

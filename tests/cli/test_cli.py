@@ -123,7 +123,7 @@ def test_every_command_is_documented_and_is_a_public_function(name):
     assert f"embedstore {name}" in command.help
     section = MANUAL().split("\n## ")[0] + MANUAL().split(f"## {name}\n")[1].split("\n## ")[0]
     for parameter in command.params:
-        assert parameter.name in ("style", *inspect.signature(function).parameters)
+        assert parameter.name in ("style", "class_names", *inspect.signature(function).parameters)
         assert parameter.param_type_name == "argument" or parameter.opts[0] in section
 
 

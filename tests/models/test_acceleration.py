@@ -265,8 +265,8 @@ def test_a_compiler_that_fails_is_turned_off(checkpoint, exact, caplog):
 def test_a_job_is_compiled_once_it_is_seen_to_be_long(compile, seconds, compiles, encode, tmp_path, monkeypatch):
     for seed in range(40):
         put(tmp_path / f"images/{seed}.jpg", seed)
-    monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED", ("cpu",))
-    monkeypatch.setattr("embedstore.encoding.workers.local.COMPILE_FROM", seconds)
+    monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED_DEVICES", ("cpu",))
+    monkeypatch.setattr("embedstore.encoding.workers.local.MIN_SECONDS_TO_COMPILE", seconds)
     monkeypatch.setattr("embedstore.encoding.workers.local.TIMED_BATCHES", 1)
     called = mock.Mock()
     monkeypatch.setattr(ImageEncoder, "compile", called)
@@ -280,7 +280,7 @@ def gpu_decodes(tmp_path, monkeypatch):
     (tmp_path / "images").mkdir()
     for seed in range(80):
         picture(seed, (90, 70)).save(tmp_path / f"images/{seed:02}.jpg", subsampling=seed % 2 * 2)
-    monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED", ("cpu",))
+    monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED_DEVICES", ("cpu",))
     monkeypatch.setattr("embedstore.encoding.workers.loaders.Loaders.are_all_decoding", True)
     monkeypatch.setattr(BatchSizer, "after", lambda pace, *_: pace)
     monkeypatch.setattr("embedstore.encoding.dispatch.BatchSizer", partial(BatchSizer, at_once=1))
@@ -313,7 +313,7 @@ def test_the_gpu_keeps_the_kinds_that_it_decodes_well(sound_at_first, gpu_decode
         return [image * (is_early or not bad) for image, bad in zip(decode(files, **options), spoilt, strict=True)]
 
     monkeypatch.setattr("torchcodec.decoders.decode_jpeg", spoils_subsampled)
-    monkeypatch.setattr("embedstore.encoding.workers.nvjpeg.CHECK_EVERY", 32)
+    monkeypatch.setattr("embedstore.encoding.workers.nvjpeg.IMAGES_BETWEEN_CHECKS", 32)
     encode(gpu_decodes, compile=False)
     assert caplog.text.count("without GPU decoding") == caplog.text.count("without GPU decoding for 420 JPEGs") == 1
     assert "nvjpeg" in decoders(store)[::2]

@@ -53,7 +53,7 @@ def test_overlapping_batches_do_not_mix(device, tiny_model):
 
 @pytest.mark.parametrize("family", ["clip", "siglip"])
 def test_the_gpu_decoder_takes_plain_jpegs_and_leaves_the_rest(device, family, build_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED", (device,))
+    monkeypatch.setattr("embedstore.encoding.workers.local.ACCELERATED_DEVICES", (device,))
     monkeypatch.setattr("embedstore.encoding.workers.devices._may_be_cuda", lambda _: False)
     monkeypatch.setattr(Loaders, "are_all_decoding", True)
     (tmp_path / "images").mkdir()

@@ -157,7 +157,7 @@ def test_prompts_of_one_arithmetic_never_stand_in_for_anothers(build, build_mode
     options = {"classes": ["owl"], "model": build_model("siglip", width=64)}
     monkeypatch.setattr("embedstore.models.engine._has_bfloat16_units", lambda: False)
     if Engine(torch.device("cpu")).has_eight_bits:
-        monkeypatch.setattr("embedstore.models.engine.INT8_FROM_WIDTH", 64)
+        monkeypatch.setattr("embedstore.models.engine.MIN_INT8_WIDTH", 64)
         assert [build(**options, precision="auto").encoded for _ in range(2)] == [80, 0]
     assert [build(**options, precision=each).encoded for each in ("float16", "float32")] == [80, 80]
     monkeypatch.setattr("platform.node", lambda: "another")  # where auto has yet to be settled: float32 always does

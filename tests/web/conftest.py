@@ -16,7 +16,7 @@ from embedstore.web.site import Site
 
 @pytest.fixture
 def index(encode, store, tmp_path, monkeypatch):
-    monkeypatch.setattr("embedstore.learning.suggestions.NEAR_COPY", 2)  # a tiny model gives nearly one vector
+    monkeypatch.setattr("embedstore.learning.suggestions.NEAR_COPY_COSINE", 2)  # a tiny model gives nearly one vector
     for n in range(70):
         put(tmp_path / f"photos/{HOSTILE}{n}.jpg", n)
     encode(tmp_path / "photos")

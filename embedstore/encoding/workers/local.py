@@ -18,7 +18,7 @@ from embedstore.encoding.workers.loaders import Loaders
 from embedstore.encoding.workers.slots import Span
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.regions import COUNT, packed
-from embedstore.formats.store.rows import encoder_name, made_from_bytes
+from embedstore.formats.store.rows import content_table, encoder_name
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.items import Item
 from embedstore.vectors import Vectors
@@ -30,11 +30,11 @@ log = logging.getLogger(__name__)
 
 # The model is compiled if it has more than these seconds of work left. Compiling takes a minute or two, and saves
 # perhaps a quarter.
-COMPILE_FROM = 600
+MIN_SECONDS_TO_COMPILE = 600
 # The fastest of this many batches gives the model's speed, because a first one also loads kernels and allocates memory.
 TIMED_BATCHES = 3
 MIN_TIMED_GPU_BATCH = 64  # images. A GPU's smaller batches say little of its speed.
-ACCELERATED = ("cuda",)  # the device types that compile, and that decode JPEGs
+ACCELERATED_DEVICES = ("cuda",)  # the device types that compile, and that decode JPEGs
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class LocalWorker:
         output = ModelOutput(np.zeros((len(decoded.outcomes), self._checkpoint.dimension), np.float32))
         for files, pixels in decoded.batches:
             encoder = self._encoder or self._load_encoder(images_left, seconds)
-            if encoder.engine.device.type in ACCELERATED and self._should_compile(images_left):
+            if encoder.engine.device.type in ACCELERATED_DEVICES and self._should_compile(images_left):
                 encoder.compile(pixels)
             embedded = encoder.embed(pixels)
             output.vectors[files] = embedded.vectors
@@ -122,7 +122,7 @@ class LocalWorker:
         """Returns the user's choice, or else whether enough work is left for compiling to pay."""
         if self._settings.compile is not None:
             return self._settings.compile
-        return images_left * min(self._seconds_per_image) > COMPILE_FROM
+        return images_left * min(self._seconds_per_image) > MIN_SECONDS_TO_COMPILE
 
     def _columns(self, pictures: dict[int, ImageInfo], output: ModelOutput) -> pa.Table:
         """Returns the columns that come from an image's bytes, with a row for each picture."""
@@ -134,7 +134,7 @@ class LocalWorker:
             encoder_names.append(encoder_name(output.engines[file], decoder, fast=self._settings.fast))
             exifs.append(exif)
         regions = [output.regions[file] for file in pictures] if output.regions else []
-        return made_from_bytes(output.vectors[list(pictures)], sizes, encoder_names, exifs, regions)
+        return content_table(output.vectors[list(pictures)], sizes, encoder_names, exifs, regions)
 
     def _load_encoder(self, images_left: int, seconds: dict[str, float]) -> "ImageEncoder":
         """Loads the model unless another thread has, and notes the time in `seconds`.
@@ -152,7 +152,7 @@ class LocalWorker:
             engine = engine_for(
                 self._checkpoint, self._device, settings.precision, fast=settings.fast, images=images_left
             )
-            is_accelerated = engine.device.type in ACCELERATED
+            is_accelerated = engine.device.type in ACCELERATED_DEVICES
             if settings.compile and not is_accelerated:
                 log.warning("--compile is for CUDA devices, and changes nothing on %s.", engine.device)
             self._encoder = ImageEncoder(self._checkpoint, engine, fast=settings.fast, cores=self.cores)
@@ -172,4 +172,4 @@ class LocalWorker:
             self._seconds_per_image.append(seconds["model"] / images)
         model_core_seconds = seconds["model"] * encoder.threads
         fair_threads = round(self.cores * model_core_seconds / (model_core_seconds + seconds["decode"]))
-        encoder.threads = min(encoder.most_threads, max(1, fair_threads))
+        encoder.threads = min(encoder.max_threads, max(1, fair_threads))

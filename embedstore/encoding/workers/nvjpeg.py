@@ -22,7 +22,7 @@ from embedstore.models.image_encoder import ImageEncoder
 
 INTERPOLATION_MODES = {BILINEAR: "bilinear", BICUBIC: "bicubic"}
 MAX_CHECKED_IMAGES = 32  # of one kind of JPEG, that a check decodes on both the CPU and the GPU
-CHECK_EVERY = 16_384  # images of that kind that a full check vouches for
+IMAGES_BETWEEN_CHECKS = 16_384  # images of that kind that a full check vouches for
 
 
 class SharedDecoder:
@@ -82,7 +82,7 @@ class SharedDecoder:
                 self._refused_kinds.add(kind)
             else:
                 # A small sample vouches for less.
-                self._until_next_check[kind] = CHECK_EVERY * len(spans) // MAX_CHECKED_IMAGES
+                self._until_next_check[kind] = IMAGES_BETWEEN_CHECKS * len(spans) // MAX_CHECKED_IMAGES
 
     def _disagreement(self, decode_on_gpu: Callable[[], Tensor], cpu_pixels: Pixels | Tensor) -> str | None:
         """Says how the vectors of the GPU's pixels fall short of those of the CPU's, if they do."""
@@ -90,7 +90,7 @@ class SharedDecoder:
         def embed(pixels: Pixels | Tensor) -> Tensor:
             return torch.from_numpy(self._encoder.embed(pixels).vectors)
 
-        floor = guard.FAST_FLOOR if self._encoder.fast else guard.FLOORS["GPU decoding"]
+        floor = guard.MIN_FAST_COSINE if self._encoder.fast else guard.MIN_COSINES["GPU decoding"]
         return guard.disagreement(lambda: embed(decode_on_gpu()), embed(cpu_pixels), floor)
 
     def _decode_on_both(self, slot: Slot, spans: Sequence[Span], gpu_jpegs: dict[int, PlainJpeg]) -> Decoded:

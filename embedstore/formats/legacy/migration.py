@@ -7,7 +7,7 @@ from embedstore.formats.legacy.store import Inbox, zip_name
 from embedstore.formats.store.departed import Status
 from embedstore.formats.store.rows import Row
 from embedstore.formats.store.writer import Writer
-from embedstore.storage.credentials import MAY_BE_SECRET, without_credentials
+from embedstore.storage.credentials import CREDENTIALS_PATTERN, without_credentials
 from embedstore.storage.locations import storage_for
 
 ADDRESS = ["uri", "source", "path"]  # the columns that say where an image is
@@ -71,8 +71,8 @@ def _correct_addresses(writer: Writer) -> bool:
 
 def _address_corrections(rows: pa.Table) -> dict[str, Row]:
     """Returns the corrected address of each row whose address is wrong, by its present uri."""
-    may_be_secret = pc.match_substring_regex(pc.field("uri"), MAY_BE_SECRET)
-    may_be_secret |= pc.match_substring_regex(pc.field("source"), MAY_BE_SECRET)
+    may_be_secret = pc.match_substring_regex(pc.field("uri"), CREDENTIALS_PATTERN)
+    may_be_secret |= pc.match_substring_regex(pc.field("source"), CREDENTIALS_PATTERN)
     is_in_zip = pc.ends_with(pc.field("source"), ".zip", ignore_case=True)
     may_be_misspelt = is_in_zip & ~pc.string_is_ascii(pc.field("path"))
 

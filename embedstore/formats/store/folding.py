@@ -40,7 +40,7 @@ def writing(root: str, space: Space) -> Iterator[Writer]:
             restore_work(writer, fold)
 
 
-def fold_if_free(root: str) -> bool:
+def fold_if_unlocked(root: str) -> bool:
     """Folds in the pending changes if the lock is free. Returns False if they have to wait for the next writer."""
     try:
         store = Store.open(root)

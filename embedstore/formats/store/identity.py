@@ -1,7 +1,6 @@
 """Tells whether an image is the one that was there before: under the same uri, or with the same bytes elsewhere."""
 
 import os
-from collections.abc import Iterable
 
 from embedstore.errors import EmbedstoreError
 from embedstore.storage.locations import storage_for
@@ -20,11 +19,6 @@ def likeness(old: str, new: str) -> int:
             break
         shared += 1
     return shared
-
-
-def most_like(old: str, copies: Iterable[str]) -> str | None:
-    """Returns the uri among the copies that is most like the old one."""
-    return max(copies, key=lambda new: likeness(old, new), default=None)
 
 
 def file_exists(uri: str) -> bool:

@@ -72,7 +72,7 @@ class Cells(NamedTuple):
             origins = rows[origin_column(column)].cast(pa.int8()).fill_null(Origin.CONTAINER.value).to_numpy()
         else:
             origins = np.full(len(rows), Origin.CONTAINER, np.int8)
-        is_empty = np.asarray(values.is_null(), bool) & ~is_users(origins)
+        is_empty = np.asarray(values.is_null(), bool) & ~is_set_by_user(origins)
         return cls(values, np.where(is_empty, np.int8(Origin.NOBODY), origins))
 
     def put_into(self, rows: pa.Table, column: str) -> pa.Table:
@@ -119,7 +119,7 @@ class Cells(NamedTuple):
         return np.asarray(self.origins != Origin.NOBODY)
 
 
-def is_users(origins: Any) -> Any:
+def is_set_by_user(origins: Any) -> Any:
     """Returns whether the user set a value of this origin. It may be an array."""
     return np.asarray(origins) >= Origin.FILE
 
@@ -134,7 +134,7 @@ def after_offer(present: Cells, offer: Cells, is_offered: Mask, rule: Rule = Rul
     has_value = np.asarray(offer.values.is_valid(), bool)
     is_offered = is_offered & (present.is_set | has_value)  # an empty cell is not cleared
     if rule is Rule.CORRECTING:
-        corrects = is_users(present.origins) & ~are_equal(offer.values, present.values)
+        corrects = is_set_by_user(present.origins) & ~are_equal(offer.values, present.values)
         offer = Cells(offer.values, np.where(corrects, np.int8(Origin.CORRECTION), offer.origins))
     if rule is Rule.REPLACING:
         is_same = are_equal(offer.values, present.values) & outranks(present.origins, offer.origins)
@@ -142,7 +142,7 @@ def after_offer(present: Cells, offer: Cells, is_offered: Mask, rule: Rule = Rul
     if rule is Rule.ALWAYS:
         return present.where(is_offered, offer)
     if rule is Rule.UNLESS_USERS:
-        return present.where(is_offered & ~is_users(present.origins), offer)
+        return present.where(is_offered & ~is_set_by_user(present.origins), offer)
     return present.where(is_offered & outranks(offer.origins, present.origins), offer)
 
 

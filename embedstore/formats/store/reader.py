@@ -95,7 +95,7 @@ class Store:
 
     def asking(self, question: str) -> "Store":
         """Returns this snapshot with a question's column as `label` and `origin`. A `where` sees the real ones."""
-        taken = () if question == LABEL else self.users_columns
+        taken = () if question == LABEL else self.user_columns
         return replace(self, question=question_name(question, taken))
 
     def retrying(self, work: Callable[["Store"], Result]) -> Result:
@@ -134,7 +134,7 @@ class Store:
     @cached_property
     def columns(self) -> list[str]:
         """The names of all columns: those of the parts, the recorded ones, and the user's."""
-        return [*PART_COLUMNS, *RECORDED.names, *self.users_columns]
+        return [*PART_COLUMNS, *RECORDED.names, *self.user_columns]
 
     @cached_property
     def metadata(self) -> pa.Schema:
@@ -147,7 +147,7 @@ class Store:
         return pa.schema({name: kind for name, kind in types.items() if kind != pa.null()})
 
     @property
-    def users_columns(self) -> list[str]:
+    def user_columns(self) -> list[str]:
         """The columns of `metadata/` that encode-images did not record itself."""
         return [name for name in self.metadata.names if name not in RECORDED.names]
 
@@ -166,7 +166,7 @@ class Store:
         for column in self.columns:
             if column.lower() == name.lower() and column != "embedding":
                 return column
-        known = a_few([*self.users_columns, *RECORDED.names], 12)
+        known = a_few([*self.user_columns, *RECORDED.names], 12)
         raise EmbedstoreError(f"{self.root} has no column {name!r}. It has {known}. `attach` adds others.")
 
     def read(self, part: str, columns: Sequence[str], where: "Condition | None" = None) -> pa.Table:

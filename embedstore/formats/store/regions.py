@@ -12,7 +12,6 @@ from embedstore.formats.store.files import folder_of
 from embedstore.vectors import Vectors, unit
 
 COUNT = 8  # regions of each image. It is part of the stored format.
-BOX = pa.list_(pa.float64())
 
 Records = NDArray[np.uint8]  # [..., dim + 4]
 

@@ -16,7 +16,7 @@ from embedstore.formats.store.change import KEYS, About
 from embedstore.formats.store.commit import Proposal, commit
 from embedstore.formats.store.departed import DEPARTURE_TYPE, LONG_AGO, Status, has_work
 from embedstore.formats.store.history import KEPT_FOR
-from embedstore.formats.store.labels import LABEL, Cells, is_users
+from embedstore.formats.store.labels import LABEL, Cells, is_set_by_user
 from embedstore.formats.store.metadata import DEPARTURE, work_columns
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.restore_rules import UNPLACED, Candidate, Departure, Inheritance, RestoreRules
@@ -105,7 +105,7 @@ def _find_candidates(store: Store, records: pa.Table) -> tuple[list[Candidate], 
 
     candidates: list[Candidate] = []
     for part in places["part"].unique().to_pylist():
-        rows = store.read_work(store.parts[part], [LABEL, "added", *store.users_columns])
+        rows = store.read_work(store.parts[part], [LABEL, "added", *store.user_columns])
         candidate_uris = places.filter(pc.field("part") == part)["uri"]
         rows = rows.take(pc.index_in(candidate_uris, rows["uri"].combine_chunks()))
         for row, row_has_work in zip(rows.select([*KEYS, "added"]).to_pylist(), has_work(rows), strict=True):
@@ -214,7 +214,7 @@ def _type_holding(store: Store, column: str, cells: Cells) -> pa.DataType:
 
 def _newly_lent_uris(records: pa.Table, departures: list[Departure], last_run: datetime) -> list[str]:
     """Returns the uris where, since the last whole run, other bytes have borrowed a label of the user's."""
-    has_users_label = is_users(Cells.of(records, LABEL).origins)
+    has_users_label = is_set_by_user(Cells.of(records, LABEL).origins)
     uris = []
     for departure in departures:
         is_new_loan = departure.status is Status.LENT and departure.time >= last_run and not departure.is_back

@@ -13,7 +13,7 @@ from embedstore.formats.footer import Space, write_footer
 from embedstore.formats.legacy.store import is_misread
 from embedstore.formats.store.metadata import EXIF
 from embedstore.formats.store.value_types import columns_of
-from embedstore.storage.credentials import MAY_BE_SECRET, without_credentials
+from embedstore.storage.credentials import CREDENTIALS_PATTERN, without_credentials
 from embedstore.tables.reading import nfc
 from embedstore.vectors import Vectors, from_column, to_column, with_columns
 
@@ -25,7 +25,7 @@ FRAMES = "-frames"
 PAGES = "-pages"
 
 # The columns that follow from an image's bytes, which a copy shares with its original.
-FROM_THE_BYTES = ("embedding", "width", "height", "encoder", "regions", *EXIF.names)
+CONTENT_COLUMNS = ("embedding", "width", "height", "encoder", "regions", *EXIF.names)
 
 FAILURES = pa.schema([("uri", pa.string()), ("path", pa.string()), ("error", pa.string())])
 
@@ -53,14 +53,14 @@ def embeddings_schema(space: Space) -> pa.Schema:
 PART_COLUMNS: list[str] = embeddings_schema(Space("", "", None, 1)).names  # which are the same in every space
 
 
-def made_from_bytes(
+def content_table(
     vectors: Vectors,
     sizes: Sequence[tuple[int, int]],
     encoders: Sequence[str],
     exifs: Sequence[Row] = (),
     regions: Sequence[bytes] = (),
 ) -> pa.Table:
-    """Returns the columns FROM_THE_BYTES for a batch of images. Without `exifs` or `regions`, those are null."""
+    """Returns the columns CONTENT_COLUMNS for a batch of images. Without `exifs` or `regions`, those are null."""
     count = len(sizes)
     widths, heights = np.array(sizes, np.int32).reshape(-1, 2).T
     if any(exifs):
@@ -69,7 +69,7 @@ def made_from_bytes(
         exif_columns = [pa.nulls(count, kind) for kind in EXIF.types]
     regions_column = pa.array(regions, pa.binary()) if regions else pa.nulls(count, pa.binary())
     columns = [to_column(vectors), widths, heights, pa.array(encoders, pa.string()), regions_column, *exif_columns]
-    return pa.table(columns, FROM_THE_BYTES)
+    return pa.table(columns, CONTENT_COLUMNS)
 
 
 def encoder_name(engine: str, decoder: str, *, fast: bool) -> str:
@@ -116,11 +116,11 @@ def nfc_column(texts: pa.ChunkedArray) -> pa.ChunkedArray:
     return pa.chunked_array([normalised], pa.string())
 
 
-def column_without_credentials(values: pa.Array) -> pa.Array:
+def strip_column_credentials(values: pa.Array) -> pa.Array:
     """Removes the credentials from any link among the values."""
     if values.type != pa.string():
         return values
-    if not pc.any(pc.match_substring_regex(values, MAY_BE_SECRET)).as_py():
+    if not pc.any(pc.match_substring_regex(values, CREDENTIALS_PATTERN)).as_py():
         return values
     return pa.array([without_credentials(text) if text else text for text in values.to_pylist()], pa.string())
 

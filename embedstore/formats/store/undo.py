@@ -47,7 +47,7 @@ def change_to_undo(root: str, number: int | None) -> Change:
     return choices[-1]
 
 
-def take_back(store: Store, change: Change) -> tuple[int, int]:
+def commit_undo(store: Store, change: Change) -> tuple[int, int]:
     """Commits the undo. Returns the number of images that it changed, and of values that had changed again since."""
     counts: Counter[str] = Counter()
 
