@@ -29,7 +29,7 @@ def build(tmp_path, tiny_model):
 def test_the_prompt_that_is_shown_is_a_plain_one_of_those_encoded(templates, example, build, caplog):
     caplog.set_level("INFO", "embedstore")
     build(classes=["cassette player", "person"], templates=templates)
-    assert f"Prompts such as {example}" in caplog.messages
+    assert f"Prompts such as {example!r}" in caplog.messages
     assert example in [fill(template, "cassette player") for template in gather_templates(templates)]
 
 
