@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedstore.faiss_library import faiss
-from embedstore.vectors import Indices
+from embedstore.vectors import Indices, Vectors
 
 MAX_EXACT_ROWS = 30_000  # up to so many rows, every pair is compared
 PROBES = 4  # clusters that each row is looked for in
@@ -19,34 +19,51 @@ TRAINING_ROWS_PER_CLUSTER = 24  # that k-means is run on
 KMEANS_ROUNDS = 4
 
 
-def near_groups(vectors: NDArray[np.floating], rows: Indices, threshold: float) -> Indices:
+def near_groups(vectors: NDArray[np.floating], rows: Indices, threshold: float) -> tuple[Indices, Indices]:
     """Returns a group number for each vector. Those among `rows` share one if a chain of close pairs joins them.
 
+    Also returns [pairs, 2]: each row that is in a close pair, with its closest partner.
     Past MAX_EXACT_ROWS, rows are divided among 2√n clusters, and each is compared only with those in its nearest few:
-    n^1.5 in all. `vectors` may be half precision, and mapped from disk. No pair outlives its block.
+    n^1.5 in all. `vectors` may be half precision, and mapped from disk. No other pair outlives its block.
     """
     parents = np.arange(len(vectors))
-    if len(rows) <= MAX_EXACT_ROWS:
-        for block in _blocks(rows):
-            _join_close_pairs(parents, vectors, block, rows[rows >= block[0]], threshold)  # earlier rows are done
-    else:
-        for members, probing_rows in _clusters(vectors, rows):
-            for block in _blocks(members):
-                _join_close_pairs(parents, vectors, block, probing_rows, threshold)
-    return _roots(parents, np.arange(len(parents)))
-
-
-def _join_close_pairs(
-    parents: Indices, vectors: NDArray[np.floating], block: Indices, others: Indices, threshold: float
-) -> None:
-    """Joins the group of each row in `block` with those of the `others` that are close to it."""
-    block_vectors = vectors[block].astype(np.float32)
-    for other_block in _blocks(others):
+    partners = np.full(len(vectors), -1)
+    best_cosines = np.full(len(vectors), -np.inf, np.float32)
+    for block, other_block, cosines in _comparisons(vectors, rows):
+        is_close = (cosines >= threshold) & (block[:, None] != other_block)
+        if not is_close.any():
+            continue
         left = _roots(parents, block)
         right = _roots(parents, other_block)
-        is_close = block_vectors @ vectors[other_block].astype(np.float32).T >= threshold
         left_positions, right_positions = np.nonzero(is_close & (left[:, None] != right))
         _join(parents, left[left_positions], right[right_positions])
+
+        cosines[~is_close] = -np.inf
+        for these, those, matrix in ((block, other_block, cosines), (other_block, block, cosines.T)):
+            is_closer = matrix.max(axis=1) > best_cosines[these]
+            partners[these[is_closer]] = those[matrix[is_closer].argmax(axis=1)]
+            best_cosines[these[is_closer]] = matrix[is_closer].max(axis=1)
+    paired = np.flatnonzero(partners >= 0)
+    return _roots(parents, np.arange(len(parents))), np.column_stack([paired, partners[paired]])
+
+
+def connected_groups(count: int, pairs: Indices) -> Indices:
+    """Returns for each of `count` rows the first row that a chain of these [pairs, 2] joins it to."""
+    parents = np.arange(count)
+    _join(parents, pairs[:, 0], pairs[:, 1])
+    return _roots(parents, np.arange(count))
+
+
+def _comparisons(vectors: NDArray[np.floating], rows: Indices) -> Iterator[tuple[Indices, Indices, Vectors]]:
+    """Yields two blocks of rows at a time, with their cosines."""
+    if len(rows) <= MAX_EXACT_ROWS:
+        plan = ((block, rows[rows >= block[0]]) for block in _blocks(rows))  # earlier rows are done
+    else:
+        plan = ((block, probing) for members, probing in _clusters(vectors, rows) for block in _blocks(members))
+    for block, others in plan:
+        block_vectors = vectors[block].astype(np.float32)
+        for other_block in _blocks(others):
+            yield block, other_block, block_vectors @ vectors[other_block].astype(np.float32).T
 
 
 def _clusters(vectors: NDArray[np.floating], rows: Indices) -> Iterator[tuple[Indices, Indices]]:

@@ -19,8 +19,8 @@ def exif_of(image: Image.Image) -> dict[str, Any]:
             return columns
         if camera := _camera(exif):
             columns["camera"] = camera
-        with suppress(KeyError, ValueError):
-            columns["taken"] = _time_taken(exif)
+        if taken := _time_taken(exif):
+            columns["taken"] = taken
         columns |= _position(exif)
     return columns
 
@@ -39,10 +39,13 @@ def _text(exif: Image.Exif, tag: int) -> str:
     return str(exif.get(tag, "")).partition("\0")[0].strip()
 
 
-def _time_taken(exif: Image.Exif) -> datetime:
-    """Returns when the photo was taken, by the camera's own clock."""
-    text = exif.get_ifd(IFD.Exif)[Base.DateTimeOriginal][:19]  # 2025:04:03 10:00:00
-    return datetime.fromisoformat(text.replace(":", "-", 2))
+def _time_taken(exif: Image.Exif) -> datetime | None:
+    """Returns when the photo was taken, by the camera's own clock. Failing that, when its file was created."""
+    for tag in (Base.DateTimeOriginal, Base.DateTimeDigitized):
+        with suppress(KeyError, ValueError):
+            text = exif.get_ifd(IFD.Exif)[tag][:19]  # 2025:04:03 10:00:00
+            return datetime.fromisoformat(text.replace(":", "-", 2))
+    return None
 
 
 def _position(exif: Image.Exif) -> dict[str, float]:
@@ -62,4 +65,6 @@ def _position(exif: Image.Exif) -> dict[str, float]:
 
 def _degrees(parts: tuple[Any, ...]) -> float:
     """Converts degrees, minutes and seconds to degrees."""
-    return math.fsum(float(part) / 60**position for position, part in enumerate(parts))
+    degrees, *fractions = map(float, parts)
+    # Some cameras write 0/0 for seconds that they do not use.
+    return degrees + math.fsum(part / 60**place for place, part in enumerate(fractions, 1) if not math.isnan(part))

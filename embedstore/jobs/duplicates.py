@@ -8,14 +8,15 @@ from embedstore.formats.store.reader import Store
 from embedstore.storage.locations import Location
 
 
-def duplicates(store: Location, *, threshold: float = 0.97) -> pa.Table:
+def duplicates(store: Location, *, threshold: float | None = None) -> pa.Table:
     """Return a row for each image that has a copy.
 
     The columns are group, kind, crosses_sources, source, path, label, uri, content_hash and keep.
-    One image of each group is to `keep`: a labelled one, else the largest.
-    A group is joined by equal bytes or by cosines of at least `threshold`, and is "exact" if all its bytes are equal.
-    Groups that cross sources come first. A threshold of 1 finds exact copies alone.
+    A group is "exact" if its bytes are equal, and "near" if its images are one picture, resized or saved again. Its
+    best image is the one to `keep`. Groups that cross sources come first.
+    With a `threshold`, "similar" groups follow, which cosines of at least that join. All of their images are to `keep`.
+    A threshold of 1 finds exact copies alone.
     """
-    if not 0 < threshold <= 1:
+    if threshold is not None and not 0 < threshold <= 1:
         raise EmbedstoreError(f"threshold is {threshold}. Expected a cosine above 0 and up to 1, such as 0.97.")
     return find_duplicates(Store.open(store), threshold)

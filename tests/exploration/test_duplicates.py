@@ -26,19 +26,19 @@ def test_exact_copies_and_the_leak_between_two_sources(photos, encode, store, tm
 
 
 @pytest.mark.parametrize("max_exact_rows", [10**6, 100], ids=["all pairs", "cells"])
-def test_near_copies_are_those_that_all_pairs_give(max_exact_rows, store, monkeypatch):
+def test_similar_images_are_those_that_all_pairs_give(max_exact_rows, store, monkeypatch):
     monkeypatch.setattr(near_duplicates, "MAX_EXACT_ROWS", max_exact_rows)
     monkeypatch.setattr(near_duplicates, "BLOCK_ROWS", 128)
     random = np.random.default_rng(0)
     originals = unit(random.normal(size=(1500, 48)))
     copies = originals[[*range(100), *range(20), *[999] * 200]]  # pairs, triples and a crowd
     matrix = unit(np.concatenate([originals, copies + random.normal(0, 0.01, copies.shape)]))
-    found = groups(duplicates(make_store(store, matrix)))
+    found = groups(duplicates(make_store(store, matrix), threshold=0.97))
 
     components = connected_components(matrix @ matrix.T >= 0.97)[1]
     expected = [[f"{n:06}.jpg" for n in np.flatnonzero(components == component)] for component in set(components)]
     assert sorted(found.values()) == sorted(paths for paths in expected if len(paths) > 1)
-    assert {key[1:] for key in found} == {("near", False)}
+    assert {key[1:] for key in found} == {("similar", False)}
 
 
 def test_a_store_without_copies_has_no_groups(store):
@@ -51,7 +51,7 @@ def test_memory_does_not_grow_with_the_square_of_a_group(store):
     random = np.random.default_rng(0)
     make_store(store, unit(random.normal(size=32) + random.normal(0, 0.02, (5000, 32))))
     tracemalloc.start()
-    found, (_, peak) = duplicates(store), tracemalloc.get_traced_memory()
+    found, (_, peak) = duplicates(store, threshold=0.97), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert found["group"].to_pylist() == [1] * 5000
     assert peak < 100e6  # its 25 million pairs would take 400 MB

@@ -14,6 +14,7 @@ from embedstore.encoding.messages import Read, ShardRange
 from embedstore.encoding.workers.slots import Slot, Span
 from embedstore.errors import EmbedstoreError
 from embedstore.images.decode import Undecodable, decode
+from embedstore.images.perceptual_hash import perceptual_hash
 from embedstore.images.plain_jpegs import PlainJpeg, plain_jpeg
 from embedstore.images.preprocess import Preprocess
 from embedstore.sources.items import MAX_BYTES, TOO_LARGE, UNVERSIONED, Failure, Item, unreadable
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 MAX_DOWNLOAD_BYTES = 100 << 20  # from a web address, whose size is not known beforehand
 
-ImageInfo = tuple[int, int, str, tuple[int, ...], dict[str, Any]]  # width, height, decoder, the pixels' shape, EXIF
+ImageInfo = tuple[int, int, str, tuple[int, ...], dict[str, Any]]  # width, height, decoder, the pixels' shape, columns
 Outcome = ImageInfo | str  # of decoding a file. A string says why it has no picture.
 
 
@@ -71,7 +72,8 @@ class Loader:
                 outcomes.append(str(error))
             else:
                 slot.write(picture.pixels.data, row * slot.stride)
-                outcomes.append((picture.width, picture.height, picture.decoder, picture.pixels.shape, picture.exif))
+                columns = picture.exif | {"perceptual_hash": perceptual_hash(picture.pixels)}
+                outcomes.append((picture.width, picture.height, picture.decoder, picture.pixels.shape, columns))
                 row += 1
         return outcomes
 

@@ -21,6 +21,7 @@ from embedstore.formats.store.regions import COUNT, packed
 from embedstore.formats.store.rows import content_table, encoder_name
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.items import Item
+from embedstore.sources.takeout import takeout_columns
 from embedstore.vectors import Vectors
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class LocalWorker:
         self._loaders = Loaders(checkpoint.preprocess, exact=is_exact, cores=cores, model_bytes=model_bytes)
         self._decoder: Decoder = CpuDecoder(self._loaders)
         self._spans: dict[int, list[Span]] = {}  # by slot
+        self._uris: dict[int, list[str]] = {}  # by slot, those of its loose files
         self._load_lock = threading.Lock()
         self._encoder: ImageEncoder | None = None
         # In the latest batches. The zero holds off compiling until TIMED_BATCHES have been timed.
@@ -78,6 +80,7 @@ class LocalWorker:
         else:
             read, spans = self._loaders.read_files(memory, images)
         self._spans[slot] = spans
+        self._uris[slot] = [] if isinstance(images, ShardRange) else [item.uri for item in read.items]
         return read
 
     def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:
@@ -97,7 +100,8 @@ class LocalWorker:
             else:
                 pictures[file] = outcome
         encoded_positions = [positions[file] for file in pictures]
-        return Encoded(encoded_positions, self._columns(pictures, output), errors, seconds)
+        uris = [self._uris[slot][position] for position in encoded_positions] if self._uris.get(slot) else []
+        return Encoded(encoded_positions, self._columns(pictures, output, uris), errors, seconds)
 
     def close(self) -> None:
         self._loaders.close()
@@ -124,8 +128,8 @@ class LocalWorker:
             return self._settings.compile
         return images_left * min(self._seconds_per_image) > MIN_SECONDS_TO_COMPILE
 
-    def _columns(self, pictures: dict[int, ImageInfo], output: ModelOutput) -> pa.Table:
-        """Returns the columns that come from an image's bytes, with a row for each picture."""
+    def _columns(self, pictures: dict[int, ImageInfo], output: ModelOutput, uris: list[str]) -> pa.Table:
+        """Returns the columns that come from an image's bytes, with a row for each picture. Loose files have `uris`."""
         sizes = []
         encoder_names = []
         exifs = []
@@ -133,6 +137,8 @@ class LocalWorker:
             sizes.append((width, height))
             encoder_names.append(encoder_name(output.engines[file], decoder, fast=self._settings.fast))
             exifs.append(exif)
+        for exif, uri in zip(exifs, uris, strict=False):
+            exif |= takeout_columns(uri)
         regions = [output.regions[file] for file in pictures] if output.regions else []
         return content_table(output.vectors[list(pictures)], sizes, encoder_names, exifs, regions)
 

@@ -18,7 +18,9 @@ ADDED = pa.field("added", UTC_TIME)
 EXIF = pa.schema(
     {"taken": pa.timestamp("us"), "camera": pa.string(), "latitude": pa.float64(), "longitude": pa.float64()}
 )
-RECORDED = pa.schema([ADDED, *EXIF])  # the columns that encode-images records
+PERCEPTUAL_HASH = pa.field("perceptual_hash", pa.int64())  # which only `duplicates` reads
+DECODED = pa.schema([*EXIF, PERCEPTUAL_HASH])  # what is noted while an image is decoded
+RECORDED = pa.schema([ADDED, *DECODED])  # the columns that encode-images records
 DEPARTURE = "left the store"  # the column of `departed/` that says when and how
 
 # The columns of the store, of answers, of hits and of exports, and those that scoring adds.

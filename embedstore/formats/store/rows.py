@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from embedstore.formats.footer import Space, write_footer
 from embedstore.formats.legacy.store import is_misread
-from embedstore.formats.store.metadata import EXIF
+from embedstore.formats.store.metadata import DECODED
 from embedstore.formats.store.value_types import columns_of
 from embedstore.storage.credentials import CREDENTIALS_PATTERN, without_credentials
 from embedstore.tables.reading import nfc
@@ -25,7 +25,7 @@ FRAMES = "-frames"
 PAGES = "-pages"
 
 # The columns that follow from an image's bytes, which a copy shares with its original.
-CONTENT_COLUMNS = ("embedding", "width", "height", "encoder", "regions", *EXIF.names)
+CONTENT_COLUMNS = ("embedding", "width", "height", "encoder", "regions", *DECODED.names)
 
 FAILURES = pa.schema([("uri", pa.string()), ("path", pa.string()), ("error", pa.string())])
 
@@ -57,18 +57,18 @@ def content_table(
     vectors: Vectors,
     sizes: Sequence[tuple[int, int]],
     encoders: Sequence[str],
-    exifs: Sequence[Row] = (),
+    decoded: Sequence[Row] = (),
     regions: Sequence[bytes] = (),
 ) -> pa.Table:
-    """Returns the columns CONTENT_COLUMNS for a batch of images. Without `exifs` or `regions`, those are null."""
+    """Returns the columns CONTENT_COLUMNS for a batch of images. Without `decoded` or `regions`, those are null."""
     count = len(sizes)
     widths, heights = np.array(sizes, np.int32).reshape(-1, 2).T
-    if any(exifs):
-        exif_columns = pa.Table.from_pylist(exifs, EXIF).columns
+    if any(decoded):
+        decoded_columns = pa.Table.from_pylist(decoded, DECODED).columns
     else:
-        exif_columns = [pa.nulls(count, kind) for kind in EXIF.types]
+        decoded_columns = [pa.nulls(count, kind) for kind in DECODED.types]
     regions_column = pa.array(regions, pa.binary()) if regions else pa.nulls(count, pa.binary())
-    columns = [to_column(vectors), widths, heights, pa.array(encoders, pa.string()), regions_column, *exif_columns]
+    columns = [to_column(vectors), widths, heights, pa.array(encoders, pa.string()), regions_column, *decoded_columns]
     return pa.table(columns, CONTENT_COLUMNS)
 
 
