@@ -73,9 +73,8 @@ def serve(**options: Any) -> None:
 @click.argument("store")
 @click.option(
     "--threshold",
-    default=0.97,
-    show_default=True,
-    help="The lowest cosine similarity of a near copy. Use 1 for exact copies only.",
+    type=float,
+    help="Also list images that merely look alike, from this cosine on. Use 1 for exact copies only.",
 )
 @format_option
 def duplicates(style: str, **options: Any) -> None:

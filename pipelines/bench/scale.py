@@ -127,7 +127,8 @@ def write_clustered_store(store: str, space: Space, centres: np.ndarray, random:
             rows = []
             for number, vector in zip(numbers.tolist(), vectors, strict=True):
                 identity = {"uri": f"/{number}", "path": str(number), "content_hash": f"{number:016x}" * 4}
-                rows.append({**common_fields, **identity, "embedding": vector})
+                perceptual_hash = int(random.integers(1 << 62))
+                rows.append({**common_fields, **identity, "embedding": vector, "perceptual_hash": perceptual_hash})
             writer.append(to_table(rows, writer.schema))
 
 
@@ -172,7 +173,7 @@ def measure_learning(work: Path, _rounds: int) -> None:
         "refine, 4 labels a class": measure_command(*refine, "--fit-on", labels),
         "suggest, 100 images": measure_command(*suggest),
     }
-    duplicates = measure_command("duplicates", store, "--format", "csv")
+    duplicates = measure_command("duplicates", store, "--threshold", 0.97, "--format", "csv")
     runs["duplicates, with 80 pairs to find"] = duplicates
     print_costs(["768 dimensions, 1,000 classes", "1,000,000 rows"], runs)
     pair_count = len(duplicates.output.splitlines()) // 2
