@@ -1,6 +1,6 @@
 """The loop that `classify`, `tag` and `predict` share: a store's rows go in, and rows of answers come out."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.classification.group_by import Batch, GroupVectors, group_batches
-from embedstore.formats.answers import TAGS, AnswerKind
+from embedstore.formats.answers import GPS_COLUMNS, TAGS, AnswerKind
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import Output
@@ -32,12 +32,13 @@ class Method(Protocol):
         """Returns `stored` with the answer columns. Each row has one vector or, given `starts`, several."""
 
 
-def columns_for(store: Store, group_by: str | None) -> list[str]:
-    """Returns the columns to read. They include all metadata columns, because answers carry those along."""
+def columns_for(store: Store, group_by: str | None, asked: Sequence[str] = ()) -> list[str]:
+    """Returns the columns to read. Answers carry the metadata columns along, but the GPS ones only if `asked` for."""
     columns = list(COLUMNS)
     if group_by:
         columns.append(store.column(group_by))
-    columns.extend(store.metadata.names)
+    columns.extend(name for name in store.metadata.names if name not in GPS_COLUMNS)
+    columns.extend(asked)
     return list(dict.fromkeys(columns))
 
 
@@ -83,18 +84,22 @@ def answer_store(
     where: str | None,
     group_by: str | None,
     progress: Progress | None,
+    asked: Sequence[str] = (),
 ) -> list[int]:
-    """Answers a store's rows and writes them to `out`. Returns the totals of `write_answers`."""
+    """Answers a store's rows and writes them to `out`. Returns the totals of `write_answers`.
+
+    `asked` are the recorded columns that --column names.
+    """
     classes = ClassMatcher(method.index.all_names, store.labels)
     if group_by:
         group_by = store.column(group_by)
-    columns = columns_for(store, group_by)
+    columns = columns_for(store, group_by, asked)
     if method.kind is TAGS and store.regions:
         columns.append("regions")
 
     parts = store.scan(columns, where, progress)
     tables = answered(parts, method, group_by, classes)
-    to_records = partial(method.kind.delivered, classes=classes)
+    to_records = partial(method.kind.delivered, classes=classes, asked=asked)
     return write_answers(out, tables, to_records, count, store.no_image(where))
 
 

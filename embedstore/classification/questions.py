@@ -24,7 +24,12 @@ class Questions:
     """Answers one question for each index. `columns` are the store's columns that this needs."""
 
     def __init__(
-        self, store: Store, indexes: Sequence[Index], min_probability: float | None, group_by: str | None
+        self,
+        store: Store,
+        indexes: Sequence[Index],
+        min_probability: float | None,
+        group_by: str | None,
+        asked: Sequence[str] = (),
     ) -> None:
         self._indexes = indexes
         self._rankers = [Ranker(index, 1, min_probability) for index in indexes]
@@ -37,7 +42,7 @@ class Questions:
             self._label_columns.append(question_store.question)
             self._matchers.append(ClassMatcher(index.all_names, question_store.labels))
 
-        usual_columns = columns_for(store, group_by)
+        usual_columns = columns_for(store, group_by, asked)
         self._extra_columns: list[str] = []
         for column in self._label_columns:
             self._extra_columns += [name for name in (column, origin_column(column)) if name not in usual_columns]

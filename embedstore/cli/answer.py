@@ -23,6 +23,9 @@ top_k_option = click.option("--top-k", default=5, show_default=True, help="How m
 threshold_option = click.option(
     "--min-probability", type=float, metavar="P", help="Do not accept an answer with a lower probability."
 )
+column_option = click.option(
+    "--column", metavar="NAME", multiple=True, help="Also write added, taken, camera, latitude or longitude."
+)
 
 
 @click.command()
@@ -66,6 +69,7 @@ def predict(style: str, **options: Any) -> None:
 @threshold_option
 @where_option
 @group_by_option
+@column_option
 @overwrite_option
 def classify(**options: Any) -> None:
     """Find each stored image's nearest classes.
@@ -96,6 +100,7 @@ def classify(**options: Any) -> None:
 @where_option
 @click.option("--model", metavar="M", help="The model's new location, if it has moved. Only an old index needs this.")
 @group_by_option
+@column_option
 @overwrite_option
 def tag(**options: Any) -> None:
     """Find all the classes that each stored image shows.
@@ -116,7 +121,7 @@ def tag(**options: Any) -> None:
 @click.option("--folders", metavar="DIR", help="Copy each image into a folder named after its class.")
 @click.option("--link", is_flag=True, help="With --folders: link to local files instead of copying them.")
 @user_labels_option
-@click.option("--column", metavar="NAME", multiple=True, help="Also write added, taken, camera, latitude or longitude.")
+@column_option
 @overwrite_option
 def export(**options: Any) -> None:
     """Export answers as a table, or as a folder for each class.

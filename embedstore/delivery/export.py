@@ -14,7 +14,7 @@ from embedstore.delivery.folders import sort_into
 from embedstore.delivery.names import folder_names
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats import questions
-from embedstore.formats.answers import NONE, NOT_SURE, AnswersFile
+from embedstore.formats.answers import NONE, NOT_SURE, TAGS, AnswersFile, check_gps_column
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import Output
 
@@ -27,13 +27,13 @@ class ExportSummary:
 
     images: int
     not_sure: int
-    """The images that got no class, or no tag."""
+    """The images that got no class, because no answer was probable enough."""
     by_user: int
     """The images whose answer is the user's own label."""
     unreadable: int
     """The images that could not be put into their folders."""
     none_of_these: int = 0
-    """The images that an index with `allow_none` rejected. They are not among `not_sure`."""
+    """The images that an index with `allow_none` rejected, or that got no tag. They are not among `not_sure`."""
 
 
 def export_answers(
@@ -50,7 +50,7 @@ def export_answers(
             table = run.kind.delivered(rows, matcher, user_labels=user_labels, asked=columns)
             yield table
             class_ids = _class_ids(table)
-            reasons = table["reason"].to_pylist() if "reason" in table.column_names else [None] * len(table)
+            reasons = _reasons(run, table, class_ids)
             counts["images"] += len(table)
             counts["by_user"] += table["answered_by"].to_pylist().count("user")
             counts["not_sure"] += class_ids.count([]) - reasons.count(NONE)
@@ -82,6 +82,8 @@ def export_questions(file: str, output: Output, *, user_labels: bool, columns: S
 
     def delivered_tables() -> Iterator[pa.Table]:
         for rows in questions.scan(file):
+            for column in columns:
+                check_gps_column(file, column, rows.column_names)
             table = questions.delivered(rows, user_labels=user_labels, asked=columns)
             names = questions.questions_of(rows)
             # Both are [questions, images]. An answer without a probability is the user's.
@@ -127,6 +129,16 @@ class FolderPlan:
                 raise EmbedstoreError(message)
             log.warning("%s", message)
         return len(unreadable)
+
+
+def _reasons(run: AnswersFile, table: pa.Table, class_ids: Sequence[list[str]]) -> list[str | None]:
+    """Returns why each delivered row has no class, or None where it has one or the file gives no reason."""
+    if run.kind is TAGS:
+        # Each tag is a yes-or-no question, so an image without any was answered no to all of them.
+        return [None if ids else NONE for ids in class_ids]
+    if "reason" in table.column_names:
+        return list(table["reason"].to_pylist())
+    return [None] * len(table)
 
 
 def _class_ids(table: pa.Table) -> list[list[str]]:

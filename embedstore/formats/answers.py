@@ -1,14 +1,14 @@
 """The PREDICTIONS and TAGS files. An `AnswerKind` holds all that differs between the two."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.errors import EmbedstoreError, a_few
+from embedstore.errors import EmbedstoreError, a_few, check_choice
 from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.index import Index
 from embedstore.formats.legacy import answers as legacy
@@ -16,7 +16,7 @@ from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import LABEL, NONE_OF_THESE
 from embedstore.formats.store.metadata import RECORDED
 from embedstore.formats.tree import Tree
-from embedstore.storage.locations import Location, absolute
+from embedstore.storage.locations import Location, absolute, listed
 from embedstore.tables.parquet import open_parquet, read_parquet
 from embedstore.tables.reading import nfc
 
@@ -30,6 +30,8 @@ HELD_OUT = pa.struct({"label": TEXT, "prediction": TEXT, "accepted": FLAG})
 # The reasons why an answer is not accepted.
 NONE = "none of these"
 NOT_SURE = "not sure"
+
+GPS_COLUMNS = ("latitude", "longitude")  # private, so a file of answers has them only if --column names them
 
 SEVERAL_QUESTIONS = "answers"  # the kind of file that questions.py describes
 BATCH_ROWS = 16_384  # rows that are read from a file of answers at a time
@@ -169,6 +171,23 @@ TAGS = AnswerKind(
 KINDS = {kind.name: kind for kind in (PREDICTIONS, TAGS)}
 
 
+def recorded_columns(names: Sequence[str]) -> list[str]:
+    """Returns the values of --column in lower case. Each must be a column that encode-images records."""
+    columns = [name.lower() for name in listed(names)]
+    for column in columns:
+        check_choice("column", column, RECORDED.names)
+    return columns
+
+
+def check_gps_column(file: str, name: str, columns: Collection[str]) -> None:
+    """Raises if `name` is a GPS column that is not among the `columns` of a file of answers."""
+    if name in GPS_COLUMNS and name not in columns:
+        raise EmbedstoreError(
+            f"{file} has no column {name!r}, because GPS positions are left out unless you ask for them. "
+            f"Run classify or tag again with --column {name}."
+        )
+
+
 @dataclass(frozen=True)
 class AnswersFile:
     """A predictions or tags file, opened for reading."""
@@ -229,6 +248,7 @@ class AnswersFile:
 
     def column(self, name: str) -> str:
         """Returns a column's name as the file spells it."""
+        check_gps_column(self.file, name.lower(), self.columns)
         for column in [*self.columns, *RECORDED.names]:
             if column.lower() == name.lower():
                 return column

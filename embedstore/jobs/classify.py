@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +11,7 @@ from embedstore.classification.batch import answer_store, write_answers
 from embedstore.classification.questions import Questions
 from embedstore.classification.ranker import Ranker
 from embedstore.formats import questions
+from embedstore.formats.answers import recorded_columns
 from embedstore.formats.index import read_indexes
 from embedstore.formats.outputs import Output
 from embedstore.formats.store.reader import Progress, Store
@@ -35,6 +37,7 @@ def classify(
     min_probability: float | None = None,
     where: str | None = None,
     group_by: str | None = None,
+    column: Sequence[str] = (),
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> ClassifySummary:
@@ -44,8 +47,11 @@ def classify(
     condition on the store's columns. `progress(done, total)` counts the store's parts. With `group_by`, there is one
     answer for each value of that column, from all of its images.
 
+    Latitude and longitude are written only if `column` names them. In a .csv or .jsonl, so are added, taken and camera.
+
     With several indexes, there are the columns QUESTION and QUESTION_probability for each, and no `top_k`.
     """
+    asked = recorded_columns(column)
     opened = Store.open(store)
     indexes = read_indexes(index, opened)
     output = Output.claim(out, overwrite)
@@ -53,14 +59,22 @@ def classify(
         ranker = Ranker(indexes[0], top_k, min_probability)
         question_store = opened.asking(ranker.index.question)
         images, accepted = answer_store(
-            question_store, ranker, output, _count_accepted, where=where, group_by=group_by, progress=progress
+            question_store,
+            ranker,
+            output,
+            _count_accepted,
+            where=where,
+            group_by=group_by,
+            progress=progress,
+            asked=asked,
         )
     else:
         group_column = opened.column(group_by) if group_by else None
-        all_questions = Questions(opened, indexes, min_probability, group_column)
+        all_questions = Questions(opened, indexes, min_probability, group_column, asked)
         tables = all_questions.answered(opened.scan(all_questions.columns, where, progress))
+        to_records = partial(questions.delivered, asked=asked)
         if_empty = opened.no_image(where)
-        images, accepted = write_answers(output, tables, questions.delivered, _count_all_accepted, if_empty)
+        images, accepted = write_answers(output, tables, to_records, _count_all_accepted, if_empty)
     class_count = sum(len(question_index.class_ids) for question_index in indexes)
     return ClassifySummary(images, class_count, accepted)
 

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from embedstore.delivery.export import ExportSummary as ExportSummary, export_answers, export_questions
-from embedstore.errors import EmbedstoreError, check_choice
+from embedstore.errors import EmbedstoreError
 from embedstore.formats import questions
-from embedstore.formats.answers import AnswersFile
+from embedstore.formats.answers import AnswersFile, recorded_columns
 from embedstore.formats.outputs import RECORDS, Output
-from embedstore.formats.store.metadata import RECORDED
 from embedstore.storage.locations import Location, absolute, listed, scheme_of
 
 
@@ -26,6 +25,7 @@ def export(
 
     With `link`, local files are linked and not copied. A label that the user set is preferred to the model's answer,
     unless `user_labels` is false. `column` names those of added, taken, camera, latitude and longitude to include.
+    The last two must have been given to `classify` or `tag` as well.
     """
     if not (out or folders) or (link and not folders):
         raise EmbedstoreError("Give --out FILE, or --folders DIR with or without --link, or both.")
@@ -35,9 +35,7 @@ def export(
     file = absolute(predictions)
     if questions.has_several(file) and out and not folders:
         table_output = Output.claim(out, overwrite, RECORDS)
-        for name in listed(column):
-            check_choice("column", name, RECORDED.names)
-        return export_questions(file, table_output, user_labels=user_labels, columns=listed(column))
+        return export_questions(file, table_output, user_labels=user_labels, columns=recorded_columns(column))
 
     run = AnswersFile.open(predictions)
     output = Output.claim(out, overwrite, RECORDS) if out else None

@@ -1,5 +1,6 @@
 """tag: finds every class of an index that each stored image shows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -7,6 +8,7 @@ import pyarrow.compute as pc
 
 from embedstore.classification.batch import answer_store
 from embedstore.classification.tagger import Tagger
+from embedstore.formats.answers import recorded_columns
 from embedstore.formats.index import open_with_index
 from embedstore.formats.outputs import Output
 from embedstore.formats.store.reader import Progress
@@ -42,6 +44,7 @@ def tag(
     path_column: str | None = None,
     label_column: str | None = None,
     group_by: str | None = None,
+    column: Sequence[str] = (),
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> TagSummary:
@@ -50,7 +53,9 @@ def tag(
     `labels` gives the true tags of some images, as for `evaluate`. Each class's threshold is fitted on those images,
     which become `used_for_fit`. `model` is needed only for an index of the first release whose model has moved.
     With `group_by`, each value of that column gets the tags that any of its images has.
+    `column` is as for `classify`.
     """
+    asked = recorded_columns(column)
     opened, prototypes = open_with_index(store, index)
     output = Output.claim(out, overwrite)
 
@@ -63,7 +68,7 @@ def tag(
         truth = TrueTags(labels, prototypes.class_names, ColumnNames(path_column, label_column))
         tagger.learn(opened, truth)
     images, tags, untagged, used_for_fit = answer_store(
-        opened, tagger, output, _count_tags, where=where, group_by=group_by, progress=progress
+        opened, tagger, output, _count_tags, where=where, group_by=group_by, progress=progress, asked=asked
     )
     return TagSummary(images, len(prototypes.class_ids), tags, untagged, used_for_fit)
 

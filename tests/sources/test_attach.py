@@ -198,7 +198,7 @@ def test_exif_is_recorded_and_exported_only_when_asked_for(photos, encode, store
     [row] = sql(newest, store=store).to_pylist()
     assert list(row.values()) == ["a.jpg", datetime.datetime(2024, 5, 6, 7, 8, 9), "NIKON D70", -33.5, 151.25]
     embedstore.build_prototypes(store=store, classes=["a"], templates="bare", out=tmp_path / "index")
-    embedstore.classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet")
+    embedstore.classify(store, index=tmp_path / "index", out=tmp_path / "p.parquet", column=["latitude"])
     for column in ([], ["latitude"]):
         embedstore.export(tmp_path / "p.parquet", out=tmp_path / "a.csv", column=column)
         assert ("-33.5" in (text := (tmp_path / "a.csv").read_text()), "NIKON" in text) == (bool(column), False)
