@@ -33,9 +33,7 @@ class Condition:
         numbered = table.append_column("row number", [np.arange(len(table))])
         rows = self._db.connection.from_arrow(numbered)
         if self._answers_file:
-            answers = self._db.read_parquet([self._answers_file])
-            names = [name for name in answers.columns if name == "uri" or name not in rows.columns]
-            answers = answers.select(", ".join(quoted(name) for name in names))
+            answers = self._answers_by_image(self._answers_file, rows.columns)
             rows = rows.set_alias("store").join(answers.set_alias("answers"), "uri", "left")
         try:
             # `filter` parses one expression, so the condition cannot become a statement of its own.
@@ -46,3 +44,14 @@ class Condition:
                 message += " A prediction's columns need --predictions."
             raise EmbedstoreError(message) from error
         return np.sort(matches[0].to_numpy())
+
+    def _answers_by_image(self, file: str, store_columns: list[str]) -> duckdb.DuckDBPyRelation:
+        """Returns a row for each answered image, with `uri` and the file's columns that are not `store_columns`.
+
+        The answer for a group holds for each of its images.
+        """
+        answers = self._db.read_parquet([file])
+        is_grouped = "uris" in answers.columns
+        uri = "unnest(uris) AS uri" if is_grouped else "uri"
+        answer_columns = [quoted(name) for name in answers.columns if name not in store_columns]
+        return answers.select(", ".join([uri, *answer_columns]))
