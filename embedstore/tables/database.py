@@ -12,10 +12,11 @@ import pyarrow as pa
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.storage.locations import scheme_of, storage_for
 
+# The time zone is that of `added` in the store, in exports and on the page, so a day means the same everywhere.
 # wilson() is one end of the Wilson score interval. A z of -1.959964 gives the low end at 95%, and 1.959964 the high.
 SET_UP = """
 SET autoinstall_known_extensions = false; SET enable_progress_bar = false;
-SET python_enable_replacements = false; SET enable_external_file_cache = false;
+SET python_enable_replacements = false; SET enable_external_file_cache = false; SET TimeZone = 'UTC';
 CREATE MACRO wilson(hits, n, z) AS least(1, greatest(0,
     (hits + z::DOUBLE * z / 2 + z * sqrt(hits::DOUBLE * (n - hits) / n + z::DOUBLE * z / 4)) / (n + z::DOUBLE * z)
 ))

@@ -62,7 +62,7 @@ class ColumnFilter(NamedTuple):
         """Returns the cells and the client's value, cast to one type in which they can be compared."""
         common_type = cells.type
         if pa.types.is_timestamp(common_type):
-            # A day means the whole day, and a time is in the column's own zone.
+            # A day means the whole day, and a column with a time zone is compared in UTC, as in --where.
             is_day = len(text) == len(EXAMPLE_DATE)
             common_type = pa.date32() if is_day else pa.timestamp("us")
             cells = cells.cast(pa.timestamp("us")).cast(common_type, safe=False)
