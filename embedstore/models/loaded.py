@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 # An array is [height, width] or [height, width, channels].
 ImageInput = Location | bytes | BinaryIO | Image.Image | NDArray[Any]
 BATCH_SIZE = 64  # images that are decoded together, and at which a batch takes in no more requests
+MIN_PIXEL_CORRELATION = 0.5  # between neighbours in a row: near 1 in a picture, and near 0 in a vector
 
 
 class _Request(NamedTuple):
@@ -80,7 +81,7 @@ class LoadedModel:
             by_shape: dict[tuple[int, ...], dict[int, Pixels]] = defaultdict(dict)
             for position, image in enumerate(images[start : start + BATCH_SIZE], start):
                 try:
-                    data = _decodable(image)
+                    data = _decodable(image, self.checkpoint.dimension)
                     with self._decoding:
                         pixels = decode(data, self.checkpoint.preprocess, exact=self._precision == "float32").pixels
                     by_shape[pixels.shape][position] = pixels
@@ -172,14 +173,37 @@ def _is_image_array(array: NDArray[Any]) -> bool:
     return channels <= 4 and array.dtype.kind in "uif"
 
 
-def _decodable(image: ImageInput) -> bytes | Image.Image:
-    """Turns any kind of input into one of the two that `decode` takes."""
+def _holds_vectors(array: NDArray[Any], dimension: int) -> bool:
+    """Says whether an array is [vectors, dim] rather than a grey image. The vectors may be another model's."""
+    if array.ndim != 2 or array.dtype.kind == "u" or array.shape[1] < 2:
+        return False
+    has_model_width = array.dtype.kind == "f" and array.shape[1] == dimension
+    has_both_signs = 0.25 < (array < 0).mean() < 0.75
+    if not has_model_width and not has_both_signs:
+        return False
+    rows = array[np.isfinite(array).all(axis=1)].astype(np.float64)
+    if not len(rows):
+        return False
+    if np.allclose(np.linalg.norm(rows, axis=1), 1, atol=0.01):
+        return True
+    rows -= rows.mean()
+    neighbour_covariance = (rows[:, 1:] * rows[:, :-1]).mean()
+    return bool(neighbour_covariance < MIN_PIXEL_CORRELATION * rows.var())
+
+
+def _decodable(image: ImageInput, dimension: int) -> bytes | Image.Image:
+    """Turns any kind of input into one of the two that `decode` takes. `dimension` is that of the model's vectors."""
     if isinstance(image, str | os.PathLike):
         uri = absolute(image)
         return storage_for(uri).read(uri)
     if isinstance(image, np.ndarray):
         if not _is_image_array(image):
             raise Undecodable(f"an array of {image.dtype} {image.shape}, where [height, width, 3] was expected")
+        if _holds_vectors(image, dimension):
+            raise Undecodable(
+                f"a matrix of vectors {image.shape}, where an image was expected. "
+                "If it is a grey image, give it as [height, width, 1]"
+            )
         return from_array(image)
     if hasattr(image, "read"):
         image = image.read()
