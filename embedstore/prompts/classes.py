@@ -15,12 +15,15 @@ from embedstore.formats.store.reader import Store
 from embedstore.prompts.imagenet import wordnet_names
 from embedstore.sources.labels import Labels
 from embedstore.storage.locations import Location, absolute
-from embedstore.tables.reading import nfc, read_lines, read_rows
+from embedstore.tables.reading import DELIMITERS, MAX_HEADER_LINE, nfc, read_lines, read_rows
 
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = 100_000
-TABLE_HEADER = re.compile(r"id\s*[,;\t]\s*name(\s*[,;\t]\s*parent)?", re.IGNORECASE)
+CELL_BOUNDARY = re.compile(f"[{DELIMITERS}]")
+ID_HEADING = re.compile(r"(\w+_|class ?|label ?|category ?)?id", re.IGNORECASE)
+NAME_HEADING = re.compile(r"(\w+_|class ?|label ?|category ?|display ?)?name|label|class", re.IGNORECASE)
+HEADER_WITH_SPACES = re.compile(r"(id +name|name +id)( +parent|  .*)?", re.IGNORECASE)
 WORDNET_ID = re.compile(r"n\d{8}")
 NUMBER_PREFIX = re.compile(r"^(n\d{8}[-_]|\d+\.)(?=[^\W\d])")  # as in n02085620-Chihuahua and 017.Cardinal
 CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
@@ -136,8 +139,9 @@ def _read_classes(file: str) -> Iterator[Class]:
     """Yields the classes of a text file with one on each line, or of a table with an id and a name."""
     if file.lower().endswith(".txt"):
         lines = list(islice(read_lines(file), MAX_CLASSES + 2))
-        is_table = bool(lines) and TABLE_HEADER.fullmatch(lines[0])
+        is_table = bool(lines) and _is_header(lines[0])
         if not is_table:
+            _refuse_table_rows(file, lines)
             yield from map(_from_names, lines)
             return
     for class_id, text, parent in read_rows(file, [("id",), ("name",)], [("parent", "parent_id")]):
@@ -145,3 +149,20 @@ def _read_classes(file: str) -> Iterator[Class]:
         if not class_id or not names:
             raise EmbedstoreError(f"{file} has a row with the id {class_id!r} and the name {text!r}. It needs both.")
         yield Class(nfc(class_id), tuple(names), nfc(parent))
+
+
+def _is_header(line: str) -> bool:
+    """Returns whether the line has a heading for ids and one for names, in any order and among any others."""
+    headings = [cell.strip(' "') for cell in CELL_BOUNDARY.split(line)]
+    return any(map(ID_HEADING.fullmatch, headings)) and any(map(NAME_HEADING.fullmatch, headings))
+
+
+def _refuse_table_rows(file: str, lines: Sequence[str]) -> None:
+    """Raises an error if a list of names looks like a table, whose header and ids would be shown to the model."""
+    for position, line in enumerate(lines):
+        is_header = position < MAX_HEADER_LINE and (_is_header(line) or HEADER_WITH_SPACES.fullmatch(line))
+        if is_header or "\t" in line:
+            raise EmbedstoreError(
+                f"{file} has the line {line!r}, which looks like part of a table. Write one name on each line, or "
+                "begin the file with the header id,name and put commas or tabs between the cells."
+            )
