@@ -85,6 +85,9 @@ class TextTower(Protocol):
     temperature: float
     offset: float | None  # what a model that was trained with a sigmoid adds to each logit
 
+    def tokens(self, prompts: Sequence[str]) -> list[list[int]]:
+        """Returns the ids that the tower reads for each prompt."""
+
     def too_long(self, prompts: Sequence[str]) -> list[bool]:
         """Says of each prompt whether it has to be cut short."""
 

@@ -1,5 +1,6 @@
 """Turns prompts into vectors. Each is encoded once for each model, and then read from the cache."""
 
+import hashlib
 import json
 import logging
 import platform
@@ -28,6 +29,7 @@ BATCH_SIZE = 32  # prompts that are encoded and cached together
 MAX_NUMPY_PROMPTS = 40
 NOTICEABLE_SECONDS = 4.0  # a longer wait is announced
 TRUNCATED_BYTE = 0  # the place in a cache entry that says whether the prompt was cut short
+DIGEST_BYTES = slice(1, 16)  # the place of the digest of its tokens, which the vector follows
 PROBES = ["a photo of a dog", "a map"]  # the prompts on which the guard checks an engine
 
 
@@ -35,7 +37,7 @@ class PromptEncoder:
     """Embeds prompts. It loads the model only for a prompt that the cache lacks, and torch only for many.
 
     Threads may share one. Each arithmetic, such as int8 or float32, has its own cache. An entry is a byte that says
-    whether the prompt was cut short, then the vector.
+    whether the prompt was cut short, then a digest of its tokens, then the vector.
     """
 
     def __init__(self, checkpoint: Checkpoint, *, device: str = "auto", precision: str = "auto") -> None:
@@ -68,6 +70,18 @@ class PromptEncoder:
 
     def embed(self, prompts: Sequence[str], progress: Callable[[int], None] | None = None) -> Vectors:
         """Returns [prompts, dim], not normalised. After each batch, `progress` is told how many prompts are left."""
+        entries = self._entries(prompts, progress)
+        truncated = [prompt for prompt in dict.fromkeys(prompts) if entries[prompt][TRUNCATED_BYTE]]
+        if truncated:
+            log.warning("Longer than the model can read, and cut short: %s", a_few(truncated, 1))
+        return np.stack([np.frombuffer(entries[prompt], np.float32, offset=DIGEST_BYTES.stop) for prompt in prompts])
+
+    def token_digests(self, prompts: Sequence[str]) -> dict[str, bytes]:
+        """Returns a digest of each prompt's tokens. The model cannot tell apart two prompts with the same digest."""
+        return {prompt: entry[DIGEST_BYTES] for prompt, entry in self._entries(prompts).items()}
+
+    def _entries(self, prompts: Sequence[str], progress: Callable[[int], None] | None = None) -> dict[str, bytes]:
+        """Returns each prompt's cache entry, and encodes the prompts that have none."""
         entries = self._read_cache(set(prompts))
         missing = set(prompts) - entries.keys()
         if missing and not self._suits_numpy(len(missing)):
@@ -83,11 +97,7 @@ class PromptEncoder:
                 progress(remaining)
             else:
                 self._announce(remaining)
-
-        truncated = [prompt for prompt in dict.fromkeys(prompts) if entries[prompt][TRUNCATED_BYTE]]
-        if truncated:
-            log.warning("Longer than the model can read, and cut short: %s", a_few(truncated, 1))
-        return np.stack([np.frombuffer(entries[prompt], np.float32, offset=1) for prompt in prompts])
+        return entries
 
     def _announce(self, remaining: int) -> None:
         """Says once how long the rest will take, if that is long enough for a command to look hung."""
@@ -111,7 +121,8 @@ class PromptEncoder:
         return value
 
     def _cache(self, arithmetic: str) -> Cache:
-        return Cache(f"prompts-v2-{self.checkpoint.space.id[:32]}-{arithmetic}")
+        # The version changes with the layout of an entry, and with how prompts are cleaned.
+        return Cache(f"prompts-v3-{self.checkpoint.space.id[:32]}-{arithmetic}")
 
     def _read_cache(self, prompts: set[str]) -> dict[str, bytes]:
         """Returns the cached entries of these prompts: in torch's arithmetic, or else in float32 if that will do."""
@@ -178,10 +189,11 @@ class PromptEncoder:
         self.encoded += len(prompts)
         if not np.isfinite(vectors).all():
             raise EmbedstoreError(f"{self.checkpoint.space} gives prompt vectors that are not finite.")
-        entries = {
-            prompt: bytes([is_truncated]) + vector.tobytes()
-            for prompt, is_truncated, vector in zip(prompts, tower.too_long(prompts), vectors, strict=True)
-        }
+        entries = {}
+        rows = zip(prompts, tower.too_long(prompts), tower.tokens(prompts), vectors, strict=True)
+        for prompt, is_truncated, tokens, vector in rows:
+            digest = hashlib.sha256(np.array(tokens, np.int64).tobytes()).digest()[DIGEST_BYTES]
+            entries[prompt] = bytes([is_truncated]) + digest + vector.tobytes()
         arithmetic = self._torch_arithmetic if self._torch_tower else "float32"
         self._cache(arithmetic).put(entries)
         return entries

@@ -8,6 +8,7 @@ import re
 import string
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,40 +19,73 @@ from embedstore.storage.cache import Cache
 
 Clean = Callable[[str], str]
 
-NO_PUNCTUATION = str.maketrans("_", " ", string.punctuation.replace("_", ""))
+NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+PUNCTUATION = re.compile(
+    r"""
+    (?P<in_name>
+        [#$%*+<=>@\\^~]                 # C++, C#, 5%, <5 mm
+      | (?<=\d) [-.,:] (?=\d)           # 3.5, 16:9, 3-5
+      | (?<=[\w+]) [&/] (?=[\w-])       # R&B, 1/2, +/-
+      | (?<![\w.-]) - (?=[.$]?\d)       # -5
+      | (?<![\w.)"']) \. (?=\w)         # .22, .NET
+      | (?<=[\w+]) - (?![\w-])          # the blood group A-
+      | (?<=\d) ['"]+ (?![^\W\dx])      # 5' and 5", but not 1990's
+    )
+    | [!"&'(),\-./:;?\[\]`{|}]
+    """,
+    re.VERBOSE,
+)
+QUOTATION = re.compile(r"""(?<![^\s(])(['"])(.*?)\1(?![\w'"])""")
+TAG = re.compile(r"<([^\s<>]+)>")  # as special tokens are written
+# The first SigLIP was trained without any punctuation. These are its tokenizers, in transformers and in open_clip.
+TOKENIZERS_WITHOUT_PUNCTUATION = ("SiglipTokenizer", "T5Tokenizer", "T5TokenizerFast")
 SENTENCEPIECE_FILES = {"GemmaTokenizer": "tokenizer.model", "SiglipTokenizer": "spiece.model"}
 TOKENIZER_FILES = ("*token*", "*.model", "vocab.*", "merges.txt", "config.json")
 
 
 def canonical(prompt: str) -> str:
-    """Returns the prompt in lower case and without punctuation.
+    """Returns the prompt in lower case, with only the punctuation that is part of a name, as in `3.5 mm` or `C++`.
 
-    SigLIP was trained only on such text, and misreads a prompt like "Pink Primrose."
+    SigLIP misreads the capitals and the full stop of a prompt like "Pink Primrose."
     """
-    return " ".join(prompt.translate(NO_PUNCTUATION).lower().split())
+    text = prompt.replace("_", " ")
+    text = QUOTATION.sub(r"\2", text)  # or the closing mark of "route 66" would be read as inches
+    text = PUNCTUATION.sub(r"\g<in_name>", text)
+    text = TAG.sub(r" \1 ", text)
+    return " ".join(text.lower().split())
+
+
+def _without_punctuation(clean: Clean, prompt: str) -> str:
+    """Cleans the prompt, and then deletes the punctuation that `clean` has kept."""
+    return " ".join(clean(prompt).translate(NO_PUNCTUATION).split())
 
 
 def load_tokenizer(folder: Path, clean: Clean = str) -> Tokenizer:
     """Loads the tokenizer in a model's folder. It passes each prompt through `clean` first."""
     require_tokenizer(folder)
     config = read_json(folder / "tokenizer_config.json")
-    model_file = SENTENCEPIECE_FILES.get(config.get("tokenizer_class", ""))
+    tokenizer_class = config.get("tokenizer_class", "")
+    model_file = SENTENCEPIECE_FILES.get(tokenizer_class)
+    is_canonical = clean is canonical
+    if clean is not str and tokenizer_class in TOKENIZERS_WITHOUT_PUNCTUATION:
+        clean = partial(_without_punctuation, clean)
     # Canonical text can hold no special token such as <eos>, which transformers would treat in its own way.
-    if model_file and (folder / model_file).exists() and clean is canonical and _has_plain_settings(config):
-        return SentencePieceTokenizer(folder / model_file, config)
+    if model_file and (folder / model_file).exists() and is_canonical and _has_plain_settings(config):
+        return SentencePieceTokenizer(folder / model_file, config, clean)
     return FastTokenizer.cached(folder, clean) or _load_and_cache(folder, clean)
 
 
 class SentencePieceTokenizer:
     """Tokenizes for SigLIP and SigLIP 2, with SentencePiece alone."""
 
-    def __init__(self, file: Path, config: dict[str, Any]) -> None:
+    def __init__(self, file: Path, config: dict[str, Any], clean: Clean) -> None:
         from sentencepiece import SentencePieceProcessor
 
         try:
             self._model = SentencePieceProcessor(str(file))
         except (OSError, RuntimeError) as error:
             raise EmbedstoreError(f"Cannot load the tokenizer {file}: {first_line(error)}") from error
+        self._clean = clean
         self._end_id: int = self._model.piece_to_id(config["eos_token"])
         self.pad_id: int = self._model.piece_to_id(config["pad_token"])
         # Runs of "▁" are the only added tokens that canonical text can hold. transformers cuts a text at them.
@@ -61,7 +95,7 @@ class SentencePieceTokenizer:
     def encode(self, prompts: Sequence[str], length: int) -> list[list[int]]:
         sequences = []
         for prompt in prompts:
-            text = canonical(prompt)
+            text = self._clean(prompt)
             pieces = self._separator.split(text) if self._separator else [text]
             ids = [token for piece in pieces for token in self._model.encode(piece)]
             sequences.append([*ids[: length - 1], self._end_id])

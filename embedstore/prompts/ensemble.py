@@ -1,12 +1,13 @@
 """Averages many prompts for each class into one prototype."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from embedstore.errors import EmbedstoreError
+from embedstore.errors import EmbedstoreError, a_few
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import Class
 from embedstore.prompts.templates import fill
@@ -68,7 +69,9 @@ class Ensemble:
         quicker = "--fast, or --templates openai-7" if can_approximate(classes, templates) else "--templates single"
         self._warn_if_slow(classes, templates, quicker)
         weights = np.ones(len(templates), np.float32)
-        return unit(self._weighted_sum(classes, templates, weights))
+        sums = self._weighted_sum(classes, templates, weights)
+        self._refuse_indistinguishable(classes, templates)
+        return unit(sums)
 
     def approximate(self, classes: Sequence[Class], templates: Sequence[str]) -> Vectors:
         """Returns nearly what `exact` does, from far fewer prompts.
@@ -86,7 +89,9 @@ class Ensemble:
         chosen, weights = _select_templates(anchor_vectors - template_means)
         offset = anchor_vectors.mean((0, 1)) - weights @ template_means[chosen]
         chosen_templates = [templates[n] for n in chosen]
-        return unit(self._weighted_sum(classes, chosen_templates, weights) + offset)
+        sums = self._weighted_sum(classes, chosen_templates, weights)
+        self._refuse_indistinguishable(classes, chosen_templates)
+        return unit(sums + offset)
 
     def by_template(self, classes: Sequence[Class], templates: Sequence[str]) -> Vectors:
         """Returns [classes, templates, dim]: the mean over each class's names."""
@@ -100,6 +105,35 @@ class Ensemble:
         first_names = name_counts.cumsum() - name_counts
         means = np.add.reduceat(vectors, first_names) / name_counts[:, None, None]
         return np.asarray(means, np.float32)
+
+    def _refuse_indistinguishable(self, classes: Sequence[Class], templates: Sequence[str]) -> None:
+        """Raises an error if classes with different names are the same tokens to the model, in every template.
+
+        Classes that were given the same name are allowed, because published lists such as ImageNet's have them.
+        """
+        groups = [list(classes)]
+        for template in templates:
+            groups = [part for group in groups for part in self._with_same_tokens(group, template)]
+        for group in groups:
+            spellings = {frozenset(map(str.casefold, prompts_of([class_], templates))) for class_ in group}
+            if len(spellings) > 1:
+                class_ids = a_few([class_.id for class_ in group])
+                names = a_few(dict.fromkeys("|".join(class_.names) for class_ in group))
+                raise EmbedstoreError(
+                    f"The model cannot tell the classes {class_ids} apart, because it reads the prompts for {names} "
+                    "as the same text. Spell the difference out in words, early in the prompt."
+                )
+
+    def _with_same_tokens(self, classes: Sequence[Class], template: str) -> list[list[Class]]:
+        """Returns the groups of two or more classes whose prompts in this template are the same tokens."""
+        if len(classes) < 2:
+            return []
+        digests = self.encoder.token_digests(prompts_of(classes, [template]))
+        groups = defaultdict(list)
+        for class_ in classes:
+            class_digests = frozenset(digests[prompt] for prompt in prompts_of([class_], [template]))
+            groups[class_digests].append(class_)
+        return [group for group in groups.values() if len(group) > 1]
 
     def _report_progress(self, prompts_left: int) -> None:
         if self.progress:

@@ -99,7 +99,7 @@ def text_builder(checkpoint: Checkpoint) -> Callable[[Any], TextTower]:
 
 
 def _canonicalize(prompt: str) -> str:
-    """Cleans a prompt as open_clip's `canonicalize` does, which mends mojibake and HTML entities first."""
+    """Mends mojibake and HTML entities, as open_clip's `canonicalize` does, and returns the canonical prompt."""
     import ftfy
 
     return canonical(html.unescape(html.unescape(ftfy.fix_text(prompt))))

@@ -83,6 +83,9 @@ class OpenClipText:
         bias = getattr(self._model, "logit_bias", None)
         self.offset = None if bias is None else float(bias.detach())
 
+    def tokens(self, prompts: Sequence[str]) -> list[list[int]]:
+        return list(self._tokenizer(list(prompts)).tolist())
+
     def too_long(self, prompts: Sequence[str]) -> list[bool]:
         """Says which prompts are cut short: those whose ids change once there is room for one more token."""
         longer_ids = self._tokenizer(list(prompts), context_length=self.length + 1)

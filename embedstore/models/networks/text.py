@@ -30,6 +30,9 @@ class TextTransformer:
         self.temperature = math.exp(-root["logit_scale"].item())
         self.offset: float | None = root["logit_bias"].item() if "logit_bias" in root else None
 
+    def tokens(self, prompts: Sequence[str]) -> list[list[int]]:
+        return self._tokenizer.encode(prompts, self.length)
+
     def too_long(self, prompts: Sequence[str]) -> list[bool]:
         return [len(ids) > self.length for ids in self._tokenizer.encode(prompts, self.length + 1)]
 

@@ -125,6 +125,9 @@ class TrainedText:
         self.temperature = float(weights["logit_scale"].neg().exp())
         self.offset: float | None = None
 
+    def tokens(self, prompts: Sequence[str]) -> list[list[int]]:
+        return list(self._side.tokenizer(list(prompts), truncation=True, max_length=self.length)["input_ids"])
+
     def too_long(self, prompts: Sequence[str]) -> list[bool]:
         tokens = self._side.tokenizer(list(prompts), truncation=True, max_length=self.length + 1)
         return [len(ids) > self.length for ids in tokens["input_ids"]]
