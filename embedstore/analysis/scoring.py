@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,13 +145,16 @@ class Scoring(ABC):
 
     def _add_truth(self, match: Callable[[pa.Table], pa.Array]) -> None:
         """Creates the table `truth_file`, with each image's uri and, as `given`, what `match` finds for it."""
-        run = self.runs[0]
-        name_columns = [name for name in run.columns if name in ("uri", "path", "uris", "paths")]
 
         def matched(rows: pa.Table) -> pa.Table:
             return pa.table({"uri": rows["uri"], "given": match_per_group(rows, match)}).drop_null()
 
-        self.db.add_rows("truth_file", map(matched, run.scan(name_columns)))
+        self.db.add_rows("truth_file", map(matched, self._scan_names()))
+
+    def _scan_names(self) -> Iterator[pa.Table]:
+        """Yields the columns that name the first run's images, in batches."""
+        run = self.runs[0]
+        return run.scan([name for name in run.columns if name in ("uri", "path", "uris", "paths")])
 
     def _note(self, text: str) -> None:
         """Logs a warning, and keeps it for the report."""

@@ -29,6 +29,12 @@ SLOPE = 2.0  # logits for each unit of standardised score
 USUAL_CLASSES = 100  # an image shows only so many things, so with more classes than this each is less likely
 SCORES_AT_ONCE = 1 << 19  # in memory
 
+# Average precision ranks the images for each class, so a tags file keeps more probabilities than those of `top_k`.
+PROBABILITIES = "probabilities"  # the column that holds them
+CLASS_PROBABILITY = pa.struct({"position": pa.int32(), "probability": pa.float32()})  # position among the classes
+MIN_KEPT_CLASSES = 100  # for each image, however many images there are
+MAX_KEPT_PROBABILITIES = 1 << 23  # in a file that keeps more classes than that: about 50 MB
+
 MAX_FIT_ROWS = 20_000  # that --labels fits on
 MAX_FIT_SCORES = 1 << 23  # rows x classes, likewise
 SLOPE_SPREAD = 0.5  # how far labels are expected to move the slope
@@ -50,6 +56,7 @@ class Tagger:
         self._truth: TrueTags | None = None
         self._ids = pa.array(index.class_ids, pa.string())
         self.k = min(k, len(self._ids))
+        self._kept_classes = min(MIN_KEPT_CLASSES, len(self._ids))
 
         self._scorer = TagScorer(index, vocabulary)
         self._min_logit = math.log(min_probability / (1 - min_probability))
@@ -57,12 +64,26 @@ class Tagger:
         rarity = math.log(max(1, self._scorer.prototype_count / USUAL_CLASSES))
         self._offsets = np.full(len(self._ids), -SLOPE * THRESHOLD - rarity, np.float32)
 
+    def size_for(self, store: Store) -> None:
+        """Keeps the probabilities of as many classes as a file with a row for each stored image has room for."""
+        if len(self._ids) <= MIN_KEPT_CLASSES:
+            return
+        row_count = sum(len(store.read(part, ["uri"])) for part in store.parts)
+        affordable = max(MIN_KEPT_CLASSES, MAX_KEPT_PROBABILITIES // max(1, row_count))
+        self._kept_classes = min(affordable, len(self._ids))
+
     def answers(
-        self, vectors: GroupVectors, starts: Indices | None = None, regions: pa.ChunkedArray | None = None
+        self,
+        vectors: GroupVectors,
+        starts: Indices | None = None,
+        regions: pa.ChunkedArray | None = None,
+        *,
+        with_probabilities: bool = False,
     ) -> pa.Table:
         """Returns a row of answer columns for each vector or, given `starts`, for each group.
 
         In a group, a class scores as it does in the best image. Without groups, `regions` add the column `boxes`.
+        `with_probabilities` adds the column PROBABILITIES.
         """
         edges = np.arange(len(vectors) + 1) if starts is None else np.append(starts, len(vectors))
         row_count = len(edges) - 1
@@ -73,7 +94,7 @@ class Tagger:
             span = slice(block_edges[0], block_edges[-1])
             block_starts = None if starts is None else block_edges[:-1] - block_edges[0]
             block_regions = None if regions is None else regions[span]
-            tables.append(self._answer_block(vectors[span], block_starts, block_regions))
+            tables.append(self._answer_block(vectors[span], block_starts, block_regions, with_probabilities))
         return pa.concat_tables(tables)
 
     def may_tag(self, vectors: Vectors) -> NDArray[np.bool_]:
@@ -86,7 +107,7 @@ class Tagger:
     def rows(self, stored: pa.Table, vectors: GroupVectors, starts: Indices | None = None) -> pa.Table:
         """Returns `stored` with the answer columns. Each row has one vector or, given `starts`, several."""
         regions = _regions_per_image(stored)
-        answers = self.answers(vectors, starts, regions)
+        answers = self.answers(vectors, starts, regions, with_probabilities=self.k < self._kept_classes)
         user_tags = match_per_group(stored, self._truth.of) if self._truth else pa.nulls(len(stored), TEXTS)
         if regions is not None:
             stored = stored.drop_columns("regions")
@@ -101,8 +122,9 @@ class Tagger:
         """Fits the probabilities to a sample of the stored images whose true tags are known."""
 
         def labelled_rows(part: pa.Table) -> pa.Table:
-            true_tags = truth.of(part)
-            return part.append_column("truth", true_tags).filter(true_tags.is_valid())
+            verdicts = truth.verdicts(truth.entries(part))
+            part = with_columns(part, truth=verdicts["tags"], verified=verdicts["verified"])
+            return part.filter(part["truth"].is_valid())
 
         limit = min(MAX_FIT_ROWS, MAX_FIT_SCORES // len(self._ids))
         rows = sample(store, limit, labelled_rows, regions=bool(store.regions))
@@ -110,17 +132,25 @@ class Tagger:
         if not len(rows):
             raise EmbedstoreError(f"{truth.file} names no image of {store.root}.")
 
-        tags = rows["truth"].combine_chunks()
-        is_shown = np.zeros((len(rows), len(self._ids)), bool)
-        is_shown[pc.list_parent_indices(tags), pc.index_in(tags.flatten(), self._ids)] = True
-        self.fit(from_column(rows["embedding"]), is_shown, _regions_per_image(rows))
+        is_shown = self._as_matrix(rows["truth"].combine_chunks())
+        verified = rows["verified"].combine_chunks()
+        is_known = self._as_matrix(verified)
+        is_known[np.asarray(verified.is_null())] = True
+        self.fit(from_column(rows["embedding"]), is_shown, _regions_per_image(rows), is_known)
         self._truth = truth
         self.fitted = rows["content_hash"].combine_chunks()
 
-    def fit(self, vectors: Vectors, truth: NDArray[np.bool_], regions: pa.ChunkedArray | None = None) -> None:
+    def fit(
+        self,
+        vectors: Vectors,
+        truth: NDArray[np.bool_],
+        regions: pa.ChunkedArray | None = None,
+        is_known: NDArray[np.bool_] | bool = True,
+    ) -> None:
         """Fits a logistic regression to truth [rows, classes]: one slope, one shared offset and one for each class.
 
         Each is drawn toward its default, so a class with one or two examples moves only a little.
+        Only the truth where `is_known` [rows, classes] counts.
         """
         from scipy.optimize import minimize  # SciPy takes half a second to import, and a search does not fit
 
@@ -131,8 +161,8 @@ class Tagger:
 
         def loss_and_gradient(change: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
             logits = (SLOPE + change[0]) * scores + default_offsets + change[1] + change[2:]
-            errors = sigmoid(logits) - truth
-            cross_entropy = (np.logaddexp(0, logits) - truth * logits).sum()
+            errors = (sigmoid(logits) - truth) * is_known
+            cross_entropy = (np.logaddexp(0, logits) - truth * logits).sum(where=is_known)
             penalty = ((change / spreads) ** 2).sum() / 2
             gradient = np.r_[(errors * scores).sum(), errors.sum(), errors.sum(0)]
             return cross_entropy + penalty, gradient + change / spreads**2
@@ -142,7 +172,25 @@ class Tagger:
         self._slope = np.float32(SLOPE + change[0])
         self._offsets = (default_offsets + change[1] + change[2:] - self._slope * THRESHOLD).astype(np.float32)
 
-    def _answer_block(self, vectors: Vectors, starts: Indices | None, regions: pa.ChunkedArray | None) -> pa.Table:
+    def _as_matrix(self, class_lists: pa.ListArray) -> NDArray[np.bool_]:
+        """Returns [rows, classes], which says whether each row's list has the class."""
+        is_listed = np.zeros((len(class_lists), len(self._ids)), bool)
+        is_listed[pc.list_parent_indices(class_lists), pc.index_in(class_lists.flatten(), self._ids)] = True
+        return is_listed
+
+    def _kept_probabilities(self, logits: Vectors) -> pa.ListArray:
+        """Builds the column PROBABILITIES from logits [rows, classes]: every class, or each row's likeliest."""
+        if self._kept_classes < logits.shape[1]:
+            logits, positions = top_k(logits, self._kept_classes)
+        else:
+            positions = np.broadcast_to(np.arange(logits.shape[1]), logits.shape)
+        fields = [pa.array(positions.astype(np.int32).ravel()), pa.array(sigmoid(logits).ravel())]
+        offsets = np.arange(len(logits) + 1, dtype=np.int32) * self._kept_classes
+        return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(fields, fields=list(CLASS_PROBABILITY)))
+
+    def _answer_block(
+        self, vectors: Vectors, starts: Indices | None, regions: pa.ChunkedArray | None, with_probabilities: bool
+    ) -> pa.Table:
         """Does the work of `answers` for vectors whose scores fit in memory."""
         scores, cosines, best_regions = self._scorer.score(vectors, regions)
         logits = scores * self._slope + self._offsets
@@ -160,6 +208,8 @@ class Tagger:
         tags = pa.ListArray.from_arrays(offsets, self._ids.take(classes))
         probabilities = pa.ListArray.from_arrays(offsets, sigmoid(logits[rows, classes]))
         table = pa.table([tags, probabilities, candidates], schema=TAGS.answers)
+        if with_probabilities:
+            table = table.append_column(PROBABILITIES, self._kept_probabilities(logits))
         if regions is None or starts is not None:
             return table
 

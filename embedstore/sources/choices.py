@@ -7,12 +7,15 @@ from typing import Any
 
 from embedstore.errors import EmbedstoreError, a_few, first_line
 from embedstore.sources.columns import ColumnNames, read_users_table
+from embedstore.sources.flags import MINUS_ONE, NO
 from embedstore.sources.items import suffix
 from embedstore.storage.locations import storage_for
 from embedstore.tables.reading import Column, nfc
 
 NO_CHOICE = "[]"  # the cell of an image that was looked at, and got no choice
 ZERO = re.compile(r"0+([.,]0*)?")
+# The headings of a column that says whether the image shows the class in its row.
+FLAG_HEADINGS = ("present", "is_present", "presence", "confidence")
 CHOICE_KEY = re.compile(r"value|choices|\w*labels")  # where Label Studio nests choices, as in rectanglelabels
 
 
@@ -21,10 +24,19 @@ def read_choices(file: str, columns: ColumnNames, headings: Column) -> tuple[lis
 
     `headings` are what the label column may be called.
     """
+    actual_headings, rows = read_choices_with_flags(file, columns, headings)
+    return actual_headings[:2], _without_absent_classes(rows)
+
+
+def read_choices_with_flags(
+    file: str, columns: ColumnNames, headings: Column
+) -> tuple[list[str], Iterator[tuple[str, str, str]]]:
+    """Reads as `read_choices` does, with a third column: one of FLAG_HEADINGS, or "" if the table has none."""
     if suffix(file) == "json":
-        return ["image", "choice"], _label_studio_rows(read_json(file), file, columns)
-    actual_headings, rows = read_users_table(file, [columns.names, headings], [("confidence",)])
-    return actual_headings[:2], _table_rows(rows)
+        tasks = _label_studio_rows(read_json(file), file, columns)
+        return ["image", "choice", ""], ((name, cell, "") for name, cell in tasks)
+    actual_headings, rows = read_users_table(file, [columns.names, headings], [FLAG_HEADINGS])
+    return actual_headings, ((name, cell, flag) for name, cell, flag in rows if name)
 
 
 def choices_in(cell: str) -> list[str] | None:
@@ -57,13 +69,10 @@ def read_json(file: str) -> Any:
         raise EmbedstoreError(f"Cannot read {file}: {first_line(error)}.") from error
 
 
-def _table_rows(rows: Iterable[list[str]]) -> Iterator[tuple[str, str]]:
-    """Yields the name and the label cell of each row that names an image."""
-    for name, cell, confidence in rows:
-        if not name:
-            continue
-        # In Open Images, a confidence of 0 says that the image does not show the class.
-        if confidence and ZERO.fullmatch(confidence):
+def _without_absent_classes(rows: Iterable[tuple[str, str, str]]) -> Iterator[tuple[str, str]]:
+    """Yields each row's name and label cell. A row that says that its class is absent has no choice."""
+    for name, cell, flag in rows:
+        if flag and (NO.fullmatch(flag) or MINUS_ONE.fullmatch(flag)):
             yield name, NO_CHOICE
         else:
             yield name, cell

@@ -1,14 +1,13 @@
 """Reads the true tags of images: several classes each, or none."""
 
-import ast
 import logging
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, a_few
@@ -17,29 +16,31 @@ from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import NONE_OF_THESE
 from embedstore.sources.annotations import YAML_SUFFIXES, Annotations, parse_coco, read_yolo
-from embedstore.sources.choices import choices_in, read_choices, read_json
+from embedstore.sources.choices import read_json
 from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.names import NameMatcher, spelled
+from embedstore.sources.tag_tables import TagTable
+from embedstore.sources.voc import is_image_set, read_voc
 from embedstore.storage.locations import Location, absolute
 
 log = logging.getLogger(__name__)
 
-PLURAL_HEADINGS = ("labels", "tags")  # a cell under one of these is a list
-TAG_SEPARATORS = "|;,"  # the first of these that a cell has is the one that splits it
 DARKNET_SUFFIXES = (".names", ".data")  # such a file stands for the YOLO data set in its folder
 
 
 class TrueTags:
-    """The classes that each image shows, from a table, a Label Studio export, COCO JSON or YOLO label files."""
+    """The classes that each image shows, from a table, a Label Studio export, or COCO, YOLO or Pascal VOC files."""
 
     def __init__(self, location: Location, classes: Mapping[str, str], columns: ColumnNames = USUAL) -> None:
         if location == "folders":
-            raise EmbedstoreError("A folder gives an image one class. Give its tags in a table, COCO or YOLO files.")
+            raise EmbedstoreError("A folder gives an image one class. Give its tags in a table, COCO, YOLO or VOC.")
         self.file = absolute(location)
         self.unknown = Counter[str]()  # the tags that are not classes, with their numbers of images
         self._class_of = ClassMatcher(classes)
         # Each image's classes as an ordered set, by its name and the file where it should lie.
         self._classes_by_image: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+        # The classes that an image is said not to show, if the file leaves its other classes unknown.
+        self._absent_by_image: dict[tuple[str, str], set[str]] = defaultdict(set)
 
         places = []
         if annotation_sets := _read_annotations(self.file):
@@ -56,17 +57,49 @@ class TrueTags:
             raise EmbedstoreError(f"{self.file} has no tag that is a class. {self._class_of.mismatch(self.unknown)}")
         self._names = NameMatcher(pa.chunked_array([self._image_names()]), self.file, name_heading, places=places)
         self._tags = pa.array(map(list, self._classes_by_image.values()), TEXTS)
+        self._verified = pa.array(map(self._verified_classes, self._classes_by_image), TEXTS)
 
     def of(self, rows: pa.Table) -> pa.ListArray:
         """Returns the tags of each row, or null for an image that the file does not name."""
         file_rows = self._names.match(rows)
         return self._tags.take(pa.array(file_rows, mask=file_rows == ABSENT))
 
+    def entries(self, rows: pa.Table) -> pa.ListArray:
+        """Returns a list for each row with its position in the file, or null. `verdicts` looks such lists up."""
+        positions = self._names.match(rows)
+        offsets = np.arange(len(positions) + 1, dtype=np.int32)
+        return pa.ListArray.from_arrays(offsets, pa.array(positions), mask=pa.array(positions == ABSENT))
+
+    def verdicts(self, entries: pa.ListArray) -> pa.Table:
+        """Returns the columns `tags` and `verified`, for the `entries` of images or of groups of images.
+
+        `verified` lists the classes that are known to be present or absent. It is null where all of them are.
+        """
+        positions = entries.flatten()
+        images = zip(self._tags.take(positions).to_pylist(), self._verified.take(positions).to_pylist(), strict=True)
+        tags: list[list[str] | None] = []
+        verified: list[list[str] | None] = []
+        for image_count in entries.value_lengths().fill_null(0).to_pylist():
+            members = list(islice(images, image_count))
+            shown = list(dict.fromkeys(tag for image_tags, _ in members for tag in image_tags))
+            tags.append(shown if members else None)
+            # A class is absent from a group only if it is absent from each image.
+            partly_known = [set(classes) for _, classes in members if classes is not None]
+            verified.append(sorted(set.intersection(*partly_known).union(shown)) if partly_known else None)
+        return pa.table({"tags": pa.array(tags, TEXTS), "verified": pa.array(verified, TEXTS)})
+
     def report(self) -> None:
         """Warns of the names that matched no image, and of the tags that are not classes."""
         self._names.report()
         if self.unknown:
             log.warning("%s has tags that are not classes, and are ignored: %s.", self.file, a_few(self.unknown, 10))
+
+    def _verified_classes(self, image: tuple[str, str]) -> list[str] | None:
+        """Returns the classes that an image is known to show or not to show, or None if that is all of them."""
+        if image not in self._absent_by_image:
+            return None
+        verified = self._absent_by_image[image].union(self._classes_by_image[image])
+        return sorted(verified) if len(verified) < len(self._class_of.classes) else None
 
     def _image_names(self) -> list[str]:
         """Returns each image's name. A name that several splits use gets its folder in front."""
@@ -103,46 +136,33 @@ class TrueTags:
 
     def _add_table(self, columns: ColumnNames) -> str:
         """Records the rows of a table or a Label Studio export. Returns the heading of the images' names."""
-        headings = columns.labels if columns.label else (*PLURAL_HEADINGS, *columns.labels, "tag")
-        (name_heading, tag_heading), rows = read_choices(self.file, columns, headings)
-        for name, cell in rows:
-            # An empty list is an image with no tag. An empty cell of a single label is one that nobody has filled in.
-            if cell or tag_heading in PLURAL_HEADINGS:
-                self._add_image(name, "", {tag: self._class_of(tag) for tag in self._tags_in(cell)})
+        name_heading, rows = TagTable(self.file, self._class_of, columns).read()
+        for row in rows:
+            self._add_image(row.name, "", {tag: self._class_of(tag) for tag in row.shown})
+            if row.absent is not None:
+                absent_classes = filter(None, map(self._class_of, row.absent))
+                self._absent_by_image[spelled(row.name), ""].update(absent_classes)
         return name_heading
-
-    def _tags_in(self, cell: str) -> list[str]:
-        """Splits a cell that holds one class, JSON, a Python list, or tags with separators between them."""
-        if self._class_of(cell):
-            return [cell]
-        if (choices := choices_in(cell)) is not None:
-            return choices
-        if cell.startswith("["):
-            with suppress(ValueError, SyntaxError, TypeError):
-                with_commas = cell.replace("' '", "', '")  # NumPy prints a list without them
-                return [str(tag).strip() for tag in ast.literal_eval(with_commas)]
-
-        separator = next((mark for mark in TAG_SEPARATORS if mark in cell), None)
-        without_brackets = re.sub(r"^\[|\]$", "", cell)
-        parts = [part.strip() for part in without_brackets.split(separator)]
-        # Without a separator the parts are words. They are tags only if each is a class.
-        if separator or all(map(self._class_of, parts)):
-            return [part for part in parts if part]
-        return [cell]
 
 
 def _read_annotations(file: str) -> list[Annotations]:
-    """Reads COCO or YOLO files. Returns none for a table, or for Label Studio's JSON, which is a list."""
+    """Reads COCO, YOLO or Pascal VOC files. Returns none for a table, or for Label Studio's JSON, which is a list."""
     path = Path(file)
     if path.suffix.lower() == ".json":
         data = read_json(file)
         return [parse_coco(data, file)] if isinstance(data, dict) else []
+    if path.suffix.lower() == ".xml" or is_image_set(path):
+        if voc := read_voc(path):
+            return [voc]
+        raise EmbedstoreError(f"{file} is not Pascal VOC, which has an <annotation> file for each image.")
     if not path.is_dir() and path.suffix.lower() not in (*YAML_SUFFIXES, *DARKNET_SUFFIXES):
         return []
     coco_sets = _read_coco_files(path)
     has_yolo_labels = any(path.rglob("labels/**/*.txt"))
     if coco_sets and not has_yolo_labels:
         return coco_sets
+    if path.is_dir() and not has_yolo_labels and (voc := read_voc(path)):
+        return [voc]
     return [read_yolo(path.parent if path.suffix in DARKNET_SUFFIXES else path)]
 
 

@@ -11,6 +11,7 @@ from sklearn import metrics
 from support import make_index, make_store, put, run, unit
 
 from embedstore import EmbedstoreError, build_prototypes, classify, evaluate, export, report, sql, tag
+from embedstore.classification import tagger
 from embedstore.formats.index import read_index, write_index
 
 IDS = ["cat", "dog", "hot dog", "7", "owl", "hen"]
@@ -47,9 +48,14 @@ def test_classes_do_not_compete_and_an_image_of_none_gets_none(classes, tmp_path
 
 
 @pytest.mark.parametrize("top_k", [6, 2])
-def test_the_scores_are_scikit_learns(top_k, tmp_path, caplog):
+@pytest.mark.parametrize("is_early_file", [False, True])
+def test_the_scores_are_scikit_learns(top_k, is_early_file, tmp_path, caplog, monkeypatch):
     scenes = Scenes(tmp_path, noise=0.4)
-    rows = pq.read_table(file := scenes.tag(top_k=top_k)).to_pylist()
+    if is_early_file:  # which has no probabilities besides those of its tags and top_k
+        monkeypatch.setattr(tagger, "MIN_KEPT_CLASSES", 0)
+        monkeypatch.setattr(tagger, "MAX_KEPT_PROBABILITIES", 0)
+    file = scenes.tag(top_k=top_k)
+    rows = pq.read_table(file if is_early_file else scenes.tag("all", top_k=6)).to_pylist()
     tagged = np.array([[key in row["tags"] for key in IDS] for row in rows])
     known = [
         {candidate["id"]: candidate["probability"] for candidate in row["top_k"]}
@@ -58,7 +64,7 @@ def test_the_scores_are_scikit_learns(top_k, tmp_path, caplog):
     ]
     chances = np.array([[row.get(key, -1) for key in IDS] for row in known])
     result = evaluate(file, labels=scenes.table())
-    assert ("--top-k 6" in caplog.text) == (top_k < 6)
+    assert ("--top-k 6" in caplog.text) == (is_early_file and top_k < 6)
 
     classes = result.classes.take([sorted(IDS).index(key) for key in IDS]).to_pydict()
     precision, recall, f1, count = metrics.precision_recall_fscore_support(scenes.truth, tagged)
@@ -166,3 +172,38 @@ def test_an_index_of_the_first_release_tags_the_same(photos, encode, store, tmp_
     for name in ("new", "old"):
         tag(store, index=tmp_path / name, out=tmp_path / f"{name}.parquet")
     assert pq.read_table(tmp_path / "new.parquet").equals(pq.read_table(tmp_path / "old.parquet"))
+
+
+def test_the_kept_probabilities_are_bounded_and_not_exported(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tagger, "MIN_KEPT_CLASSES", 4)
+    monkeypatch.setattr(tagger, "MAX_KEPT_PROBABILITIES", 100)
+    scenes = Scenes(tmp_path)
+    few, every = scenes.tag("few", top_k=1), scenes.tag("every", top_k=6)
+    kept = pq.read_table(few)["probabilities"].to_pylist()
+    best = pq.read_table(every)["top_k"].to_pylist()
+    assert [[IDS[entry["position"]] for entry in row] for row in kept] == [[c["id"] for c in row[:4]] for row in best]
+    evaluate(few, labels=scenes.table())
+    assert "ranks only 4 classes" in caplog.text
+    for file in (few, every):
+        export(file, out=file.with_suffix(".csv"))
+    assert few.with_suffix(".csv").read_text() == every.with_suffix(".csv").read_text()
+
+
+def test_unverified_classes_are_neither_scored_nor_fitted(tmp_path):
+    scenes = Scenes(tmp_path, noise=0.3)
+    is_verified = np.random.default_rng(1).random(scenes.truth.shape) < 0.4
+    lines = [f"{row:06},{IDS[n]},{int(scenes.truth[row, n])}\n" for row, n in np.argwhere(is_verified)]
+    truth = put(tmp_path / "open.csv", "ImageID,LabelName,Confidence\n" + "".join(lines))
+
+    def probabilities(file):
+        rows = [{c["id"]: c["probability"] for c in row} for row in pq.read_table(file)["top_k"].to_pylist()]
+        return np.array([[row[key] for key in IDS] for row in rows])
+
+    chances = probabilities(scenes.tag("all", top_k=6))
+    classes = {row["label"]: row for row in evaluate(scenes.tag(top_k=1), labels=truth).classes.to_pylist()}
+    for n, key in enumerate(IDS):
+        shown, chance = scenes.truth[is_verified[:, n], n], chances[is_verified[:, n], n]
+        assert classes[key]["ap"] == pytest.approx(metrics.average_precision_score(shown, chance))
+        assert classes[key]["precision"] == pytest.approx(metrics.precision_score(shown, chance >= 0.5))
+    fitted = probabilities(scenes.tag("fitted", top_k=6, labels=truth))
+    assert fitted.mean() == pytest.approx(scenes.truth.mean(), abs=0.04)
