@@ -46,7 +46,14 @@ class OpenSetRule:
         assert index.none_rule and index.vocabulary is not None
         self.settings = index.none_rule
         temperature = np.float32(self.settings.temperature)
-        self._classes = index.text_prototypes[~index.background].T / temperature  # [dim, classes]
+        prototypes = index.text_prototypes
+        self._has_catch_all = False  # a class such as "not a dog", which leaves no image without a class
+        for row, complement in index.complements.items():
+            if complement.subject is not None:
+                prototypes[row] = complement.subject
+            elif not index.background[row]:
+                self._has_catch_all = True
+        self._classes = prototypes[~index.background].T / temperature  # [dim, classes]
         self._words = index.vocabulary.T / temperature  # [dim, words]
 
     def scores(self, vectors: Vectors) -> Vectors:
@@ -57,6 +64,8 @@ class OpenSetRule:
 
     def is_none(self, vectors: Vectors) -> NDArray[np.bool_]:
         """Returns whether each image looks like none of the classes."""
+        if self._has_catch_all:
+            return np.zeros(len(vectors), bool)
         return self.scores(vectors) < self.settings.threshold
 
 

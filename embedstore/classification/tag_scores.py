@@ -6,6 +6,8 @@ strongest classes then explain away what they share with the others, so that a d
 
 Where an image has regions, each is scored in the same way, and the best one is blended with the whole.
 
+A negated class, such as "no dog", gets the score of the thing, mirrored so that the two probabilities add up to 1.
+
 The constants were chosen on the 254 photos of coco128. `pipelines.tagging` measures them on others.
 """
 
@@ -14,11 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from embedstore.formats.index import Index
+from embedstore.formats.index import Complement, Index
 from embedstore.formats.store.regions import COUNT, records_of, vectors_in
 from embedstore.vectors import Indices, Vectors, dot_products
 
+THRESHOLD = 1.7  # the standardised score at which a class is as likely as not
 VOCABULARY_WEIGHT = 16  # all of it counts as much as this many classes
 COMPETITION = 0.5  # how far an image's high scores lower all of its scores. At 1 this would be a softmax.
 EXPLAINERS = 3  # so many of an image's strongest classes explain away others
@@ -27,6 +31,7 @@ EXPLAINED_SHARE = 0.6  # of that part is taken from another class, in proportion
 REGION_WEIGHT = 0.6  # of the best region, against the whole image
 REGION_PENALTY = 0.2  # the best of several regions is higher by chance, and pays that back
 SKETCH_DIRECTIONS = 32  # from which `leads_and_spreads` bounds the spread of the vocabulary's scores
+SAME_TEXT_COSINE = 0.99999  # two prototypes that are closer than this are of one text
 MAX_CACHED_OVERLAPS = 1 << 24  # pairs of classes. With more, the overlaps are computed as they are needed.
 
 
@@ -37,17 +42,88 @@ class TagScores(NamedTuple):
     cosines: Vectors  # [rows, classes]: the best among the whole image and its regions
     best_regions: Indices  # [rows that have regions, classes]
 
+    def put(self, classes: list[int] | NDArray[np.bool_], scores: "TagScores") -> None:
+        """Fills the columns of these classes."""
+        self.standardised[:, classes] = scores.standardised
+        self.cosines[:, classes] = scores.cosines
+        self.best_regions[:, classes] = scores.best_regions
+
 
 class TagScorer:
-    """Scores images against its `texts`, which are the classes, then the backgrounds, then the vocabulary."""
+    """Scores images for an index's classes, of which some may be negated."""
 
     def __init__(self, index: Index, vocabulary: Vectors) -> None:
         # The text prototypes are used, because what `refine` learns assumes one class for each image.
         # Backgrounds compete like classes.
-        prototypes = index.text_prototypes[np.argsort(index.background, kind="stable")]
+        class_rows = np.flatnonzero(~index.background).tolist()
+        plain_rows = [row for row in np.argsort(index.background, kind="stable") if row not in index.complements]
+        prototypes = index.text_prototypes[plain_rows]
+        self._is_plain = np.array([row not in index.complements for row in class_rows])
+        plain_count = int(self._is_plain.sum())
+        self._plain = _ThingScorer(prototypes, plain_count, vocabulary) if plain_count else None
+        self._negated = {
+            position: _ComplementScorer(index.complements[row], prototypes[:plain_count], vocabulary)
+            for position, row in enumerate(class_rows)
+            if row in index.complements
+        }
+        self.texts = self._plain.texts if self._plain else vocabulary
+        self.prototype_count = len(prototypes)
+
+    def score(self, vectors: Vectors, regions: pa.ChunkedArray | None) -> TagScores:
+        """Scores images [rows, dim], together with the regions of those that have any."""
+        plain = self._plain.score(vectors, regions) if self._plain else None
+        if plain and not self._negated:
+            return plain
+
+        class_count = len(self._is_plain)
+        rows_with_regions = 0 if regions is None else len(regions) - regions.null_count
+        scores = TagScores(
+            standardised=np.zeros((len(vectors), class_count), np.float32),
+            cosines=np.zeros((len(vectors), class_count), np.float32),
+            best_regions=np.zeros((rows_with_regions, class_count), np.int64),
+        )
+        if plain:
+            scores.put(self._is_plain, plain)
+        plain_scores = scores.standardised[:, self._is_plain]
+        for position, scorer in self._negated.items():
+            scores.put([position], scorer.score(vectors, regions, plain_scores))
+        return scores
+
+    def leads_and_spreads(self, vectors: Vectors) -> tuple[Vectors, Vectors]:
+        """Returns leads [rows, classes] and spreads [rows, 1]. A positive score is at most their quotient."""
+        if self._plain and not self._negated:
+            return self._plain.leads_and_spreads(vectors)
+        unbounded = np.full((len(vectors), len(self._is_plain)), np.inf, np.float32)
+        return unbounded, np.ones((len(vectors), 1), np.float32)
+
+
+class _ComplementScorer:
+    """Scores one negated class. Each thing in it is scored alone, or "spaniel" would explain "dog" away."""
+
+    def __init__(self, complement: Complement, plain_classes: Vectors, vocabulary: Vectors) -> None:
+        self._absent = [_ThingScorer(thing[None], 1, vocabulary) for thing in complement.absent]
+        self._subject = None if complement.subject is None else _ThingScorer(complement.subject[None], 1, vocabulary)
+        self._is_opposite = (plain_classes @ complement.absent.T).max(1) > SAME_TEXT_COSINE  # [plain classes]
+
+    def score(self, vectors: Vectors, regions: pa.ChunkedArray | None, plain_scores: Vectors) -> TagScores:
+        """Returns scores with one column. `plain_scores` keep an image from getting both "dog" and "no dog"."""
+        things = [scorer.score(vectors, regions) for scorer in self._absent]
+        presence = np.hstack([plain_scores[:, self._is_opposite], *(thing.standardised for thing in things)])
+        absence = 2 * THRESHOLD - presence.max(1, keepdims=True)
+        if self._subject:
+            subject = self._subject.score(vectors, regions)
+            return subject._replace(standardised=np.minimum(subject.standardised, absence))
+        cosines = np.max([thing.cosines for thing in things], axis=0)
+        return TagScores(absence, -cosines, things[0].best_regions)
+
+
+class _ThingScorer:
+    """Scores images against its `texts`, which are the classes, then the backgrounds, then the vocabulary."""
+
+    def __init__(self, prototypes: Vectors, class_count: int, vocabulary: Vectors) -> None:
         self.texts = np.concatenate([prototypes, vocabulary])
         self.prototype_count = len(prototypes)
-        self._class_count = len(index.class_ids)
+        self._class_count = class_count
         word_count = len(vocabulary)
 
         weights = np.r_[np.ones(len(prototypes)), np.full(word_count, VOCABULARY_WEIGHT / word_count)]

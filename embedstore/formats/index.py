@@ -46,6 +46,13 @@ class NoneRule(NamedTuple):
     threshold: float  # as any labels have adjusted it
 
 
+class Complement(NamedTuple):
+    """What a negated class such as "a street without cars" is made of: the text prototypes of the things it names."""
+
+    absent: Vectors  # [things, dim]
+    subject: Vectors | None  # [dim]. "No cars" has none.
+
+
 @dataclass(frozen=True)
 class Index:
     """A classifier: a prototype for each class, and all that labels have taught it."""
@@ -72,6 +79,8 @@ class Index:
     allow_none: bool = False  # otherwise the rule only gives a hint
     question: str = LABEL  # the store's column that holds the labels for these classes
     suggested: frozenset[str] = frozenset()  # those of the examples that were picked, and so are no random sample
+    # By row, for each negated class and each background that was added for one. These rows are no text's prototype.
+    complements: Mapping[int, Complement] = field(default_factory=dict)
     checksum: str = ""  # of the file that it was read from
 
     @property
@@ -145,6 +154,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         allow_none=footer.get("allow_none") == "true",
         question=footer.get("question", LABEL),
         suggested=frozenset(footer.get("suggested", "").split()),
+        complements=_decode_complements(footer.get("complements", "{}")),
         checksum=hashlib.sha256(data).hexdigest(),
     )
 
@@ -209,6 +219,7 @@ def _classes_table(index: Index) -> pa.Table:
         allow_none=json.dumps(index.allow_none),
         question=index.question,
         suggested=" ".join(sorted(index.suggested)),
+        complements=_encode_complements(index.complements),
         **index.tree.footer(),
     )
     columns = {
@@ -223,6 +234,22 @@ def _classes_table(index: Index) -> pa.Table:
         columns["unrefined_weights"] = to_column(weights)
         columns["unrefined_bias"] = pa.array(bias, pa.float32())
     return pa.table(columns, metadata=footer)
+
+
+def _encode_complements(complements: Mapping[int, Complement]) -> str:
+    """Encodes the complements for the footer, as a JSON object with a key for each row."""
+    records = {}
+    for row, (absent, subject) in complements.items():
+        records[row] = {"absent": absent.tolist(), "subject": None if subject is None else subject.tolist()}
+    return json.dumps(records)
+
+
+def _decode_complements(text: str) -> dict[int, Complement]:
+    complements = {}
+    for row, record in json.loads(text).items():
+        subject = np.array(record["subject"], np.float32) if record["subject"] else None
+        complements[int(row)] = Complement(np.array(record["absent"], np.float32), subject)
+    return complements
 
 
 def _encode_vocabulary(vocabulary: Vectors | None) -> str:

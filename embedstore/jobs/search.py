@@ -13,6 +13,7 @@ from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import PAGES, Output
 from embedstore.formats.store.reader import Store, condition_of
 from embedstore.models.loaded import LoadedModel, load_model_for
+from embedstore.prompts.negation import log_reading
 from embedstore.retrieval.filters import Filter, Selection
 from embedstore.retrieval.hits import best_of_groups
 from embedstore.retrieval.matches import (
@@ -23,7 +24,16 @@ from embedstore.retrieval.matches import (
     matches_as_hits,
 )
 from embedstore.retrieval.nearest_rows import NearestRows
-from embedstore.retrieval.queries import ImageName, Like, Query, Text, embed_queries, parse_queries, text_of
+from embedstore.retrieval.queries import (
+    ImageName,
+    Like,
+    Query,
+    Text,
+    embed_queries,
+    has_negation,
+    parse_queries,
+    text_of,
+)
 from embedstore.storage.locations import Location, absolute, listed, storage_for
 from embedstore.tables.reading import read_lines
 
@@ -67,8 +77,7 @@ class Searcher:
         image. The user's own columns follow the others.
         """
         check_count("top-k", top_k)
-        if predictions and where is None:
-            raise EmbedstoreError("--predictions only gives --where more columns. Add a condition, or leave it out.")
+        _check_predictions(predictions, where)
         selection = self._selection(where, predictions)
         likes = parse_queries(queries)
         store = self._store.now()
@@ -84,7 +93,16 @@ class Searcher:
         if store.regions:
             extra_columns.append("regions")
 
-        find = partial(self._nearest.search, store, vectors, where=selection, exact=exact, extra_columns=extra_columns)
+        negated = [position for position, like in enumerate(likes) if has_negation(like)]
+        find = partial(
+            self._nearest.search,
+            store,
+            vectors,
+            where=selection,
+            exact=exact,
+            extra_columns=extra_columns,
+            negated=negated,
+        )
         hits = best_of_groups(find, group_column, top_k) if group_column else find(top_k)
         taggers = ((position, self._tagger_for(text)) for position, text in enumerate(texts) if text)
         return add_probabilities_and_boxes(hits, vectors, taggers)
@@ -107,6 +125,8 @@ class Searcher:
         """
         if not text.strip():
             raise EmbedstoreError("A text to search for is empty.")
+        _check_predictions(predictions, where)
+        log_reading(text)
         output = Output.claim(out, overwrite) if out else None
         store = self._store.now()
         predictions_file = AnswersFile.open(predictions).file if predictions else None
@@ -146,6 +166,11 @@ class Searcher:
                     self._store.space, self._model_name, self._store.root, device=self._device, expected_images=0
                 )
             return self._model
+
+
+def _check_predictions(predictions: Location | None, where: str | Selection | None) -> None:
+    if predictions and where is None:
+        raise EmbedstoreError("--predictions only gives --where more columns. Add a condition, or leave it out.")
 
 
 def _make_filter(where: str | None, predictions_stat: tuple[str, int, str] | None) -> Filter | None:

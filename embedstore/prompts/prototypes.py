@@ -1,7 +1,7 @@
 """Checks the classes, backgrounds and templates, and then makes them into an index."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,10 +11,12 @@ from embedstore.formats.index import Index, is_index, read_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.tree import Tree
 from embedstore.prompts.classes import Class, gather_backgrounds, gather_classes
+from embedstore.prompts.complements import Complements
 from embedstore.prompts.ensemble import Ensemble, can_approximate, count_prompts
+from embedstore.prompts.negation import log_reading, unquoted
 from embedstore.prompts.templates import fill, gather_templates, plainest_template
 from embedstore.prompts.trees import arrange
-from embedstore.prompts.vocabulary import with_vocabulary
+from embedstore.prompts.vocabulary import embed_vocabulary, with_vocabulary
 from embedstore.storage.locations import Location, absolute, listed
 
 
@@ -42,9 +44,13 @@ class Prompts:
     ) -> "Prompts":
         """Reads and checks the options of build-prototypes. `templates` is a set or a file, and `template` a list."""
         all_templates = gather_templates(templates, listed(template))
-        leaves, class_tree = arrange(gather_classes(classes, store), all_templates, by_slashes=tree)
+        all_classes = [replace(class_, id=unquoted(class_.id)) for class_ in gather_classes(classes, store)]
+        leaves, class_tree = arrange(all_classes, all_templates, by_slashes=tree)
         backgrounds = gather_backgrounds(listed(background), leaves)
         count_prompts(leaves + backgrounds, all_templates)  # refuses too many before a model is loaded
+        for class_ in leaves + backgrounds:
+            for name in class_.names:
+                log_reading(name)
         return cls(leaves, backgrounds, all_templates, class_tree, allow_none)
 
     @classmethod
@@ -75,19 +81,21 @@ class Prompts:
 
     def examples(self) -> list[str]:
         """Returns the prompts to show the user. There is one: the first class in the plainest template."""
-        first_class = self.classes[0]
+        first_class = Complements(self.classes).to_encode[0]
         return [fill(plainest_template(self.templates), first_class.names[0], first_class.parent)]
 
     def index(self, space: Space, ensemble: Ensemble, *, fast: bool = False) -> Index:
         """Encodes the prompts, and returns an index with a row for each class and then for each background."""
         rows = self.classes + self.backgrounds
-        approximate = fast and can_approximate(rows, self.templates)
+        complements = Complements(rows)
+        approximate = fast and can_approximate(complements.to_encode, self.templates)
         build_prototypes = ensemble.approximate if approximate else ensemble.exact
+        encoded = build_prototypes(complements.to_encode, self.templates)
         index = Index(
             space,
             ids=[row.id for row in rows],
-            names=["|".join(row.names) for row in rows],
-            prototypes=build_prototypes(rows, self.templates),
+            names=["|".join(map(unquoted, row.names)) for row in rows],
+            prototypes=encoded,
             bias=np.zeros(len(rows), np.float32),
             background=np.arange(len(rows)) >= len(self.classes),
             templates=self.templates,
@@ -95,6 +103,7 @@ class Prompts:
             approximate=approximate,
             tree=self.tree,
         )
+        index = complements.apply(index, lambda: embed_vocabulary(ensemble.encoder))
         if self.allow_none:
             return with_vocabulary(index, ensemble.encoder, allow_none=True)
         return index

@@ -1,6 +1,7 @@
 """Decides whether an image shows what a text names. That is `tag` with one class."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,13 +12,14 @@ from embedstore.classification.batch import answered, columns_for
 from embedstore.classification.group_by import group_numbers, members
 from embedstore.classification.tagger import Tagger
 from embedstore.formats.footer import Space
-from embedstore.formats.index import Index
+from embedstore.formats.index import Complement, Index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.regions import boxes_in, records_of, vectors_in
 from embedstore.formats.store.value_types import conformed
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import Class
 from embedstore.prompts.ensemble import Ensemble
+from embedstore.prompts.negation import parse_negation, unquoted
 from embedstore.prompts.templates import gather_templates
 from embedstore.prompts.vocabulary import embed_vocabulary
 from embedstore.retrieval.hits import LEADING_COLUMNS, NAME_COLUMNS, VECTOR_COLUMNS
@@ -41,11 +43,21 @@ class TextMatcher:
 
     def tagger(self, text: str, min_probability: float = DEFAULT_MIN_PROBABILITY) -> Tagger:
         """Returns a tagger whose only class is the text."""
-        prototype = Ensemble(self._encoder).exact([Class(text, (text,))], self._templates)
+        complements = {}
+        if negation := parse_negation(text):
+            subject = self._prototypes([negation.subject])[0] if negation.subject else None
+            complements[0] = Complement(self._prototypes(negation.absent), subject)
+            prototype = -complements[0].absent[:1]  # a tagger reads only the complement
+        else:
+            text = unquoted(text)
+            prototype = self._prototypes([text])
         bias = np.zeros(1, np.float32)
         is_background = np.zeros(1, bool)
         class_index = Index(self._space, [text], [text], prototype, bias, is_background, self._templates, 1.0)
-        return Tagger(class_index, self._vocabulary, 1, min_probability)
+        return Tagger(replace(class_index, complements=complements), self._vocabulary, 1, min_probability)
+
+    def _prototypes(self, names: Sequence[str]) -> Vectors:
+        return Ensemble(self._encoder).exact([Class(name, (name,)) for name in names], self._templates)
 
 
 def find_matches(store: Store, tagger: Tagger, where: "Condition | None", group_by: str | None) -> pa.Table:

@@ -45,12 +45,17 @@ class NearestRows:
         *,
         exact: bool,
         extra_columns: Sequence[str] = (),
+        negated: Sequence[int] = (),
     ) -> pa.Table:
         """Returns each query's k nearest images, ordered by query and then best first.
 
         The columns are query, score, path, label, uri, the user's, and `extra_columns`, which may name `embedding`
         and `regions`. An image's score is the best among the whole image and its regions.
+
+        For the `negated` queries only the whole image counts, since a photo of a dog has a corner with no dog.
         """
+        if negated and store.regions:
+            exact = True  # The search index mixes images and regions.
         scans: dict[Hashable, Hits] = {}  # When a writer interferes, only the part that it changed is scanned again.
         for _ in range(MAX_ATTEMPTS):
             try:
@@ -64,7 +69,11 @@ class NearestRows:
                 if not exact:
                     self._warn_if_slow(store, time.monotonic() - started)
 
-                hits = self._regions_to_images(store, Hits.concatenate(batches))
+                hits = Hits.concatenate(batches)
+                if negated:
+                    is_region = hits.files >= len(store.files)
+                    hits = hits.take(~(is_region & np.isin(hits.queries, negated)))
+                hits = self._regions_to_images(store, hits)
                 hits = best_hits(hits, k, deduplicate=bool(store.regions))
                 columns = list(dict.fromkeys([*NAME_COLUMNS, *store.user_columns, *extra_columns]))
                 return self._to_table(store, hits, columns)

@@ -15,6 +15,8 @@ from PIL import Image
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.reader import Store
 from embedstore.models.loaded import ImageInput, LoadedModel
+from embedstore.prompts.negation import log_reading, parse_negation, unquoted
+from embedstore.prompts.vocabulary import embed_vocabulary
 from embedstore.sources.items import named_as_image
 from embedstore.sources.names import images_named, spelled, spellings_of
 from embedstore.storage.locations import absolute, storage_for
@@ -22,6 +24,7 @@ from embedstore.vectors import Vectors, unit
 
 TEXT_WEIGHT = 3.0  # Relative to an image, whose scores spread three or four times as widely over a collection.
 UNLIKE_WEIGHT = 0.5  # The share of the `unlike` examples' mean that is subtracted from a query.
+ABSENT_WEIGHT = 0.5  # In "a street without cars", the weight of the cars against the street.
 
 Example = ImageInput  # or a text, or a float vector [dim]
 
@@ -62,6 +65,12 @@ def text_of(like: Like) -> str | None:
     if isinstance(example, str) and not _is_image_name(example):
         return example
     return None
+
+
+def has_negation(like: Like) -> bool:
+    """Says whether the query asks for something to be absent."""
+    texts = [example for example in like.examples if isinstance(example, str) and not _is_image_name(example)]
+    return any(map(parse_negation, texts))
 
 
 def embed_queries(likes: list[Like], store: Store, get_model: Callable[[], LoadedModel]) -> Vectors:
@@ -121,10 +130,30 @@ def _embed_examples(
         else:
             images[position] = example
     if texts:
-        vectors[list(texts)] = get_model().texts(list(texts.values()))
+        vectors[list(texts)] = _embed_texts(list(texts.values()), get_model())
     if images:
         vectors[list(images)] = get_model().images_or_raise(list(images.values()))
     return vectors, [position in texts for position in range(len(examples))]
+
+
+def _embed_texts(texts: list[str], model: LoadedModel) -> Vectors:
+    """Returns vectors [texts, dim]. That of a negation points from the absent things toward everyday things."""
+    for text in dict.fromkeys(texts):
+        log_reading(text)
+    negations = {position: negation for position, text in enumerate(texts) if (negation := parse_negation(text))}
+    plain = [position for position in range(len(texts)) if position not in negations]
+    vectors = np.zeros((len(texts), model.checkpoint.dimension), np.float32)
+    vectors[plain] = model.texts([unquoted(texts[position]) for position in plain])
+    if not negations:
+        return vectors
+
+    everyday = embed_vocabulary(model.prompts).mean(0)
+    for position, negation in negations.items():
+        absent = model.texts([f"a photo of {thing}" for thing in negation.absent])
+        vectors[position] = everyday - absent.mean(0)
+        if negation.subject:
+            vectors[position] = model.texts([negation.subject])[0] + ABSENT_WEIGHT * vectors[position]
+    return vectors
 
 
 def _is_image_name(example: object) -> bool:
