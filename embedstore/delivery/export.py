@@ -46,7 +46,7 @@ def export_answers(
     plan = FolderPlan(run, root) if root else None
 
     def delivered_tables() -> Iterator[pa.Table]:
-        for rows in run.scan([name for name in run.columns if name != "top_k"]):
+        for rows in run.scan([name for name in run.columns if name not in ("top_k", "probabilities")]):
             table = run.kind.delivered(rows, matcher, user_labels=user_labels, asked=columns)
             yield table
             class_ids = _class_ids(table)

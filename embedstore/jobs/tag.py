@@ -64,6 +64,7 @@ def tag(
 
     vocabulary = vocabulary_of(prototypes, load_encoder)
     tagger = Tagger(prototypes, vocabulary, top_k, min_probability)
+    tagger.size_for(opened)
     if labels:
         truth = TrueTags(labels, prototypes.class_names, ColumnNames(path_column, label_column))
         tagger.learn(opened, truth)

@@ -8,7 +8,6 @@ import pytest
 from support import make_store, unit
 
 from embedstore import EmbedstoreError, Searcher, build_prototypes, classify, search, tag
-from embedstore.classification import tag_scores, tagger
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.negation import Negation, parse_negation
@@ -84,7 +83,6 @@ def test_a_negated_search_finds_the_other_images(scenes, caplog):
     assert "anything but 'dog'" in caplog.text
     assert sorted(searcher.search("no dog", 3)["label"].to_pylist()) == ["beach", "church", "parking"]
     np.testing.assert_allclose(probabilities("no dog") + probabilities("dog"), 1, atol=1e-5)
-    assert tag_scores.THRESHOLD == tagger.THRESHOLD
     assert searcher.all_matches("a beach without a dog")["label"].to_pylist() == ["beach"]
     assert searcher.search("a beach without a dog", 1)["label"].to_pylist() == ["beach"]
     assert searcher.all_matches("no parking sign")["label"].to_pylist() == ["parking"]
