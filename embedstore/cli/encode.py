@@ -32,6 +32,7 @@ clear_empty_option = click.option("--clear-empty", is_flag=True, help="An empty 
 @click.option("--compile/--no-compile", default=None, help="Use torch.compile on CUDA. Default: only for long jobs.")
 @click.option("--ray", metavar="ADDRESS", help="Encode on this Ray cluster, one worker for each GPU.")
 @click.option("--prune", is_flag=True, help="Remove the rows of images that are no longer in these sources.")
+@click.option("--refresh", is_flag=True, help="Read every file and URL again, and encode those that differ.")
 @click.option(
     "--exclude", metavar="GLOB", multiple=True, help="Leave out these paths, as a .gitignore would. Can be repeated."
 )

@@ -19,13 +19,14 @@ from embedstore.encoding.moves import MoveDetector
 from embedstore.formats.store.folding import fold
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labelling import OFFER, Offers
-from embedstore.formats.store.labels import Origin
+from embedstore.formats.store.labels import Origin, outranks
 from embedstore.formats.store.metadata import ADDED, stored_name
 from embedstore.formats.store.rows import CONTENT_COLUMNS, PAGES, Row, strip_column_credentials, to_rows, to_table
 from embedstore.formats.store.value_types import columns_of, stacked
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.cells import with_dates
 from embedstore.sources.items import UNVERSIONED, Item
+from embedstore.storage.disk import without_change_time
 from embedstore.vectors import Indices, with_columns
 
 MAX_EDITS = 65_536  # this many waiting edits call for a checkpoint
@@ -140,6 +141,7 @@ class PendingWrites:
         self._encoded = []
         copies = self._take_matched_copies(encoded)
         self._known_pictures.update(copies["uri"].to_pylist())
+        unchanged = self._unchanged_among(copies)
         rows = stacked([encoded, copies])
         parts = self._place(rows)
 
@@ -148,7 +150,26 @@ class PendingWrites:
         self.counts["pages"] += has_more_pages.combine_chunks().true_count
         self.counts["redirected"] += was_redirected.combine_chunks().true_count
         self.contents.note_written(encoded["content_hash"].to_pylist(), parts[: len(encoded)])
-        self.counts.update(encoded=len(encoded), reused=len(copies))
+        self.counts.update(encoded=len(encoded), reused=len(copies) - len(unchanged), unchanged=len(unchanged))
+        self.counts["relabelled"] += sum(_is_relabelled(row, stored) for row, stored in unchanged)
+
+    def _unchanged_among(self, copies: pa.Table) -> list[tuple[Row, Row]]:
+        """Returns the copies that were read only to be checked and proved the same, each with its stored row."""
+        catalog_rows = self._catalog.find(copies["uri"].to_pylist())
+        has_same_bytes = self._has_same_bytes(catalog_rows, copies)
+        summaries = self._catalog.rows[catalog_rows[has_same_bytes]]
+        columns = ["uri", "version", "label", "origin"]
+        candidates = copies.select(columns).filter(has_same_bytes)
+
+        unchanged = []
+        for part in np.unique(summaries["part"]).tolist():
+            rows = candidates.filter((summaries["part"] == part) & ~summaries["outdated"])
+            stored_rows = self._writer.read(part).select(columns)
+            stored_rows = stored_rows.take(pc.index_in(rows["uri"], stored_rows["uri"].combine_chunks()))
+            for row, stored in zip(rows.to_pylist(), stored_rows.to_pylist(), strict=True):
+                if stored["uri"] and _has_same_date(row["version"], stored["version"]):
+                    unchanged.append((row, stored))
+        return unchanged
 
     def _build_rows(self, items: list[Item], content_hashes: list[str], from_the_bytes: pa.Table) -> pa.Table:
         """Builds whole rows from what the listing says of each image and what was computed from its bytes."""
@@ -246,6 +267,18 @@ class PendingWrites:
             is_same_row = rows_with_content == catalog_rows[positions]
             has_same_bytes[positions[is_same_row]] = True
         return has_same_bytes
+
+
+def _has_same_date(version: str, stored_version: str) -> bool:
+    """Returns whether two versions differ at most in their change time. A web address has no date that could differ."""
+    return version.startswith(UNVERSIONED) or without_change_time(version) == without_change_time(stored_version)
+
+
+def _is_relabelled(row: Row, stored: Row) -> bool:
+    """Returns whether a new row's label replaces another, or the lack of one, in the stored row."""
+    if row["label"] in (None, stored["label"]):
+        return False
+    return bool(outranks(row["origin"], stored["origin"]))
 
 
 def _columns_to_replace(row: Row, *, keep_vector: bool) -> Row:

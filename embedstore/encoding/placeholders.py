@@ -8,7 +8,6 @@ import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.pending_writes import PendingWrites
-from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import is_set_by_user
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import Writer
@@ -42,9 +41,10 @@ def drop_placeholders(
 
         for row, catalog_row in zip(rows.to_pylist(), catalog.find(uris), strict=True):
             content_hash = row["content_hash"]
-            is_copy = content_hash in seen_hashes or _was_stored(content_hash, pending)
+            _, rows_with_content = pending.contents.stored_rows([content_hash])  # when the run began
+            is_copy = content_hash in seen_hashes or len(rows_with_content) > 0
             seen_hashes.add(content_hash)
-            if catalog_row != ABSENT:
+            if catalog_row in rows_with_content:
                 pending.counts["unchanged"] -= 1
             elif is_copy:
                 pending.counts["reused"] -= 1
@@ -68,9 +68,3 @@ def _find_placeholders(store: Store, earlier_errors: Iterable[str]) -> pa.Table:
             known_versions.append(f"{UNVERSIONED} {match[1]}")
     is_known = pc.field("version").isin(pa.array(known_versions, pa.string()))
     return link_counts.filter((pc.field("count_all") >= MIN_LINKS) | is_known)
-
-
-def _was_stored(content_hash: str, pending: PendingWrites) -> bool:
-    """Returns whether the store held these bytes when the run began."""
-    _, rows = pending.contents.stored_rows([content_hash])
-    return len(rows) > 0

@@ -54,8 +54,19 @@ class Plan:
 class Planner:
     """Decides which listed images need encoding, which need only an edit, and which are unchanged."""
 
-    def __init__(self, catalog: Catalog, *, label_by_folder: bool = False, paths: dict[str, str] | None = None) -> None:
-        """If `paths` is given, the planner notes each listed uri's path in it, and takes no row from its source."""
+    def __init__(
+        self,
+        catalog: Catalog,
+        *,
+        label_by_folder: bool = False,
+        refresh: bool = False,
+        paths: dict[str, str] | None = None,
+    ) -> None:
+        """With `refresh`, every image is read again, whatever its version.
+
+        If `paths` is given, the planner notes each listed uri's path in it, and takes no row from its source.
+        """
+        self._refresh = refresh
         self._catalog = catalog
         self._label_by_folder = label_by_folder
         self._paths = paths
@@ -110,6 +121,8 @@ class Planner:
         stored = self._catalog.rows[rows]
         has_same_stamp = stored["stamp"] == stamps(listed["size"], listed["version"])
         is_unchanged = has_same_stamp & ~stored["outdated"]
+        if self._refresh:
+            is_unchanged[:] = False
         labels = _compare_labels(listed["label"], listed["origin"], stored)
         plan.unchanged = int(is_unchanged.sum())
         plan.relabelled = int((is_unchanged & labels.has_new_label).sum())
@@ -149,7 +162,7 @@ class Planner:
 
     def _stored_listing(self, source: Source) -> Listing | None:
         """Returns a container's listing as the store has it, if that is complete and current."""
-        if source.root not in self._catalog.parts_of:
+        if self._refresh or source.root not in self._catalog.parts_of:
             return None
         requirements = self._catalog.requirements
         item_columns = ["uri", "source", "path", "size", "version"]

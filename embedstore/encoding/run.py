@@ -62,6 +62,7 @@ class Run:
     labels: Labels | None = None
     prune: bool = False
     strict: bool = False
+    refresh: bool = False
 
     def __call__(self, progress: Progress | None, paths: dict[str, str] | None = None) -> EncodeSummary:
         """Carries out the run. `paths` is as for `Planner`, and afterwards has only the images that did not fail."""
@@ -71,7 +72,8 @@ class Run:
             catalog, moved_rows = update_addresses(self.sources, writer, requirements)
             pending = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources))
             failures = FailureLog(writer)
-            planner = Planner(catalog, label_by_folder=isinstance(self.labels, FolderLabels), paths=paths)
+            label_by_folder = isinstance(self.labels, FolderLabels)
+            planner = Planner(catalog, label_by_folder=label_by_folder, refresh=self.refresh, paths=paths)
 
             with self._workers(settings) as workers:
                 coordinator = Coordinator(planner, pending, failures, workers)

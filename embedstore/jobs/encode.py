@@ -38,6 +38,7 @@ def encode_images(
     ray: str | None = None,
     prune: bool = False,
     strict: bool = False,
+    refresh: bool = False,
     path_column: str | None = None,
     label_column: str | None = None,
     image_column: str | None = None,
@@ -49,6 +50,7 @@ def encode_images(
     `labels` is "folders" or a table. `exclude` are patterns as in a .gitignore. `progress(done, total)` is called from
     another thread, with a total of None until the listing is over.
     With `regions`, a few regions of each image get vectors too, from which `tag` and `search` find small things.
+    With `refresh`, every file and URL is read and hashed again, and only those that differ are encoded.
     After an error or an interrupt, what was encoded is kept, and the same call resumes.
     """
     check_choice("precision", precision, PRECISIONS)
@@ -69,7 +71,7 @@ def encode_images(
     model_name = None if model is None else str(model)
     space = _space_for(root, model_name, image_sources)
     settings = Settings(space, precision, fast, compile, regions)
-    run = Run(image_sources, root, settings, device, ray=ray, labels=label_source, prune=prune, strict=strict)
+    run = Run(image_sources, root, settings, device, ray=ray, labels=label_source, prune=prune, strict=strict, refresh=refresh)
     summary = run(progress)
     if summary.encoded and not label_source:
         _hint_at_labels(image_sources)

@@ -20,8 +20,8 @@ from embedstore.formats.store.labels import Origin
 from embedstore.sources.archives import Member, read_tar, read_zip
 from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.datasets import read_dataset
+from embedstore.sources.files import stat_source
 from embedstore.sources.items import Failure, Item, skipped_file, unreadable
-from embedstore.storage.locations import storage_for
 from embedstore.tables.reading import nfc
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def finished_version(root: str, versions: Sequence[str], columns: ColumnNames) -
 
 def stamp_of(root: str) -> str:
     """Returns a file's size and version as one string, which changes when the file does."""
-    _, size, version = storage_for(root).stat(root)
+    _, size, version = stat_source(root)
     return f"{size}:{version}"
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from embedstore.sources.items import Failure, Item, may_be_image, named_as_image, skipped_file, unreadable
 from embedstore.sources.path_filter import PathFilter
-from embedstore.storage.interface import is_hidden
+from embedstore.storage.disk import Disk
+from embedstore.storage.interface import Entry, is_hidden
 from embedstore.storage.locations import storage_for
 
 
@@ -32,10 +33,18 @@ def list_file(uri: str) -> Iterator[Item | Failure]:
         yield skipped_file(uri)
 
 
+def stat_source(uri: str) -> Entry:
+    """Returns the entry of an image or a container, whose version changes even if an edit keeps its size and date."""
+    storage = storage_for(uri)
+    if isinstance(storage, Disk):
+        return storage.stat_source(uri)
+    return storage.stat(uri)
+
+
 def stat_file(uri: str, *, source: str, path: str) -> Item | Failure:
     """Returns a file as an item with its size and version, or as a failure if those cannot be read."""
     try:
-        _, size, version = storage_for(uri).stat(uri)
+        _, size, version = stat_source(uri)
     except OSError as error:
         return Failure(uri, path, unreadable(error))
     return Item(uri, source, path, size, version)

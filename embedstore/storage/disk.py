@@ -3,6 +3,7 @@
 import fcntl
 import glob
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,10 +17,15 @@ from embedstore.storage.interface import A, B, Entry, Lock, PathFilter, Unlisted
 # The name of a file while it is being written. It starts with a dot, because pyarrow skips such files. DuckDB does
 # not, so the name also does not end in .parquet.
 TEMPORARY_NAME = ".embedstore-{}.tmp"
+CHANGE_TIME = re.compile(r"\+\d+")  # in the version of a source's file
 
 
 class Disk:
-    """Implements `Storage` for paths. A file's version is its modification time in nanoseconds."""
+    """Implements `Storage` for paths.
+
+    A file's version is its modification time in nanoseconds. `walk` and `stat_source` add `+` and its change time,
+    which no program can set back. A store's own files go without that, so that a copied store keeps its indexes.
+    """
 
     def absolute(self, location: str) -> str:
         path = Path(location).expanduser()
@@ -41,6 +47,10 @@ class Disk:
     def stat(self, uri: str) -> Entry:
         stat = os.stat(uri)
         return uri, stat.st_size, str(stat.st_mtime_ns)
+
+    def stat_source(self, uri: str) -> Entry:
+        """Returns a file's entry as `walk` does, with the change time in its version."""
+        return _source_entry(uri, os.stat(uri))
 
     def glob(self, pattern: str) -> list[str]:
         return sorted(glob.glob(os.path.expanduser(pattern), recursive=True))
@@ -148,6 +158,15 @@ class Disk:
             yield self
 
 
+def without_change_time(version: str) -> str:
+    """Returns the version of a source's file, or of a container's member, less the change time."""
+    return CHANGE_TIME.sub("", version, count=1)
+
+
+def _source_entry(uri: str, stat: os.stat_result) -> Entry:
+    return uri, stat.st_size, f"{stat.st_mtime_ns}+{stat.st_ctime_ns}"
+
+
 def sweep(*folders: str | Path) -> list[Path]:
     """Removes the temporary files of writers that were killed, and returns all the temporary files that it saw.
 
@@ -187,8 +206,7 @@ def _scan_folder(folder: str, path_filter: PathFilter, subfolders: list[str]) ->
                 try:
                     if entry.is_file():  # and not a pipe, which would block its reader for ever
                         if name[0] != "." and wants(name):
-                            stat = entry.stat()
-                            yield prefix + name, stat.st_size, str(stat.st_mtime_ns)
+                            yield _source_entry(prefix + name, entry.stat())
                     elif S_ISDIR(entry.stat().st_mode) and path_filter.enters(prefix + name):
                         subfolders.append(prefix + name)
                 except OSError as error:

@@ -26,7 +26,7 @@ def test_a_row_describes_its_image(photos, encode, store):
         "path": "birds/hen.jpg",
         "label": "birds",
         "size": file.stat().st_size,
-        "version": str(file.stat().st_mtime_ns),
+        "version": f"{file.stat().st_mtime_ns}+{file.stat().st_ctime_ns}",
         "content_hash": hashlib.sha256(file.read_bytes()).hexdigest(),
         "width": 61,
         "height": 47,
