@@ -24,10 +24,12 @@ from embedstore.sources.items import (
     may_be_image,
     named_as_image,
     skipped_file,
+    unreadable_format,
 )
 from embedstore.sources.labels import folder_of
 from embedstore.sources.path_filter import PathFilter
 from embedstore.sources.source import Listing, Source
+from embedstore.sources.stubs import MAX_POINTER_BYTES, pointer_error
 from embedstore.storage.locations import request_each, storage_for
 from embedstore.tables.reading import in_chunks
 from embedstore.vectors import Indices
@@ -104,6 +106,8 @@ class Planner:
         if not source.is_container:
             new_items = sorted(_only_images(new_items, plan.skipped))
         plan.to_encode += new_items
+        if not source.is_container:
+            _set_pointers_aside(plan)
         plan.listed = len(new_items) + int((~is_new).sum())
         return plan
 
@@ -252,17 +256,34 @@ def _printable(name: str) -> str:
 def _only_images(items: list[Item], skipped: list[Skipped]) -> list[Item]:
     """Returns the items whose name or first bytes show them to be images, and adds the others to `skipped`."""
     doubtful = [item.uri for item in items if not named_as_image(item.uri) and item.version != UNVERSIONED]
-    verdicts = request_each(_looks_like_image, doubtful, doubtful)
-    non_images = {uri for uri, is_image in zip(doubtful, verdicts, strict=True) if not is_image}
+    non_images = set()
+    for uri, head in zip(doubtful, request_each(_read_head, doubtful, doubtful), strict=True):
+        if not begins_as_image(head):
+            non_images.add(uri)
+            skipped.append(skipped_file(uri, unreadable_format(head)))
     if not non_images:
         return items
-    skipped.extend(map(skipped_file, non_images))
     return [item for item in items if item.uri not in non_images]
 
 
-def _looks_like_image(uri: str) -> bool:
-    """Returns whether a file begins as an image does. It is not read if its name rules that out."""
+def _set_pointers_aside(plan: Plan) -> None:
+    """Moves the files that only point to an image from the plan's work to its failures, so that their rows stay."""
+    tiny_items = [item for item in plan.to_encode if 0 < item.size <= MAX_POINTER_BYTES]
+    uris = [item.uri for item in tiny_items]
+    pointers = set()
+    for item, head in zip(tiny_items, request_each(_read_head, uris, uris), strict=True):
+        if error := pointer_error(head):
+            pointers.add(item.uri)
+            plan.failures.append(Failure(item.uri, item.path, error))
+    if pointers:
+        plan.to_encode = [item for item in plan.to_encode if item.uri not in pointers]
+
+
+def _read_head(uri: str) -> bytes:
+    """Returns a file's first bytes. There are none if it cannot be read, or if its name rules out an image."""
+    if not may_be_image(uri):
+        return b""
     try:
-        return may_be_image(uri) and begins_as_image(storage_for(uri).read(uri, HEAD_BYTES))
+        return storage_for(uri).read(uri, HEAD_BYTES)
     except OSError:
-        return False
+        return b""

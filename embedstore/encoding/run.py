@@ -1,12 +1,13 @@
 """A whole run of encode-images: what happens to the store before the coordinator's work, and after it."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 
 from embedstore.encoding.addresses import update_addresses
-from embedstore.encoding.annotations import join_manifests, label_by_sources, label_from_file
+from embedstore.encoding.annotations import COMMAND, join_manifests, label_by_sources, label_from_file
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.coordinator import Coordinator, Progress, Workers
 from embedstore.encoding.messages import Settings
@@ -24,9 +25,11 @@ from embedstore.formats.store.restore import restore_work
 from embedstore.formats.store.rows import VectorRequirements
 from embedstore.formats.store.writer import Writer
 from embedstore.models.checkpoint import checkpoint_for
-from embedstore.sources.items import UNREADABLE_SUFFIXES
+from embedstore.sources.items import is_unreadable_picture
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
 from embedstore.sources.source import Source, no_image_error
+from embedstore.sources.splits import record_splits
+from embedstore.sources.stubs import STUB_ERRORS
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +98,7 @@ class Run:
                 paths.pop(uri, None)
         _warn_of_kept_labels(pending.counts["overruled"], edited_uris)
         _log_omissions(coordinator, pending)
+        _warn_of_stubs(coordinator)
         summary = EncodeSummary(
             encoded=pending.counts["encoded"],
             unchanged=pending.counts["unchanged"],
@@ -144,7 +148,9 @@ class Run:
         return roots
 
     def _annotate(self, writer: Writer, catalog: Catalog, pending: PendingWrites, coordinator: Coordinator) -> None:
-        """Applies the labels of the sources and of the label file, and then the manifests' other columns."""
+        """Applies the splits, the labels of the sources and of the label file, and the manifests' other columns."""
+        if isinstance(self.labels, FolderLabels):
+            record_splits(writer, COMMAND, [source.root for source in self.sources])
         label_by_sources(writer, pending.offers)
         if isinstance(self.labels, FileLabels):
             pending.counts.update(label_from_file(writer, self.labels, catalog))
@@ -154,11 +160,9 @@ class Run:
     def _check_outcome(self, summary: EncodeSummary, coordinator: Coordinator) -> None:
         """Raises if no image is stored, or if a strict run has missed any. Otherwise warns of what was missed."""
         if self.strict:
-            suffixes = [kind for kind in coordinator.skipped if kind[1:] in UNREADABLE_SUFFIXES]  # less the dot
-            if suffixes:
-                raise EmbedstoreError(
-                    f"Some pictures cannot be read: {a_few(suffixes)}. Convert them, or use --exclude."
-                )
+            kinds = [kind for kind in coordinator.skipped if is_unreadable_picture(kind)]
+            if kinds:
+                raise EmbedstoreError(f"Some pictures cannot be read: {a_few(kinds)}. Convert them, or use --exclude.")
 
         succeeded = summary.encoded + summary.unchanged + summary.reused
         if summary.failed:
@@ -185,6 +189,14 @@ def _warn_of_kept_labels(overruled: int, edited_uris: list[str]) -> None:
     if edited_uris:
         message = "%d images have changed since you labelled them, and keep their labels, such as %s. %s"
         log.warning(message, len(edited_uris), a_few(edited_uris), fix)
+
+
+def _warn_of_stubs(coordinator: Coordinator) -> None:
+    """Warns of the files that only stand in for an image, with a count for each kind."""
+    error_counts = Counter(failure.error for failure in coordinator.failed.values())
+    for error in STUB_ERRORS:
+        if count := error_counts[error]:
+            log.warning("%d files are not downloaded. Each is %s.", count, error)
 
 
 def _log_omissions(coordinator: Coordinator, pending: PendingWrites) -> None:

@@ -71,7 +71,9 @@ def encode_images(
     model_name = None if model is None else str(model)
     space = _space_for(root, model_name, image_sources)
     settings = Settings(space, precision, fast, compile, regions)
-    run = Run(image_sources, root, settings, device, ray=ray, labels=label_source, prune=prune, strict=strict, refresh=refresh)
+    run = Run(
+        image_sources, root, settings, device, ray=ray, labels=label_source, prune=prune, strict=strict, refresh=refresh
+    )
     summary = run(progress)
     if summary.encoded and not label_source:
         _hint_at_labels(image_sources)

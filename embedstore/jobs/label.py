@@ -10,6 +10,7 @@ from embedstore.formats.store.labels import LABEL, Rule
 from embedstore.formats.store.reader import Store
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
+from embedstore.sources.splits import SPLIT, record_splits
 from embedstore.sources.suggested import question_in
 from embedstore.storage.locations import Location
 
@@ -51,6 +52,8 @@ def label(
         rule = Rule.CORRECTING
 
     with writing(opened.root, opened.space) as writer:
+        if file == "folders" and question.lower() != SPLIT:
+            record_splits(writer, "label")  # first, so that `undo` takes back the labels
         snapshot = writer.store.asking(question)
         offers = offers_of(snapshot, labels.cells)
         labels.report()

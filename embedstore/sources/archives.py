@@ -21,7 +21,10 @@ from embedstore.sources.items import (
     named_as_image,
     suffix,
     unreadable,
+    unreadable_format,
 )
+from embedstore.sources.stubs import pointer_error
+from embedstore.storage.disk import ICLOUD_STUB, name_behind_stub
 from embedstore.storage.interface import is_hidden
 from embedstore.storage.locations import storage_for
 
@@ -45,6 +48,7 @@ class Member:
     is_empty_row: bool = False  # it fails, but no retry can change that
     columns: dict[str, Any] | None = None
     is_skipped: bool = False  # a picture in a format that we cannot read
+    format_name: str | None = None  # of such a picture, if its suffix does not say
 
 
 def read_tar(uri: str) -> Iterator[Member]:
@@ -213,20 +217,36 @@ def _tar_files(uri: str) -> Iterator[tuple[str, int, IO[bytes]]]:
 def _visible_name(name: str) -> str | None:
     """Returns a member's name as a relative path, or None if it is hidden or lies in a hidden folder."""
     name = posixpath.normpath(name).lstrip("/")
-    if any(is_hidden(part) and part != ".." for part in name.split("/")):
+    parts = (_image_behind_stub(name) or name).split("/")
+    if any(is_hidden(part) and part != ".." for part in parts):
         return None
     return name
 
 
+def _image_behind_stub(name: str) -> str | None:
+    """Returns the path of the image that a member stands in for, if it is an image's iCloud stub."""
+    folder, file_name = posixpath.split(name)
+    image_name = name_behind_stub(file_name)
+    if image_name and named_as_image(image_name):
+        return posixpath.join(folder, image_name)
+    return None
+
+
 def _read_image(name: str, size: int, stream: IO[bytes]) -> Member | None:
     """Reads one member. Returns None if neither its name nor its first bytes are those of a picture."""
+    if image_name := _image_behind_stub(name):
+        return Member(image_name, error=ICLOUD_STUB)
     if not may_be_image(name):
         return Member(name, is_skipped=True) if suffix(name) in UNREADABLE_SUFFIXES else None
     head = b""
     if not named_as_image(name):
         head = stream.read(HEAD_BYTES)
         if not begins_as_image(head):
-            return None
+            format_name = unreadable_format(head)
+            return Member(name, is_skipped=True, format_name=format_name) if format_name else None
     if size > MAX_BYTES:
         return Member(name, error=TOO_LARGE)
-    return Member(name, head + stream.read())
+    data = head + stream.read()
+    if error := pointer_error(data):
+        return Member(name, error=error)
+    return Member(name, data)

@@ -12,6 +12,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
@@ -21,7 +22,9 @@ from embedstore.sources.archives import Member, read_tar, read_zip
 from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.datasets import read_dataset
 from embedstore.sources.files import stat_source
-from embedstore.sources.items import Failure, Item, skipped_file, unreadable
+from embedstore.sources.items import HEAD_BYTES, Failure, Item, skipped_file, unreadable
+from embedstore.sources.stubs import pointer_error
+from embedstore.storage.locations import storage_for
 from embedstore.tables.reading import nfc
 
 log = logging.getLogger(__name__)
@@ -53,7 +56,7 @@ def list_container(root: str, kind: str, columns: ColumnNames = USUAL) -> Iterat
                 log.warning("%s holds %s more than once. The first is used.", root, member.name)
                 continue
             if member.is_skipped:
-                yield replace(skipped_file(uri), path=member.name)
+                yield replace(skipped_file(uri, member.format_name), path=member.name)
                 continue
             seen_names.add(member.name)
             if member.error:
@@ -64,7 +67,7 @@ def list_container(root: str, kind: str, columns: ColumnNames = USUAL) -> Iterat
                 yield latest
             latest = _as_item(member, uri, root, stamp)
     except DAMAGE_ERRORS as error:
-        yield Failure(root, root.rpartition("/")[2], unreadable(error), hides_images=True)
+        yield Failure(root, root.rpartition("/")[2], _damage_text(root, error), hides_images=True)
         if latest:
             yield latest  # without a count, so that the container never passes for finished
         return
@@ -93,6 +96,14 @@ def stamp_of(root: str) -> str:
     """Returns a file's size and version as one string, which changes when the file does."""
     _, size, version = stat_source(root)
     return f"{size}:{version}"
+
+
+def _damage_text(root: str, error: Exception) -> str:
+    """Returns why a container cannot be read, which may be that it is only a pointer."""
+    with suppress(OSError):
+        if "://" not in root and (text := pointer_error(storage_for(root).read(root, HEAD_BYTES))):
+            return text
+    return unreadable(error)
 
 
 def _read_members(root: str, kind: str, columns: ColumnNames) -> Iterator[Member]:

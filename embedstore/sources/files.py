@@ -1,10 +1,11 @@
 """Lists the images in folders and single files."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from embedstore.sources.items import Failure, Item, may_be_image, named_as_image, skipped_file, unreadable
 from embedstore.sources.path_filter import PathFilter
-from embedstore.storage.disk import Disk
+from embedstore.storage.disk import ICLOUD_STUB, Disk, NotDownloaded
 from embedstore.storage.interface import Entry, is_hidden
 from embedstore.storage.locations import storage_for
 
@@ -17,9 +18,19 @@ def list_folder(root: str, path_filter: PathFilter) -> Iterator[Item | Failure]:
             uri, size, version = entry
             # This takes half the time of Item().
             yield tuple.__new__(Item, (uri, root, uri[path_start:], size, version, None, None, None, None, None))
+        elif isinstance(entry.error, NotDownloaded):
+            yield _icloud_stub(entry.uri, entry.uri[path_start:])
         else:
             hides_images = not named_as_image(entry.uri)  # a broken link may well be a folder on an unmounted disk
             yield Failure(entry.uri, entry.uri[path_start:], unreadable(entry.error), hides_images)
+
+
+def _icloud_stub(uri: str, path: str) -> Failure:
+    """Returns the entry for a file that is only in iCloud. It is skipped if its suffix is not an image's."""
+    name = uri.rpartition("/")[2]
+    if "." in name and not named_as_image(name):
+        return replace(skipped_file(uri), path=path)
+    return Failure(uri, path, ICLOUD_STUB)
 
 
 def list_file(uri: str) -> Iterator[Item | Failure]:

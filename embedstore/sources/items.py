@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from embedstore.errors import first_line
+from embedstore.storage.disk import ICLOUD_STUB, NotDownloaded
 
 MAX_BYTES = 1 << 30  # of one image file
 # A web address in a manifest is fetched once and never asked about again. After a redirect, the target follows.
@@ -41,7 +42,7 @@ class Failure:
 class Skipped(Failure):
     """Something that was left out on purpose.
 
-    `error` says what it is: a suffix, a folder's name with a slash, or EXCLUDED.
+    `error` says what it is: a suffix, a format, a folder's name with a slash, or EXCLUDED.
     """
 
     count: int = 1
@@ -52,6 +53,8 @@ EXCLUDED = "excluded"
 
 def unreadable(error: BaseException) -> str:
     """Returns the text of a failure to read."""
+    if isinstance(error, NotDownloaded):
+        return ICLOUD_STUB
     return f"cannot read: {first_line(error)}"
 
 
@@ -64,7 +67,7 @@ IMAGE_SUFFIXES = frozenset(
 # Such files often come with every single image, so it pays not to open them on each run.
 SIDECAR_SUFFIXES = frozenset({"txt", "json", "jsonl", "xml", "xmp", "cls", "csv", "npy", "npz", "aae", "caption"})
 
-HEAD_BYTES = 32  # enough of a file for IMAGE_MAGIC
+HEAD_BYTES = 132  # enough of a file for IMAGE_MAGIC and UNREADABLE_MAGIC
 # How each format begins. A group is named after the format's suffix.
 IMAGE_MAGIC = re.compile(
     rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)|(?P<bmp>BM....\0\0\0\0)"
@@ -78,8 +81,15 @@ UNREADABLE_SUFFIXES = frozenset(
         *("3fr", "arw", "cr2", "cr3", "crw", "dng", "erf", "iiq", "kdc", "mrw", "nef", "nrw", "orf", "pef", "raf"),
         *("raw", "rw2", "rwl", "sr2", "srf", "srw", "x3f", "svg", "svgz", "ai", "eps", "emf", "wmf", "psd", "xcf"),
         *("exr", "hdr", "tga", "dcm", "3gp", "avi", "flv", "m2ts", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "mts"),
-        *("webm", "wmv"),
+        *("webm", "wmv", "pdf", "dicom", "nii", "fits", "dds", "psb", "djvu"),
     }
+)
+# How such pictures begin, for files whose name does not say. A group is named after the format.
+UNREADABLE_MAGIC = re.compile(
+    rb"(?P<DICOM>.{128}DICM)|(?P<PDF>%PDF-)|(?P<PSD>8BPS)|(?P<XCF>gimp xcf)|(?P<EPS>%!PS-Adobe)|(?P<EXR>v/1\x01)"
+    rb"|(?P<FITS>SIMPLE  =)|(?P<SVG>\s*(?:<\?xml[^>]*>\s*)?<(?:!DOCTYPE )?svg\b)"
+    rb"|(?P<video>....ftyp(?:isom|mp4[12]|qt  |M4V |3gp)|RIFF....AVI |\x1aE\xdf\xa3)",
+    re.DOTALL,
 )
 SKIPPED_SUFFIXES = SIDECAR_SUFFIXES | UNREADABLE_SUFFIXES
 
@@ -89,11 +99,22 @@ def suffix(name: str) -> str:
     return name.rpartition(".")[2].lower()
 
 
-def skipped_file(uri: str) -> Skipped:
-    """Returns the entry for a file that is left out, which is counted under its suffix."""
+def skipped_file(uri: str, format_name: str | None = None) -> Skipped:
+    """Returns the entry for a file that is left out, which is counted under its format or else its suffix."""
     name = uri.rpartition("/")[2]
     reason = f".{suffix(name)}" if "." in name else "no suffix"
-    return Skipped(uri, name, reason)
+    return Skipped(uri, name, format_name or reason)
+
+
+def unreadable_format(head: bytes) -> str | None:
+    """Returns the format of a picture that we cannot read, by a file's first bytes. None for any other file."""
+    match = UNREADABLE_MAGIC.match(head)
+    return match.lastgroup if match else None
+
+
+def is_unreadable_picture(reason: str) -> bool:
+    """Returns whether the `error` of a `Skipped` stands for pictures that we cannot read."""
+    return reason in UNREADABLE_MAGIC.groupindex or reason.removeprefix(".") in UNREADABLE_SUFFIXES
 
 
 def may_be_image(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Reads the true classes of images from a table, or from the folders that they lie in."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -11,16 +12,24 @@ from embedstore.formats.store.labels import Cells, Origin
 from embedstore.sources.choices import one_label, read_choices
 from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.names import NameMatcher, spelled
+from embedstore.sources.splits import split_and_class
 from embedstore.storage.credentials import without_credentials
 from embedstore.storage.locations import Location, absolute
 from embedstore.tables.reading import in_chunks, nfc
 
 CHUNK_ROWS = 1 << 16  # the rows of a label file that are held as Python strings at once
+CACHED_FOLDERS = 1 << 15  # enough for ImageNet-21k's classes, in any order
 
 
 def folder_of(path: str) -> str | None:
-    """Returns the folder part of a path as a label, or None if the path has no folder."""
-    return nfc(path.rpartition("/")[0]) or None
+    """Returns the folder part of a path as a label, less a first folder that names a split. None if nothing is left."""
+    return _label_of_folder(path.rpartition("/")[0])
+
+
+@lru_cache(CACHED_FOLDERS)
+def _label_of_folder(folder: str) -> str | None:
+    _, label = split_and_class(nfc(folder))
+    return label
 
 
 def _label_cells(labels: pa.Array, is_set: pa.Array, origin: Origin) -> Cells:

@@ -18,6 +18,15 @@ from embedstore.storage.interface import A, B, Entry, Lock, PathFilter, Unlisted
 # not, so the name also does not end in .parquet.
 TEMPORARY_NAME = ".embedstore-{}.tmp"
 CHANGE_TIME = re.compile(r"\+\d+")  # in the version of a source's file
+ICLOUD_STUB = "an iCloud stub: download the file in Finder"
+ICLOUD_SUFFIX = ".icloud"
+
+
+class NotDownloaded(FileNotFoundError):
+    """A file is only in iCloud, and a stub lies in its place."""
+
+    def __init__(self) -> None:
+        super().__init__(ICLOUD_STUB)
 
 
 class Disk:
@@ -50,7 +59,13 @@ class Disk:
 
     def stat_source(self, uri: str) -> Entry:
         """Returns a file's entry as `walk` does, with the change time in its version."""
-        return _source_entry(uri, os.stat(uri))
+        try:
+            return _source_entry(uri, os.stat(uri))
+        except FileNotFoundError:
+            folder, _, name = uri.rpartition("/")
+            if os.path.exists(f"{folder}/.{name}{ICLOUD_SUFFIX}"):
+                raise NotDownloaded from None
+            raise
 
     def glob(self, pattern: str) -> list[str]:
         return sorted(glob.glob(os.path.expanduser(pattern), recursive=True))
@@ -163,6 +178,13 @@ def without_change_time(version: str) -> str:
     return CHANGE_TIME.sub("", version, count=1)
 
 
+def name_behind_stub(name: str) -> str | None:
+    """Returns `a.jpg` for its iCloud stub `.a.jpg.icloud`, and None for any other name or for a hidden file's stub."""
+    if not name.startswith(".") or name.startswith(("..", "._")) or not name.endswith(ICLOUD_SUFFIX):
+        return None
+    return name[1 : -len(ICLOUD_SUFFIX)] or None
+
+
 def _source_entry(uri: str, stat: os.stat_result) -> Entry:
     return uri, stat.st_size, f"{stat.st_mtime_ns}+{stat.st_ctime_ns}"
 
@@ -207,6 +229,8 @@ def _scan_folder(folder: str, path_filter: PathFilter, subfolders: list[str]) ->
                     if entry.is_file():  # and not a pipe, which would block its reader for ever
                         if name[0] != "." and wants(name):
                             yield _source_entry(prefix + name, entry.stat())
+                        elif name[0] == ".":
+                            yield from _evicted_file(prefix, name, path_filter)
                     elif S_ISDIR(entry.stat().st_mode) and path_filter.enters(prefix + name):
                         subfolders.append(prefix + name)
                 except OSError as error:
@@ -214,6 +238,13 @@ def _scan_folder(folder: str, path_filter: PathFilter, subfolders: list[str]) ->
                         yield Unlisted(prefix + name, error)
     finally:
         os.close(descriptor)
+
+
+def _evicted_file(prefix: str, hidden_name: str, path_filter: PathFilter) -> Iterator[Unlisted]:
+    """Yields the file that a dot file stands in for, if it is an iCloud stub and that file is missing."""
+    name = name_behind_stub(hidden_name)
+    if name and not os.path.lexists(prefix + name) and path_filter.wants(name):
+        yield Unlisted(prefix + name, NotDownloaded())
 
 
 def _folders_to_enter(subfolders: list[str], walked_roots: list[Path]) -> list[str]:

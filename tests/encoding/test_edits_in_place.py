@@ -5,8 +5,8 @@ import os
 import shutil
 
 import pytest
-from test_histories import LoaderInProcess
 from support import column, image_bytes, labels_of, put, vectors, write_tar
+from test_histories import LoaderInProcess
 
 from embedstore.storage import disk
 
