@@ -17,9 +17,11 @@ from embedstore.formats.store.reader import Store
 from embedstore.models.loaded import ImageInput, LoadedModel
 from embedstore.prompts.negation import log_reading, parse_negation, unquoted
 from embedstore.prompts.vocabulary import embed_vocabulary
+from embedstore.sources.files import stat_source
 from embedstore.sources.items import named_as_image
 from embedstore.sources.names import images_named, spelled, spellings_of
-from embedstore.storage.locations import absolute, storage_for
+from embedstore.storage.disk import without_change_time
+from embedstore.storage.locations import absolute
 from embedstore.vectors import Vectors, unit
 
 TEXT_WEIGHT = 3.0  # Relative to an image, whose scores spread three or four times as widely over a collection.
@@ -187,9 +189,10 @@ def _stored_vectors(names: set[str], store: Store) -> dict[str, Vectors]:
     file_stamps = {}
     for name in names:
         if os.path.isfile(name):
-            uri, size, version = storage_for("").stat(absolute(name))
+            uri, size, version = stat_source(absolute(name))
             names_by_key[uri] = name
-            file_stamps[name] = (size, version)
+            # An earlier release's row has no change time.
+            file_stamps[name] = [(size, version), (size, without_change_time(version))]
         else:
             names_by_key[name] = name
 
@@ -199,7 +202,7 @@ def _stored_vectors(names: set[str], store: Store) -> dict[str, Vectors]:
             uris = [row["uri"] for row in rows]
             raise EmbedstoreError(f"{name} could be {a_few(uris)}. Give the whole uri.")
         row = rows[0]
-        if name not in file_stamps or file_stamps[name] == (row["size"], row["version"]):
+        if name not in file_stamps or (row["size"], row["version"]) in file_stamps[name]:
             vectors[name] = np.array(row["embedding"], np.float32)
     return vectors
 
