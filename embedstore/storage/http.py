@@ -6,10 +6,12 @@ what urllib3 does not guarantee:
 - The proxy is chosen from the environment, and chosen again at each redirect. urllib3 reads no proxy variables, and
   follows a redirect through the proxy that it started with.
 - A download has a deadline. urllib3's timeout is for one read, so a server that trickles bytes would never meet it.
-- Every failure is an `OSError`, and no message holds a password or a signature.
+- No request goes to a link-local address, and a public link cannot redirect into a private network.
+- Every failure is an `OSError`, and no message holds a credential.
 """
 
 import errno
+import functools
 import io
 import os
 import shutil
@@ -25,9 +27,10 @@ from urllib.parse import unquote, urljoin
 import urllib3
 from urllib3.util import Url, parse_url
 
-from embedstore.storage.credentials import without_credentials
+from embedstore.storage.credentials import with_digest, without_credentials, without_digest
 from embedstore.storage.http_response import CHUNK_BYTES, ResumableDownload, as_os_errors, close_response, version_of
 from embedstore.storage.interface import A, B, Entry, PathFilter, ReadOnly
+from embedstore.storage.networks import GUARDED_POOLS, RedirectGuard, addresses_behind_proxy, guarded
 
 # The requests that this process makes at once, over all hosts.
 MAX_REQUESTS = 128
@@ -62,6 +65,9 @@ RETRY = urllib3.Retry(
 
 NO_PROXY = ""
 
+# The hosts behind a proxy whose addresses are remembered.
+MAX_CACHED_HOSTS = 4096
+
 
 class Web(ReadOnly):
     """Implements `Storage` for web servers, which have files but no folders."""
@@ -75,7 +81,10 @@ class Web(ReadOnly):
             "block": True,
             "timeout": TIMEOUT,
         }
-        self._pools_by_proxy = {NO_PROXY: urllib3.PoolManager(**self._pool_options)}
+        direct_pool = urllib3.PoolManager(**self._pool_options)
+        direct_pool.pool_classes_by_scheme = GUARDED_POOLS
+        self._pools_by_proxy = {NO_PROXY: direct_pool}
+        self._addresses_behind_proxy = functools.lru_cache(MAX_CACHED_HOSTS)(addresses_behind_proxy)
         self._pools_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(MAX_REQUESTS, scheme)
         self._links_with_credentials: dict[str, str] = {}  # by uri
@@ -86,6 +95,7 @@ class Web(ReadOnly):
         uri = without_credentials(location)
         if uri != location:
             self._links_with_credentials[uri] = location
+            self._links_with_credentials[without_credentials(with_digest(location))] = location
         return uri
 
     def exists(self, uri: str) -> bool:
@@ -139,7 +149,7 @@ class Web(ReadOnly):
             close_response(response)
 
         final_uri = without_credentials(str(response.url))
-        if final_uri == without_credentials(uri):
+        if without_digest(final_uri) == without_digest(without_credentials(uri)):
             return data, None
         return data, final_uri.partition("?")[0]
 
@@ -157,18 +167,19 @@ class Web(ReadOnly):
 
         Redirects are followed here, because each step may need another proxy, and must not get the password.
         """
-        link = self._links_with_credentials.get(uri, uri)
+        link = without_digest(self._links_with_credentials.get(uri, uri))
         headers = {"User-Agent": "embedstore"}
         if start:
             headers["Range"] = f"bytes={start}-"
 
-        with as_os_errors(uri):
+        with as_os_errors(uri), guarded() as guard:
             for _ in range(MAX_REDIRECTS + 1):
-                response = self._request(link, headers)
+                response = self._request(link, headers, guard)
                 location = response.get_redirect_location()
                 if not location:
                     break
                 close_response(response)
+                guard.note_redirect()
                 link = urljoin(link, location)  # which keeps a password only if the location names no host
         response.url = link
 
@@ -178,10 +189,15 @@ class Web(ReadOnly):
             raise OSError(code, f"HTTP {response.status} {response.reason}", without_credentials(uri))
         return response
 
-    def _request(self, link: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
+    def _request(self, link: str, headers: dict[str, str], guard: RedirectGuard) -> urllib3.BaseHTTPResponse:
         """Sends one GET, with retries. A password in the link is sent as an Authorization header."""
         address = parse_url(link)
-        pool = self._pool_for(self._proxy_for(address))
+        proxy = self._proxy_for(address)
+        if proxy != NO_PROXY and address.host:  # a direct connection asks the guard itself
+            server_addresses = self._addresses_behind_proxy(address.host)
+            guard.check(address.host, server_addresses)
+            guard.note_server(address.host, server_addresses)
+        pool = self._pool_for(proxy)
         if address.auth:
             headers = headers | urllib3.make_headers(basic_auth=unquote(address.auth))
         url = address._replace(auth=None).url
