@@ -98,12 +98,18 @@ def without_digest(link: str) -> str:
 
 
 def ambiguous_uris(links: Iterable[str]) -> set[str]:
-    """Returns the uris that links with different tokens would share. Those links need `with_digest` to stay apart."""
+    """Returns the uris that links with different tokens would share. `told_apart` keeps such links apart."""
     distinct_by_uri = defaultdict(set)
     for link in links:
         if _may_be_secret(link):
             distinct_by_uri[without_credentials(link)].add(without_credentials(with_digest(link)))
-    return {uri for uri, distinct in distinct_by_uri.items() if len(distinct) > 1}
+    return {uri.partition("#")[0] for uri, distinct in distinct_by_uri.items() if len(distinct) > 1}
+
+
+def told_apart(link: str, ambiguous: set[str]) -> str:
+    """Returns a link with the digest of its tokens if its uri, or that of its archive, is among `ambiguous`."""
+    uri, _, _ = without_credentials(link).partition("#")
+    return with_digest(link) if uri in ambiguous else link
 
 
 def redacted(text: str) -> str:

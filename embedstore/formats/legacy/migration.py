@@ -14,7 +14,7 @@ from embedstore.formats.store.departed import Status
 from embedstore.formats.store.files import parquet_files
 from embedstore.formats.store.rows import Row
 from embedstore.formats.store.writer import Writer
-from embedstore.storage.credentials import CREDENTIALS_PATTERN, redacted, with_digest, without_credentials
+from embedstore.storage.credentials import CREDENTIALS_PATTERN, redacted, told_apart, without_credentials
 from embedstore.storage.locations import storage_for
 from embedstore.tables.parquet import read_parquet
 
@@ -78,10 +78,7 @@ def _ambiguous_addresses(writer: Writer) -> set[str]:
 
 def _cleaned_link(link: str, ambiguous: set[str]) -> str:
     """Returns a link without credentials. At an ambiguous address, it gets the digest of its tokens."""
-    uri = without_credentials(link)
-    if uri.partition("#")[0] in ambiguous:
-        return without_credentials(with_digest(link))
-    return uri
+    return without_credentials(told_apart(link, ambiguous))
 
 
 def _cleaned_values(values: pa.Array, ambiguous: set[str]) -> pa.Array:
