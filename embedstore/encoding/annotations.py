@@ -81,10 +81,13 @@ def join_manifests(writer: Writer, image_counts: Mapping[Source, int]) -> None:
 
         label_column = (source.columns.label or LABEL).lower()
         try:
-            attachment = Attachment(source.root, source.columns.addresses, [label_column])
+            attachment = Attachment(source.root, source.columns.manifest_addresses)
         except EmbedstoreError as error:
             log.warning("No column is attached. %s", error)
             continue
+        attachment.take_out_labels(label_column)
+        attachment.warn_of_bare_rows()
+        attachment.merge_shared_images()
         fold(writer)
         join_manifest(writer.store, attachment, writer.state.dropped, About(COMMAND, attachment.name))
         writer.state.manifests[source.root] = stamp

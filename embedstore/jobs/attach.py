@@ -44,11 +44,14 @@ def attach(
     An empty cell changes nothing, unless `clear_empty`. It is all one change, which `undo` takes back.
     """
     opened = Store.open(store)
-    table = Attachment(absolute(file), ColumnNames(path_column).names) if file else None
+    table = Attachment(absolute(file), ColumnNames(path_column).attachment_names) if file else None
     if table:
         if not table.columns:
             raise EmbedstoreError(f"{file} has no other column to attach.")
         table.refuse_conflicts()
+        if not clear_empty:
+            table.warn_of_bare_rows()
+        table.merge_shared_images()
     elif not drop:
         raise EmbedstoreError("Give a FILE, or --drop COLUMN.")
 

@@ -13,8 +13,11 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.metadata import stored_name
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.value_types import column_of, in_microseconds
+from embedstore.formats.store.rows import strip_column_credentials
+from embedstore.formats.store.value_types import column_of, converted, in_microseconds
+from embedstore.sources.cells import infer_type, warn_of_unread_values
 from embedstore.sources.datasets import holds_bytes
+from embedstore.sources.feeds import PRODUCT_HEADING, SharedImages, one_image_a_row, with_continuations
 from embedstore.sources.names import NameMatcher, spelled
 from embedstore.storage.credentials import without_credentials
 from embedstore.tables.parquet import read_parquet
@@ -54,29 +57,76 @@ class Attachment:
         elif EXPORT_COLUMNS.issubset(lower_headings):
             without = [*without, *STORED_COLUMNS]
 
-        key_column = columns[0]
-        if key_column.null_count:
-            log.warning("%d rows of %s name no image, and are left out.", key_column.null_count, file)
-        self.columns = _value_columns(headings, columns, without)
+        image_names, table_rows = one_image_a_row(columns[0], file)
+        self._warn_of_rows_without_image(columns[0], table_rows)
+        self.columns = with_continuations(_value_columns(headings, columns, without), lower_headings[0])
+        if not np.array_equal(table_rows, np.arange(len(columns[0]))):
+            self.columns = {heading: column.take(table_rows) for heading, column in self.columns.items()}
         if self._lists_duplicates:
             # One more row stands for every image that the table does not list, and says to keep it.
             for heading, column in self.columns.items():
                 self.columns[heading] = pa.chunked_array([*column.cast(pa.bool_()).chunks, [True]])
-        self.names = NameMatcher(_image_names(key_column), file, lower_headings[0])
+        self.names = NameMatcher(_image_names(image_names), file, lower_headings[0])
 
     def refuse_conflicts(self) -> None:
-        """Raises an error if two rows name the same image and give it different values."""
-        first_rows = self.names.first_rows
-        repeats = np.flatnonzero(first_rows != np.arange(len(first_rows)))
-        if not len(repeats):
+        """Raises an error if two rows give an image different values, unless they are about different products."""
+        for row, headings in SharedImages(self.names.first_rows, self.columns).conflicts.items():
+            if not any(map(PRODUCT_HEADING.search, headings)):
+                fix = "Keep one, or tell the rows apart in a column such as sku or id."
+                raise EmbedstoreError(f"{self.file} gives {self.names.names[row]} two values of {headings[0]!r}. {fix}")
+
+    def take_out_labels(self, lower_heading: str) -> None:
+        """Removes a manifest's label column, which is applied as images are listed, and warns of labels that lose."""
+        labels = {name: self.columns.pop(name) for name in list(self.columns) if name.lower() == lower_heading}
+        if rows := list(SharedImages(self.names.first_rows, labels).conflicts):
+            message = "%s gives %d images several labels, such as %s. An image has one label, so its first row counts."
+            log.warning(message, self.file, len(rows), a_few(self.names.names.take(rows[:3]).to_pylist()))
+
+    def warn_of_bare_rows(self) -> None:
+        """Warns of rows that may be meant to continue the product above them, since they name none."""
+        product_columns = [column for heading, column in self.columns.items() if PRODUCT_HEADING.search(heading)]
+        is_bare = np.ones(len(self.names.names), bool)
+        for column in product_columns or self.columns.values():
+            is_bare &= np.asarray(column.is_null())[: len(is_bare)]
+        if is_bare.any() and not is_bare[0]:
+            message = (
+                "%d rows of %s name an image but no product or value, such as %s. Their cells stay empty. "
+                "If they continue the row above, fill its values down."
+            )
+            log.warning(message, is_bare.sum(), self.file, a_few(self.names.names.filter(is_bare)[:3].to_pylist()))
+
+    def merge_shared_images(self) -> None:
+        """Gathers what several rows say of one image. A column in which they differ becomes a column of lists."""
+        shared = SharedImages(self.names.first_rows, self.columns)
+        if not shared.repeats:
             return
+        list_headings = [heading for heading in self.columns if shared.needs_lists(heading)]
         for heading, column in self.columns.items():
-            later_values = column.take(repeats).to_pylist()
-            first_values = column.take(first_rows[repeats]).to_pylist()
-            for row, later_value, first_value in zip(repeats, later_values, first_values, strict=True):
-                if later_value != first_value:
-                    name = self.names.names[row]
-                    raise EmbedstoreError(f"{self.file} gives {name} two values of {heading!r}. Keep one.")
+            if heading in list_headings:
+                self.columns[heading] = pa.chunked_array([shared.as_lists(heading, self._list_items(heading))])
+            else:
+                self.columns[heading] = shared.merged(heading, column)
+        outcome = "They are merged, and no value is lost."
+        if list_headings:
+            outcome = f"To keep every value, these columns hold lists: {a_few(list_headings, 10)}."
+        log.warning("%d rows of %s name the same image as an earlier row. %s", shared.repeats, self.file, outcome)
+
+    def _list_items(self, heading: str) -> pa.Array:
+        """Returns a column's values in the type that they have as the items of lists."""
+        values = strip_column_credentials(self.columns[heading].combine_chunks())
+        if pa.types.is_nested(values.type):  # a store has no lists of lists
+            return converted(values, pa.string())
+        if not self.is_text:
+            return values
+        items = infer_type(values, has_semicolons=self.has_semicolons)
+        if items.type == pa.string():
+            warn_of_unread_values(items, heading)
+        return items
+
+    def _warn_of_rows_without_image(self, key_column: pa.ChunkedArray, rows_with_image: Indices) -> None:
+        count = len(key_column) - np.count_nonzero(np.bincount(rows_with_image))
+        if count:
+            log.warning("%d rows of %s name no image, and are left out.", count, self.file)
 
     def match(self, store: Store, *, is_manifest: bool = False) -> list[Indices]:
         """Returns, for each image of each part, the row that names it, or ABSENT."""
@@ -132,7 +182,7 @@ class Attachment:
             log.warning("The binary columns of %s are left out: %s.", self.file, a_few(binary_names))
         key_name = key_first[0]
         value_names = [name for name in key_first[1:] if name not in binary_names]
-        key_column = table[key_name].cast(pa.string())
+        key_column = pa.chunked_array([converted(table[key_name].combine_chunks(), pa.string())])
         value_columns = [_storable(table[name]) for name in value_names]
         return [key_name.strip(), *value_names], [key_column, *value_columns]
 
@@ -140,21 +190,19 @@ class Attachment:
 def _value_columns(
     headings: Sequence[str], columns: Sequence[pa.ChunkedArray], without: Sequence[str]
 ) -> dict[str, pa.ChunkedArray]:
-    """Returns the columns after the key by their headings, without the rows that name no image."""
-    key_column = columns[0]
-    names_an_image = key_column.is_valid()
+    """Returns the columns after the key by their headings."""
     by_heading = {}
     for number, (heading, column) in enumerate(zip(headings[1:], columns[1:], strict=True), start=2):
         is_blank = not heading and column.null_count == len(column)
         if is_blank or heading.lower() in without:
             continue
-        by_heading[heading or f"column_{number}"] = column.filter(names_an_image) if key_column.null_count else column
+        by_heading[heading or f"column_{number}"] = column
     return by_heading
 
 
 def _image_names(key_column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Returns the key's cells that are not empty, in the form in which names are compared."""
-    chunks = [pa.array(map(spelled, chunk.to_pylist()), pa.string()) for chunk in key_column.drop_null().chunks]
+    """Returns the key's cells in the form in which names are compared."""
+    chunks = [pa.array(map(spelled, chunk.to_pylist()), pa.string()) for chunk in key_column.chunks]
     return pa.chunked_array(chunks or [[]], pa.string())
 
 

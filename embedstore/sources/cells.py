@@ -1,5 +1,6 @@
 """Converts a column of text to numbers or dates, wherever that cannot misread it."""
 
+import datetime
 import logging
 from contextlib import suppress
 
@@ -33,9 +34,9 @@ YEAR_LAST = r"[0-3]?\d[./-] ?[0-3]?\d[./-] ?(\d\d|\d{4})|[01]?\d/\d{4}"  # 03/04
 YEAR_FIRST = r"(1[5-9]|20)\d\d[./:-]\d\d?([./:-]\d\d?)?"  # 2025/04/03 or 2025-04
 LIKE_A_DATE = rf"({DAY}|{YEAR_LAST}|{YEAR_FIRST})(,?[ T]\d\d?:\d\d.*)?"
 CODE = r"0\d+|\d{16,}|\+\d{8,}"  # digits that are no quantity: 00012, a long id or a telephone number
+SPREADSHEET_ERROR = r"#[A-ZÄÖÜ¡¿][A-ZÄÖÜ/0_]*[!?]|#{3,}|Err:\d+"  # such as #DIV/0! or #NAME?
 
 QUICK_CHECK_VALUES = 64  # tried first, so that a type that does not fit is ruled out without a full scan
-MAX_EXPLAINED_VALUES = 1000  # the distinct values that decide on a warning
 
 
 def infer_type(texts: pa.Array, *, has_semicolons: bool) -> pa.Array:
@@ -65,11 +66,18 @@ def infer_type(texts: pa.Array, *, has_semicolons: bool) -> pa.Array:
 
 def warn_of_unread_values(texts: pa.Array, name: str) -> None:
     """Warns if a column that has stayed text looks as if it was meant to hold numbers or dates."""
-    distinct = _with_nulls(texts).unique().drop_null()[:MAX_EXPLAINED_VALUES]
+    values = _with_nulls(texts).drop_null()
+    distinct = values.unique()
+    errors = _matching(distinct, SPREADSHEET_ERROR)
     lookalikes = _matching(distinct, f"{LIKE_A_NUMBER}|{LIKE_A_DATE}")
-    if 2 * len(lookalikes) <= len(distinct):
+    if not len(lookalikes):
         return
-    if len(_matching(lookalikes, CODE)) and _all_match(lookalikes, f"{CODE}|{WHOLE}"):
+    meant_as_numbers = pa.concat_arrays([lookalikes, errors])
+    share_of_values = len(meant_as_numbers) / len(distinct)
+    share_of_rows = pc.is_in(values, meant_as_numbers).true_count / len(values)
+    if max(share_of_values, share_of_rows) < 0.5:
+        return
+    if not len(errors) and len(_matching(lookalikes, CODE)) and _all_match(lookalikes, f"{CODE}|{WHOLE}"):
         return  # a column of codes is right as text, though some of them could pass for numbers
     if _all_match(distinct, rf"{WHOLE}(\.\d+)?") and (pair := _same_number_twice(distinct)):
         log.warning("The column %r stays text, because as numbers %r and %r would be the same.", name, *pair)
@@ -94,9 +102,19 @@ def with_dates(values: pa.Array) -> pa.Array:
 
 def _odd_value(distinct: pa.Array) -> str:
     """Returns the value that best shows why a column could not be read."""
+    if errors := _matching(distinct, SPREADSHEET_ERROR):
+        return str(errors[0])
+    if words := _not_matching(distinct, f"{LIKE_A_NUMBER}|{LIKE_A_DATE}"):
+        return str(words[0])
+    for day in _matching(distinct, DAY).to_pylist():
+        try:
+            datetime.date.fromisoformat(day)
+        except ValueError:
+            return str(day)
     unusual = _not_matching(distinct, f"{WHOLE}|{DAY}")
-    unreadable = _not_matching(unusual, rf"{CODE}|{WHOLE}\.\d+")
-    examples = unreadable or unusual or distinct
+    not_decimals = _not_matching(unusual, rf"{WHOLE}\.\d+")
+    unreadable = _not_matching(not_decimals, rf"{CODE}|{WHOLE},\d+")
+    examples = unreadable or not_decimals or unusual or distinct
     return str(examples[0])
 
 

@@ -11,6 +11,8 @@ from embedstore.tables.reading import Column, NoHeader, read_table
 ADDRESSES = ("uri", "path", "file_name", "url", "image_url", "filepath", "file_path", "image_path")
 # These may hold a file's name without its folder.
 BARE_NAMES = ("filename", "image", "image_name", "image_id", "imageid", "id", "file")
+# Where the product feeds of Shopify, Google and WooCommerce have their images.
+FEED_ADDRESSES = ("image src", "product image url", "image_link", "image link", "images")
 MEMBER_PREFIX = re.compile(r"(path=(?P<path>[^/]+)/)?(image=(?P<image>[^/]+)/)?")  # see `uri_prefix`
 
 
@@ -27,6 +29,19 @@ class ColumnNames:
     def addresses(self) -> Column:
         """The possible headings of a column that says where each image is."""
         return (self.path,) if self.path else ADDRESSES
+
+    @property
+    def manifest_addresses(self) -> Column:
+        """The possible headings of a manifest's column of images. A manifest may be a product feed."""
+        return (self.path,) if self.path else ADDRESSES + FEED_ADDRESSES
+
+    @property
+    def attachment_names(self) -> Column:
+        """The possible headings of an attached table's column of images. In a feed, `id` names the product."""
+        if self.path:
+            return (self.path,)
+        file_names = tuple(name for name in self.names if name != "id")
+        return (*file_names, *FEED_ADDRESSES, "id")
 
     @property
     def names(self) -> Column:

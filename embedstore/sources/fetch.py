@@ -9,7 +9,8 @@ from itertools import chain
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.legacy.store import zip_name
 from embedstore.sources import containers
-from embedstore.sources.columns import ADDRESSES, USUAL, ColumnNames
+from embedstore.sources.columns import USUAL, ColumnNames
+from embedstore.sources.feeds import images_in
 from embedstore.sources.items import MAX_BYTES, Item, suffix
 from embedstore.sources.source import kind_by_name
 from embedstore.storage.credentials import without_credentials
@@ -91,7 +92,7 @@ def _possible_links(manifest: str) -> Iterator[str]:
     if suffix(manifest) == "txt":
         return read_lines(manifest)
     try:
-        rows = read_rows(manifest, [ADDRESSES])
+        rows = read_rows(manifest, [USUAL.manifest_addresses])
     except NoHeader:  # the links are in a column that only --path-column knew
         rows = read_all(manifest, [])[1]
-    return chain.from_iterable(rows)
+    return (link for cell in chain.from_iterable(rows) for link in images_in(cell, manifest))

@@ -97,7 +97,7 @@ class ColumnUpdate:
             warn_of_unread_values(column, name)
         stored_type = pa.null() if starts_empty else store.type_of(name)
         self.data_type = self._choose_type(stored_type)
-        self._values = converted(self._values, self.data_type)
+        self._values = _in_type(self._values, self.data_type)
 
     def cells(self, file: str, rows: pa.Table) -> Cells:
         """Returns the column of one file's stored rows as it is after the change."""
@@ -132,7 +132,7 @@ class ColumnUpdate:
         if self._retyped:
             texts, values = self._retyped
             return Cells(values.take(pc.index_in(staying, texts)), stored.origins)
-        return Cells(converted(staying, self.data_type), stored.origins)
+        return Cells(_in_type(staying, self.data_type), stored.origins)
 
     def _choose_type(self, old_type: pa.DataType) -> pa.DataType:
         """Returns the type that the column gets. If that is text, the table's values stay as they were written."""
@@ -142,6 +142,8 @@ class ColumnUpdate:
         staying = [values for values in self._stored_values(only_staying=True) if len(values)]
         if not staying:
             return old_type if new_type == pa.null() else new_type
+        if new_type != pa.null() and pa.types.is_list(old_type) != pa.types.is_list(new_type):
+            return self._choose_list_type(staying)
         if old_type == pa.string() and self._texts is not None:
             return self._retype_text_column(self._texts, pa.chunked_array(staying).unique())
 
@@ -152,6 +154,14 @@ class ColumnUpdate:
             if self._texts is not None:
                 self._values = self._texts
         return common_type
+
+    def _choose_list_type(self, staying: list[pa.Array]) -> pa.DataType:
+        """Returns the type of a column in which lists meet single values, which become lists of one."""
+        columns = [*staying, self._values]
+        item_type = exact_type(column.flatten() if pa.types.is_list(column.type) else column for column in columns)
+        if item_type == pa.string() and self._texts is not None:
+            self._values = self._texts
+        return pa.list_(item_type)
 
     def _retype_text_column(self, texts: pa.Array, staying: pa.Array) -> pa.DataType:
         """Returns the proper type of a column that some odd cells had made text, if they are all replaced now.
@@ -180,3 +190,11 @@ class ColumnUpdate:
 
     def _infer_type(self, texts: pa.Array) -> pa.Array:
         return infer_type(texts, has_semicolons=self._join.table.has_semicolons)
+
+
+def _in_type(values: pa.Array, data_type: pa.DataType) -> pa.Array:
+    """Converts values to a type. If that is a list, a single value becomes a list of one."""
+    if not pa.types.is_list(data_type) or pa.types.is_list(values.type):
+        return converted(values, data_type)
+    items = converted(values, data_type.value_type)
+    return pa.ListArray.from_arrays(np.arange(len(items) + 1), items, mask=items.is_null())

@@ -7,6 +7,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.labels import Origin
 from embedstore.sources.choices import one_label
 from embedstore.sources.columns import ColumnNames, read_users_table
+from embedstore.sources.feeds import HANDLE, SHOPIFY_IMAGE, images_in
 from embedstore.sources.files import stat_file
 from embedstore.sources.items import UNVERSIONED, Failure, Item, suffix
 from embedstore.sources.names import spellings_of
@@ -33,12 +34,20 @@ def list_manifest(root: str, columns: ColumnNames) -> Iterator[Item | Failure]:
 
 
 def _read_rows(manifest: str, columns: ColumnNames) -> Iterator[list[str]]:
-    """Returns the path and the label cell of each row that has a path."""
+    """Yields the path and the label cell of each image that a row names."""
     if suffix(manifest) == "txt":
-        return ([line, ""] for line in read_lines(manifest))
+        yield from ([line, ""] for line in read_lines(manifest))
+        return
     label_column = (columns.label or "label",)
-    _, rows = read_users_table(manifest, [columns.addresses], [label_column])
-    return (row for row in rows if row[0])
+    headings, rows = read_users_table(manifest, [columns.manifest_addresses], [label_column, HANDLE, SHOPIFY_IMAGE])
+    is_shopify = bool(headings[-1])
+    label_by_product: dict[str, str] = {}
+    for cell, label_cell, handle, _ in rows:
+        if is_shopify and handle:  # only a product's first row has its label
+            product_label = label_by_product.setdefault(handle, label_cell)
+            label_cell = label_cell or product_label
+        for path in images_in(cell, manifest):
+            yield [path, label_cell]
 
 
 def _find_image(path: str, manifest: str) -> Item | Failure:

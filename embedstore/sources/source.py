@@ -33,6 +33,8 @@ KIND_BY_SUFFIX: dict[str, SourceKind] = {
     "tsv": "manifest",
     "txt": "manifest",
     "jsonl": "manifest",
+    "xlsx": "manifest",
+    "xlsm": "manifest",
 }
 TAR_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz)$")
 GLOB = re.compile(r"[*?\[]")

@@ -1,1 +1,1 @@
-"""Reads and writes tables: Parquet, CSV, JSON Lines and DuckDB."""
+"""Reads and writes tables: Parquet, CSV, Excel, JSON Lines and DuckDB."""

@@ -3,10 +3,11 @@
 import csv
 import io
 import json
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from itertools import chain, islice
+from itertools import chain, islice, tee
 
 import pyarrow as pa
 
@@ -15,11 +16,14 @@ from embedstore.storage.interface import A
 from embedstore.storage.locations import storage_for
 from embedstore.tables.parquet import open_parquet
 from embedstore.tables.spreadsheet import unescape_formula
+from embedstore.tables.workbook import read_sheets
 
 Column = tuple[str, ...]  # the names that a column goes by, the preferred one first
 
 MAX_HEADER_LINE = 20  # how far down a CSV file its header may be
-MAX_HEADER_LENGTH = 10_000  # how many characters of a line are searched for the header
+MAX_HEADER_BREAKS = 1000  # how many line breaks its headings may hold
+MAX_CELL_LENGTH = 2**31 - 1  # in place of the csv module's 131,072 characters
+LINE_BREAK = re.compile(r"\s*[\r\n]\s*")
 JSON_HEADER_RECORDS = 1000  # how many records of a JSON Lines file are searched for its keys
 DELIMITERS = ",;\t|"  # in the order in which they are tried
 
@@ -46,25 +50,30 @@ def read_table(
         rows = _parquet_rows(uri, required, optional)
     elif is_json_lines(uri):
         rows = _json_rows(uri, required, optional)
+    elif is_workbook(uri):
+        rows = _workbook_rows(uri, required, optional)
     else:
         rows = _csv_rows(uri, required, optional)
-    header = [name.strip().lower() for name in next(rows)]
+    header = [_one_line(name).lower() for name in next(rows)]
     return header, (row for row in rows if any(row))
 
 
 def read_all(uri: str, required: Sequence[Column]) -> tuple[list[str], Iterator[list[str]], bool]:
-    """Reads every column of a CSV or JSON Lines file, with the required ones first.
+    """Reads every column of a CSV, Excel or JSON Lines file, with the required ones first.
 
     Returns the header as written, the rows, and whether the delimiter is ";", so that a comma may be a decimal mark.
     """
     if is_json_lines(uri):
         rows = _json_rows(uri, required, None)
         has_semicolons = False
+    elif is_workbook(uri):
+        rows = _workbook_rows(uri, required, None)
+        has_semicolons = False
     else:
         rows = _csv_rows(uri, required, None)
-        _, _, delimiter = _find_header(uri, _raw_lines(uri), required)
+        _, _, delimiter, _ = _find_header(uri, _raw_lines(uri), required)
         has_semicolons = delimiter == ";"
-    header = [name.strip() for name in next(rows)]
+    header = [_one_line(name) for name in next(rows)]
     return header, (row for row in rows if any(row)), has_semicolons
 
 
@@ -74,6 +83,15 @@ def is_parquet(uri: str) -> bool:
 
 def is_json_lines(uri: str) -> bool:
     return _suffix(uri) in ("jsonl", "ndjson")
+
+
+def is_workbook(uri: str) -> bool:
+    return _suffix(uri) in ("xlsx", "xlsm")
+
+
+def _one_line(heading: str) -> str:
+    """Returns a heading stripped, and with a space for each line break."""
+    return LINE_BREAK.sub(" ", heading.strip())
 
 
 def _suffix(uri: str) -> str:
@@ -119,7 +137,7 @@ def _raw_lines(uri: str) -> Iterator[str]:
 
 def _positions(header: Sequence[str], columns: Sequence[Column]) -> list[int | None]:
     """Returns each column's position in the header, or None if it is missing. Letter case is ignored."""
-    headings = [heading.strip().lower() for heading in header]
+    headings = [_one_line(heading).lower() for heading in header]
     positions = []
     for names in columns:
         matches = [headings.index(name) for name in map(str.lower, names) if name in headings]
@@ -151,8 +169,7 @@ def _no_header(uri: str, headings: Sequence[str], required: Sequence[Column]) ->
 
 def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] | None) -> Iterator[list[str]]:
     """Yields the headings of those columns of a CSV file, and then the rows."""
-    lines = _raw_lines(uri)
-    header_line, header, delimiter = _find_header(uri, lines, required)
+    header_line, header, delimiter, lines = _find_header(uri, _raw_lines(uri), required)
     positions = _positions_to_read(header, required, optional)
     yield _headings_at(header, positions)
 
@@ -173,20 +190,61 @@ def _csv_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] |
         raise EmbedstoreError(f"{uri}, line {header_line + reader.line_num}: {error}.") from None
 
 
-def _find_header(uri: str, lines: Iterator[str], required: Sequence[Column]) -> tuple[int, list[str], str]:
-    """Finds the first line that some delimiter splits into the required names.
+def _find_header(
+    uri: str, lines: Iterator[str], required: Sequence[Column]
+) -> tuple[int, list[str], str, Iterator[str]]:
+    """Finds the first row that some delimiter splits into the required names. A quoted heading may span lines.
 
-    Returns the line's number, its cells and that delimiter. `lines` is left just after the header.
+    Returns the number of its last line, its cells, that delimiter, and the lines after it.
     """
+    csv.field_size_limit(MAX_CELL_LENGTH)
     first_text = ""
-    for number, line in enumerate(islice(lines, MAX_HEADER_LINE), 1):
-        first_text = first_text or line.strip()[:80]
+    for lines_above in range(MAX_HEADER_LINE):
         for delimiter in DELIMITERS:
-            reader = csv.reader([line[:MAX_HEADER_LENGTH]], delimiter=delimiter, skipinitialspace=True)
+            lines, lookahead = tee(lines)
+            reader = csv.reader(islice(lookahead, MAX_HEADER_BREAKS), delimiter=delimiter, skipinitialspace=True)
             header = next(reader, [])
             if None not in _positions(header, required):
-                return number, header, delimiter
+                header_lines = list(islice(lines, reader.line_num))
+                _check_quotes(uri, header_lines, delimiter)
+                return lines_above + len(header_lines), header, delimiter, lines
+        line = next(lines, "")
+        first_text = first_text or line.strip()[:80]
     raise _no_header(uri, [first_text] if first_text else [], required)
+
+
+def _check_quotes(uri: str, header_lines: Sequence[str], delimiter: str) -> None:
+    """Raises an error if a header spans lines only because a stray quote has swallowed the rows below it."""
+    if len(header_lines) < 2:
+        return
+    try:
+        next(csv.reader(header_lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise EmbedstoreError(f"The header of {uri} has a quote that is not closed. Close or remove it.") from None
+
+
+def _workbook_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] | None) -> Iterator[list[str]]:
+    """Yields the headings of those columns of a workbook, and then the rows. Only one sheet may have them."""
+    sheets = {name: [row for row in rows if any(row)] for name, rows in read_sheets(uri).items()}
+    tables = {}
+    for name, rows in sheets.items():
+        for number, row in enumerate(rows[:MAX_HEADER_LINE]):
+            if None not in _positions(row, required):
+                tables[name] = rows[number:]
+                break
+    if not tables:
+        first_row = next(chain.from_iterable(sheets.values()), [])
+        raise _no_header(uri, [cell for cell in first_row if cell], required)
+    filled_tables = {name: rows for name, rows in tables.items() if len(rows) > 1}
+    if len(filled_tables) > 1:
+        raise EmbedstoreError(f"{uri} has such a table on several sheets: {a_few(filled_tables)}. Hide all but one.")
+
+    header, *rows = next(iter((filled_tables or tables).values()))
+    positions = _positions_to_read(header, required, optional)
+    yield _headings_at(header, positions)
+    for cells in rows:
+        if cells != header:
+            yield ["" if position is None else unescape_formula(cells[position]) for position in positions]
 
 
 def _json_rows(uri: str, required: Sequence[Column], optional: Sequence[Column] | None) -> Iterator[list[str]]:
