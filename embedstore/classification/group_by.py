@@ -22,6 +22,7 @@ from embedstore.vectors import Indices, Vectors, from_column, with_columns
 ROWS_AT_ONCE = 16_384  # images in a batch, which is extended to the end of its last group
 VECTORS_AT_ONCE = 8192  # vectors of a large group that are in memory together
 TYPICAL_IMAGE_COLUMNS = ("uri", "path", "source", "content_hash")  # a group takes these from its most typical image
+ANSWER_LISTS = ("embedding", "tags", "tag_probabilities", "top_k", "boxes", "box")  # these never list products
 MEMBER_COLUMNS = {"uris": "uri", "paths": "path", "content_hashes": "content_hash"}  # a group's list -> what it lists
 
 
@@ -127,6 +128,35 @@ def group_numbers(values: pa.ChunkedArray) -> Indices:
     return np.asarray(np.where(is_null, len(distinct) + np.cumsum(is_null) - 1, numbers))
 
 
+def one_row_per_value(rows: pa.Table, column: str) -> tuple[pa.Table, Indices]:
+    """Repeats each row for each distinct item of a list column, so that a shared photo counts for all its products.
+
+    Other lists with an item for each product are taken apart too. Also returns the row that each new row came from.
+    """
+    if not pa.types.is_list(rows[column].type):
+        return rows, np.arange(len(rows))
+    source_rows = []
+    item_numbers = []
+    for row, items in enumerate(rows[column].to_pylist()):
+        first_items = sorted({items.index(item) for item in items}) if items else [0]
+        source_rows += [row] * len(first_items)
+        item_numbers += first_items
+    sources = np.array(source_rows, np.int64)
+
+    lengths = pc.list_value_length(rows[column])
+    has_repeats = len(sources) < pc.sum(pc.max_element_wise(lengths, 1), min_count=0).as_py()
+    columns = {}
+    for name in rows.column_names:
+        if not pa.types.is_list(rows[name].type) or name in ANSWER_LISTS:
+            continue
+        is_parallel = not has_repeats and pc.all(pc.equal(pc.list_value_length(rows[name]), lengths)).as_py()
+        if name == column or is_parallel:
+            lists = rows[name].take(sources).to_pylist()
+            values = [items[number] if items else None for items, number in zip(lists, item_numbers, strict=True)]
+            columns[name] = pa.array(values, rows[name].type.value_type)
+    return with_columns(rows.take(sources), **columns), sources
+
+
 def members(rows: pa.Table, starts: Indices) -> dict[str, pa.Array]:
     """Returns the columns that count and list each group's images."""
     edges = np.append(starts, len(rows))
@@ -148,15 +178,16 @@ def group_batches(parts: Iterable[pa.Table], column: str, fitted: pa.Array) -> I
             return
         rows, dimension = spooled
         regions = SpooledRegions(region_file, rows) if "regions" in rows.column_names else None
+        rows, spooled_rows = one_row_per_value(rows, column)
 
         for positions, starts in _plan_batches(group_numbers(rows[column])):
             is_whole_table = np.array_equal(positions, np.arange(len(rows)))
             images = rows if is_whole_table else rows.take(positions)
-            vectors: GroupVectors = SpooledVectors(vector_file, positions, dimension)
+            vectors: GroupVectors = SpooledVectors(vector_file, spooled_rows[positions], dimension)
             if len(vectors) <= 2 * ROWS_AT_ONCE:
                 vectors = vectors[:]  # few enough to read into memory once
             if regions is not None:
-                images = with_columns(images, regions=regions.take(positions))
+                images = with_columns(images, regions=regions.take(spooled_rows[positions]))
             yield _merge_groups(images, vectors, starts, fitted), vectors, starts
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from embedstore.classification.group_by import group_numbers
+from embedstore.classification.group_by import group_numbers, one_row_per_value
 from embedstore.vectors import Indices, Vectors
 
 NAME_COLUMNS = ("path", "label", "uri")
@@ -52,10 +52,11 @@ def best_of_groups(find: Callable[[int], pa.Table], column: str, k: int) -> pa.T
     wanted = GROUP_GROWTH * k
     while True:
         hits = find(wanted)
+        has_run_out = np.bincount(hits["query"].to_numpy()) < wanted
+        hits, _ = one_row_per_value(hits, column)
         queries = hits["query"].to_numpy()
         best_rows = _first_occurrences(queries, group_numbers(hits[column]))
         has_enough_groups = np.bincount(queries[best_rows]) >= k
-        has_run_out = np.bincount(queries) < wanted
         if (has_enough_groups | has_run_out).all():
             ranks = _ranks_within_query(queries[best_rows])
             return hits.take(best_rows[ranks < k])

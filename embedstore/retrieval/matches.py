@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.classification.batch import answered, columns_for
-from embedstore.classification.group_by import group_numbers, members
+from embedstore.classification.group_by import group_numbers, members, one_row_per_value
 from embedstore.classification.tagger import Tagger
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Complement, Index
@@ -92,6 +92,7 @@ def find_matches(store: Store, tagger: Tagger, where: "Condition | None", group_
 
 def _group_matches(matches: pa.Table, tagger: Tagger, group_by: str) -> pa.Table:
     """Returns one row for each group: its best match and its members. The rows come and stay best first."""
+    matches, _ = one_row_per_value(matches, group_by)
     numbers = group_numbers(matches[group_by])
     by_group = np.argsort(numbers, kind="stable")
     _, starts = np.unique(numbers[by_group], return_index=True)

@@ -7,7 +7,7 @@ from itertools import islice
 
 from embedstore.errors import EmbedstoreError
 from embedstore.storage.locations import storage_for
-from embedstore.tables.reading import read_lines, read_rows
+from embedstore.tables.reading import is_workbook, read_lines, read_rows
 
 # A line of Flickr8k's token file, such as `dog.jpg#0<tab>A dog runs.` The number tells an image's captions apart.
 TOKEN_LINE = re.compile(r"(?P<image>[^\t,;]+?\.\w+)#\d+(?:\s+(?P<caption>.*))?")
@@ -17,7 +17,7 @@ def read_captions(file: str) -> list[tuple[str, str]]:
     """Returns `(image name, caption)` for each caption that is not empty, with runs of white space made one space."""
     if file.lower().endswith(".json"):
         rows = _read_coco(file)
-    elif not file.lower().endswith(".parquet") and _is_token_file(file):
+    elif not file.lower().endswith(".parquet") and not is_workbook(file) and _is_token_file(file):
         rows = _read_token_file(file)
     else:
         rows = _read_table(file)
