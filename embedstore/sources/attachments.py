@@ -19,7 +19,7 @@ from embedstore.sources.cells import infer_type, warn_of_unread_values
 from embedstore.sources.datasets import holds_bytes
 from embedstore.sources.feeds import PRODUCT_HEADING, SharedImages, one_image_a_row, with_continuations
 from embedstore.sources.names import NameMatcher, spelled
-from embedstore.storage.credentials import without_credentials
+from embedstore.storage.credentials import CREDENTIALS_PATTERN, ambiguous_uris, told_apart, without_credentials
 from embedstore.tables.parquet import read_parquet
 from embedstore.tables.reading import Column, NoHeader, in_chunks, is_json_lines, is_parquet, read_all, read_table
 from embedstore.vectors import Indices, with_columns
@@ -202,6 +202,10 @@ def _value_columns(
 
 def _image_names(key_column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Returns the key's cells in the form in which names are compared."""
+    secret_links = key_column.filter(pc.match_substring_regex(key_column, CREDENTIALS_PATTERN))
+    if ambiguous := ambiguous_uris(secret_links.to_pylist()):
+        cells = [cell and told_apart(cell, ambiguous) for cell in key_column.to_pylist()]
+        key_column = pa.chunked_array([cells], pa.string())
     chunks = [pa.array(map(spelled, chunk.to_pylist()), pa.string()) for chunk in key_column.chunks]
     return pa.chunked_array(chunks or [[]], pa.string())
 

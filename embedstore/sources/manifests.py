@@ -11,7 +11,7 @@ from embedstore.sources.feeds import HANDLE, SHOPIFY_IMAGE, images_in
 from embedstore.sources.files import stat_file
 from embedstore.sources.items import UNVERSIONED, Failure, Item, suffix
 from embedstore.sources.names import spellings_of
-from embedstore.storage.credentials import without_credentials
+from embedstore.storage.credentials import ambiguous_uris, told_apart, with_digest, without_credentials
 from embedstore.storage.locations import request_each, scheme_of
 from embedstore.tables.reading import in_chunks, normalise_typed_path, read_lines
 
@@ -21,15 +21,22 @@ CHUNK_ROWS = 256  # the rows whose files are looked up together
 def list_manifest(root: str, columns: ColumnNames) -> Iterator[Item | Failure]:
     """Yields the image that each row names, with the row's label if it has one."""
 
+    ambiguous: set[str] | None = None  # found when the first token is met, since that takes a pass over the manifest
+
     def look_up(row: list[str]) -> Item | Failure:
         path, label_cell = row
-        entry = _find_image(normalise_typed_path(path), root)
+        spelling = normalise_typed_path(path)
+        if ambiguous:
+            spelling = told_apart(spelling, ambiguous)
+        entry = _find_image(spelling, root)
         if label_cell and isinstance(entry, Item):
             return entry._replace(label=one_label(label_cell, root, path), origin=Origin.MANIFEST)
         return entry
 
     for chunk in in_chunks(_read_rows(root, columns), CHUNK_ROWS):
         paths = [path for path, _ in chunk]
+        if ambiguous is None and any(with_digest(path) != path for path in paths):
+            ambiguous = ambiguous_uris(normalise_typed_path(path) for path, _ in _read_rows(root, columns))
         yield from request_each(look_up, chunk, [root, *paths])
 
 

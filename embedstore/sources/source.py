@@ -17,7 +17,7 @@ from embedstore.sources import containers, datasets, files, manifests
 from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.items import Failure, Item, Skipped, named_as_image, suffix
 from embedstore.sources.path_filter import PathFilter
-from embedstore.storage.credentials import without_credentials
+from embedstore.storage.credentials import ambiguous_uris, told_apart, without_credentials
 from embedstore.storage.locations import Location, absolute, request_each, storage_for
 from embedstore.tables.parquet import open_parquet
 
@@ -84,6 +84,8 @@ class Source:
             entries = files.list_folder(root, path_filter)
         else:
             entries = files.list_file(root)
+            if self.link:  # the process that reads the file needs the credentials too
+                entries = (entry._replace(link=self.link) if isinstance(entry, Item) else entry for entry in entries)
         return path_filter.sift(entries, is_container=self.is_container)
 
 
@@ -97,6 +99,8 @@ def find_sources(
     names = []
     for location in locations:
         names += _expand(str(location))
+    ambiguous = ambiguous_uris(names)
+    names = [told_apart(name, ambiguous) for name in names]
     link_by_root: dict[str, str | None] = {}
     for name in names:
         has_credentials = without_credentials(name) != name

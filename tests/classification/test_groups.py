@@ -152,3 +152,14 @@ def test_a_tree_from_a_table_or_from_slashes_nests_its_folders(photos, encode, s
 def test_what_is_no_tree_is_refused_by_name(rows, message, tmp_path):
     with pytest.raises(EmbedstoreError, match=message):
         build_prototypes(classes=put(tmp_path / "c.csv", f"id,name,parent\n{rows}"), out=tmp_path / "index")
+
+
+def test_a_photo_that_two_products_share_counts_for_both(tmp_path):
+    world = World(tmp_path, [2, 2])
+    table = put(tmp_path / "feed.csv", "path,sku,price\n000000.jpg,A,1\n000000.jpg,B,2\n000001.jpg,B,2\n000002.jpg,C,3")
+    attach(world.store, table)
+    classify(world.store, index=world.index, group_by="sku", out=tmp_path / "p.parquet")
+    found = pq.read_table(tmp_path / "p.parquet", columns=["sku", "price", "images"]).drop_null().to_pydict()
+    assert found == {"sku": ["A", "B", "C"], "price": [1, 2, 3], "images": [1, 2, 1]}
+    hits = embedstore.Searcher(world.store).search(world.vectors[:1], 2, group_by="sku")
+    assert hits.select(["sku", "path"]).to_pydict() == {"sku": ["A", "B"], "path": ["000000.jpg"] * 2}

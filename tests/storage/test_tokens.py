@@ -89,3 +89,17 @@ def test_the_next_writer_cleans_a_store_and_merges_only_equal_images(site, encod
     undo(store)
     undo(store)
     assert labels_of(store) == {f"{site.url}/a.jpg": "a", first: "b", second: None}
+
+
+def test_listed_links_that_differ_only_in_their_token_stay_apart(site, encode, store, tmp_path):
+    serve_by_token(site)
+    links = [f"{site.url}/a.jpg?token=secret{n}" for n in range(4)]
+    urls = put(tmp_path / "urls.csv", f"url,label,sku\n{links[0]},x,p\n{links[1]},y,q\n")
+    assert encode(urls, *links[2:]) == {"encoded": 4}
+    assert encode(urls, *links[2:]) == {"unchanged": 4}
+    uris = [f"{site.url}/a.jpg?{digest(f'token=secret{n}')}" for n in range(4)]
+    labels = {row["uri"]: row["label"] for row in pq.read_table(store / "embeddings").to_pylist()}
+    assert labels == dict(zip(uris, ["x", "y", None, None], strict=True))
+    metadata = pq.read_table(store / "metadata").to_pylist()
+    assert {row["uri"]: row["sku"] for row in metadata if row["sku"]} == {uris[0]: "p", uris[1]: "q"}
+    assert "secret" not in everything_in(store)

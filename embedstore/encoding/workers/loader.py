@@ -116,7 +116,7 @@ def _read_file(item: Item) -> Item | Failure:
     try:
         if item.version == UNVERSIONED:
             return _download(item)
-        return item._replace(data=storage_for(item.uri).read(item.uri))
+        return item._replace(data=storage_for(item.uri).read(item.link or item.uri))
     except (OSError, EmbedstoreError) as error:
         return Failure(item.uri, item.path, unreadable(error))
 
