@@ -1,13 +1,13 @@
 """Tokens in links are sent, never stored, and never make one row of two images."""
 
 import hashlib
+import shutil
 
 import pyarrow.parquet as pq
 import pytest
 from support import column, image_bytes, labels_of, put
 
 from embedstore import label, undo
-from embedstore.formats.legacy.migration import NO_TOKENS_MARKER
 from embedstore.storage import credentials
 from embedstore.storage.credentials import without_credentials
 
@@ -76,9 +76,10 @@ def test_the_next_writer_cleans_a_store_and_merges_only_equal_images(site, encod
     encode(put(tmp_path / "urls.csv", "url,page\n" + "".join(f"{link},{link}\n" for link in links)))
     label(store, put(tmp_path / "l.csv", f"url,label\n{links[1]},a\n{links[2]},b"))
     label(store, put(tmp_path / "l.csv", f"url,label\n{links[3]},c"))
-    (store / NO_TOKENS_MARKER).unlink()
+    shutil.rmtree(store / "history")  # which no earlier release wrote
     pattern = r"^http.*[?&]t="
     monkeypatch.setattr("embedstore.formats.legacy.migration.CREDENTIALS_PATTERN", pattern)
+    monkeypatch.setattr("embedstore.formats.store.rows.CREDENTIALS_PATTERN", pattern)
     monkeypatch.setattr(credentials, "_may_be_secret", lambda link: "?t=" in link)
     monkeypatch.setattr(credentials, "_is_token", lambda field: field.startswith("t="))
 
@@ -87,8 +88,7 @@ def test_the_next_writer_cleans_a_store_and_merges_only_equal_images(site, encod
     assert labels_of(store) == {f"{site.url}/a.jpg": "a", first: "d", second: "c"}
     assert "secret" not in everything_in(store)
     undo(store)
-    undo(store)
-    assert labels_of(store) == {f"{site.url}/a.jpg": "a", first: "b", second: None}
+    assert labels_of(store) == {f"{site.url}/a.jpg": "a", first: "b", second: "c"}
 
 
 def test_listed_links_that_differ_only_in_their_token_stay_apart(site, encode, store, tmp_path):

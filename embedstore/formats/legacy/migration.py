@@ -2,46 +2,37 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from embedstore.errors import Damaged
 from embedstore.formats.legacy.store import Inbox, zip_name
 from embedstore.formats.store.departed import Status
 from embedstore.formats.store.files import parquet_files
-from embedstore.formats.store.rows import Row
+from embedstore.formats.store.rows import Row, strip_column_credentials
 from embedstore.formats.store.writer import Writer
 from embedstore.storage.credentials import CREDENTIALS_PATTERN, redacted, told_apart, without_credentials
 from embedstore.storage.locations import storage_for
 from embedstore.tables.parquet import read_parquet
+from embedstore.vectors import with_columns
 
 ADDRESS = ["uri", "source", "path"]  # the columns that say where an image is
-
-# An empty file, which says that a store holds no tokens. Earlier releases could not read a new key in `state.json`.
-NO_TOKENS_MARKER = "history/tokens-removed"
 
 
 def migrate(writer: Writer) -> bool:
     """Brings the store up to date. Returns whether that has put work into `departed/`, to wait for its row."""
     has_departed = _take_inbox(writer)
-    marker = f"{writer.root}/{NO_TOKENS_MARKER}"
-    storage = storage_for(marker)
-    if writer.state.is_migrated and storage.exists(marker):
+    if writer.state.is_migrated:
         return has_departed
 
     ambiguous = _ambiguous_addresses(writer)
-    _clean_history(writer, ambiguous)  # first, while the parts still show which addresses are ambiguous
-    _clean_departed(writer, ambiguous)
     _clean_columns(writer)
     has_departed |= _correct_addresses(writer, ambiguous)
     _clean_failures(writer)
     writer.state.manifests = {without_credentials(uri): stamp for uri, stamp in writer.state.manifests.items()}
     writer.state.is_migrated = True
     writer.save_state()
-    storage.create(marker, b"")
     return has_departed
 
 
@@ -81,64 +72,16 @@ def _cleaned_link(link: str, ambiguous: set[str]) -> str:
     return without_credentials(told_apart(link, ambiguous))
 
 
-def _cleaned_values(values: pa.Array, ambiguous: set[str]) -> pa.Array:
-    """Removes the credentials from the links in a column, which may be a change's struct of `before` and `after`."""
-    if pa.types.is_struct(values.type):
-        children = [_cleaned_values(values.field(number), ambiguous) for number in range(values.type.num_fields)]
-        return pa.StructArray.from_arrays(children, fields=list(values.type), mask=values.is_null())
-    if values.type != pa.string() or not pc.any(pc.match_substring_regex(values, CREDENTIALS_PATTERN)).as_py():
-        return values
-    return pa.array([text and _cleaned_link(text, ambiguous) for text in values.to_pylist()], pa.string())
-
-
-def _cleaned_table(rows: pa.Table, ambiguous: set[str], *, keep_uris: bool = False) -> pa.Table:
-    """Removes the credentials from the links in every column."""
-    columns = []
-    for name, column in zip(rows.column_names, rows.columns, strict=True):
-        if name != "uri":
-            column = _cleaned_values(column.combine_chunks(), set())
-        elif not keep_uris:
-            column = _cleaned_values(column.combine_chunks(), ambiguous)
-        columns.append(column)
-    return pa.table(columns, schema=rows.schema)
-
-
-def _clean_history(writer: Writer, ambiguous: set[str]) -> None:
-    """Removes the credentials from each change, so that it still names its rows and can be undone."""
-    for file in parquet_files(f"{writer.root}/history"):
-        with suppress(pa.ArrowException):  # `verify` reports a damaged change
-            _clean_change(file, ambiguous)
-
-
-def _clean_change(file: str, ambiguous: set[str]) -> None:
-    """Rewrites a change that holds credentials. It keeps its row groups, since the footer names them by number."""
-    storage = storage_for(file)
-    parquet = pq.ParquetFile(pa.BufferReader(storage.read(file)))
-    sheets = [parquet.read_row_group(number) for number in range(parquet.num_row_groups)]
-    cleaned_sheets = [_cleaned_table(sheet, ambiguous) for sheet in sheets]
-    if cleaned_sheets == sheets:
-        return
-    footer = {key: value for key, value in parquet.metadata.metadata.items() if key != b"ARROW:schema"}
-    options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with storage.writing(file) as stream, pq.ParquetWriter(stream, parquet.schema_arrow, **options) as change:
-        for sheet in cleaned_sheets:
-            change.write_table(sheet, row_group_size=len(sheet))
-        change.add_key_value_metadata(footer)
-
-
-def _clean_departed(writer: Writer, ambiguous: set[str]) -> None:
-    """Removes the credentials from the records of rows that have left."""
-    for file in parquet_files(f"{writer.root}/departed"):
-        records = writer.read_departed(file)
-        cleaned = _cleaned_table(records, ambiguous)
-        if not cleaned.equals(records):
-            writer.write_departed(file, cleaned)
+def _cleaned_columns(rows: pa.Table) -> pa.Table:
+    """Removes the credentials from the links in every column but `uri`."""
+    names = [name for name in rows.column_names if name != "uri"]
+    return with_columns(rows, **{name: strip_column_credentials(rows[name]) for name in names})
 
 
 def _clean_columns(writer: Writer) -> None:
     """Removes the credentials from the links in the user's columns."""
     for part in range(len(writer.parts)):
-        writer.change_columns(part, partial(_cleaned_table, ambiguous=set(), keep_uris=True))
+        writer.change_columns(part, _cleaned_columns)
 
 
 def _clean_failures(writer: Writer) -> None:
