@@ -12,6 +12,8 @@ from embedstore.formats.store.labels import is_set_by_user
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.items import UNVERSIONED, Failure
+from embedstore.sources.link_versions import without_validators
+from embedstore.vectors import with_columns
 
 MIN_LINKS = 5  # a picture is a placeholder once this many links end at one address, and get the same bytes there
 REASON = "it redirects to {}, as many other links do"
@@ -33,7 +35,9 @@ def drop_placeholders(
     failures = []
     seen_hashes = set()
     for part, file in enumerate(store.parts):
-        rows = store.read(file, ["uri", "path", "origin", *KEYS]).join(placeholders, KEYS, join_type="inner")
+        rows = _read_redirects(store, file, ["uri", "path", "origin", *KEYS]).join(
+            placeholders, KEYS, join_type="inner"
+        )
         was_listed = catalog.was_listed(rows["uri"].to_pylist())
         rows = rows.filter(~is_set_by_user(rows["origin"]) & was_listed)
         uris = rows["uri"].to_pylist()
@@ -55,10 +59,16 @@ def drop_placeholders(
     return failures
 
 
+def _read_redirects(store: Store, file: str, columns: list[str]) -> pa.Table:
+    """Reads a part's rows of redirected links, with versions that hold only the address where each ended."""
+    is_redirected = pc.starts_with(pc.field("version"), f"{UNVERSIONED} ")
+    rows = store.read(file, columns).filter(is_redirected)
+    return with_columns(rows, version=without_validators(rows["version"]))
+
+
 def _find_placeholders(store: Store, earlier_errors: Iterable[str]) -> pa.Table:
     """Returns the `KEYS` of each placeholder. An address that an earlier run's error names is one already."""
-    is_redirected = pc.starts_with(pc.field("version"), f"{UNVERSIONED} ")
-    redirects = pa.concat_tables(store.read(file, KEYS).filter(is_redirected) for file in store.parts)
+    redirects = pa.concat_tables(_read_redirects(store, file, KEYS) for file in store.parts)
     link_counts = redirects.group_by(KEYS).aggregate([([], "count_all")])
 
     pattern = re.compile(REASON.format("(.*)"))

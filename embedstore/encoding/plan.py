@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedstore.encoding.catalog import REPEATED, Catalog, stamps
+from embedstore.encoding.link_checks import LinkChecker
 from embedstore.formats.store.hash_index import ABSENT, hashes
 from embedstore.formats.store.identity import file_exists
 from embedstore.formats.store.labels import Origin, outranks
@@ -59,6 +60,7 @@ class Planner:
     def __init__(
         self,
         catalog: Catalog,
+        link_checker: LinkChecker,
         *,
         label_by_folder: bool = False,
         refresh: bool = False,
@@ -70,6 +72,7 @@ class Planner:
         """
         self._refresh = refresh
         self._catalog = catalog
+        self._link_checker = link_checker
         self._label_by_folder = label_by_folder
         self._paths = paths
         self._source_exists = cache(file_exists)
@@ -97,9 +100,11 @@ class Planner:
         if self._paths is not None:
             self._paths.update((item.uri, item.path) for item in items)
 
+        has_links = source.kind == "manifest" and any(item.version == UNVERSIONED for item in items)
+        checks_links = has_links and self._link_checker.start_check(source)
         is_stored = rows >= 0
         if is_stored.any():
-            self._compare_stored(_select(items, is_stored), rows[is_stored], plan)
+            self._compare_stored(_select(items, is_stored), rows[is_stored], plan, checks_links=checks_links)
 
         is_new = rows == ABSENT
         new_items = _select(items, is_new)
@@ -119,7 +124,7 @@ class Planner:
         rows = self._catalog.mark_listed([failure.uri for failure in failures])
         return [failure for failure, row in zip(failures, rows, strict=True) if row != REPEATED or failure.hides_images]
 
-    def _compare_stored(self, items: list[Item], rows: Indices, plan: Plan) -> None:
+    def _compare_stored(self, items: list[Item], rows: Indices, plan: Plan, *, checks_links: bool) -> None:
         """Fills in the plan for items that the store has already, in those `rows` of the catalog."""
         listed = dict(zip(Item._fields, zip(*items, strict=True), strict=True))  # a tuple of values for each field
         stored = self._catalog.rows[rows]
@@ -127,6 +132,10 @@ class Planner:
         is_unchanged = has_same_stamp & ~stored["outdated"]
         if self._refresh:
             is_unchanged[:] = False
+        elif checks_links:
+            is_link = is_unchanged & (np.array(listed["version"]) == UNVERSIONED)
+            is_stale = self._link_checker.stale(plan.source, _select(items, is_link), rows[is_link])
+            is_unchanged[is_link] = np.logical_not(is_stale)
         labels = _compare_labels(listed["label"], listed["origin"], stored)
         plan.unchanged = int(is_unchanged.sum())
         plan.relabelled = int((is_unchanged & labels.has_new_label).sum())

@@ -10,6 +10,7 @@ from embedstore.encoding.addresses import update_addresses
 from embedstore.encoding.annotations import COMMAND, join_manifests, label_by_sources, label_from_file
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.coordinator import Coordinator, Progress, Workers
+from embedstore.encoding.link_checks import LinkChecker
 from embedstore.encoding.messages import Settings
 from embedstore.encoding.moves import MoveDetector
 from embedstore.encoding.pending_writes import PendingWrites
@@ -76,7 +77,8 @@ class Run:
             pending = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources))
             failures = FailureLog(writer)
             label_by_folder = isinstance(self.labels, FolderLabels)
-            planner = Planner(catalog, label_by_folder=label_by_folder, refresh=self.refresh, paths=paths)
+            link_checker = LinkChecker(catalog, writer)
+            planner = Planner(catalog, link_checker, label_by_folder=label_by_folder, refresh=self.refresh, paths=paths)
 
             with self._workers(settings) as workers:
                 coordinator = Coordinator(planner, pending, failures, workers)
@@ -86,6 +88,7 @@ class Run:
                     restore_work(writer, fold)
                     raise
 
+            link_checker.finish(coordinator.incomplete)
             if pending.counts["redirected"]:
                 coordinator.record_failures(drop_placeholders(writer, catalog, pending, failures.errors))
             prune_failures(failures, [*self._fully_read_roots(coordinator), *moved_rows], coordinator, catalog)

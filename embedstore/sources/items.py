@@ -8,7 +8,7 @@ from embedstore.errors import first_line
 from embedstore.storage.disk import ICLOUD_STUB, NotDownloaded
 
 MAX_BYTES = 1 << 30  # of one image file
-# A web address in a manifest is fetched once and never asked about again. After a redirect, the target follows.
+# The version with which a web address is listed. `link_versions` adds what its download shows.
 UNVERSIONED = "unversioned"
 TOO_LARGE = f"too large: over the limit of {MAX_BYTES >> 30} GiB"
 

@@ -277,5 +277,5 @@ def _by_ending(depth: int) -> list[Spelling]:
 
 
 def _without_suffix(path: str) -> str:
-    stem, _, suffix = path.rpartition(".")
-    return path if "/" in suffix else stem
+    stem, dot, suffix = path.rpartition(".")
+    return stem if dot and "/" not in suffix else path

@@ -28,7 +28,15 @@ import urllib3
 from urllib3.util import Url, parse_url
 
 from embedstore.storage.credentials import with_digest, without_credentials, without_digest
-from embedstore.storage.http_response import CHUNK_BYTES, ResumableDownload, as_os_errors, close_response, version_of
+from embedstore.storage.http_response import (
+    CHUNK_BYTES,
+    ResumableDownload,
+    Revision,
+    as_os_errors,
+    close_response,
+    validator_of,
+    version_of,
+)
 from embedstore.storage.interface import A, B, Entry, PathFilter, ReadOnly
 from embedstore.storage.networks import GUARDED_POOLS, RedirectGuard, addresses_behind_proxy, guarded
 
@@ -64,6 +72,7 @@ RETRY = urllib3.Retry(
 )
 
 NO_PROXY = ""
+NOT_MODIFIED = 304
 
 # The hosts behind a proxy whose addresses are remembered.
 MAX_CACHED_HOSTS = 4096
@@ -136,22 +145,28 @@ class Web(ReadOnly):
         data, _ = self.download(uri, limit)
         return data
 
-    def download(self, uri: str, limit: int | None) -> tuple[bytes, str | None]:
-        """Returns up to `limit` bytes of a file, and the address that it was redirected to, without a query.
-
-        That address is None if there was no redirect.
-        """
+    def download(self, uri: str, limit: int | None) -> tuple[bytes, Revision]:
+        """Returns up to `limit` bytes of a file, and what is needed to ask later whether it has changed."""
         response = self.get(uri)
         try:
             with as_os_errors(uri):
                 data = _read_body(response, uri, limit)
         finally:
             close_response(response)
+        return data, _revision_of(response, uri)
 
-        final_uri = without_credentials(str(response.url))
-        if without_digest(final_uri) == without_digest(without_credentials(uri)):
-            return data, None
-        return data, final_uri.partition("?")[0]
+    def is_unchanged(self, uri: str, revision: Revision) -> bool:
+        """Asks whether a file is still the one that was downloaded, without downloading it."""
+        response = self.get(uri, condition=revision.validator)
+        is_not_modified = response.status == NOT_MODIFIED
+        if is_not_modified:
+            response.drain_conn()  # so that the connection is used again
+        close_response(response)
+
+        current = _revision_of(response, uri)
+        if current.redirected_to != revision.redirected_to:
+            return False
+        return is_not_modified or current.validator == revision.validator  # a server may ignore the condition
 
     def files_in(self, folder: str) -> list[Entry]:
         return []
@@ -162,8 +177,10 @@ class Web(ReadOnly):
     def map(self, request: Callable[[A], B], arguments: Sequence[A]) -> list[B]:
         return list(self._threads.map(request, arguments))
 
-    def get(self, uri: str, start: int = 0) -> urllib3.BaseHTTPResponse:
+    def get(self, uri: str, start: int = 0, *, condition: str | None = None) -> urllib3.BaseHTTPResponse:
         """Requests a file from the byte `start` on, and returns the response with its body still unread.
+
+        With the header `condition`, the response may be NOT_MODIFIED.
 
         Redirects are followed here, because each step may need another proxy, and must not get the password.
         """
@@ -171,6 +188,11 @@ class Web(ReadOnly):
         headers = {"User-Agent": "embedstore"}
         if start:
             headers["Range"] = f"bytes={start}-"
+        expected_statuses = [200, 206]
+        if condition:
+            name, _, value = condition.partition(": ")
+            headers[name] = value
+            expected_statuses.append(NOT_MODIFIED)
 
         with as_os_errors(uri), guarded() as guard:
             for _ in range(MAX_REDIRECTS + 1):
@@ -183,7 +205,7 @@ class Web(ReadOnly):
                 link = urljoin(link, location)  # which keeps a password only if the location names no host
         response.url = link
 
-        if response.status not in (200, 206):
+        if response.status not in expected_statuses:
             close_response(response)
             code = errno.ENOENT if response.status in (404, 410) else errno.EIO
             raise OSError(code, f"HTTP {response.status} {response.reason}", without_credentials(uri))
@@ -219,6 +241,14 @@ class Web(ReadOnly):
                 pool = urllib3.ProxyManager(address.url, proxy_headers=login, **self._pool_options)
                 self._pools_by_proxy[proxy] = pool
             return self._pools_by_proxy[proxy]
+
+
+def _revision_of(response: urllib3.BaseHTTPResponse, uri: str) -> Revision:
+    """Returns where the request for `uri` ended, and the validator of the file there."""
+    final_uri = without_credentials(str(response.url))
+    was_redirected = without_digest(final_uri) != without_digest(without_credentials(uri))
+    redirected_to = final_uri.partition("?")[0] if was_redirected else None
+    return Revision(redirected_to, validator_of(response))
 
 
 def _read_body(response: urllib3.BaseHTTPResponse, uri: str, limit: int | None) -> bytes:

@@ -4,7 +4,7 @@ import errno
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from urllib3 import BaseHTTPResponse
 
@@ -30,6 +30,22 @@ def as_os_errors(uri: str) -> Iterator[None]:
             raise
         cause = getattr(error, "reason", None) or error
         raise OSError(errno.EIO, redacted(first_line(cause)), without_credentials(uri)) from None
+
+
+class Revision(NamedTuple):
+    """What the answer to a request says of the file that it is about."""
+
+    redirected_to: str | None  # the address where the request ended, without its query
+    validator: str | None  # a header that asks whether this is still the file, such as `If-None-Match: "5a"`
+
+
+def validator_of(response: BaseHTTPResponse) -> str | None:
+    """Returns the header for a conditional request, by the response's ETag or else its date of modification."""
+    if etag := response.headers.get("ETag"):
+        return f"If-None-Match: {etag}"
+    if date := response.headers.get("Last-Modified"):
+        return f"If-Modified-Since: {date}"
+    return None
 
 
 def version_of(response: BaseHTTPResponse) -> str:
@@ -80,7 +96,8 @@ class ResumableDownload(io.RawIOBase):
         """Moves the position. No request is made until the next read."""
         origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
         position = origins[whence] + offset
-        if position < 0:
+        is_end_unknown = whence == io.SEEK_END and self._size == UNKNOWN_SIZE
+        if position < 0 or is_end_unknown:
             raise OSError(errno.EINVAL, "the file is too short, or its server does not give its size", self._uri)
         self._position = position
         return position

@@ -18,6 +18,7 @@ from embedstore.images.perceptual_hash import perceptual_hash
 from embedstore.images.plain_jpegs import PlainJpeg, plain_jpeg
 from embedstore.images.preprocess import Preprocess
 from embedstore.sources.items import MAX_BYTES, TOO_LARGE, UNVERSIONED, Failure, Item, unreadable
+from embedstore.sources.link_versions import link_version
 from embedstore.storage.locations import request_each, storage_for
 
 if TYPE_CHECKING:
@@ -122,11 +123,10 @@ def _read_file(item: Item) -> Item | Failure:
 
 
 def _download(item: Item) -> Item | Failure:
-    """Fetches a web address. If it redirects, the item's version notes where to."""
+    """Fetches a web address. Only now does the item get its version."""
     web = cast("Web", storage_for(item.uri))
-    data, redirected_to = web.download(item.link or item.uri, MAX_DOWNLOAD_BYTES + 1)
+    data, revision = web.download(item.link or item.uri, MAX_DOWNLOAD_BYTES + 1)
     if len(data) > MAX_DOWNLOAD_BYTES:
         error = f"too large: over the limit of {MAX_DOWNLOAD_BYTES >> 20} MiB for a download"
         return Failure(item.uri, item.path, error)
-    version = f"{UNVERSIONED} {redirected_to}" if redirected_to else UNVERSIONED
-    return item._replace(data=data, version=version)
+    return item._replace(data=data, version=link_version(revision))

@@ -31,6 +31,7 @@ class State:
     folded: int = 0  # the parts and `metadata/` show every change up to this one
     dropped: list[str] = field(default_factory=list)  # columns that no source may bring back, in lower case
     manifests: dict[str, list[str | int]] = field(default_factory=dict)  # uri -> its stamp and rows when last joined
+    links_checked: dict[str, str] = field(default_factory=dict)  # source -> when its web addresses were asked about
     last_run: str = "1970-01-01T00:00:00+00:00"  # when encode-images last ran to its end
     reunited: str = ""  # a digest of the store's listing when departed work was last matched with its rows
 
