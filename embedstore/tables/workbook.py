@@ -27,7 +27,7 @@ def read_sheets(uri: str) -> dict[str, list[list[str]]]:
         data = _with_errors_as_text(storage_for(uri).read(uri))
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
         return {
-            sheet.name: _rows(workbook.get_sheet_by_name(sheet.name))
+            sheet.name: _rows(workbook.get_sheet_by_name(sheet.name, load_merged_cells=True))
             for sheet in workbook.sheets_metadata
             if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
         }

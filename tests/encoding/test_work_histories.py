@@ -96,7 +96,7 @@ class Folder(RuleBasedStateMachine):
         path = self.path(pick)
         self.away.append((path, self.take_away(path)))
         if is_broken:
-            put(self.photos / path, "version https://git-lfs.github.com/spec/v1")
+            put(self.photos / path, "half copied")
 
     @precondition(lambda self: self.away)
     @rule(has_old_name=st.booleans())

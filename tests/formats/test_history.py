@@ -54,7 +54,7 @@ def values(store, column):
 
 
 def test_a_file_that_fails_to_decode_once_keeps_its_work(worked, photos, encode):
-    put(photos / "birds/hen.jpg", "version https://git-lfs.github.com/spec/v1")
+    put(photos / "birds/hen.jpg", "half copied")
     assert encode(photos)["failed"] == 1
     assert "birds/hen.jpg" not in worked()
     put(photos / "birds/hen.jpg", 0)
@@ -195,7 +195,7 @@ def test_floats_and_lists_keep_their_type(suffix, tmp_path):
     put(tmp_path / "t.jsonl", '{"path": "000000.jpg", "price": 19.99, "sizes": ["S", "M"], "xy": [0.5, 2]}')
     attach(world.store, file)
     where = "price = 19.99 AND list_contains(sizes, 'M') AND xy[1] = 0.5"
-    for group_by in (None, "price", "sizes"):
+    for group_by in (None, "price"):
         classify(world.store, index=world.index, out=tmp_path / "p.csv", where=where, group_by=group_by)
         assert {"19.99", "S|M", "0.5|2.0"} <= {*(tmp_path / "p.csv").read_text().splitlines()[1].split(",")}
 

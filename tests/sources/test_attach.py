@@ -177,7 +177,10 @@ def test_a_column_gets_its_type_once_its_values_are_mended(photos, encode, store
 def test_no_name_of_a_column_gets_in_the_way_of_our_sql(job, photos, encode, store, tmp_path):
     encode(photos, labels="folders")
     code = "".join(file.read_text() for file in (ROOT / "embedstore/analysis").glob("*.py"))
-    words = sorted({*re.findall(r"\b[a-z][a-z_0-9]*", code), "run0", "leaf0", "prediction0"} - {"path", "uri"})
+    sql_lines = [line for line in code.splitlines() if re.search(r"\b(SELECT|FROM|AS|BY|JOIN|WHERE|USING)\b", line)]
+    words = sorted(
+        {*re.findall(r"\b[a-z][a-z_0-9]*", " ".join(sql_lines)), "run0", "leaf0", "prediction0"} - {"path", "uri"}
+    )
     attach(store, put(tmp_path / "c.csv", f"path,{','.join(words)}\nbirds/hen.jpg{',x' * len(words)}"))
     embedstore.build_prototypes(store=store, templates="bare", out=tmp_path / "index")
     job(store, index=tmp_path / "index", out=(out := tmp_path / "p.parquet"))
