@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.footer import Space, read_footer, write_footer
+from embedstore.formats.layer_classifier import LayerClassifier
 from embedstore.formats.store.labels import LABEL
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import nfc_column
@@ -81,6 +82,8 @@ class Index:
     suggested: frozenset[str] = frozenset()  # those of the examples that were picked, and so are no random sample
     # By row, for each negated class and each background that was added for one. These rows are no text's prototype.
     complements: Mapping[int, Complement] = field(default_factory=dict)
+    # For images that have a middle-layer vector, this replaces the prototypes, bias, temperature and threshold.
+    layered: LayerClassifier | None = None
     checksum: str = ""  # of the file that it was read from
 
     @property
@@ -155,6 +158,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         question=footer.get("question", LABEL),
         suggested=frozenset(footer.get("suggested", "").split()),
         complements=_decode_complements(footer.get("complements", "{}")),
+        layered=LayerClassifier.of(table, footer),
         checksum=hashlib.sha256(data).hexdigest(),
     )
 
@@ -233,6 +237,9 @@ def _classes_table(index: Index) -> pa.Table:
         weights, bias = index.unrefined
         columns["unrefined_weights"] = to_column(weights)
         columns["unrefined_bias"] = pa.array(bias, pa.float32())
+    if index.layered:
+        columns |= index.layered.columns()
+        footer |= index.layered.footer()
     return pa.table(columns, metadata=footer)
 
 
