@@ -11,8 +11,9 @@ import click
 from embedstore.cli import analyse, answer, encode, explore, prototypes, search, teach, train
 from embedstore.cli.output import StderrHandler, one_line
 from embedstore.cli.tuning import tune_process
-from embedstore.errors import EmbedstoreError, first_line
+from embedstore.errors import EmbedstoreError, Locked, first_line
 
+EXIT_LOCKED = 75  # EX_TEMPFAIL of sysexits.h: nothing is wrong, so try again later
 EXIT_INTERRUPTED = 130  # what a shell reports for Ctrl-C
 
 
@@ -76,6 +77,9 @@ def run(arguments: list[str]) -> int:
     except click.Abort:
         _show_error("Interrupted. What was finished is saved, and the same command goes on from there.")
         return EXIT_INTERRUPTED
+    except Locked as error:
+        _show_error(str(error))
+        return EXIT_LOCKED
     except EmbedstoreError as error:
         _show_error(str(error))
         return 1

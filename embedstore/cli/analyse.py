@@ -11,7 +11,7 @@ from embedstore.cli.options import (
     format_option,
     truth_options,
 )
-from embedstore.cli.output import one_line, show
+from embedstore.cli.output import show, show_summary
 from embedstore.cli.search import describe_search
 
 MAX_ITEMS_SHOWN = 4  # of each list that `info` prints
@@ -48,13 +48,16 @@ def sql(style: str, **options: Any) -> None:
 
 @click.command()
 @click.argument("location", metavar="STORE|INDEX")
-def info(location: str) -> None:
+@format_option
+def info(style: str, location: str) -> None:
     """Describe a store or an index.
 
     \b
       embedstore info store
     """
-    for name, value in vars(embedstore.info(location)).items():
+    description = embedstore.info(location)
+    lines = []
+    for name, value in vars(description).items():
         if name == "search":
             value = describe_search(value) if value else "no index (see build-search)"
         if isinstance(value, dict):
@@ -62,7 +65,8 @@ def info(location: str) -> None:
         if isinstance(value, list):
             value = _describe_list(value)
         if value is not None:
-            click.echo(f"{name:<16} {one_line(str(value))}")
+            lines.append(f"{name:<16} {value}")
+    show_summary(description, style, *lines)
 
 
 def _describe_entry(key: str, detail: object) -> str:

@@ -17,7 +17,7 @@ from embedstore.cli.options import (
     user_labels_option,
     where_option,
 )
-from embedstore.cli.output import one_line, show, with_progress
+from embedstore.cli.output import show, show_summary, with_progress
 
 top_k_option = click.option("--top-k", default=5, show_default=True, help="How many classes to keep for each image.")
 threshold_option = click.option(
@@ -71,7 +71,8 @@ def predict(style: str, **options: Any) -> None:
 @group_by_option
 @column_option
 @overwrite_option
-def classify(**options: Any) -> None:
+@format_option
+def classify(style: str, **options: Any) -> None:
     """Find each stored image's nearest classes.
 
     \b
@@ -79,7 +80,8 @@ def classify(**options: Any) -> None:
     """
     summary = with_progress("parts", embedstore.classify, options)
     accepted = f", {summary.accepted:,} accepted" if summary.accepted < summary.images else ""
-    click.echo(f"{summary.images:,} {_unit(options)} classified among {summary.classes:,} classes{accepted}")
+    line = f"{summary.images:,} {_unit(options)} classified among {summary.classes:,} classes{accepted}"
+    show_summary(summary, style, line)
 
 
 @click.command()
@@ -102,7 +104,8 @@ def classify(**options: Any) -> None:
 @group_by_option
 @column_option
 @overwrite_option
-def tag(**options: Any) -> None:
+@format_option
+def tag(style: str, **options: Any) -> None:
     """Find all the classes that each stored image shows.
 
     \b
@@ -110,9 +113,8 @@ def tag(**options: Any) -> None:
     """
     summary = with_progress("parts", embedstore.tag, options)
     fitted = f", fitted on {summary.used_for_fit:,}" if summary.used_for_fit else ""
-    click.echo(
-        f"{summary.tags:,} tags on {summary.images:,} {_unit(options)}, of which {summary.untagged:,} have none{fitted}"
-    )
+    line = f"{summary.tags:,} tags on {summary.images:,} {_unit(options)}, of which {summary.untagged:,} have none"
+    show_summary(summary, style, line + fitted)
 
 
 @click.command()
@@ -123,7 +125,8 @@ def tag(**options: Any) -> None:
 @user_labels_option
 @column_option
 @overwrite_option
-def export(**options: Any) -> None:
+@format_option
+def export(style: str, **options: Any) -> None:
     """Export answers as a table, or as a folder for each class.
 
     \b
@@ -138,7 +141,7 @@ def export(**options: Any) -> None:
     }
     notes = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
     written = " and ".join(filter(None, [options["out"], options["folders"]]))
-    click.echo(one_line(f"Wrote {written}: {summary.images:,} images{notes}"))
+    show_summary(summary, style, f"Wrote {written}: {summary.images:,} images{notes}")
 
 
 def _redundant_columns(table: Any, *, has_several_questions: bool) -> list[str]:

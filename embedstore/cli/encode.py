@@ -11,7 +11,7 @@ from embedstore.cli.options import (
     model_option,
     precision_option,
 )
-from embedstore.cli.output import one_line, show, with_progress
+from embedstore.cli.output import show, show_summary, with_progress
 
 clear_empty_option = click.option("--clear-empty", is_flag=True, help="An empty cell clears the stored value.")
 
@@ -39,7 +39,8 @@ clear_empty_option = click.option("--clear-empty", is_flag=True, help="An empty 
 @click.option("--strict", is_flag=True, help="Exit with an error if any image failed or cannot be read.")
 @column_options
 @click.option("--image-column", metavar="NAME", help="The column of a Parquet source that holds the images.")
-def encode_images(**options: Any) -> None:
+@format_option
+def encode_images(style: str, **options: Any) -> None:
     """Encode what is new or changed in the sources.
 
     A source is a folder, an image, a tar, zip or Parquet file, or a table of paths or URLs. It can be on a disk or at
@@ -51,7 +52,7 @@ def encode_images(**options: Any) -> None:
     summary = with_progress("images", embedstore.encode_images, options)
     counts = ["encoded", "unchanged", "reused", "failed"]
     counts += [name for name in ("relabelled", "moved", "pruned") if getattr(summary, name)]
-    click.echo(", ".join(f"{getattr(summary, name):,} {name}" for name in counts))
+    show_summary(summary, style, ", ".join(f"{getattr(summary, name):,} {name}" for name in counts))
 
 
 @click.command()
@@ -60,14 +61,16 @@ def encode_images(**options: Any) -> None:
 @click.option("--question", metavar="NAME", help="The column that these labels go into. Default: label.")
 @clear_empty_option
 @column_options
-def label(**options: Any) -> None:
+@format_option
+def label(style: str, **options: Any) -> None:
     """Set labels in a store from a table of path and label. No image is read.
 
     \b
       embedstore label store corrections.csv
     """
     summary = embedstore.label(**options)
-    click.echo(f"{summary.changed:,} labels changed, {summary.unchanged:,} were already as in the file")
+    line = f"{summary.changed:,} labels changed, {summary.unchanged:,} were already as in the file"
+    show_summary(summary, style, line)
 
 
 @click.command()
@@ -76,17 +79,20 @@ def label(**options: Any) -> None:
 @click.option("--path-column", metavar="NAME", help="The table's column of file names, if it has an unusual name.")
 @click.option("--drop", metavar="COLUMN", multiple=True, help="Remove this column from the store. Can be repeated.")
 @clear_empty_option
-def attach(**options: Any) -> None:
+@format_option
+def attach(style: str, **options: Any) -> None:
     """Join a table of your own columns to the stored images. No image is read.
 
     \b
       embedstore attach store catalogue.csv
     """
     summary = embedstore.attach(**options)
+    lines = []
     if summary.dropped:
-        click.echo(one_line(f"Dropped {', '.join(summary.dropped)}"))
+        lines.append(f"Dropped {', '.join(summary.dropped)}")
     if summary.columns:
-        click.echo(one_line(f"Attached {', '.join(summary.columns)} to {summary.images:,} images"))
+        lines.append(f"Attached {', '.join(summary.columns)} to {summary.images:,} images")
+    show_summary(summary, style, *lines)
 
 
 @click.command()
@@ -104,33 +110,37 @@ def history(style: str, store: str) -> None:
 @click.command()
 @click.argument("store")
 @click.argument("change", type=int, required=False)
-def undo(**options: Any) -> None:
+@format_option
+def undo(style: str, **options: Any) -> None:
     """Undo a change to the labels and columns. Default: the latest.
 
     \b
       embedstore undo store
     """
     summary = embedstore.undo(**options)
-    click.echo(f"Undid change {summary.change} ({summary.command}): {summary.images:,} images changed")
+    line = f"Undid change {summary.change} ({summary.command}): {summary.images:,} images changed"
+    show_summary(summary, style, line)
 
 
 @click.command()
 @click.argument("store")
 @click.option("--where", metavar="SQL", required=True, help='The rows to remove, such as "width < 100".')
-def remove(**options: Any) -> None:
+@format_option
+def remove(style: str, **options: Any) -> None:
     """Remove rows from a store. Their labels and columns are kept, and no image is deleted.
 
     \b
       embedstore remove store --where "width < 100"
     """
     summary = embedstore.remove(**options)
-    click.echo(f"{summary.removed:,} images removed")
+    show_summary(summary, style, f"{summary.removed:,} images removed")
 
 
 @click.command()
 @click.argument("store")
 @click.option("--drop", is_flag=True, help="Empty the damaged files, so that the next run encodes their images again.")
-def verify(**options: Any) -> None:
+@format_option
+def verify(style: str, **options: Any) -> None:
     """Check a store for damage.
 
     \b
@@ -138,8 +148,8 @@ def verify(**options: Any) -> None:
     """
     result = with_progress("parts", embedstore.verify, options)
     prefix = "dropped " if options["drop"] else ""
-    for file, fault in result.faults.items():
-        click.echo(one_line(f"{prefix}{file}: {fault}"))
-    click.echo(f"{result.images:,} good images, {result.parts:,} parts, {len(result.faults):,} damaged files")
+    lines = [f"{prefix}{file}: {fault}" for file, fault in result.faults.items()]
+    lines.append(f"{result.images:,} good images, {result.parts:,} parts, {len(result.faults):,} damaged files")
+    show_summary(result, style, *lines)
     if result.faults and not options["drop"]:
         raise click.ClickException("The store is damaged. --drop empties those files; encode-images then refills them.")

@@ -15,7 +15,7 @@ from embedstore.cli.options import (
     truth_options,
     where_option,
 )
-from embedstore.cli.output import one_line, show
+from embedstore.cli.output import show, show_summary
 
 
 @click.command()
@@ -97,11 +97,12 @@ def duplicates(style: str, **options: Any) -> None:
 @truth_options
 @by_option
 @overwrite_option
-def report(**options: Any) -> None:
+@format_option
+def report(style: str, **options: Any) -> None:
     """Write one self-contained page of accuracy, confusions and thumbnails.
 
     \b
       embedstore report before.parquet after.parquet --out report.html
     """
     embedstore.report(**options)
-    click.echo(one_line(f"Wrote {options['out']}"))
+    show_summary({"out": options["out"]}, style, f"Wrote {options['out']}")

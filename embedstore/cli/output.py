@@ -1,5 +1,6 @@
 """Prints results as tables, CSV or JSON on stdout, and progress and warnings on stderr."""
 
+import dataclasses
 import itertools
 import json
 import logging
@@ -82,6 +83,22 @@ def show(table: Any, style: str, *, may_hold_user_values: bool = False) -> None:
         show_table(header, _formatted_rows(table, score_columns(table, may_hold_user_values=may_hold_user_values)))
 
 
+def show_summary(summary: Any, style: str, *lines: str) -> None:
+    """Prints what a command did: `lines` for reading, or else the summary's fields as one JSON object or CSV row.
+
+    `summary` is the dataclass that the library returned, or a dict.
+    """
+    if style == "table":
+        for line in lines:
+            click.echo(one_line(line))
+        return
+    fields = _plain(summary)
+    if style == "json":
+        show_json(fields)
+    else:
+        show_csv(list(fields), [list(fields.values())])
+
+
 def show_table(header: Sequence[str], rows: Rows) -> None:
     """Prints rows as aligned columns, for reading."""
     cells = [[one_line(format_cell(value)) for value in row] for row in rows]
@@ -118,6 +135,17 @@ def interval(row: Mapping[str, Any], prefix: str = "") -> str:
     low = row[f"{prefix}low"]
     high = row[f"{prefix}high"]
     return "" if low is None else f"{100 * low:.1f}-{100 * high:.1f}"
+
+
+def _plain(value: Any) -> Any:
+    """Returns a value with each dataclass in it as a dict, and each Arrow table as a list of rows."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if hasattr(value, "to_pylist"):
+        return value.to_pylist()
+    return value
 
 
 def _python_rows(table: Any) -> Iterator[tuple[Any, ...]]:

@@ -15,7 +15,17 @@ from embedstore.cli.options import (
     precision_option,
     truth_options,
 )
-from embedstore.cli.output import SIGNIFICANCE, interval, percent, points, show, show_json, show_table, with_progress
+from embedstore.cli.output import (
+    SIGNIFICANCE,
+    interval,
+    percent,
+    points,
+    show,
+    show_json,
+    show_summary,
+    show_table,
+    with_progress,
+)
 
 MAX_TEMPLATES_SHOWN = 5  # of those that help most, and of those that hurt most
 
@@ -37,17 +47,19 @@ MAX_TEMPLATES_SHOWN = 5  # of those that help most, and of those that hurt most
 @device_option
 @precision_option
 @overwrite_option
-def build_prototypes(**options: Any) -> None:
+@format_option
+def build_prototypes(style: str, **options: Any) -> None:
     """Turn class names and prompt templates into an index.
 
     \b
       embedstore build-prototypes --store store --class cat --class dog --out index
     """
     summary = with_progress("prompts", embedstore.build_prototypes, options)
-    click.echo(
+    line = (
         f"{summary.classes:,} classes from {summary.prompts:,} prompts: "
         f"{summary.encoded:,} encoded, {summary.prompts - summary.encoded:,} cached"
     )
+    show_summary(summary, style, line)
 
 
 @click.command("compare-templates")

@@ -12,7 +12,7 @@ from embedstore.cli.options import (
     moved_model_option,
     overwrite_option,
 )
-from embedstore.cli.output import show, with_progress
+from embedstore.cli.output import show, show_summary, with_progress
 
 if TYPE_CHECKING:
     from embedstore import SearchSummary
@@ -50,29 +50,32 @@ def search(style: str, **options: Any) -> None:
       embedstore search store "a red bicycle"
     """
     hits = embedstore.search(**options)
+    if options["out"]:
+        show_summary({"matches": len(hits), "out": options["out"]}, style, f"{len(hits):,} matches")
+        return
     hidden_columns = []
     if style == "table":
         hidden_columns.append("path")
         if len(hits) and hits["probability"].null_count == len(hits):
             hidden_columns.append("probability")
-    if not options["out"]:
-        show(hits.drop_columns(hidden_columns), style)
+    show(hits.drop_columns(hidden_columns), style)
     if options["all"]:
-        click.echo(f"{len(hits):,} matches", err=not options["out"])
+        click.echo(f"{len(hits):,} matches", err=True)
 
 
 @click.command("build-search")
 @click.argument("store")
 @moved_model_option
 @device_option
-def build_search(**options: Any) -> None:
+@format_option
+def build_search(style: str, **options: Any) -> None:
     """Build or update the index that makes search fast on a large store.
 
     \b
       embedstore build-search store
     """
     summary = with_progress("parts", embedstore.build_search, options)
-    click.echo(f"{summary.indexed_now:,} images indexed now. In all: {describe_search(summary)}")
+    show_summary(summary, style, f"{summary.indexed_now:,} images indexed now. In all: {describe_search(summary)}")
 
 
 def describe_search(summary: "SearchSummary") -> str:

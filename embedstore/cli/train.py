@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 import embedstore
-from embedstore.cli.output import percent, with_progress
+from embedstore.cli.options import format_option
+from embedstore.cli.output import percent, show_summary, with_progress
 
 
 @click.command()
@@ -34,7 +35,8 @@ from embedstore.cli.output import percent, with_progress
 )
 @click.option("--batch-size", type=int, help="Default: up to 64, or up to 256 with frozen backbones.")
 @click.option("--device", metavar="D", default="auto", help="cpu, cuda or mps.")
-def train(**options: Any) -> None:
+@format_option
+def train(style: str, **options: Any) -> None:
     """Train an image-text model on your own captions.
 
     \b
@@ -42,8 +44,9 @@ def train(**options: Any) -> None:
     """
     summary = with_progress("steps", embedstore.train, options)
     best = summary.log.to_pylist()[summary.best_epoch - 1]
-    click.echo(
+    line = (
         f"{summary.images:,} images, {summary.captions:,} captions. Kept epoch {summary.best_epoch}: "
         f"validation loss {best['validation_loss']:.3f}, "
         f"image recall@1 {percent(best['image_recall_at_1'])} and @5 {percent(best['image_recall_at_5'])}"
     )
+    show_summary(summary, style, line)
