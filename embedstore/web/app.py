@@ -17,7 +17,7 @@ from embedstore.web.site import Site
 SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",  # With no-referrer, a form would post without its Origin.
     "X-Content-Type-Options": "nosniff",
 }
 

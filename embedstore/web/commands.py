@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.reader import Store
 from embedstore.storage.locations import Location, absolute
+from embedstore.web.access import Access
 from embedstore.web.app import application
-from embedstore.web.server import Access, listening
+from embedstore.web.server import listening
 from embedstore.web.site import Site
 
 TOKEN_BYTES = 24  # The random bytes in a token that is made up.

@@ -6,10 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from flask import Blueprint, Response, abort, request
+from flask import Blueprint, Response, abort, request, stream_with_context
 
 from embedstore.tables.writing import encode_records, jsonable
-from embedstore.web import request_params
+from embedstore.web import request_params, visitor
 from embedstore.web.filters import OPERATORS
 from embedstore.web.labels import parse_changes
 from embedstore.web.site import Site
@@ -25,13 +25,13 @@ def browse_routes(site: Site) -> Blueprint:
     @routes.get("/about")
     def about() -> Any:
         classes = site.index.class_names if site.index else {}
-        columns = site.collection.filterable_columns(site.store.now())
+        columns = visitor.visible_columns(site.collection.filterable_columns(site.store.now()))
         return {
             "name": site.store.root.rpartition("/")[2],
             "classes": [(class_id, name.partition("|")[0]) for class_id, name in classes.items()],
             "columns": columns[1:],  # The first is `prediction`, which has a menu to itself.
             "operators": OPERATORS,
-            "read_only": site.read_only,
+            "read_only": not visitor.may_write(site),
         }
 
     @routes.post("/rows")
@@ -43,9 +43,9 @@ def browse_routes(site: Site) -> Blueprint:
     @routes.post("/selection.csv")
     def selection() -> Response:
         count = request_params.number("count", default=PAGE_SIZE, minimum=1, maximum=MAX_POSITION)
-        tables = map(site.collection.as_exported, _selected_rows(site, count))
+        tables = (visitor.visible(site.collection.as_exported(rows)) for rows in _selected_rows(site, count))
         first = next(tables)  # Made before the response starts, so that a bad filter can still be refused.
-        return Response(encode_records(".csv", chain([first], tables)), mimetype="text/csv")
+        return Response(stream_with_context(encode_records(".csv", chain([first], tables))), mimetype="text/csv")
 
     @routes.get("/pictures/<any('240', '900'):side>")
     def picture(side: str) -> Response:
@@ -64,18 +64,16 @@ def labelling_routes(site: Site) -> Blueprint:
     """Returns the routes that save labels and choose images to review. A read-only server refuses them."""
     routes = Blueprint("labelling", __name__)
 
+    @routes.before_request
     def require_writable() -> None:
-        if site.read_only:
-            abort(403, "This server is read-only.")
+        visitor.require_writable(site)
 
     @routes.post("/labels")
     def labels() -> Any:
-        require_writable()
         return site.labels.set(parse_changes(request.get_json()))
 
     @routes.post("/<any(suggested, suspects, status):view>")
     def screen(view: str) -> Any:
-        require_writable()
         session = site.session()
         session.skip(request_params.strings("skipped"))
         if view == "suggested":
@@ -99,7 +97,7 @@ def _page_of_cards(site: Site, start: int) -> list[dict[str, Any]]:
         rows = site.collection.page(request_params.filters(site), start, PAGE_SIZE)
         hits = None
     site.pictures.prefetch(rows)
-    cards: list[dict[str, Any]] = site.collection.as_exported(rows, with_details=True).to_pylist()
+    cards: list[dict[str, Any]] = visitor.visible(site.collection.as_exported(rows, with_details=True)).to_pylist()
     if hits is not None:
         for card, hit in zip(cards, hits.to_pylist(), strict=False):
             card["score"] = round(hit["score"], 3)

@@ -15,6 +15,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.images.decode import open_image
 from embedstore.retrieval.queries import Example, Like, Text
 from embedstore.vectors import from_column
+from embedstore.web import visitor
 from embedstore.web.filters import ColumnFilter, parse_filters
 from embedstore.web.site import Site
 
@@ -23,6 +24,7 @@ MAX_PIXELS = 64_000_000  # In one upload.
 MAX_HITS = 1000  # The largest top_k.
 MAX_TEXT_LENGTH = 1000  # The characters in a text to search for.
 MAX_URI_LENGTH = 1 << 13  # The characters in the uri of a stored image.
+MAX_PART_BYTES = 500_000  # In a parameter that is sent as a file. Flask allows a form's field as many.
 MAX_MODEL_REQUESTS = 32  # That use the model at once. The server has more threads, which stay free for the others.
 
 Number = TypeVar("Number", int, float)
@@ -48,6 +50,8 @@ def value(name: str) -> Any:
             abort(400, "Expected a JSON object.")
         if name in body:
             return body[name]
+    if name in request.files:  # Generated clients send a JSON part with a file name.
+        return _text_of_part(name)
     return request.values.get(name)
 
 
@@ -92,11 +96,12 @@ def images() -> list[bytes]:
 
 
 def filters(site: Site) -> list[ColumnFilter]:
-    """Returns the request's filters, checked against the store's columns."""
+    """Returns the request's filters, checked against the columns that the visitor may see."""
     raw = value("filters")
     if not raw:
         return []
-    return parse_filters(raw, site.collection.filterable_columns(site.store.now()))
+    columns = site.collection.filterable_columns(site.store.now())
+    return parse_filters(raw, visitor.visible_columns(columns))
 
 
 def stored_image(site: Site, uri: str) -> pa.Table:
@@ -120,7 +125,17 @@ def run_search(site: Site, top_k: int) -> pa.Table | None:
         return None
     column_filters = filters(site)
     where = partial(site.collection.selection, column_filters) if column_filters else None
-    return site.searcher.search(Like(examples), top_k, where)
+    return visitor.visible(site.searcher.search(Like(examples), top_k, where))
+
+
+def _text_of_part(name: str) -> str:
+    """Returns the text of a multipart file that stands for a parameter."""
+    part = request.files[name]
+    part.seek(0)
+    data: bytes = part.read(MAX_PART_BYTES + 1)
+    if len(data) > MAX_PART_BYTES:
+        abort(413, f"{name} can have at most {MAX_PART_BYTES:,} bytes.")
+    return data.decode("utf-8-sig")
 
 
 def _count_pixels(data: bytes) -> float:

@@ -1,20 +1,14 @@
-"""Runs the web server, and checks who may use it."""
+"""Runs the web server."""
 
-import hashlib
-import hmac
-import json
-import re
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
-from wsgiref.util import shift_path_info
+from wsgiref.types import WSGIApplication
 
 from cheroot.workers.threadpool import ThreadPool
 from cheroot.wsgi import Server
-from werkzeug import Response
 
 from embedstore.errors import EmbedstoreError, first_line
 
@@ -23,42 +17,8 @@ QUEUE_SIZE = 256  # The connections that may wait for a thread. Any more get a 5
 MAX_BODY_BYTES = 64 << 20
 MAX_HEADER_BYTES = 1 << 16
 SHUTDOWN_SECONDS = 60  # For the requests in flight, once the server is told to stop.
-REFUSAL = "The token is missing or wrong. If the server was restarted, open the address that it printed."
 
 Serve = Callable[[Callable[[], None]], None]  # Calls its argument once the server is up, then serves until Ctrl-C.
-
-
-class Access:
-    """Admits only the requests that carry the server's token.
-
-    A program sends the token in a header. A browser has `key` as the first part of the path, so that an address can
-    be sent to a colleague, and another site's page can neither read nor post.
-    """
-
-    def __init__(self, token: str) -> None:
-        self._header = f"Bearer {token}".encode()
-        # A token that is short, or that cannot stand in a path, is replaced there by its hash.
-        if re.fullmatch(r"[\w-]{16,}", token, re.ASCII):
-            self.key = token
-        else:
-            self.key = hashlib.sha256(self._header).hexdigest()[:32]
-
-    def guard(self, app: WSGIApplication) -> WSGIApplication:
-        """Wraps the application so that everything but /health needs the key or the token."""
-
-        def guarded(environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
-            path = environ.get("PATH_INFO", "").encode("latin-1")
-            header = environ.get("HTTP_AUTHORIZATION", "").encode("latin-1")
-            first_component = path[1:].partition(b"/")[0]
-            if hmac.compare_digest(first_component, self.key.encode()):
-                shift_path_info(environ)  # The routes see the path without the key.
-            elif path != b"/health" and not hmac.compare_digest(header, self._header):
-                body = json.dumps({"error": REFUSAL})
-                refusal = Response(body, 401, {"WWW-Authenticate": "Bearer"}, "application/json")
-                return refusal(environ, respond)
-            return app(environ, respond)
-
-        return guarded
 
 
 @contextmanager

@@ -9,8 +9,9 @@ from support import HOSTILE, put
 
 from embedstore import attach, build_prototypes
 from embedstore.formats.store.reader import Store
+from embedstore.web.access import Access
 from embedstore.web.app import application
-from embedstore.web.server import Access, listening
+from embedstore.web.server import listening
 from embedstore.web.site import Site
 
 

@@ -46,7 +46,7 @@ def test_the_api_gives_what_the_python_classes_give(start, store, index, tmp_pat
 def test_what_is_not_allowed_is_refused(start, store, tmp_path, monkeypatch):
     address, uri = start(), column(store, "uri")[0]
     root = address.rsplit("/", 2)[0]
-    assert {call(root, path).status for path in ("/", "/api/search?q=a", "/wrong/", "/static/style.css")} == {401}
+    assert {call(root, path).status for path in ("/", "/api/search?q=a", "/wrong/", "/static/common.js")} == {401}
     assert (
         call(root, "/health").status == call(root, "/about", headers={"Authorization": "Bearer secret"}).status == 200
     )
@@ -128,7 +128,8 @@ def test_sigterm_finishes_the_requests_in_flight(store, index):
 
 @pytest.mark.parametrize("width", [1280, 390])
 def test_the_page_searches_filters_corrects_and_downloads(width, start, visit, store, tmp_path):
-    page = visit(start(), width)
+    address = start()
+    page = visit(address, width)
     cards = page.locator(".card")
     expect(cards).to_have_count(60)
     cards.last.scroll_into_view_if_needed()
@@ -149,7 +150,7 @@ def test_the_page_searches_filters_corrects_and_downloads(width, start, visit, s
     assert given_labels(store) == {f"{HOSTILE}3.jpg": "(none)"}
     page.get_by_text("More like this").click()
     expect(page.locator("#message")).to_have_text("5 images, best first.")
-    expect(visit(page.url).locator(".card").first).to_contain_text("none of these")
+    expect(visit(address + page.url.split("/", 3)[3]).locator(".card").first).to_contain_text("none of these")
     with page.expect_download() as download:
         page.get_by_text("Download CSV").click()
     rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
