@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError
@@ -11,12 +12,14 @@ from embedstore.formats.store.change import About
 from embedstore.formats.store.folding import writing
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.metadata import RECORDED
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Store, condition_of
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.attachments import Attachment
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.joining import Join, join
 from embedstore.storage.locations import Location, absolute, listed
+from embedstore.tables.in_memory import TableInput, as_file
+from embedstore.vectors import Indices
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +36,21 @@ class AttachSummary:
 
 def attach(
     store: Location,
-    file: Location | None = None,
+    file: TableInput | None = None,
     *,
     path_column: str | None = None,
     drop: Sequence[str] = (),
     clear_empty: bool = False,
+    where: str | None = None,
 ) -> AttachSummary:
     """Removes the columns `drop`, then adds or updates the columns of the table `file`, for the images that it names.
 
     An empty cell changes nothing, unless `clear_empty`. It is all one change, which `undo` takes back.
+    With `where`, an SQL condition, only the images that meet it get values.
     """
+    file = as_file(file)
+    if drop and where is not None:
+        raise EmbedstoreError("A column is dropped from every image. Drop it without a condition.")
     opened = Store.open(store)
     table = Attachment(absolute(file), ColumnNames(path_column).attachment_names) if file else None
     if table:
@@ -63,7 +71,7 @@ def attach(
         columns = []
         arguments = []  # as the history shows them
         if table:
-            matched, images = _match_images(snapshot, table, clear_empty=clear_empty)
+            matched, images = _match_images(snapshot, table, where, clear_empty=clear_empty)
             columns = list(table.names_in(snapshot).values())
             arguments.append(table.name)
         dropped_user_columns = [name for name in dropped if name in snapshot.user_columns]
@@ -88,14 +96,27 @@ def _columns_to_drop(store: Store, names: Sequence[str], dropped_before: Sequenc
     return columns
 
 
-def _match_images(store: Store, table: Attachment, *, clear_empty: bool) -> tuple[Join, int]:
+def _match_images(store: Store, table: Attachment, where: str | None, *, clear_empty: bool) -> tuple[Join, int]:
     """Matches the table's rows to the store's images. Returns the join, and the number of images that it names."""
     rows = dict(zip(store.parts, table.match(store), strict=True))
     table.names.report()
-    images = sum(int((table_rows != ABSENT).sum()) for table_rows in rows.values())
-    if not images:
+    named = _count_named(rows)
+    if not named:
         raise EmbedstoreError(f"{table.file} names no image of {store.root}. Check --path-column.")
+    if condition := condition_of(where):
+        for part, table_rows in rows.items():
+            meeting = condition(store.read(part, condition.needs(store.columns)))
+            rows[part] = np.full_like(table_rows, ABSENT)
+            rows[part][meeting] = table_rows[meeting]
+    images = _count_named(rows)
+    if images < named:
+        log.warning("%d of the named images do not meet the condition, and are left as they are.", named - images)
     return Join(table, rows, clear_empty=clear_empty), images
+
+
+def _count_named(rows: dict[str, Indices]) -> int:
+    """Counts the images that have a row of the table, over all parts."""
+    return sum(int((table_rows != ABSENT).sum()) for table_rows in rows.values())
 
 
 def _drop_recorded(writer: Writer, names: list[str]) -> None:

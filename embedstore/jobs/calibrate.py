@@ -15,6 +15,7 @@ from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels, open_labels
 from embedstore.sources.suggested import suggested_in
 from embedstore.storage.locations import Location
+from embedstore.tables.in_memory import TableInput, as_file
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def calibrate(
     index: Location,
     out: Location,
     precision: float = 0.95,
-    labels: Location | None = None,
+    labels: TableInput | None = None,
     min_probability: float | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
@@ -48,6 +49,7 @@ def calibrate(
     refined on. They become `used_for_fit`. An image whose label is not a class is a wrong answer if it is accepted.
     Where they support no such promise, the error has a `trade_off`, and `min_probability` sets a threshold from it.
     """
+    labels = as_file(labels)
     check_fraction("The target accuracy", precision, ends=False)
     check_fraction("min-probability", min_probability)
     opened, before = open_with_index(store, index)

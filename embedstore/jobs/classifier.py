@@ -17,6 +17,7 @@ from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.prompts.vocabulary import vocabulary_of
 from embedstore.storage.locations import Location, listed
+from embedstore.tables.in_memory import TableInput, as_file
 from embedstore.vectors import with_columns
 
 
@@ -32,7 +33,7 @@ class Classifier:
         self,
         index: Location | Sequence[Location] | None = None,
         *,
-        classes: Location | Sequence[Location] | None = None,
+        classes: TableInput | Sequence[Location] | None = None,
         templates: Location | None = None,
         template: Sequence[str] = (),
         background: Sequence[str] = (),
@@ -41,6 +42,7 @@ class Classifier:
         device: str = "auto",
         precision: str = "auto",
     ) -> None:
+        classes = as_file(classes)
         if prompts := Prompts.unless(index, classes, templates, template, background, allow_none):
             if not isinstance(model, LoadedModel):
                 model = LoadedModel(choose_checkpoint(model, None), device=device, precision=precision)

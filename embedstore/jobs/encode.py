@@ -16,6 +16,7 @@ from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels, Labels, open_labels
 from embedstore.sources.source import Source, find_sources, no_image_error
 from embedstore.storage.locations import Location, absolute, listed, scheme_of, storage_for
+from embedstore.tables.in_memory import TableInput, as_file
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def encode_images(
     *,
     out: Location,
     model: Location | None = None,
-    labels: Location | None = None,
+    labels: TableInput | None = None,
     device: str = "auto",
     precision: str = "auto",
     fast: bool = False,
@@ -53,6 +54,7 @@ def encode_images(
     With `refresh`, every file and URL is read and hashed again, and only those that differ are encoded.
     After an error or an interrupt, what was encoded is kept, and the same call resumes.
     """
+    labels = as_file(labels)
     check_choice("precision", precision, PRECISIONS)
     columns = ColumnNames(path_column, label_column, image_column)
     root = absolute(out)
@@ -62,9 +64,9 @@ def encode_images(
     image_sources = find_sources(listed(sources), source_columns, listed(exclude))
 
     label_source: Labels | None
-    if has_label_file:
+    if labels is not None and has_label_file:
         folders = [_folder_of(source) for source in image_sources[:MAX_LABEL_FOLDERS]]
-        label_source = FileLabels(str(labels), columns, folders)
+        label_source = FileLabels(labels, columns, folders)
     else:
         label_source = open_labels(labels)
 

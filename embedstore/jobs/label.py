@@ -3,16 +3,19 @@
 import logging
 from dataclasses import dataclass
 
+import pyarrow.compute as pc
+
 from embedstore.formats.store.change import About
 from embedstore.formats.store.folding import writing
-from embedstore.formats.store.labelling import offers_of, set_labels
+from embedstore.formats.store.labelling import Offers, offers_of, set_labels
 from embedstore.formats.store.labels import LABEL, Rule
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Store, condition_of
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
 from embedstore.sources.splits import SPLIT, record_splits
 from embedstore.sources.suggested import question_in
 from embedstore.storage.locations import Location
+from embedstore.tables.in_memory import TableInput, as_file
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +31,20 @@ class LabelSummary:
 
 def label(
     store: Location,
-    file: Location,
+    file: TableInput,
     *,
     question: str | None = None,
     clear_empty: bool = False,
     path_column: str | None = None,
     label_column: str | None = None,
+    where: str | None = None,
 ) -> LabelSummary:
     """Sets the labels from the table `file`, as one change. They stay until the user changes them.
 
     The labels for a `question` go into the column of that name. An empty cell changes nothing, unless `clear_empty`.
+    With `where`, an SQL condition, only the images that meet it are labelled.
     """
+    file = as_file(file)
     opened = Store.open(store)
     if question is None:
         question = LABEL if file == "folders" else question_in(file)
@@ -57,9 +63,23 @@ def label(
         snapshot = writer.store.asking(question)
         offers = offers_of(snapshot, labels.cells)
         labels.report()
+        if where is not None:
+            offers = _offers_where(snapshot, offers, where)
         counts = set_labels(snapshot, offers, rule, About("label", labels.name))
     if counts["overruled"]:
         log.warning("%d images keep a label that you set earlier, and not their folder's.", counts["overruled"])
     if isinstance(labels, FileLabels) and labels.empty:
         log.info("%d rows have no label, and change nothing. To clear those labels, add --clear-empty.", labels.empty)
     return LabelSummary(counts["changed"], counts["same"])
+
+
+def _offers_where(store: Store, offers: Offers, where: str) -> Offers:
+    """Keeps the offers to images that meet the condition, and warns of the others."""
+    condition = condition_of(where)
+    kept = {}
+    for part, offered in offers.items():
+        uris = store.read(part, ["uri"], condition)["uri"]
+        kept[part] = offered.filter(pc.is_in(offered["uri"], uris.combine_chunks()))
+    if left_out := sum(map(len, offers.values())) - sum(map(len, kept.values())):
+        log.warning("%d of the named images do not meet the condition, and are left as they are.", left_out)
+    return {part: offered for part, offered in kept.items() if len(offered)}

@@ -25,6 +25,7 @@ from embedstore.prompts.prototypes import Prompts
 from embedstore.sources.source import find_sources, no_image_error
 from embedstore.storage.cache import cache_path
 from embedstore.storage.locations import Location, absolute, listed
+from embedstore.tables.in_memory import TableInput, as_file
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def predict(
     sources: Sequence[Location] | Location,
     *,
     index: Location | Sequence[Location] | None = None,
-    classes: Location | Sequence[Location] | None = None,
+    classes: TableInput | Sequence[Location] | None = None,
     templates: Location | None = None,
     template: Sequence[str] = (),
     background: Sequence[str] = (),
@@ -58,6 +59,7 @@ def predict(
     `fast` is that of both `build_prototypes` and `encode_images`. With several indexes, there are the columns
     QUESTION and QUESTION_probability for each.
     """
+    classes = as_file(classes)
     prompts = Prompts.unless(index, classes, templates, template, background, allow_none)
     output = Output.claim(out, overwrite, RECORDS) if out else None
     image_sources = find_sources(listed(sources))

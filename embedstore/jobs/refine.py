@@ -17,6 +17,7 @@ from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels
 from embedstore.sources.suggested import suggested_in
 from embedstore.storage.locations import Location
+from embedstore.tables.in_memory import TableInput, as_file
 from embedstore.vectors import from_column
 
 
@@ -41,7 +42,7 @@ def refine(
     *,
     index: Location,
     out: Location,
-    labels: Location | None = None,
+    labels: TableInput | None = None,
     store_labels: bool = False,
     path_column: str | None = None,
     label_column: str | None = None,
@@ -52,6 +53,7 @@ def refine(
     The labels are those of the table `labels`, then with `store_labels` the store's own, then those that `index` was
     refined on before. Their images become `used_for_fit`. The table's labels are saved in the store too.
     """
+    labels = as_file(labels)
     if labels == "folders":
         raise EmbedstoreError("refine takes a file of labels. To learn from all the stored ones, use --store-labels.")
     opened, before = open_with_index(store, index)

@@ -16,6 +16,7 @@ from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import open_labels
 from embedstore.storage.locations import Location, absolute, storage_for
 from embedstore.tables.database import Database
+from embedstore.tables.in_memory import TableInput, as_file
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,8 @@ def sql(
     query: str,
     *,
     store: Location | None = None,
-    predictions: Location | None = None,
-    labels: Location | None = None,
+    predictions: TableInput | None = None,
+    labels: TableInput | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
 ) -> pa.Table:
@@ -43,6 +44,8 @@ def sql(
     `store` gives it the views `embeddings` and `failures`. `predictions` gives it `predictions`, `class_accuracy`
     and `confusion`. `labels` takes the place of the stored labels in all of them.
     """
+    predictions = as_file(predictions)
+    labels = as_file(labels)
     if labels and not (store or predictions):
         raise EmbedstoreError("--truth needs --store or --predictions, whose images it labels.")
     run = partial(_run, query, store, predictions, labels, ColumnNames(path_column, label_column))

@@ -18,6 +18,7 @@ from embedstore.prompts.vocabulary import vocabulary_of
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.truth import TrueTags
 from embedstore.storage.locations import Location
+from embedstore.tables.in_memory import TableInput, as_file
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def tag(
     index: Location,
     out: Location,
     top_k: int = 5,
-    labels: Location | None = None,
+    labels: TableInput | None = None,
     min_probability: float = 0.5,
     where: str | None = None,
     model: Location | None = None,
@@ -55,6 +56,7 @@ def tag(
     With `group_by`, each value of that column gets the tags that any of its images has.
     `column` is as for `classify`.
     """
+    labels = as_file(labels)
     asked = recorded_columns(column)
     opened, prototypes = open_with_index(store, index)
     output = Output.claim(out, overwrite)

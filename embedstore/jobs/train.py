@@ -4,6 +4,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.reader import Progress
 from embedstore.sources.source import find_sources
 from embedstore.storage.locations import Location, absolute, scheme_of
+from embedstore.tables.in_memory import TableInput, as_file
 from embedstore.training.captions import read_captions
 from embedstore.training.run import Options, TrainingSummary, run_training
 
@@ -11,7 +12,7 @@ from embedstore.training.run import Options, TrainingSummary, run_training
 def train(
     images: Location,
     *,
-    captions: Location,
+    captions: TableInput,
     out: Location,
     epochs: int = 20,
     freeze_backbones: bool = False,
@@ -26,6 +27,7 @@ def train(
 
     `progress(done, total)` counts frozen features while they are computed, and then each epoch's batches.
     """
+    captions = as_file(captions)
     if epochs < 1 or seed < 0 or (batch_size is not None and batch_size < 2):
         raise EmbedstoreError("Expected 1 or more epochs, a seed of 0 or more, and batches of 2 or more.")
     folder = absolute(out)

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.hash_index import ABSENT
-from embedstore.formats.store.metadata import stored_name
+from embedstore.formats.store.metadata import RECORDED, stored_name
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.rows import strip_column_credentials
+from embedstore.formats.store.rows import PART_COLUMNS, strip_column_credentials
 from embedstore.formats.store.value_types import column_of, converted, in_microseconds
 from embedstore.sources.cells import infer_type, warn_of_unread_values
 from embedstore.sources.datasets import holds_bytes
@@ -32,6 +32,8 @@ DUPLICATES_COLUMNS = {"uri", "crosses_sources", "keep"}
 # A table with these columns was written by embedstore, so the store already has its STORED_COLUMNS.
 EXPORT_COLUMNS = {"uri", "content_hash"}
 STORED_COLUMNS = ("uri", "source", "path", "label", "content_hash")
+# A table with these columns holds whole rows of a store, so only the user's columns in it can be new.
+WHOLE_ROW_COLUMNS = {"uri", "content_hash", "version", "encoder"}
 
 
 class Attachment:
@@ -54,6 +56,8 @@ class Attachment:
         self._lists_duplicates = DUPLICATES_COLUMNS.issubset(lower_headings)
         if self._lists_duplicates:
             without = [heading for heading in lower_headings if heading != "keep"]
+        elif WHOLE_ROW_COLUMNS.issubset(lower_headings):
+            without = [*without, *PART_COLUMNS, *RECORDED.names]
         elif EXPORT_COLUMNS.issubset(lower_headings):
             without = [*without, *STORED_COLUMNS]
 

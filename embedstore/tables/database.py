@@ -8,9 +8,11 @@ from typing import Any, Self
 
 import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.storage.locations import scheme_of, storage_for
+from embedstore.tables.in_memory import open_in_memory
 
 # The time zone is that of `added` in the store, in exports and on the page, so a day means the same everywhere.
 # wilson() is one end of the Wilson score interval. A z of -1.959964 gives the low end at 95%, and 1.959964 the high.
@@ -48,6 +50,8 @@ class Database:
 
     def read_parquet(self, files: Sequence[str], **options: Any) -> duckdb.DuckDBPyRelation:
         """Returns a relation over Parquet files, which must all be on the same storage."""
+        if stream := open_in_memory(files[0]):
+            return self.connection.from_arrow(pq.ParquetFile(stream).read())
         scheme = scheme_of(files[0])
         if scheme and not self.connection.filesystem_is_registered(scheme):
             # Through fsspec, so that DuckDB has the same settings as everything else and downloads no extension.

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from embedstore.errors import Damaged, EmbedstoreError, first_line
 from embedstore.storage.locations import storage_for
+from embedstore.tables.in_memory import open_in_memory
 
 READ_ATTEMPTS = 3  # reading an object fails if it is replaced meanwhile
 RETRY_SECONDS = 0.05  # the pause between those attempts
@@ -20,7 +21,7 @@ def open_parquet(uri: str) -> Iterator[pq.ParquetFile]:
 
     It is not opened as a data set, so a folder above it named `label=cat` adds no column.
     """
-    with storage_for(uri).open(uri) as stream:
+    with open_in_memory(uri) or storage_for(uri).open(uri) as stream:
         yield pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
 
 
