@@ -55,6 +55,7 @@ if hasattr(embedstore, "tag"):
 
         embedstore.encode_images("list.csv", out="columns", model="model")
         embedstore.attach("columns", "prices.csv", drop=["secret"])
+        embedstore.classify("columns", index="index", out="columns.parquet")
     else:
         from embedstore.formats.store.corrections import Correction, post
 
@@ -94,7 +95,7 @@ def written(release, tmp_path_factory, tiny_model):
     put(work / "fix.csv", "path,label\n1.jpg,birds")
     put(work / "mine.csv", "path,label\nbirds/owl.jpg,birds")
     put(work / "list.csv", "path,price,stock,secret\npairs/0.jpg,1,1,x\npairs/1.jpg,2,2,x")
-    put(work / "prices.csv", "path,price\npairs/0.jpg,10")
+    put(work / "prices.csv", "path,price,updated\npairs/0.jpg,10,in May")
     shutil.copytree(tiny_model, work / "model")
     config = shutil.copytree(tiny_model, work / "rescaled") / "preprocessor_config.json"
     put(config, json.dumps(json.loads(config.read_text()) | {"rescale_factor": 0.01}))
@@ -184,6 +185,19 @@ def test_released_columns_keep_their_rank_and_get_a_history(release, released, s
     assert list(work_of(store, "price", "stock", "secret").values()) == [(10, 5, None), (2, 6, None)]
     embedstore.undo(store)
     assert list(work_of(store, "stock").values()) == [1, 2]
+
+
+def test_a_released_store_gets_updated_and_keeps_the_users_column_of_that_name(release, released, store, tmp_path):
+    if release != THIRD:
+        pytest.skip("it had no columns")
+    shutil.copytree("columns", store)
+    query = "SELECT updated_user FROM embeddings WHERE updated = added ORDER BY path"
+    assert embedstore.sql(query, store=store)[0].to_pylist() == ["in May", None]
+    embedstore.attach(store, drop=["stock"])  # any write
+    in_the_files = work_of(store, "updated_user", "updated", "added").values()
+    assert [own for own, updated, added in in_the_files if added and updated == added] == ["in May", None]
+    embedstore.export("columns.parquet", out=tmp_path / "answers.csv")
+    assert "in May" in (tmp_path / "answers.csv").read_text()
 
 
 def test_released_predictions_are_replaced_with_a_copy_kept(released, tmp_path):

@@ -62,17 +62,30 @@ def answered(
 
     With `classes`, a user's label is spelled as the class that it means.
     """
-    internal_columns = ["origin", "content_hash"]
-    if group_by:
-        internal_columns.append("content_hashes")
     batch_size = max(1, CANDIDATES_AT_ONCE // method.k)
 
     for stored, vectors, starts in batches(parts, group_by, method.fitted, batch_size):
-        rows = method.rows(stored, vectors, starts).drop_columns(internal_columns)
+        rows = without_internal_columns(method.rows(stored, vectors, starts))
         if classes and "user_label" in rows.column_names:
             rows = with_columns(rows, user_label=classes.column(rows["user_label"]))
         schema = method.kind.schema(method.index, method.k, rows.schema, group_by)
         yield conformed(rows, schema)
+
+
+def without_internal_columns(rows: pa.Table) -> pa.Table:
+    """Drops the columns that are needed to answer, but not written.
+
+    While a group is answered, its `content_hash` may be that of a fitted image. It becomes that of the group's `uri`.
+    """
+    rows = rows.drop_columns("origin")
+    if "content_hashes" not in rows.column_names:
+        return rows
+    group_uris = rows["uri"].take(pc.list_parent_indices(rows["uris"]))
+    is_typical = pc.equal(pc.list_flatten(rows["uris"]), group_uris)
+    typical_uris = group_uris.filter(is_typical)
+    typical_hashes = pc.list_flatten(rows["content_hashes"]).filter(is_typical)
+    content_hashes = typical_hashes.take(pc.index_in(rows["uri"], typical_uris))
+    return with_columns(rows.drop_columns("content_hashes"), content_hash=content_hashes)
 
 
 def answer_store(

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.classification.batch import batches, columns_for
+from embedstore.classification.batch import batches, columns_for, without_internal_columns
 from embedstore.classification.ranker import Ranker
 from embedstore.formats import questions
 from embedstore.formats.index import Index
@@ -16,8 +16,6 @@ from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.store.value_types import converted
 from embedstore.vectors import with_columns
-
-INTERNAL_COLUMNS = ["origin", "content_hash", "content_hashes"]  # needed to answer, but not written
 
 
 class Questions:
@@ -61,7 +59,7 @@ class Questions:
                 stored = with_columns(rows, label=rows[f"{question}_user_label"], origin=origins)
                 table = ranker.rows(stored, vectors, starts)
                 answers[question] = with_columns(table, user_label=matcher.column(table["user_label"]))
-            images = rows.drop_columns([name for name in INTERNAL_COLUMNS if name in rows.column_names])
+            images = without_internal_columns(rows)
             yield questions.joined(images, answers).replace_schema_metadata(footer)
 
     def _with_user_labels(self, rows: pa.Table) -> pa.Table:

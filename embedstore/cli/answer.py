@@ -24,7 +24,7 @@ threshold_option = click.option(
     "--min-probability", type=float, metavar="P", help="Do not accept an answer with a lower probability."
 )
 column_option = click.option(
-    "--column", metavar="NAME", multiple=True, help="Also write added, taken, camera, latitude or longitude."
+    "--column", metavar="NAME", multiple=True, help="Also write added, updated, taken, camera, latitude or longitude."
 )
 
 

@@ -20,7 +20,7 @@ from embedstore.formats.store.folding import fold
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labelling import OFFER, Offers
 from embedstore.formats.store.labels import Origin, outranks
-from embedstore.formats.store.metadata import ADDED, stored_name
+from embedstore.formats.store.metadata import ADDED, UPDATED, stored_name
 from embedstore.formats.store.rows import CONTENT_COLUMNS, PAGES, Row, strip_column_credentials, to_rows, to_table
 from embedstore.formats.store.value_types import columns_of, stacked
 from embedstore.formats.store.writer import Writer
@@ -179,7 +179,7 @@ class PendingWrites:
         for name in CONTENT_COLUMNS:
             columns[name] = from_the_bytes[name]
         now = pa.scalar(datetime.now(UTC), ADDED.type)
-        columns["added"] = pa.repeat(now, len(items))
+        columns[ADDED.name] = columns[UPDATED.name] = pa.repeat(now, len(items))
 
         schema = self._writer.schema
         rows = pa.table({name: columns[name] for name in schema.names}, schema)
@@ -253,7 +253,9 @@ class PendingWrites:
         for position, row in zip(replaced, replacements, strict=True):
             part, old_uri = replaced[position]
             only_lacked_regions = has_same_bytes[position] and not needs_vector[catalog_rows[position]]
-            self.edit(part, old_uri, _columns_to_replace(row, keep_vector=only_lacked_regions))
+            has_new_bytes = catalog_rows[position] != ABSENT and not has_same_bytes[position]  # a moved row has not
+            columns = _columns_to_replace(row, keep_vector=only_lacked_regions, has_new_bytes=has_new_bytes)
+            self.edit(part, old_uri, columns)
             parts[position] = part
         is_new = parts == ABSENT
         parts[is_new] = self._writer.append(rows.filter(is_new))
@@ -281,9 +283,11 @@ def _is_relabelled(row: Row, stored: Row) -> bool:
     return bool(outranks(row["origin"], stored["origin"]))
 
 
-def _columns_to_replace(row: Row, *, keep_vector: bool) -> Row:
+def _columns_to_replace(row: Row, *, keep_vector: bool, has_new_bytes: bool) -> Row:
     """Returns the values of a new row that overwrite those of the stored one."""
-    kept = {"added"}
+    kept = {ADDED.name}
+    if not has_new_bytes:
+        kept.add(UPDATED.name)
     if not row["source"]:  # the stored row stays with its source
         kept |= {"source", "path"}
     if keep_vector:

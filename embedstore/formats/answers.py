@@ -89,7 +89,8 @@ class AnswerKind:
         columns["uri"] = rows["uri"]
         columns.update(answers)
 
-        hidden = {*self.columns.names, *RECORDED.names, *answers, "uris", "paths"}
+        hidden = {*self.columns.names, *RECORDED.names, *answers, "content_hash", "uris", "paths"}
+        hidden -= legacy.users_own_columns(rows.column_names)
         extra_names = [name for name in rows.column_names if name not in hidden]
         if group_by := rows.schema.metadata.get(b"group_by"):
             extra_names.append(group_by.decode())

@@ -46,7 +46,7 @@ def footer_for(indexes: Sequence[Index], group_by: str | None) -> dict[str, str]
 def delivered(rows: pa.Table, *, user_labels: bool = True, asked: Sequence[str] = ()) -> pa.Table:
     """Returns the rows as they are exported, as `AnswerKind.delivered` does for one question."""
     footer = rows.schema.metadata
-    hidden = {"source", "uris", "paths", *RECORDED.names}
+    hidden = {"source", "content_hash", "uris", "paths", *RECORDED.names}
     hidden -= {*asked, footer[b"group_by"].decode()}
 
     columns = {"path": rows["path"]}

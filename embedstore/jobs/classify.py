@@ -47,7 +47,8 @@ def classify(
     condition on the store's columns. `progress(done, total)` counts the store's parts. With `group_by`, there is one
     answer for each value of that column, from all of its images.
 
-    Latitude and longitude are written only if `column` names them. In a .csv or .jsonl, so are added, taken and camera.
+    Latitude and longitude are written only if `column` names them. In a .csv or .jsonl, so are added, updated, taken
+    and camera.
 
     With several indexes, there are the columns QUESTION and QUESTION_probability for each, and no `top_k`.
     """

@@ -24,7 +24,8 @@ def export(
     """Exports a predictions or tags file as the table `out`, as copies of the images in `folders`/CLASS/, or both.
 
     With `link`, local files are linked and not copied. A label that the user set is preferred to the model's answer,
-    unless `user_labels` is false. `column` names those of added, taken, camera, latitude and longitude to include.
+    unless `user_labels` is false. `column` names those of added, updated, taken, camera, latitude and longitude to
+    include.
     The last two must have been given to `classify` or `tag` as well.
     """
     if not (out or folders) or (link and not folders):

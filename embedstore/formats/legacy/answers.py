@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 import pyarrow as pa
 
+from embedstore.formats.store.metadata import UPDATED
 from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.store.value_types import conformed
 from embedstore.vectors import with_columns
@@ -23,6 +24,11 @@ UP_TO_DATE_SQL = """
 def is_outdated(columns: Collection[str]) -> bool:
     """Returns whether a file with these columns is of the first release."""
     return "source" not in columns
+
+
+def users_own_columns(columns: Collection[str]) -> set[str]:
+    """Returns the columns of a file that are the user's despite a reserved name. Earlier releases had no `updated`."""
+    return set() if "content_hash" in columns else {UPDATED.name}
 
 
 def up_to_date(rows: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -79,7 +79,7 @@ def _cleaned_columns(rows: pa.Table) -> pa.Table:
 
 
 def _clean_columns(writer: Writer) -> None:
-    """Removes the credentials from the links in the user's columns."""
+    """Removes the credentials from the links in the user's columns, and writes `metadata/` in today's format."""
     for part in range(len(writer.parts)):
         writer.change_columns(part, _cleaned_columns)
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embedstore.formats.store.labels import COLUMN_ORIGINS, LABEL, Cells, Origin, origins_footer
+from embedstore.formats.store.metadata import ADDED, UPDATED
 from embedstore.storage.locations import storage_for
 
 # The decoders that earlier releases named in `encoder`.
@@ -78,18 +79,45 @@ class Inbox:
             self._entries[uri] = {"uri": uri, "content_hash": content_hash, LABEL: label, "origin": origin}
 
 
-def with_origins_footer(table: pa.Table, root: str) -> pa.Table:
-    """Adds origins to the footer of an old file of `metadata/`, from the note of which columns were attached."""
-    footer = table.schema.metadata or {}
-    if COLUMN_ORIGINS in footer:
+def is_outdated_metadata(schema: pa.Schema) -> bool:
+    """Returns whether an earlier release wrote a file of `metadata/`."""
+    return COLUMN_ORIGINS not in (schema.metadata or {})
+
+
+def up_to_date_metadata(table: pa.Table, root: str) -> pa.Table:
+    """Brings a whole file of `metadata/` into today's format, if an earlier release wrote it.
+
+    Such a file has no origins, only a note of which columns were attached. It does not say when a row got new bytes,
+    so `updated` is `added`, and a user's column of that name gets the suffix of a reserved name.
+    """
+    if not is_outdated_metadata(table.schema):
         return table
+    footer = table.schema.metadata or {}
+    new_names = {name: _unreserved(name, table.column_names) for name in table.column_names}
+    table = table.rename_columns(list(new_names.values()))
+    if ADDED.name in table.column_names:
+        table = table.append_column(UPDATED, table[ADDED.name])
+
     attached = columns_that_were("attached", root)
-    names = [name for name in table.column_names if name.lower() in attached]
+    attached_names = [new_name for name, new_name in new_names.items() if name.lower() in attached]
     rows = table
-    for name in names:
+    for name in attached_names:
         origins = np.where(table[name].is_valid(), Origin.FILE, Origin.NOBODY).astype(np.int8)
         rows = Cells(table[name], origins).put_into(rows, name)
-    return table.replace_schema_metadata(footer | origins_footer(rows, names))
+    return table.replace_schema_metadata(footer | origins_footer(rows, attached_names))
+
+
+def _unreserved(name: str, taken: list[str]) -> str:
+    """Returns today's name for a column of an earlier release, where `updated` could be the user's."""
+    if name.lower() != UPDATED.name:
+        return name
+    is_taken = any(other.lower() == f"{UPDATED.name}_user" for other in taken)
+    return f"{name}_user_2" if is_taken else f"{name}_user"
+
+
+def dropped_columns(root: str) -> list[str]:
+    """Returns the columns that the user has dropped, in lower case and by today's names."""
+    return [_unreserved(name, []) for name in columns_that_were("dropped", root)]
 
 
 def columns_that_were(fate: str, root: str) -> list[str]:

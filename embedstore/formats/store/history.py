@@ -41,7 +41,7 @@ class State:
         try:
             return cls(**json.loads(storage_for(root).read(state_file(root))))
         except FileNotFoundError:
-            return cls(dropped=legacy.columns_that_were("dropped", root), manifests=legacy.joined_manifests(root))
+            return cls(dropped=legacy.dropped_columns(root), manifests=legacy.joined_manifests(root))
 
     @property
     def last_run_time(self) -> datetime:

@@ -14,13 +14,14 @@ from embedstore.formats.store.labels import LABEL, column_behind, origins_footer
 from embedstore.formats.store.value_types import UTC_TIME
 from embedstore.tables.reading import valid_text
 
-ADDED = pa.field("added", UTC_TIME)
+ADDED = pa.field("added", UTC_TIME)  # when the row entered the store
+UPDATED = pa.field("updated", UTC_TIME)  # when it last got new bytes
 EXIF = pa.schema(
     {"taken": pa.timestamp("us"), "camera": pa.string(), "latitude": pa.float64(), "longitude": pa.float64()}
 )
 PERCEPTUAL_HASH = pa.field("perceptual_hash", pa.int64())  # which only `duplicates` reads
 DECODED = pa.schema([*EXIF, PERCEPTUAL_HASH])  # what is noted while an image is decoded
-RECORDED = pa.schema([ADDED, *DECODED])  # the columns that encode-images records
+RECORDED = pa.schema([ADDED, UPDATED, *DECODED])  # the columns that encode-images records
 DEPARTURE = "left the store"  # the column of `departed/` that says when and how
 
 # The columns of the store, of answers, of hits and of exports, and those that scoring adds.

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from embedstore.formats.footer import read_footer
-from embedstore.formats.legacy import store as legacy
 from embedstore.formats.store.change import KEYS, Change
+from embedstore.formats.store.column_types import read_metadata
 from embedstore.formats.store.files import metadata_file, read_store_file, regions_file, sheet_of
 from embedstore.formats.store.labels import LABEL, Cells, column_behind
-from embedstore.formats.store.metadata import DEPARTURE, aligned, unpacked, work_columns
+from embedstore.formats.store.metadata import DEPARTURE, aligned, unpacked
 from embedstore.formats.store.rows import PART_COLUMNS, nfc_column
 from embedstore.formats.store.value_types import conformed
 from embedstore.vectors import with_columns
@@ -90,9 +90,7 @@ def _join_metadata(store: "Store", part: str, rows: pa.Table, names: set[str]) -
     file = metadata_file(part)
     if not names or file not in store.sidecars:
         return rows, True
-    sidecar = read_store_file(store.root, file, ["uri", *names])
-    if work_columns(sidecar.column_names):
-        sidecar = unpacked(legacy.with_origins_footer(sidecar, store.root))
+    sidecar = unpacked(read_metadata(store.root, store.sidecars[file], ["uri", *names]))
     sidecar = aligned(sidecar, rows["uri"])
     columns = {name: sidecar[name] for name in sidecar.column_names if name != "uri"}
     has_every_row = sidecar["uri"].null_count == 0

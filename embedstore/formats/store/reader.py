@@ -30,7 +30,7 @@ from embedstore.formats.store.files import (
 )
 from embedstore.formats.store.history import Log, State
 from embedstore.formats.store.labels import LABEL, column_behind, origin_column
-from embedstore.formats.store.metadata import ADDED, EXIF, PERCEPTUAL_HASH, RECORDED, question_name
+from embedstore.formats.store.metadata import ADDED, EXIF, PERCEPTUAL_HASH, RECORDED, UPDATED, question_name
 from embedstore.formats.store.part_reader import read_departed, read_part
 from embedstore.formats.store.rows import PART_COLUMNS, nfc_column
 from embedstore.formats.store.value_types import converted
@@ -134,7 +134,7 @@ class Store:
     @cached_property
     def columns(self) -> list[str]:
         """The names of all columns: those of the parts, the recorded ones, and the user's."""
-        return [*PART_COLUMNS, ADDED.name, *EXIF.names, *self.user_columns]
+        return [*PART_COLUMNS, ADDED.name, UPDATED.name, *EXIF.names, *self.user_columns]
 
     @cached_property
     def metadata(self) -> pa.Schema:
@@ -167,7 +167,7 @@ class Store:
         for column in self.columns:
             if column.lower() == name.lower() and column != "embedding":
                 return column
-        known = a_few([*self.user_columns, ADDED.name, *EXIF.names], 12)
+        known = a_few([*self.user_columns, ADDED.name, UPDATED.name, *EXIF.names], 12)
         raise EmbedstoreError(f"{self.root} has no column {name!r}. It has {known}. `attach` adds others.")
 
     def read(self, part: str, columns: Sequence[str], where: "Condition | None" = None) -> pa.Table:

@@ -28,6 +28,7 @@ class Sidecars:
         for folder in SIDECAR_FOLDERS:
             self._files.update(parquet_files(f"{root}/{folder}"))
         self._cache: dict[str, tuple[str, pa.Table]] = {}  # folder -> file, rows
+        self._outdated: set[str] = set()  # files of an earlier release, which are rewritten even if no value changes
 
     def exists(self, file: str) -> bool:
         return file in self._files
@@ -42,8 +43,9 @@ class Sidecars:
             if cached_file == file:
                 return cached_rows
         rows = self._publisher.read(file, fix=f"Run: embedstore verify {self._root}")
-        if folder == "metadata":
-            rows = legacy.with_origins_footer(rows, self._root)
+        if folder == "metadata" and legacy.is_outdated_metadata(rows.schema):
+            self._outdated.add(file)
+            rows = legacy.up_to_date_metadata(rows, self._root)
         rows = unpacked(rows)
         self._cache[folder] = file, rows
         return rows
@@ -56,8 +58,9 @@ class Sidecars:
         new = unpacked(on_disk)
         old = self.read(file)
         has_columns = any(column_behind(name) != "uri" for name in [*new.column_names, *old.column_names])
-        if has_columns and not new.equals(old):
+        if has_columns and (file in self._outdated or not new.equals(old)):
             self._write(file, new, on_disk)
+            self._outdated.discard(file)
 
     def write_regions(self, file: str, rows: pa.Table) -> None:
         """Writes the regions of a part's rows, if they have changed."""
