@@ -53,11 +53,24 @@ class OpenSetRule:
                 prototypes[row] = complement.subject
             elif not index.background[row]:
                 self._has_catch_all = True
-        self._classes = prototypes[~index.background].T / temperature  # [dim, classes]
+        is_text_class = ~index.background
+        self._example_classes = index.example_classes
+        if index.example_classes:
+            is_text_class[index.example_classes.rows] = False
+        self._classes = prototypes[is_text_class].T / temperature  # [dim, classes]
         self._words = index.vocabulary.T / temperature  # [dim, words]
 
     def scores(self, vectors: Vectors) -> Vectors:
         """Returns how much each image looks like one of the classes, in logits."""
+        if not self._example_classes:
+            return self._text_scores(vectors)
+        scores = self._example_classes.logits(vectors).max(1) + np.float32(self.settings.default_threshold)
+        if self._classes.size:
+            scores = np.maximum(scores, self._text_scores(vectors))
+        return np.asarray(scores)
+
+    def _text_scores(self, vectors: Vectors) -> Vectors:
+        """Returns the scores for the classes that are defined by texts."""
         best_class, all_classes = _max_and_logsumexp(vectors @ self._classes)
         _, all_words = _max_and_logsumexp(vectors @ self._words)
         return all_classes - all_words + self.settings.weight * best_class

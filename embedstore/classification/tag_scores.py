@@ -7,6 +7,7 @@ strongest classes then explain away what they share with the others, so that a d
 Where an image has regions, each is scored in the same way, and the best one is blended with the whole.
 
 A negated class, such as "no dog", gets the score of the thing, mirrored so that the two probabilities add up to 1.
+A class that is defined by example images has a classifier of its own.
 
 The constants were chosen on the 254 photos of coco128. `pipelines.tagging` measures them on others.
 """
@@ -18,11 +19,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from embedstore.formats.example_classes import ExampleClasses
 from embedstore.formats.index import Complement, Index
 from embedstore.formats.store.regions import COUNT, records_of, vectors_in
-from embedstore.vectors import Indices, Vectors, dot_products
+from embedstore.vectors import Indices, Vectors, dot_products, unit
 
 THRESHOLD = 1.7  # the standardised score at which a class is as likely as not
+SLOPE = 2.0  # logits for each unit of standardised score
 VOCABULARY_WEIGHT = 16  # all of it counts as much as this many classes
 COMPETITION = 0.5  # how far an image's high scores lower all of its scores. At 1 this would be a softmax.
 EXPLAINERS = 3  # so many of an image's strongest classes explain away others
@@ -50,15 +53,19 @@ class TagScores(NamedTuple):
 
 
 class TagScorer:
-    """Scores images for an index's classes, of which some may be negated."""
+    """Scores images for an index's classes, of which some may be negated or be defined by examples."""
 
     def __init__(self, index: Index, vocabulary: Vectors) -> None:
         # The text prototypes are used, because what `refine` learns assumes one class for each image.
         # Backgrounds compete like classes.
         class_rows = np.flatnonzero(~index.background).tolist()
-        plain_rows = [row for row in np.argsort(index.background, kind="stable") if row not in index.complements]
+        self._examples = index.example_classes
+        example_rows = self._examples.rows if self._examples else []
+        other_rows = {*index.complements, *example_rows}
+        plain_rows = [row for row in np.argsort(index.background, kind="stable") if row not in other_rows]
         prototypes = index.text_prototypes[plain_rows]
-        self._is_plain = np.array([row not in index.complements for row in class_rows])
+        self._is_plain = np.array([row not in other_rows for row in class_rows])
+        self._is_by_examples = np.isin(class_rows, example_rows)
         plain_count = int(self._is_plain.sum())
         self._plain = _ThingScorer(prototypes, plain_count, vocabulary) if plain_count else None
         self._negated = {
@@ -72,7 +79,7 @@ class TagScorer:
     def score(self, vectors: Vectors, regions: pa.ChunkedArray | None) -> TagScores:
         """Scores images [rows, dim], together with the regions of those that have any."""
         plain = self._plain.score(vectors, regions) if self._plain else None
-        if plain and not self._negated:
+        if plain and self._is_plain.all():
             return plain
 
         class_count = len(self._is_plain)
@@ -84,6 +91,8 @@ class TagScorer:
         )
         if plain:
             scores.put(self._is_plain, plain)
+        if self._examples:
+            scores.put(self._is_by_examples, _score_by_examples(self._examples, vectors, regions))
         plain_scores = scores.standardised[:, self._is_plain]
         for position, scorer in self._negated.items():
             scores.put([position], scorer.score(vectors, regions, plain_scores))
@@ -91,10 +100,21 @@ class TagScorer:
 
     def leads_and_spreads(self, vectors: Vectors) -> tuple[Vectors, Vectors]:
         """Returns leads [rows, classes] and spreads [rows, 1]. A positive score is at most their quotient."""
-        if self._plain and not self._negated:
+        if self._plain and self._is_plain.all():
             return self._plain.leads_and_spreads(vectors)
         unbounded = np.full((len(vectors), len(self._is_plain)), np.inf, np.float32)
         return unbounded, np.ones((len(vectors), 1), np.float32)
+
+
+def _score_by_examples(classes: ExampleClasses, vectors: Vectors, regions: pa.ChunkedArray | None) -> TagScores:
+    """Scores whole images, because the examples are whole images. Regions only say where a class is seen."""
+    scores = THRESHOLD + classes.logits(vectors) / SLOPE
+    cosines = vectors @ unit(classes.weights).T
+    if regions is None or regions.null_count == len(regions):
+        return TagScores(scores, cosines, np.empty((0, len(classes.rows)), np.int64))
+    region_vectors = vectors_in(records_of(regions, vectors.shape[1]))
+    region_logits = classes.logits(region_vectors.reshape(-1, vectors.shape[1]))
+    return TagScores(scores, cosines, region_logits.reshape(-1, COUNT, len(classes.rows)).argmax(1))
 
 
 class _ComplementScorer:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from embedstore.classification.group_by import GroupVectors, match_per_group
 from embedstore.classification.ranker import candidate_lists, top_k
 from embedstore.classification.sampling import sample
-from embedstore.classification.tag_scores import THRESHOLD, TagScorer
+from embedstore.classification.tag_scores import SLOPE, THRESHOLD, TagScorer
 from embedstore.errors import EmbedstoreError, check_count, check_fraction
 from embedstore.formats.answers import TAGS, TEXTS
 from embedstore.formats.index import Index
@@ -24,7 +24,6 @@ from embedstore.formats.store.regions import boxes_in, records_of
 from embedstore.sources.truth import TrueTags
 from embedstore.vectors import Indices, Vectors, from_column, with_columns
 
-SLOPE = 2.0  # logits for each unit of standardised score
 USUAL_CLASSES = 100  # an image shows only so many things, so with more classes than this each is less likely
 SCORES_AT_ONCE = 1 << 19  # in memory
 

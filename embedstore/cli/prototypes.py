@@ -32,6 +32,9 @@ MAX_TEMPLATES_SHOWN = 5  # of those that help most, and of those that hurt most
 
 @click.command("build-prototypes")
 @class_options
+@click.option(
+    "--examples", metavar="FOLDER", multiple=True, help="Images that define a class, or one class in each subfolder."
+)
 @click.option("--store", metavar="STORE", help="Use this store's model, and its labels if no class is given.")
 @click.option("--out", metavar="INDEX", required=True, help="The folder to write.")
 @click.option("--question", metavar="NAME", default="label", help="The column that holds its labels. Default: label.")
@@ -55,8 +58,9 @@ def build_prototypes(style: str, **options: Any) -> None:
       embedstore build-prototypes --store store --class cat --class dog --out index
     """
     summary = with_progress("prompts", embedstore.build_prototypes, options)
+    examples = f"{summary.examples:,} examples and " if summary.examples else ""
     line = (
-        f"{summary.classes:,} classes from {summary.prompts:,} prompts: "
+        f"{summary.classes:,} classes from {examples}{summary.prompts:,} prompts: "
         f"{summary.encoded:,} encoded, {summary.prompts - summary.encoded:,} cached"
     )
     show_summary(summary, style, line)

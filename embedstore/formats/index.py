@@ -15,6 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from embedstore.errors import EmbedstoreError
+from embedstore.formats.example_classes import ExampleClasses
 from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.layer_classifier import LayerClassifier
 from embedstore.formats.store.labels import LABEL
@@ -82,6 +83,7 @@ class Index:
     suggested: frozenset[str] = frozenset()  # those of the examples that were picked, and so are no random sample
     # By row, for each negated class and each background that was added for one. These rows are no text's prototype.
     complements: Mapping[int, Complement] = field(default_factory=dict)
+    example_classes: ExampleClasses | None = None  # these rows are no text's prototype either
     # For images that have a middle-layer vector, this replaces the prototypes, bias, temperature and threshold.
     layered: LayerClassifier | None = None
     checksum: str = ""  # of the file that it was read from
@@ -158,6 +160,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         question=footer.get("question", LABEL),
         suggested=frozenset(footer.get("suggested", "").split()),
         complements=_decode_complements(footer.get("complements", "{}")),
+        example_classes=ExampleClasses.of(table, footer),
         layered=LayerClassifier.of(table, footer),
         checksum=hashlib.sha256(data).hexdigest(),
     )
@@ -237,6 +240,9 @@ def _classes_table(index: Index) -> pa.Table:
         weights, bias = index.unrefined
         columns["unrefined_weights"] = to_column(weights)
         columns["unrefined_bias"] = pa.array(bias, pa.float32())
+    if index.example_classes:
+        columns |= index.example_classes.columns(len(index.ids))
+        footer |= index.example_classes.footer()
     if index.layered:
         columns |= index.layered.columns()
         footer |= index.layered.footer()

@@ -192,7 +192,10 @@ def claim_index(
                 return root
             reason = "it holds a classes.parquet or an index.faiss that embedstore cannot read"
             raise WouldOverwrite(out, reason) from None
-        if lost_labels := _unsaved_labels(old, old.fitted_on.difference(keeping), store):
+        labelled = old.fitted_on.difference(keeping)
+        if old.example_classes:  # their images are in the user's folders, as other classes are in the user's file
+            labelled -= old.example_classes.content_hashes - old.examples.keys()
+        if lost_labels := _unsaved_labels(old, labelled, store):
             raise WouldOverwrite(out, f"it holds {len(lost_labels):,} labels that would be lost")
         if old.calibrated_on and not calibration and not _has_calibration_of(made_from, old):
             raise WouldOverwrite(out, "it is calibrated")

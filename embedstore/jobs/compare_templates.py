@@ -12,7 +12,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.reader import Progress, Store
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
-from embedstore.prompts.classes import gather_classes
+from embedstore.prompts.classes import described, gather_classes
 from embedstore.prompts.comparison import TemplateScorer
 from embedstore.prompts.ensemble import Ensemble, count_prompts
 from embedstore.prompts.templates import SETS, gather_templates
@@ -68,9 +68,10 @@ def compare_templates(
     images = from_column(rows["embedding"])[has_class]
 
     all_templates = list(dict.fromkeys(chain(*sets.values())))
-    count_prompts(leaves, all_templates)
+    shown = [described(leaf) for leaf in leaves]
+    count_prompts(shown, all_templates)
     encoder = PromptEncoder(checkpoint_for(opened.space, model, holder=opened.root), device=device)
-    prompt_vectors = Ensemble(encoder, progress=progress).by_template(leaves, all_templates)
+    prompt_vectors = Ensemble(encoder, progress=progress).by_template(shown, all_templates)
 
     scorer = TemplateScorer(images, true_classes[has_class], all_templates, prompt_vectors)
     return TemplateComparison(len(images), scorer.rank_sets(sets, mcnemar), scorer.rank_templates())

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from embedstore.errors import a_few, check_choice
+from embedstore.errors import EmbedstoreError, a_few, check_choice
 from embedstore.formats.index import write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.labels import LABEL
@@ -12,11 +12,11 @@ from embedstore.formats.store.metadata import question_name
 from embedstore.formats.store.reader import Progress, Store
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import choose_checkpoint
-from embedstore.models.text_encoder import PromptEncoder
+from embedstore.models.loaded import LoadedModel
 from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.prompts.vocabulary import with_vocabulary
-from embedstore.storage.locations import Location
+from embedstore.storage.locations import Location, listed
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +30,15 @@ class PrototypeSummary:
     prompts: int
     encoded: int
     """The prompts that were not in the cache."""
+    examples: int = 0
+    """The distinct images that define classes."""
 
 
 def build_prototypes(
     *,
     out: Location,
     classes: Location | Sequence[Location] | None = None,
+    examples: Location | Sequence[Location] = (),
     store: Location | None = None,
     templates: Location | None = None,
     template: Sequence[str] = (),
@@ -57,6 +60,9 @@ def build_prototypes(
     `store`, which also decides the model. With `tree`, `men` is the parent of `men/shoes`. The labels for the index
     are those in the store's column `question`.
 
+    `examples` are folders of images that define classes without any text. An image's class is its subfolder, or else
+    the folder itself. They are contrasted with the images of `store`.
+
     `templates` is a set's name or a file, and `template` adds single ones. With `fast`, most classes are put into only
     a few templates, and the mean of all is estimated.
 
@@ -68,15 +74,28 @@ def build_prototypes(
     claim_index(out, overwrite)
     opened = Store.open(store).asking(question) if store else None
     question = opened.question if opened else question_name(question)
-    prompts = Prompts.gather(classes, templates, template, background, store=opened, tree=tree)
+    folders = listed(examples)
+    prompts = Prompts.gather(classes, templates, template, background, store=opened, examples=folders, tree=tree)
+    example_count = sum(len(class_.examples) for class_ in prompts.classes)
+    contrast_each_other = len(prompts.classes) > 1 and not prompts.text_rows and not allow_none
+    if example_count and not opened and not contrast_each_other:
+        raise EmbedstoreError("The examples must be contrasted with other images. Name a store of them with --store.")
 
     checkpoint = choose_checkpoint(model, opened)
-    encoder = PromptEncoder(checkpoint, device=device, precision=precision)
-    log.info("Prompts such as %s", a_few(prompts.examples()))
+    loaded = LoadedModel(checkpoint, device=device, precision=precision, expected_images=example_count)
+    encoder = loaded.prompts
+    if first_prompts := prompts.first_prompts():
+        log.info("Prompts such as %s", a_few(first_prompts))
     ensemble = Ensemble(encoder, average == "raw", progress)
     index = prompts.index(checkpoint.space, ensemble, fast=fast)
     index = replace(index, question=question)
+    if example_count:
+        from embedstore.prompts.example_prototypes import with_example_classes  # SciPy takes half a second to import
+
+        index = with_example_classes(index, prompts.classes, loaded, opened)
     # The summary comes first, so that it does not count the vocabulary's prompts.
-    summary = PrototypeSummary(len(prompts.classes), len(prompts.templates), ensemble.used, encoder.encoded)
+    summary = PrototypeSummary(
+        len(prompts.classes), len(prompts.templates), ensemble.used, encoder.encoded, examples=len(index.refined_on)
+    )
     write_index(with_vocabulary(index, encoder, allow_none=allow_none), out)
     return summary

@@ -61,7 +61,7 @@ class Learner:
             self._text_model = Linear(*index.unrefined)
         else:
             self._text_model = Linear(index.prototypes, index.bias) * (1 / index.temperature)
-            if index.bias.any() and not index.complements:
+            if index.bias.any() and not index.complements and not index.example_classes:
                 log.warning("An earlier release refined this index. For a sound result, start from build-prototypes.")
 
     def refined(self, labelled: pa.Table) -> Refined:

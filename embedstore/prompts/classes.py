@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from embedstore.classification.sampling import labels_in
@@ -13,6 +13,7 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.labels import NONE_OF_THESE
 from embedstore.formats.store.reader import Store
 from embedstore.prompts.imagenet import wordnet_names
+from embedstore.prompts.negation import parse_negation
 from embedstore.sources.labels import Labels
 from embedstore.storage.locations import Location, absolute
 from embedstore.tables.reading import DELIMITERS, MAX_HEADER_LINE, nfc, read_lines, read_rows
@@ -23,7 +24,7 @@ MAX_CLASSES = 100_000
 CELL_BOUNDARY = re.compile(f"[{DELIMITERS}]")
 ID_HEADING = re.compile(r"(\w+_|class ?|label ?|category ?)?id", re.IGNORECASE)
 NAME_HEADING = re.compile(r"(\w+_|class ?|label ?|category ?|display ?)?name|label|class", re.IGNORECASE)
-HEADER_WITH_SPACES = re.compile(r"(id +name|name +id)( +parent|  .*)?", re.IGNORECASE)
+HEADER_WITH_SPACES = re.compile(r"(id +name|name +id)( +parent| +description|  .*)?", re.IGNORECASE)
 WORDNET_ID = re.compile(r"n\d{8}")
 NUMBER_PREFIX = re.compile(r"^(n\d{8}[-_]|\d+\.)(?=[^\W\d])")  # as in n02085620-Chihuahua and 017.Cardinal
 CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
@@ -38,6 +39,8 @@ class Class:
     id: str
     names: tuple[str, ...]
     parent: str = ""  # its id as read, and its name once `arrange` has found it
+    description: str = ""  # is shown to the model as the names are, but is neither exported nor matched with labels
+    examples: tuple[str, ...] = ()  # the uris of images. If there are any, they alone define the class.
 
 
 def gather_classes(specified: Classes | None, store: Store | None, labels: Labels | None = None) -> list[Class]:
@@ -63,6 +66,19 @@ def gather_backgrounds(texts: Sequence[str], classes: Sequence[Class]) -> list[C
     return backgrounds
 
 
+def described(class_: Class) -> Class:
+    """Returns a class as the model is shown it: with its description as one more name, or in place of a number.
+
+    A model takes "jars, not plastic" for a text about plastic, so it is shown only "jars".
+    """
+    if not class_.description:
+        return class_
+    negation = parse_negation(class_.description)
+    text = negation.subject if negation and negation.subject else class_.description
+    names = () if _has_only_numbers(class_) else class_.names
+    return replace(class_, names=(*names, text), description="")
+
+
 def words(name: str) -> str:
     """Returns `AnnualCrop`, `golf_ball`, `017.Cardinal` or `n01440764` as one would say it. Others are left alone."""
     if WORDNET_ID.fullmatch(name):
@@ -86,15 +102,16 @@ def warn_of_poor_names(classes: Sequence[Class], *, with_parents: bool) -> None:
 
     `with_parents` says that the prompts name each class's parent, which then tells two classes apart.
     """
+    only_named = [class_ for class_ in classes if not class_.description and not class_.examples]
     ids_by_name = defaultdict(list)
-    for class_ in classes:
+    for class_ in only_named:
         parent = class_.parent if with_parents else ""
         for name in {name.casefold() for name in class_.names}:
             ids_by_name[name, parent].append(class_.id)
     for (name, _), ids in ids_by_name.items():
         if len(ids) > 1:
             log.warning("The classes %s share the name %r, so the model cannot tell them apart.", a_few(ids), name)
-    if numbered := [class_.id for class_ in classes if _has_only_numbers(class_)]:
+    if numbered := [class_.id for class_ in only_named if _has_only_numbers(class_)]:
         log.warning("The model is shown only a number for %s. A table of id and name can name them.", a_few(numbered))
 
 
@@ -144,11 +161,12 @@ def _read_classes(file: str) -> Iterator[Class]:
             _refuse_table_rows(file, lines)
             yield from map(_from_names, lines)
             return
-    for class_id, text, parent in read_rows(file, [("id",), ("name",)], [("parent", "parent_id")]):
+    optional_columns = [("parent", "parent_id"), ("description",)]
+    for class_id, text, parent, description in read_rows(file, [("id",), ("name",)], optional_columns):
         names = _split_names(text)
         if not class_id or not names:
             raise EmbedstoreError(f"{file} has a row with the id {class_id!r} and the name {text!r}. It needs both.")
-        yield Class(nfc(class_id), tuple(names), nfc(parent))
+        yield Class(nfc(class_id), tuple(names), nfc(parent), nfc(description))
 
 
 def _is_header(line: str) -> bool:

@@ -10,11 +10,12 @@ from embedstore.formats.footer import Space
 from embedstore.formats.index import Index, is_index, read_index
 from embedstore.formats.store.reader import Store
 from embedstore.formats.tree import Tree
-from embedstore.prompts.classes import Class, gather_backgrounds, gather_classes
+from embedstore.prompts.classes import Class, described, gather_backgrounds, gather_classes
 from embedstore.prompts.complements import Complements
-from embedstore.prompts.ensemble import Ensemble, can_approximate, count_prompts
+from embedstore.prompts.ensemble import Ensemble, can_approximate, count_prompts, prompts_of
+from embedstore.prompts.example_folders import with_examples
 from embedstore.prompts.negation import log_reading, unquoted
-from embedstore.prompts.templates import fill, gather_templates, plainest_template
+from embedstore.prompts.templates import gather_templates, plainest_template
 from embedstore.prompts.trees import arrange
 from embedstore.prompts.vocabulary import embed_vocabulary, with_vocabulary
 from embedstore.storage.locations import Location, absolute, listed
@@ -39,19 +40,25 @@ class Prompts:
         background: Sequence[str],
         *,
         store: Store | None = None,
+        examples: Sequence[Location] = (),
         tree: bool = False,
         allow_none: bool = False,
     ) -> "Prompts":
         """Reads and checks the options of build-prototypes. `templates` is a set or a file, and `template` a list."""
         all_templates = gather_templates(templates, listed(template))
-        all_classes = [replace(class_, id=unquoted(class_.id)) for class_ in gather_classes(classes, store)]
+        named = gather_classes(classes, store) if classes or not examples else []
+        all_classes = [replace(class_, id=unquoted(class_.id)) for class_ in named]
+        if examples:
+            all_classes = with_examples(all_classes, examples)
         leaves, class_tree = arrange(all_classes, all_templates, by_slashes=tree)
         backgrounds = gather_backgrounds(listed(background), leaves)
-        count_prompts(leaves + backgrounds, all_templates)  # refuses too many before a model is loaded
-        for class_ in leaves + backgrounds:
+        prompts = cls(leaves, backgrounds, all_templates, class_tree, allow_none)
+        shown = [described(row) for row in prompts.text_rows]
+        count_prompts(shown, all_templates)  # refuses too many before a model is loaded
+        for class_ in shown:
             for name in class_.names:
                 log_reading(name)
-        return cls(leaves, backgrounds, all_templates, class_tree, allow_none)
+        return prompts
 
     @classmethod
     def unless(
@@ -79,25 +86,33 @@ class Prompts:
                     raise EmbedstoreError(f"{path} was built without --allow-none. Give that to build-prototypes.")
         return None
 
-    def examples(self) -> list[str]:
-        """Returns the prompts to show the user. There is one: the first class in the plainest template."""
-        first_class = Complements(self.classes).to_encode[0]
-        return [fill(plainest_template(self.templates), first_class.names[0], first_class.parent)]
+    @property
+    def text_rows(self) -> list[Class]:
+        """The classes that are not defined by example images, and then the backgrounds."""
+        return [class_ for class_ in self.classes if not class_.examples] + self.backgrounds
+
+    def first_prompts(self) -> list[str]:
+        """Returns the prompts to show the user: those of the first class, if any, in the plainest template."""
+        template = plainest_template(self.templates)
+        first_rows = [described(row) for row in self.text_rows[:1]]
+        return prompts_of(Complements(first_rows).to_encode[:1], [template])
 
     def index(self, space: Space, ensemble: Ensemble, *, fast: bool = False) -> Index:
-        """Encodes the prompts, and returns an index with a row for each class and then for each background."""
-        rows = self.classes + self.backgrounds
-        complements = Complements(rows)
+        """Encodes the prompts, and returns an index with the `text_rows`."""
+        rows = self.text_rows
+        complements = Complements([described(row) for row in rows])
         approximate = fast and can_approximate(complements.to_encode, self.templates)
         build_prototypes = ensemble.approximate if approximate else ensemble.exact
-        encoded = build_prototypes(complements.to_encode, self.templates)
+        encoded = np.empty((0, space.dimension), np.float32)
+        if rows:
+            encoded = build_prototypes(complements.to_encode, self.templates)
         index = Index(
             space,
             ids=[row.id for row in rows],
             names=["|".join(map(unquoted, row.names)) for row in rows],
             prototypes=encoded,
             bias=np.zeros(len(rows), np.float32),
-            background=np.arange(len(rows)) >= len(self.classes),
+            background=np.arange(len(rows)) >= len(rows) - len(self.backgrounds),
             templates=self.templates,
             temperature=ensemble.encoder.temperature,
             approximate=approximate,

@@ -29,6 +29,8 @@ def arrange(
     leaves = []
     inner_names = {}
     for class_ in classes:
+        if class_.id in inner_ids and class_.examples:
+            raise EmbedstoreError(f"{class_.id!r} has examples, and classes below it. Move them into one of those.")
         if class_.id in inner_ids:
             inner_names[class_.id] = "|".join(class_.names)
         else:
@@ -73,7 +75,7 @@ def _under_implied_parent(class_: Class, with_parents: bool) -> Class:
     if parent_id and (class_.id in names or names == (folder_words(class_.id),)):
         # If the templates name the parent, the class's name need not repeat it.
         names = (folder_words(last_part if with_parents else class_.id),)
-    return Class(class_.id, names, class_.parent or parent_id)
+    return replace(class_, names=names, parent=class_.parent or parent_id)
 
 
 def _checked_parents(classes: Sequence[Class]) -> dict[str, str]:
