@@ -68,16 +68,19 @@ def read_jxl(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
     """Yields a JPEG XL's picture, upright. Of an animation it yields the frames 0, 1, 2, 4 and so on."""
     import imagecodecs
 
-    pixel_count, may_be_animated = _read_jxl_header(data)
+    width, height, may_be_animated = read_jxl_header(data)
+    pixel_count = width * height
     if pixel_count > max_pixels:
         raise Image.DecompressionBombError
-    yield from_array(imagecodecs.jpegxl_decode(data, index=0, numthreads=1))
+    first = imagecodecs.jpegxl_decode(data, index=0, numthreads=1)
+    yield from_array(first)
     if not may_be_animated:
         return
     with suppress(IndexError, RuntimeError):  # there is no such frame
         for index in (1, 2, 4, 8, 16, 32, 64, 128):
             if pixel_count * index < max_pixels:
-                yield from_array(imagecodecs.jpegxl_decode(data, index=index, numthreads=1))
+                # Past the last frame, some versions of the library return their buffer untouched. So it starts blank.
+                yield from_array(imagecodecs.jpegxl_decode(data, index=index, numthreads=1, out=np.zeros_like(first)))
 
 
 class _BitReader:
@@ -92,8 +95,8 @@ class _BitReader:
         return value
 
 
-def _read_jxl_header(data: bytes) -> tuple[int, bool]:
-    """Returns a JPEG XL's number of pixels, and whether it may be an animation.
+def read_jxl_header(data: bytes) -> tuple[int, int, bool]:
+    """Returns a JPEG XL's width and height, and whether it may be an animation.
 
     The library can only decode a file whole, so the header is parsed here, as ISO 18181-1 lays it out.
     """
@@ -115,10 +118,10 @@ def _read_jxl_header(data: bytes) -> tuple[int, bool]:
     is_all_default = bits.read(1)
     has_extra_fields = not is_all_default and bits.read(1)
     if not has_extra_fields:
-        return height * width, False
+        return width, height, False
     bits.read(3)  # the orientation
     flags = bits.read(3)  # for an intrinsic size, a preview and an animation
-    return height * width, bool(flags)
+    return width, height, bool(flags)
 
 
 def from_array(bands: NDArray[Any]) -> Image.Image:

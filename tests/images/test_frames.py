@@ -86,3 +86,8 @@ def test_files_that_are_seen_only_in_part_are_no_near_copies(encode, store, tmp_
         <= {*duplicates(store)["path"].to_pylist()}
         <= {"near1.png", "near2.png", "overview.tif"}
     )
+
+
+def test_no_frame_past_the_end_of_a_jpeg_xl_shows_what_was_in_memory():
+    data = bytes(several([RGB, RGB], "JXL"))
+    assert not any(np.asarray(frame).any() for frame in list(read_jxl(data, 10**6))[2:])
