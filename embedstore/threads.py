@@ -1,8 +1,11 @@
-"""Provides a thread pool that still works after a fork, as under `gunicorn --preload`."""
+"""Provides a thread pool that still works after a fork, as under `gunicorn --preload`, and a budget for threads."""
 
 import os
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -33,3 +36,33 @@ class ForkSafePool:
             # If two threads get here at once, `setdefault` makes both of them use the first pool.
             self._pools.setdefault(process_id, ThreadPoolExecutor(self._threads, self._name))
         return self._pools[process_id]
+
+
+class Budget:
+    """A semaphore of which a thread takes any amount. Threads are served in order, so a large amount gets its turn."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._free = capacity
+        self._queue: deque[object] = deque()
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def holding(self, amount: int) -> Iterator[None]:
+        """Waits until the amount is free, and holds it. An amount above the capacity takes all of it."""
+        amount = min(amount, self._capacity)
+        ticket = object()
+        with self._changed:
+            self._queue.append(ticket)
+            try:
+                self._changed.wait_for(lambda: self._queue[0] is ticket and self._free >= amount)
+            finally:  # also on Ctrl-C, or the others would wait for ever
+                self._queue.remove(ticket)
+                self._changed.notify_all()
+            self._free -= amount
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += amount
+                self._changed.notify_all()

@@ -5,6 +5,7 @@ A change here that alters the picture of an ordinary image needs a new `identity
 
 import io
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from embedstore.images import deep
 from embedstore.images.exif import exif_of
 from embedstore.images.frames import ANIMATED_FORMATS, best_frame, has_more_pages, sample_frames
 from embedstore.images.preprocess import BICUBIC, Picture, Pixels, Preprocess
-from embedstore.images.resize import Raster, fit
+from embedstore.images.resize import Raster, fit, rows_per_strip
 
 MAX_PIXELS = 250_000_000  # a larger image is refused as a decompression bomb
 MAX_PNG_METADATA = 64 << 20  # of one text or ICC chunk, once unpacked
@@ -154,15 +155,22 @@ def _from_jpeg(data: bytes, image: Image.Image, preprocess: Preprocess, exact: b
     return Raster(_to_rgb(image), orientation, PILLOW + draft_suffix, divisor, full_size, exif_of(image))
 
 
-def _from_tiff(data: bytes) -> Raster:
-    """Decodes a TIFF's first page: with Pillow if it is CMYK, Lab or of 8 unsigned bits, and else with tifffile."""
+def open_plain_tiff(data: bytes) -> Image.Image | None:
+    """Opens a TIFF that Pillow should decode: one that is CMYK, Lab or of 8 unsigned bits. None for any other."""
     with suppress(UnidentifiedImageError):  # a TIFF of floats, or of more bands than Pillow has a mode for
         image = open_image(data)
         tags = image.getexif()
         bits = np.max(tags.get(ExifTags.Base.BitsPerSample, 1))
         is_signed = np.max(tags.get(ExifTags.Base.SampleFormat, 1)) == TIFF_SIGNED_INTEGERS
         if image.mode in ("CMYK", "LAB") or (bits <= 8 and not is_signed):
-            return _from_pillow(image)
+            return image
+    return None
+
+
+def _from_tiff(data: bytes) -> Raster:
+    """Decodes a TIFF's first page: with Pillow if it is a plain one, and else with tifffile."""
+    if plain := open_plain_tiff(data):
+        return _from_pillow(plain)
     image, orientation = deep.read_tiff(data, MAX_PIXELS)
     return Raster(_to_rgb(image), orientation, TIFFFILE)
 
@@ -176,19 +184,33 @@ def _to_rgb(image: Image.Image) -> Pixels:
     """Converts an image of any mode to 8-bit RGB, with a backdrop behind whatever is transparent."""
     if image.mode.startswith(("I", "F")):  # deep integers, and floats
         image = deep.to_8_bits(np.asarray(image))
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        colour = _backdrop_colour(np.asarray(image))
-        image = Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    return np.asarray(image)
+    image.load()
+    backdrop = _backdrop_colour(image) if image.has_transparency_data else None
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    for top, strip in _strips(image):
+        if backdrop:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, backdrop), strip.convert("RGBA"))
+        if strip.mode != "RGB":
+            strip = strip.convert("RGB")
+        pixels[top : top + strip.height] = strip
+    return pixels
 
 
-def _backdrop_colour(rgba: Pixels) -> str:
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Yields an image in bands of whole rows, each with its first row's number. Converting one needs little memory."""
+    rows = rows_per_strip(image.width)
+    if rows >= image.height:
+        yield 0, image
+        return
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _backdrop_colour(image: Image.Image) -> str:
     """Returns white, or black for a shape that is nearly all white itself and would vanish."""
-    step = max(1, math.isqrt(rgba.size >> 20))  # a large image is judged by a grid of its pixels
-    red, green, blue, alpha = np.moveaxis(rgba[::step, ::step], 2, 0)
+    step = max(1, math.isqrt(image.width * image.height >> 18))  # a large image is judged by a grid of its pixels
+    grid = [np.asarray(strip.convert("RGBA"))[-top % step :: step, ::step].copy() for top, strip in _strips(image)]
+    red, green, blue, alpha = np.moveaxis(np.concatenate(grid), 2, 0)
     is_light = np.minimum(np.minimum(red, green), blue) >= MIN_LIGHT_LEVEL
     is_cut_out = alpha.mean() < 0.9 * 255
     if is_cut_out and alpha[is_light].sum() > 0.9 * alpha.sum():

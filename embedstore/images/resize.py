@@ -17,6 +17,7 @@ except ImportError:  # it has no wheel for Linux on ARM, so there Pillow resizes
 
 # Pillow resizes a taller image. Our first pass keeps every row, which for a long strip would take gigabytes.
 MAX_HEIGHT = 1 << 16
+STRIP_PIXELS = 1 << 20  # A larger image is copied and converted in strips, so that it is not in memory many times.
 UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -49,7 +50,7 @@ def fit(raster: Raster, preprocess: Preprocess, *, by_pillow: bool) -> Picture:
     pixels = raster.pixels
     width, height = raster.full_size or (pixels.shape[1], pixels.shape[0])
     if raster.orientation in UPRIGHT:
-        pixels = np.asarray(Image.fromarray(pixels).transpose(UPRIGHT[raster.orientation]))
+        pixels = _upright(pixels, raster.orientation)
     if raster.orientation in SWAPS_SIDES:
         width, height = height, width
     size, (left, top, right, bottom) = preprocess.plan(width, height)
@@ -63,25 +64,54 @@ def fit(raster: Raster, preprocess: Preprocess, *, by_pillow: bool) -> Picture:
     return Picture(resized, width, height, raster.decoder, raster.exif)
 
 
+def rows_per_strip(width: int) -> int:
+    """Returns how many rows of an image are worked on at a time."""
+    return max(1, STRIP_PIXELS // width)
+
+
+def _upright(pixels: Pixels, orientation: int) -> Pixels:
+    """Returns the pixels turned and mirrored as their EXIF orientation says."""
+    height, width, _ = pixels.shape
+    swaps_sides = orientation in SWAPS_SIDES
+    upright = np.empty((width, height, 3) if swaps_sides else (height, width, 3), np.uint8)
+    is_reversed = orientation in (REVERSES_X if swaps_sides else REVERSES_Y)
+    rows = rows_per_strip(width)
+    for top in range(0, height, rows):
+        strip = pixels[top : top + rows]
+        start = height - top - len(strip) if is_reversed else top
+        span = slice(start, start + len(strip))
+        target = upright[:, span] if swaps_sides else upright[span]
+        target[:] = Image.fromarray(strip).transpose(UPRIGHT[orientation])
+    return upright
+
+
 def _resize(pixels: Pixels, size: tuple[int, int], box: Box, resample: int, by_pillow: bool) -> Pixels:
     """Returns the `box` of the picture at `size`. Pillow's result differs by one level in a few pixels."""
     height, width, _ = pixels.shape
     if by_pillow or resample not in FILTERS or height > MAX_HEIGHT:
         return np.asarray(Image.fromarray(pixels).resize(size, resample, box))
 
-    new_width, new_height = size
+    new_width, _ = size
     left, top, right, bottom = box
     # Across and then down. In one call the library goes down first, which rounds a quarter of the pixels differently.
-    across = ((new_width, height), CropBox(left, 0, _crop_length(left, right, width), height))
-    down = ((new_width, new_height), CropBox(0, top, new_width, _crop_length(top, bottom, height)))
-    algorithm = ResizeAlg.convolution(FILTERS[resample])
-    resizer = Resizer()
+    crop_width = _crop_length(left, right, width)
+    rows = rows_per_strip(width)
+    narrowed = []
+    for start in range(0, height, rows):
+        strip = pixels[start : start + rows]
+        across = CropBox(left, 0, crop_width, len(strip))
+        narrowed.append(_convolve(strip, (new_width, len(strip)), across, resample))
+    down = CropBox(0, top, new_width, _crop_length(top, bottom, height))
+    return _convolve(np.concatenate(narrowed), size, down, resample)
+
+
+def _convolve(pixels: Pixels, size: tuple[int, int], crop: "CropBox", resample: int) -> Pixels:
+    """Returns the `crop` of the pixels at `size`, by one call of the resizing library."""
+    height, width, _ = pixels.shape
     image = ImageData(width, height, PixelType.U8x3, pixels.tobytes())
-    for pass_size, crop in (across, down):
-        resized = ImageData(*pass_size, PixelType.U8x3)
-        resizer.resize(image, resized, ResizeOptions(algorithm, False, crop))
-        image = resized
-    return np.frombuffer(image.get_buffer(), np.uint8).reshape(new_height, new_width, 3)
+    resized = ImageData(*size, PixelType.U8x3)
+    Resizer().resize(image, resized, ResizeOptions(ResizeAlg.convolution(FILTERS[resample]), False, crop))
+    return np.frombuffer(resized.get_buffer(), np.uint8).reshape(size[1], size[0], 3)
 
 
 def _crop_length(start: float, stop: float, side: int) -> float:

@@ -16,12 +16,12 @@ from embedstore.errors import EmbedstoreError, check_choice, first_line
 from embedstore.formats.footer import Space
 from embedstore.images.decode import Undecodable, decode
 from embedstore.images.deep import from_array
+from embedstore.images.memory import DecodingBudget
 from embedstore.images.preprocess import Pixels
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.family import Checkpoint
 from embedstore.models.text_encoder import PromptEncoder
-from embedstore.resources import usable_cores
 from embedstore.storage.locations import Location, absolute, storage_for
 from embedstore.vectors import Vectors, unit
 
@@ -64,7 +64,7 @@ class LoadedModel:
         self._encoder: ImageEncoder | None = None
         self._loading = threading.Lock()
         self._running = threading.Lock()
-        self._decoding = threading.Semaphore(usable_cores())  # a small file can take a gigabyte to decode
+        self._decoding = DecodingBudget()  # a small file can take a gigabyte to decode
         self._waiting: deque[_Request] = deque()
 
     def texts(self, texts: Sequence[str]) -> Vectors:
@@ -82,7 +82,7 @@ class LoadedModel:
             for position, image in enumerate(images[start : start + BATCH_SIZE], start):
                 try:
                     data = _decodable(image, self.checkpoint.dimension)
-                    with self._decoding:
+                    with self._decoding.room_for(data):
                         pixels = decode(data, self.checkpoint.preprocess, exact=self._precision == "float32").pixels
                     by_shape[pixels.shape][position] = pixels
                 except Undecodable as error:

@@ -9,7 +9,6 @@ import hashlib
 import hmac
 import re
 from collections.abc import Iterable
-from typing import Any
 from urllib.parse import urlsplit
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from wsgiref.util import shift_path_info
@@ -23,7 +22,6 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 from embedstore.web.visitor import ROLE, Role
 
 PAGES = ("", "/", "/browse", "/review")  # The paths that a browser shows in its address bar.
-PUBLIC_PATHS = re.compile(r"/health|/static/\w+\.css")  # The page that refuses a stranger needs its styles.
 STRETCH_ROUNDS = 100_000  # So that guessing a weak token from a Share link is slow.
 REFUSAL = "The token is missing or wrong. Open the address that the server printed, or ask for a new link."
 OTHER_SITE = "This request came from another site's page."
@@ -48,13 +46,13 @@ class Access:
 
     def guard(self, app: Flask) -> "Guarded":
         """Makes the application refuse strangers, and adds the route that gives the Share link."""
-        app.before_request(self._admit)
+        app.before_request_funcs.setdefault(None, []).insert(0, self._admit)  # before anything reads the body
         app.add_url_rule("/share", "share", lambda: {"url": self._share_link()}, methods=["GET", "POST"])
         return Guarded(self, ProxyFix(app, x_for=0, x_proto=1))
 
     def role_of(self, environ: WSGIEnvironment) -> Role:
         """Returns what a request's secret allows. A key in the path wins over a header, and that over the cookie."""
-        secret = first_component(environ).encode("latin-1")
+        secret = _first_component(environ).encode("latin-1")
         if hmac.compare_digest(secret, self.view_key.encode()):
             return Role.VIEWER
         if hmac.compare_digest(secret, self.key.encode()):
@@ -71,7 +69,7 @@ class Access:
     def _admit(self) -> Response | None:
         """Runs before each request. Refuses it, answers it with a redirect, or returns None to let it through."""
         if request.environ[ROLE] is Role.STRANGER:
-            if PUBLIC_PATHS.fullmatch(request.path):
+            if request.path == "/health":
                 return None
             raise Unauthorized(REFUSAL, www_authenticate=WWWAuthenticate("Bearer"))
 
@@ -109,12 +107,12 @@ class Guarded:
     def __call__(self, environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
         role = self.access.role_of(environ)
         environ[ROLE] = role
-        if role is not Role.STRANGER and first_component(environ) in (self.access.key, self.access.view_key):
+        if role is not Role.STRANGER and _first_component(environ) in (self.access.key, self.access.view_key):
             shift_path_info(environ)
         return self._app(environ, respond)
 
 
-def first_component(environ: dict[str, Any]) -> str:
+def _first_component(environ: WSGIEnvironment) -> str:
     """Returns the first part of a request's path, which may be a key."""
     path: str = environ.get("PATH_INFO", "")
     return path[1:].partition("/")[0]

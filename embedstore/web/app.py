@@ -1,17 +1,17 @@
-"""Assembles the Flask application from its routes, and turns errors into JSON responses."""
+"""Assembles the Flask application from its routes, and turns errors into responses."""
 
 from typing import Any
 
-from cheroot.errors import MaxSizeExceeded
-from flask import Flask, Response
+from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException
 
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.formats.outputs import WouldOverwrite
 from embedstore.web.api import api_routes
+from embedstore.web.error_pages import refusal
 from embedstore.web.labels import LabelConflict
+from embedstore.web.limits import BodyLimits
 from embedstore.web.page_routes import browse_routes, labelling_routes
-from embedstore.web.server import MAX_BODY_BYTES
 from embedstore.web.site import Site
 
 SECURITY_HEADERS = {
@@ -25,7 +25,7 @@ SECURITY_HEADERS = {
 def application(site: Site, home: str) -> Flask:
     """Returns the application for a site. `home` is the page at its root: "browse" or "review"."""
     app = Flask(__name__)
-    app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_BYTES)
+    BodyLimits(app)
     app.json.sort_keys = False  # type: ignore[attr-defined]
     app.register_blueprint(api_routes(site))
     app.register_blueprint(browse_routes(site))
@@ -39,34 +39,31 @@ def application(site: Site, home: str) -> Flask:
 
     @app.after_request
     def add_security_headers(response: Response) -> Response:
-        response.headers.update(SECURITY_HEADERS)
+        for name, value in SECURITY_HEADERS.items():
+            response.headers.setdefault(name, value)  # An error page brings a policy of its own.
         return response
 
     return app
 
 
 def _register_error_handlers(app: Flask) -> None:
-    """Makes every refusal a JSON object whose `error` says what went wrong."""
+    """Makes every refusal say what went wrong: as a page to a browser, and else as a JSON object's `error`."""
 
-    @app.errorhandler(HTTPException)
+    @app.errorhandler(HTTPException)  # also a bug, which Flask logs and turns into a 500
     def http_error(error: HTTPException) -> Any:
         headers = [(name, value) for name, value in error.get_headers() if name != "Content-Type"]
-        return {"error": error.description}, error.code, headers
+        return refusal(request, error.code or 500, error.description or error.name, headers)
 
     @app.errorhandler(EmbedstoreError)
     @app.errorhandler(UnicodeError)
     @app.errorhandler(RecursionError)  # from JSON that is nested too deep
     def bad_request(error: Exception) -> Any:
-        return {"error": first_line(error)}, 400
+        return refusal(request, 400, first_line(error))
 
     @app.errorhandler(WouldOverwrite)
     def output_exists(error: WouldOverwrite) -> Any:
-        return {"error": f"{error.cause} Move it away, and reload this page."}, 409
-
-    @app.errorhandler(MaxSizeExceeded)  # a body in chunks, whose length was not known before
-    def body_too_large(_: Exception) -> Any:
-        return {"error": f"A body can have at most {MAX_BODY_BYTES >> 20} MB."}, 413
+        return refusal(request, 409, f"{error.cause} Move it away, and reload this page.")
 
     @app.errorhandler(LabelConflict)
     def label_conflict(error: LabelConflict) -> Any:
-        return {"error": str(error), "labels": error.labels}, 409
+        return refusal(request, 409, str(error), labels=error.labels)

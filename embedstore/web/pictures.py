@@ -1,6 +1,5 @@
 """Renders stored images as JPEGs for the pages. A file's own bytes are never served, whatever its format."""
 
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 
@@ -8,7 +7,7 @@ import pyarrow as pa
 
 from embedstore.formats.store.reader import Store
 from embedstore.images.decode import thumbnail
-from embedstore.resources import usable_cores
+from embedstore.images.memory import DecodingBudget
 from embedstore.sources.fetch import container_of, fetch, recall_credentials
 
 MAX_KNOWN_URIS = 100_000  # Beyond this many, they are forgotten and looked up in the store again.
@@ -23,7 +22,7 @@ class Pictures:
         self._known_for_parts = store.files  # The versions of the parts when those uris were rows.
         self._archive_reader = ThreadPoolExecutor(1, "pictures")
         self._prefetched: dict[str, Future[dict[str, bytes]]] = {}  # by uri: the batch that has its bytes
-        self._decoding = threading.Semaphore(usable_cores())
+        self._decoding = DecodingBudget()  # apart from the model's, so that no picture waits for an upload
         self._recall_credentials = cache(lambda source: recall_credentials([source]))
 
     def prefetch(self, rows: pa.Table) -> None:
@@ -55,5 +54,6 @@ class Pictures:
         """Returns the whole image in about side x side pixels, or None if it can no longer be read."""
         batch = self._prefetched.get(uri)
         bytes_by_uri = batch.result() if batch else dict(fetch([uri]))
-        with self._decoding:
-            return thumbnail(bytes_by_uri.get(uri, b""), side)
+        data = bytes_by_uri.get(uri, b"")
+        with self._decoding.room_for(data):
+            return thumbnail(data, side)

@@ -1,45 +1,33 @@
 """Reads what a request asks for, within limits. No string of a client's is taken as a path, an address or SQL."""
 
-import math
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
 from flask import abort, request
-from PIL import Image
 
 from embedstore.errors import EmbedstoreError
-from embedstore.images.decode import open_image
 from embedstore.retrieval.queries import Example, Like, Text
 from embedstore.vectors import from_column
-from embedstore.web import visitor
+from embedstore.web import limits, visitor
 from embedstore.web.filters import ColumnFilter, parse_filters
 from embedstore.web.site import Site
 
-MAX_IMAGES = 64  # The uploads in one request.
-MAX_PIXELS = 64_000_000  # In one upload.
 MAX_HITS = 1000  # The largest top_k.
 MAX_TEXT_LENGTH = 1000  # The characters in a text to search for.
 MAX_URI_LENGTH = 1 << 13  # The characters in the uri of a stored image.
 MAX_PART_BYTES = 500_000  # In a parameter that is sent as a file. Flask allows a form's field as many.
-MAX_MODEL_REQUESTS = 32  # That use the model at once. The server has more threads, which stay free for the others.
+MAX_MODEL_REQUESTS = limits.MAX_UPLOADS + 16  # That use the model at once. So uploads leave room for searches.
 
 Number = TypeVar("Number", int, float)
 _model_slots = threading.Semaphore(MAX_MODEL_REQUESTS)
 
 
-@contextmanager
-def model_slot() -> Iterator[None]:
+def model_slot() -> AbstractContextManager[None]:
     """Holds one of the slots for requests that use the model, or answers 503 if none is free."""
-    if not _model_slots.acquire(blocking=False):
-        abort(503, "The server is busy. Try again in a moment.", retry_after=1)
-    try:
-        yield
-    finally:
-        _model_slots.release()
+    return limits.slot(_model_slots)
 
 
 def value(name: str) -> Any:
@@ -86,12 +74,9 @@ def strings(name: str) -> list[str]:
 
 def images() -> list[bytes]:
     """Returns the bytes of the uploaded images."""
-    files = request.files.getlist("image")
-    if len(files) > MAX_IMAGES:
-        abort(413, f"A request can have at most {MAX_IMAGES} images.")
-    uploads = [file.read() for file in files]
-    if any(_count_pixels(upload) > MAX_PIXELS for upload in uploads):
-        abort(413, f"An image can have at most {MAX_PIXELS // 10**6} megapixels.")
+    uploads = [file.read() for file in request.files.getlist("image")]
+    for upload in uploads:
+        limits.check_upload(upload)
     return uploads
 
 
@@ -136,13 +121,3 @@ def _text_of_part(name: str) -> str:
     if len(data) > MAX_PART_BYTES:
         abort(413, f"{name} can have at most {MAX_PART_BYTES:,} bytes.")
     return data.decode("utf-8-sig")
-
-
-def _count_pixels(data: bytes) -> float:
-    """Returns an image's number of pixels, without decoding it."""
-    try:
-        return math.prod(open_image(data).size)
-    except Image.DecompressionBombError:
-        return math.inf
-    except Exception:  # Its row in the answer will say what is wrong with it.
-        return 0

@@ -61,7 +61,7 @@ def test_what_is_not_allowed_is_refused(start, store, tmp_path, monkeypatch):
     assert call(address, "labels", "POST", json=[{"uri": uri, "label": "no class", "replaces": None}]).status == 400
     assert call(address, "api/tag", "POST", fields=uploads(*[b"x"] * 65)).status == 413
     assert call(address, "api/tag", "POST", headers={"Content-Length": str(1 << 30)}).status == 413
-    monkeypatch.setattr("embedstore.web.request_params.MAX_PIXELS", 100)
+    monkeypatch.setattr("embedstore.web.limits.MAX_PIXELS", 100)
     assert call(address, "api/tag", "POST", fields=uploads(image_bytes(1))).status == 413
     monkeypatch.setattr("embedstore.web.request_params._model_slots", threading.Semaphore(0))
     assert call(address, "api/search?q=a").status == 503
