@@ -105,6 +105,7 @@ class FolderPlan:
         self._root = root
         self._class_folders = folder_names(run.all_names, run.tree)
         self._image_folders: dict[str, list[str]] = {}  # by uri
+        self._content_hashes: dict[str, str] = {}  # by uri
         self._sources: set[str] = set()
 
     def add(self, rows: pa.Table, class_ids: Sequence[list[str]], reasons: Sequence[str | None]) -> None:
@@ -117,11 +118,13 @@ class FolderPlan:
                 folders = [NONE if reason == NONE else NOT_SURE]
             for uri in uris:
                 self._image_folders[uri] = folders
+        if "content_hash" in rows.column_names:
+            self._content_hashes.update(zip(rows["uri"].to_pylist(), rows["content_hash"].to_pylist(), strict=True))
         self._sources.update(rows["source"].unique().to_pylist())
 
     def carry_out(self, *, link: bool) -> int:
         """Copies or links the images, and returns how many cannot be read. It is an error if that is all of them."""
-        unreadable = sort_into(self._root, self._image_folders, self._sources, link=link)
+        unreadable = sort_into(self._root, self._image_folders, self._sources, self._content_hashes, link=link)
         if unreadable:
             total = len(self._image_folders)
             message = f"{len(unreadable):,} of {total:,} images can no longer be read: {a_few(unreadable)}."

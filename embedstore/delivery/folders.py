@@ -30,10 +30,17 @@ class Origin(NamedTuple):
     version: str | None  # of the image or its container, and None if that is gone
 
 
-def sort_into(root: Path, wanted: Mapping[str, Sequence[str]], sources: Iterable[str], *, link: bool) -> list[str]:
+def sort_into(
+    root: Path,
+    wanted: Mapping[str, Sequence[str]],
+    sources: Iterable[str],
+    content_hashes: Mapping[str, str],
+    *,
+    link: bool,
+) -> list[str]:
     """Puts each image into its folders below `root`, and returns the uris of the images that cannot be read.
 
-    `wanted` has each image's folders, by uri.
+    `wanted` has each image's folders, and `content_hashes` those that are known, both by uri.
     """
     all_folders = {folder for folders in wanted.values() for folder in folders}
     _check_folders(root, all_folders, sources)
@@ -41,7 +48,7 @@ def sort_into(root: Path, wanted: Mapping[str, Sequence[str]], sources: Iterable
     has_web_images = any(uri.startswith("http") for uri in wanted)
     recall_credentials(sources if has_web_images else ())
 
-    origins = _current_origins(wanted, link=link)
+    origins = _current_origins(wanted, content_hashes, link=link)
     missing, stale = _compare_with_journal(root, wanted, origins)
     to_link = {uri for uri in missing if origins[uri].is_link and origins[uri].version}
     to_copy = missing.keys() - to_link
@@ -75,10 +82,10 @@ def _check_folders(root: Path, folders: Iterable[str], sources: Iterable[str]) -
                 raise EmbedstoreError(f"{path} would be inside the source {parent}. Export to a folder outside it.")
 
 
-def _current_origins(uris: Iterable[str], *, link: bool) -> dict[str, Origin]:
+def _current_origins(uris: Iterable[str], content_hashes: Mapping[str, str], *, link: bool) -> dict[str, Origin]:
     """Returns the origin that each image's files must have to be up to date. Each container is looked at once."""
     files = {uri: container_of(uri) or uri for uri in uris}
-    versions = {file: _version(file) for file in set(files.values())}
+    versions = {file: _version(file, content_hashes.get(file)) for file in set(files.values())}
     return {uri: Origin(link and _can_link(uri), versions[file]) for uri, file in files.items()}
 
 
@@ -160,10 +167,13 @@ def _can_link(uri: str) -> bool:
     return not scheme_of(uri) and not container_of(uri)
 
 
-def _version(uri: str) -> str | None:
-    """Returns a text that changes when the file does, or None if the file is gone. Web servers are not asked."""
+def _version(uri: str, content_hash: str | None) -> str | None:
+    """Returns a text that changes when the file does, or None if the file is gone.
+
+    Web servers are not asked. Their images change when the bytes that were classified do.
+    """
     if uri.startswith("http"):
-        return "unversioned"
+        return content_hash or "unversioned"
     try:
         return str(storage_for(uri).stat(uri)[1:])
     except (OSError, EmbedstoreError):

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 import pytest
 from support import column, image_bytes, put
 
+import embedstore
 from embedstore.encoding import link_checks
 
 DATES = ["Mon, 05 Jan 2026 10:00:00 GMT", "Tue, 06 Jan 2026 10:00:00 GMT"]
@@ -88,3 +89,14 @@ def test_a_link_that_leads_elsewhere_has_changed_whatever_its_date(site, encode,
     set_day(8)
     assert encode(urls) == {"encoded": 1}
     assert column(store, "content_hash") == [hashlib.sha256(image_bytes(2)).hexdigest()]
+
+
+def test_an_exported_copy_follows_its_link(site, encode, store, tmp_path):
+    urls = put(tmp_path / "urls.txt", f"{site.url}/a.png\n")
+    for seed in (1, 2):
+        site.files = {"a.png": image_bytes(seed)}
+        encode(urls, refresh=True)
+        embedstore.build_prototypes(store=store, classes=["thing"], templates="bare", out=tmp_path / "index")
+        embedstore.classify(store, index=tmp_path / "index", out=tmp_path / "answers.parquet")
+        embedstore.export(tmp_path / "answers.parquet", folders=tmp_path / "sorted")
+        assert [file.read_bytes() for file in (tmp_path / "sorted/thing").iterdir()] == [image_bytes(seed)]
