@@ -29,6 +29,11 @@ clear_empty_option = click.option("--clear-empty", is_flag=True, help="An empty 
     help="Trade a little accuracy for speed. A later run without --fast encodes these images again.",
 )
 @click.option("--regions", is_flag=True, help="Also store vectors of regions, so that small things are found.")
+@click.option(
+    "--layers/--no-layers",
+    default=None,
+    help="Store a vector from the middle of the network, so that refine needs fewer labels. Default: in a new store.",
+)
 @click.option("--compile/--no-compile", default=None, help="Use torch.compile on CUDA. Default: only for long jobs.")
 @click.option("--ray", metavar="ADDRESS", help="Encode on this Ray cluster, one worker for each GPU.")
 @click.option("--prune", is_flag=True, help="Remove the rows of images that are no longer in these sources.")

@@ -23,7 +23,7 @@ CATALOG_ROW = np.dtype(
         ("part", "i4"),
         ("origin", "i1"),  # of the label
         ("outdated", "?"),  # the row does not meet the run's requirements
-        ("needs_vector", "?"),  # its vector does not, as opposed to only its regions
+        ("needs_vector", "?"),  # its vector does not, as opposed to only its extra vectors
     ]
 )
 REPEATED = -2  # in place of a row number: this run has listed the uri before

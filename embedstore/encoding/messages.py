@@ -7,6 +7,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from embedstore.formats.footer import Space
+from embedstore.formats.store.extras import Extra
 from embedstore.sources.items import Failure, Item
 from embedstore.sources.source import Source
 
@@ -22,7 +23,7 @@ class Settings:
     precision: str
     fast: bool
     compile: bool | None  # None: only if the job is long enough
-    regions: bool = False
+    extras: frozenset[Extra] = frozenset()  # the extra vectors to make, as far as the model can
 
 
 @dataclass(frozen=True)

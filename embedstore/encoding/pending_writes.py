@@ -16,6 +16,7 @@ from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.contents import KnownContents
 from embedstore.encoding.messages import Encoded
 from embedstore.encoding.moves import MoveDetector
+from embedstore.formats.store.extras import EXTRA_COLUMNS
 from embedstore.formats.store.folding import fold
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labelling import OFFER, Offers
@@ -252,9 +253,9 @@ class PendingWrites:
         needs_vector = self._catalog.rows["needs_vector"]
         for position, row in zip(replaced, replacements, strict=True):
             part, old_uri = replaced[position]
-            only_lacked_regions = has_same_bytes[position] and not needs_vector[catalog_rows[position]]
+            only_lacked_extras = has_same_bytes[position] and not needs_vector[catalog_rows[position]]
             has_new_bytes = catalog_rows[position] != ABSENT and not has_same_bytes[position]  # a moved row has not
-            columns = _columns_to_replace(row, keep_vector=only_lacked_regions, has_new_bytes=has_new_bytes)
+            columns = _columns_to_replace(row, keep_vector=only_lacked_extras, has_new_bytes=has_new_bytes)
             self.edit(part, old_uri, columns)
             parts[position] = part
         is_new = parts == ABSENT
@@ -288,6 +289,7 @@ def _columns_to_replace(row: Row, *, keep_vector: bool, has_new_bytes: bool) -> 
     kept = {ADDED.name}
     if not has_new_bytes:
         kept.add(UPDATED.name)
+        kept |= {name for name in EXTRA_COLUMNS if row[name] is None}  # which this run did not make
     if not row["source"]:  # the stored row stays with its source
         kept |= {"source", "path"}
     if keep_vector:

@@ -10,6 +10,7 @@ from embedstore.encoding.addresses import update_addresses
 from embedstore.encoding.annotations import COMMAND, join_manifests, label_by_sources, label_from_file
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.coordinator import Coordinator, Progress, Workers
+from embedstore.encoding.extras import default_extras, required_extras
 from embedstore.encoding.link_checks import LinkChecker
 from embedstore.encoding.messages import Settings
 from embedstore.encoding.moves import MoveDetector
@@ -21,11 +22,9 @@ from embedstore.encoding.workers.devices import local_workers
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.failures import FailureLog
 from embedstore.formats.store.folding import fold, writing
-from embedstore.formats.store.reader import parquet_files
 from embedstore.formats.store.restore import restore_work
 from embedstore.formats.store.rows import VectorRequirements
 from embedstore.formats.store.writer import Writer
-from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.items import is_unreadable_picture
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
 from embedstore.sources.source import Source, no_image_error
@@ -67,12 +66,12 @@ class Run:
     prune: bool = False
     strict: bool = False
     refresh: bool = False
+    only_required_extras: bool = False  # as after --no-layers
 
     def __call__(self, progress: Progress | None, paths: dict[str, str] | None = None) -> EncodeSummary:
         """Carries out the run. `paths` is as for `Planner`, and afterwards has only the images that did not fail."""
-        settings = self._checked_settings()
-        with writing(self.root, settings.space) as writer:
-            requirements = VectorRequirements(settings.fast, settings.regions)
+        requirements = VectorRequirements(self.settings.fast, required_extras(self.root, self.settings))
+        with writing(self.root, self.settings.space) as writer:
             catalog, moved_rows = update_addresses(self.sources, writer, requirements)
             pending = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources))
             failures = FailureLog(writer)
@@ -80,7 +79,7 @@ class Run:
             link_checker = LinkChecker(catalog, writer)
             planner = Planner(catalog, link_checker, label_by_folder=label_by_folder, refresh=self.refresh, paths=paths)
 
-            with self._workers(settings) as workers:
+            with self._workers(self._worker_settings(catalog)) as workers:
                 coordinator = Coordinator(planner, pending, failures, workers)
                 try:
                     coordinator.run(self.sources, progress)
@@ -116,19 +115,12 @@ class Run:
         self._check_outcome(summary, coordinator)
         return summary
 
-    def _checked_settings(self) -> Settings:
-        """Returns the settings to use, once they are known to suit the store. A store with regions keeps them up."""
-        needs_regions = self.settings.regions or parquet_files(f"{self.root}/regions")
-        if not needs_regions:
-            return self.settings
-        if self.settings.fast:
-            raise EmbedstoreError("--fast merges the patches that regions are made of. Leave it out for this store.")
-        if self.settings.regions:
-            model = checkpoint_for(self.settings.space, None, holder="The store", growing=True)
-            network = model.vision_network
-            if not network or network.kind != "siglip" or model.preprocess.fit == "crop":
-                raise EmbedstoreError(f"--regions needs a SigLIP model that does not crop, and not {model.space}.")
-        return replace(self.settings, regions=True)
+    def _worker_settings(self, catalog: Catalog) -> Settings:
+        """Returns the settings with every kind of extra vectors that this run makes."""
+        extras = catalog.requirements.extras
+        if not self.only_required_extras:
+            extras |= default_extras(self.root, len(catalog.rows))
+        return replace(self.settings, extras=extras)
 
     @contextmanager
     def _workers(self, settings: Settings) -> Iterator[Workers]:

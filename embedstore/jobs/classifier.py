@@ -97,7 +97,7 @@ class Classifier:
         self, images: ImageInput | Iterable[ImageInput], methods: Sequence[Ranker | Tagger]
     ) -> tuple[list[pa.Table], pa.Array]:
         """Returns each method's answers, and for each image the reason why it has none."""
-        vectors, errors = self._model.images(as_images(images))
+        vectors, _, errors = self._model.images(as_images(images))
         reasons = pa.array([errors.get(row) for row in range(len(vectors))], pa.string())
         # Taking a null position gives a row of nulls.
         rows = pa.array(np.arange(len(vectors)), mask=np.asarray(reasons.is_valid()))

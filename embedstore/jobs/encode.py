@@ -9,6 +9,7 @@ from embedstore.encoding.messages import Settings
 from embedstore.encoding.run import EncodeSummary, Run
 from embedstore.errors import check_choice
 from embedstore.formats.footer import Space
+from embedstore.formats.store.extras import LAYERS, REGIONS
 from embedstore.formats.store.reader import Store
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import DEFAULT_MODEL, checkpoint_for, open_checkpoint
@@ -35,6 +36,7 @@ def encode_images(
     precision: str = "auto",
     fast: bool = False,
     regions: bool = False,
+    layers: bool | None = None,
     compile: bool | None = None,
     ray: str | None = None,
     prune: bool = False,
@@ -51,6 +53,8 @@ def encode_images(
     `labels` is "folders" or a table. `exclude` are patterns as in a .gitignore. `progress(done, total)` is called from
     another thread, with a total of None until the listing is over.
     With `regions`, a few regions of each image get vectors too, from which `tag` and `search` find small things.
+    A new store also keeps a vector from the middle of the network, from which `refine` learns with fewer labels.
+    `layers=True` encodes again the stored images that lack it, and `layers=False` makes none.
     With `refresh`, every file and URL is read and hashed again, and only those that differ are encoded.
     After an error or an interrupt, what was encoded is kept, and the same call resumes.
     """
@@ -72,9 +76,18 @@ def encode_images(
 
     model_name = None if model is None else str(model)
     space = _space_for(root, model_name, image_sources)
-    settings = Settings(space, precision, fast, compile, regions)
+    extras = frozenset(extra for extra, is_asked in ((REGIONS, regions), (LAYERS, layers)) if is_asked)
     run = Run(
-        image_sources, root, settings, device, ray=ray, labels=label_source, prune=prune, strict=strict, refresh=refresh
+        image_sources,
+        root,
+        Settings(space, precision, fast, compile, extras),
+        device,
+        ray=ray,
+        labels=label_source,
+        prune=prune,
+        strict=strict,
+        refresh=refresh,
+        only_required_extras=layers is False,
     )
     summary = run(progress)
     if summary.encoded and not label_source:

@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index, is_index, read_index
+from embedstore.formats.store.extras import LAYERS, REGIONS, Extra
 from embedstore.formats.store.reader import Store, parquet_files
 from embedstore.retrieval.maintenance import SearchSummary, summarise_search_index
 from embedstore.retrieval.segment import search_index_folders
@@ -35,6 +36,8 @@ class StoreInfo:
     """The user's own columns, with their types."""
     regions: int = 0
     """The number of images that have regions."""
+    layers: int = 0
+    """The number of images that have a vector from the middle of the network."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,6 @@ def _describe_store(store: Store) -> StoreInfo:
                 counter[entry["values"]] += entry["counts"]
     failures = sum(len(read_parquet(file, ["uri"])) for file in parquet_files(f"{store.root}/failures"))
 
-    images_with_regions = 0
-    if store.regions:
-        images_with_regions = sum(pc.sum(part["has_regions"]).as_py() for part in store.scan(["has_regions"]))
     has_search_index = any(storage_for(folder).files_in(folder) for folder in search_index_folders(store))
 
     space = store.space
@@ -94,9 +94,16 @@ def _describe_store(store: Store) -> StoreInfo:
         labels=dict(counts["label"].most_common()),
         encoders=dict(counts["encoder"].most_common()),
         columns={name: str(store.metadata.field(name).type) for name in store.user_columns},
-        regions=images_with_regions,
+        regions=_count_images_with(REGIONS, store),
+        layers=_count_images_with(LAYERS, store),
         search=summarise_search_index(store) if has_search_index else None,
     )
+
+
+def _count_images_with(extra: Extra, store: Store) -> int:
+    if not store.extra_files(extra):
+        return 0
+    return sum(pc.sum(part[extra.has_column]).as_py() for part in store.scan([extra.has_column]))
 
 
 def _describe_index(index: Index) -> IndexInfo:

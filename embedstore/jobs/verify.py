@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from embedstore.errors import Damaged, EmbedstoreError
 from embedstore.formats.footer import Space
+from embedstore.formats.store.extras import EXTRAS
 from embedstore.formats.store.faults import check_failures, check_part, check_tables, usual_space
 from embedstore.formats.store.hash_index import HashIndex
 from embedstore.formats.store.reader import Progress, parquet_files
@@ -39,12 +40,14 @@ def verify(store: Location, *, drop: bool = False, progress: Progress | None = N
         images, bad_parts = _check_parts(parts, space, progress)
         bad_failures = check_failures(f"{root}/failures")
         bad_sidecars = check_tables(f"{root}/metadata") | check_tables(f"{root}/departed")
-        bad_regions = check_tables(f"{root}/regions", "regions")
+        bad_extras: dict[str, str] = {}
+        for extra in EXTRAS:
+            bad_extras |= check_tables(f"{root}/{extra.folder}", extra.column)
         bad_changes = check_tables(f"{root}/history")
 
         if lock:
             with Writer(root, space, lock, check=False) as writer:
-                for file in bad_regions:
+                for file in bad_extras:
                     writer.drop_sidecar(file, keep_copy=False)
                 for file in bad_sidecars:
                     writer.drop_sidecar(file)
@@ -54,7 +57,7 @@ def verify(store: Location, *, drop: bool = False, progress: Progress | None = N
                     writer.drop(parts.index(part))
                 for file in bad_failures:
                     writer.write_failures(file, FAILURES.empty_table())
-    return Verification(len(parts), images, bad_parts | bad_failures | bad_sidecars | bad_regions | bad_changes)
+    return Verification(len(parts), images, bad_parts | bad_failures | bad_sidecars | bad_extras | bad_changes)
 
 
 def _check_parts(parts: list[str], space: Space, progress: Progress | None) -> tuple[int, dict[str, str]]:

@@ -1,13 +1,14 @@
 """Defines what embedstore needs to know of a kind of model, and the helpers that read a model's folder."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.footer import Space
+from embedstore.formats.store.extras import LAYERS, REGIONS, Extra
 from embedstore.images.preprocess import Preprocess
 from embedstore.vectors import Vectors
 
@@ -35,7 +36,7 @@ class Description:
 
 @dataclass(frozen=True)
 class Network:
-    """Describes a tower that our own forward pass runs, which int8, --fast and regions need.
+    """Describes a tower that our own forward pass runs, which int8, --fast and extra vectors need.
 
     Its sizes are not listed here, because they come from its weights.
     """
@@ -56,7 +57,21 @@ class Checkpoint(Description):
     folder: Path
     weights: list[Path]
     space: Space
-    regions: bool = False  # whether the image tower also returns region vectors
+    extras: frozenset[Extra] = frozenset()  # what the image tower returns besides the embedding
+
+    @property
+    def possible_extras(self) -> frozenset[Extra]:
+        """Returns the kinds of extra vectors that the image tower can give."""
+        network = self.vision_network
+        if network is None:
+            return frozenset()
+        if network.kind == "siglip" and self.preprocess.fit != "crop":
+            return frozenset({LAYERS, REGIONS})
+        return frozenset({LAYERS})
+
+    def with_extras(self, extras: Iterable[Extra]) -> "Checkpoint":
+        """Returns a copy whose image tower also gives those of the extra vectors that it can."""
+        return replace(self, extras=self.possible_extras.intersection(extras))
 
     @property
     def vision_network(self) -> Network | None:
@@ -126,7 +141,10 @@ class ImageTower(Protocol):
     """Turns pixels into vectors."""
 
     def __call__(self, pixels: "Tensor", fast: bool = False) -> "Tensor":
-        """Maps uint8 [batch, height, width, 3] to [batch, dim], not normalised. Any regions follow in each row."""
+        """Maps uint8 [batch, height, width, 3] to [batch, dim], not normalised.
+
+        If the checkpoint asks for them, each row goes on with its regions, and then with its layer vector.
+        """
 
 
 def read_json(path: Path) -> dict[str, Any]:

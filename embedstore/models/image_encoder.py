@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from embedstore.errors import EmbedstoreError, first_line
+from embedstore.formats.store.extras import LAYERS, REGIONS, Extra
+from embedstore.formats.store.regions import COUNT
 from embedstore.images.preprocess import Pixels
 from embedstore.models import compiled, guard
 from embedstore.models.engine import Engine, is_out_of_memory, torch_threads
@@ -31,7 +33,7 @@ class Embedded:
     """Holds the result of embedding one batch."""
 
     vectors: Vectors  # [images, dim]
-    regions: Vectors  # [images, COUNT * (dim + 4)], or [images, 0] if the checkpoint asks for none
+    extras: dict[Extra, Vectors]  # [images, any] for each kind that the checkpoint asks for
     engines: list[str]  # the name of the engine that really made each vector
     seconds: float  # that the device spent on them
 
@@ -76,18 +78,31 @@ class ImageEncoder:
         engine_name = f"{self._compiled_engine}+compiled" if was_compiled else str(self.engine)
         engines = np.full(len(output), engine_name, object)
 
+        vectors, extras = self._split(output)
         is_finite = np.isfinite(output).all(1)
         if overflowed := np.flatnonzero(~is_finite).tolist():
             redone = self._embed_in_float32(pixels[overflowed])
-            output[overflowed] = np.hstack([redone.vectors, redone.regions])
+            vectors[overflowed] = redone.vectors
             engines[overflowed] = redone.engines
-        vectors, regions = np.hsplit(output, [self._checkpoint.dimension])
-        return Embedded(vectors, regions, engines.tolist(), seconds)
+            for extra, values in extras.items():
+                values[overflowed] = redone.extras[extra]
+        return Embedded(vectors, extras, engines.tolist(), seconds)
 
     def compile(self, pixels: Pixels | Tensor, **options: object) -> None:
         """Compiles the tower, at most once, and keeps it if it gives these pixels the same vectors sooner."""
         if self._may_compile:
             self._thread.submit(self._compile, torch.as_tensor(pixels), options).result()
+
+    def _split(self, output: Vectors) -> tuple[Vectors, dict[Extra, Vectors]]:
+        """Cuts the rows that an `ImageTower` returns into the embeddings and each kind of extra vectors."""
+        dimension = self._checkpoint.dimension
+        vectors, rest = np.hsplit(output, [dimension])
+        extras = {}
+        if REGIONS in self._checkpoint.extras:
+            extras[REGIONS], rest = np.hsplit(rest, [COUNT * (dimension + 4)])
+        if LAYERS in self._checkpoint.extras:
+            extras[LAYERS] = rest
+        return vectors, extras
 
     def _build(self, sample: Tensor) -> None:
         """Builds the tower, unless that is done, on as much of the engine as passes the guard on `sample`."""
@@ -99,7 +114,7 @@ class ImageEncoder:
         if self._tower is not None:
             return
         build = partial(self._checkpoint.family.image_tower, self._checkpoint)
-        name = f"{self._checkpoint.space.id} vision {self._checkpoint.regions}"
+        name = f"{self._checkpoint.space.id} vision {REGIONS in self._checkpoint.extras}"
         is_approximate = self.fast and self.engine.eight_bits
         with torch_threads(self.threads):
             self.engine, self._tower = guard.verify_engine(
@@ -161,7 +176,7 @@ class ImageEncoder:
                 self._compiled_engine = engine
 
     def _image_vectors(self, tower: ImageTower, pixels: Tensor, fast: bool) -> Tensor:
-        """Returns what the guard compares: no regions, since rounding may harmlessly move a patch between them."""
+        """Returns the embeddings alone, for the guard. Rounding may harmlessly move a patch between regions."""
         return tower(pixels, fast)[:, : self._checkpoint.dimension]
 
     def _embed_in_float32(self, pixels: Tensor) -> Embedded:
@@ -216,7 +231,7 @@ class ImageEncoder:
             try:
                 with nullcontext() if tower is self._compiled else _without_cudnn_attention():
                     output = torch.cat([tower(chunk, self.fast) for chunk in pixels.split(self._largest_batch)]).float()
-                vectors = output[:, : self._checkpoint.dimension]  # a view, without the regions
+                vectors = output[:, : self._checkpoint.dimension]  # a view, without the extra vectors
                 vectors /= vectors.norm(dim=-1, keepdim=True)
                 return output, tower is self._compiled
             except RuntimeError as error:

@@ -9,11 +9,13 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image
 
 from embedstore.errors import EmbedstoreError, check_choice, first_line
 from embedstore.formats.footer import Space
+from embedstore.formats.store.extras import LAYERS
 from embedstore.images.decode import Undecodable, decode
 from embedstore.images.deep import from_array
 from embedstore.images.memory import DecodingBudget
@@ -34,11 +36,22 @@ BATCH_SIZE = 64  # images that are decoded together, and at which a batch takes 
 MIN_PIXEL_CORRELATION = 0.5  # between neighbours in a row: near 1 in a picture, and near 0 in a vector
 
 
+class ImageVectors(NamedTuple):
+    """Holds what a model made of some images, in their order."""
+
+    vectors: Vectors  # [images, dim], of unit length. An image with an error has a row of zeros.
+    layers: pa.Array  # as a store's column of layer vectors. It is null after an error, or if the model gives none.
+    errors: dict[int, str]  # by position
+
+
+_Answer = tuple[Vectors, Sequence[bytes | None]]  # for some images, their vectors and their packed layer vectors
+
+
 class _Request(NamedTuple):
     """Holds one thread's images, all of one shape, while they wait for the model."""
 
     images: list[Pixels]
-    vectors: Future[Vectors]
+    answer: Future[_Answer]
 
 
 class LoadedModel:
@@ -73,9 +86,10 @@ class LoadedModel:
             return np.empty((0, self.checkpoint.dimension), np.float32)
         return unit(self.prompts.embed(texts))
 
-    def images(self, images: Sequence[ImageInput]) -> tuple[Vectors, dict[int, str]]:
-        """Returns unit vectors [images, dim], and the errors by position. An image with an error has a row of zeros."""
+    def images(self, images: Sequence[ImageInput]) -> ImageVectors:
+        """Embeds the images that can be used, and says why the others cannot."""
         vectors = np.zeros((len(images), self.checkpoint.dimension), np.float32)
+        layers = np.full(len(images), None, object)
         errors = {}
         for start in range(0, len(images), BATCH_SIZE):
             by_shape: dict[tuple[int, ...], dict[int, Pixels]] = defaultdict(dict)
@@ -90,12 +104,14 @@ class LoadedModel:
                 except (OSError, EmbedstoreError) as error:
                     errors[position] = f"cannot read: {first_line(error)}"
             for by_position in by_shape.values():
-                vectors[list(by_position)] = self._embed(list(by_position.values()))
-        return vectors, errors
+                positions = list(by_position)
+                vectors[positions], packed_layers = self._embed(list(by_position.values()))
+                layers[positions] = np.array(packed_layers, object)
+        return ImageVectors(vectors, pa.array(layers, pa.binary()), errors)
 
     def images_or_raise(self, images: Sequence[ImageInput]) -> Vectors:
         """Returns unit vectors [images, dim], or raises for the first image that cannot be used."""
-        vectors, errors = self.images(images)
+        vectors, _, errors = self.images(images)
         if not errors:
             return vectors
         position = min(errors)
@@ -103,9 +119,9 @@ class LoadedModel:
         name = image if isinstance(image, str | os.PathLike) else f"the image at position {position}"
         raise EmbedstoreError(f"Cannot use {name}: {errors[position]}.")
 
-    def _embed(self, images: list[Pixels]) -> Vectors:
+    def _embed(self, images: list[Pixels]) -> _Answer:
         """Embeds images of one shape. The thread that gets the model also runs other threads' images in its batch."""
-        future: Future[Vectors] = Future()
+        future: Future[_Answer] = Future()
         self._waiting.append(_Request(images, future))
         while not future.done():
             with self._running:
@@ -116,23 +132,24 @@ class LoadedModel:
     def _run_waiting(self) -> None:
         """Runs the oldest requests as one batch, for as long as their shapes agree, and answers each."""
         batch: list[Pixels] = []
-        rows_by_future: dict[Future[Vectors], slice] = {}
+        rows_by_future: dict[Future[_Answer], slice] = {}
         while self._waiting and len(batch) < BATCH_SIZE:
             if batch and self._waiting[0].images[0].shape != batch[0].shape:
                 break
             request = self._waiting.popleft()
             start = len(batch)
             batch += request.images
-            rows_by_future[request.vectors] = slice(start, len(batch))
+            rows_by_future[request.answer] = slice(start, len(batch))
 
         try:
-            vectors = self._image_encoder().embed(np.stack(batch)).vectors
+            embedded = self._image_encoder().embed(np.stack(batch))
+            layers = LAYERS.pack(embedded.extras[LAYERS]) if LAYERS in embedded.extras else [None] * len(batch)
         except BaseException as error:
             for future in rows_by_future:
                 future.set_exception(error)
         else:
             for future, rows in rows_by_future.items():
-                future.set_result(vectors[rows])
+                future.set_result((embedded.vectors[rows], layers[rows]))
 
     def _image_encoder(self) -> "ImageEncoder":
         with self._loading:
@@ -143,7 +160,7 @@ class LoadedModel:
                 engine = engine_for(
                     self.checkpoint, self._device, self._precision, fast=False, images=self._expected_images
                 )
-                self._encoder = ImageEncoder(self.checkpoint, engine)
+                self._encoder = ImageEncoder(self.checkpoint.with_extras([LAYERS]), engine)
             return self._encoder
 
 

@@ -66,7 +66,7 @@ def _encode(class_: Class, model: LoadedModel) -> Encoded:
                 data_by_uri[uri] = storage_for(uri).read(uri)
             except OSError as error:
                 failures.append(f"{uri}: {first_line(error)}")
-        vectors, errors = model.images(list(data_by_uri.values()))
+        vectors, _, errors = model.images(list(data_by_uri.values()))
         for position, (uri, data) in enumerate(data_by_uri.items()):
             if position in errors:
                 failures.append(f"{uri}: {errors[position]}")

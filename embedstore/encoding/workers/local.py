@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +17,7 @@ from embedstore.encoding.workers.loader import ImageInfo
 from embedstore.encoding.workers.loaders import Loaders
 from embedstore.encoding.workers.slots import Span
 from embedstore.errors import EmbedstoreError
-from embedstore.formats.store.regions import COUNT, packed
+from embedstore.formats.store.extras import Extra
 from embedstore.formats.store.rows import content_table, encoder_name
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.items import Item
@@ -44,7 +44,7 @@ class ModelOutput:
 
     vectors: Vectors  # [files, dimension], with zeros for a file that did not decode
     engines: dict[int, str] = field(default_factory=dict)
-    regions: dict[int, bytes] = field(default_factory=dict)  # empty unless the run makes regions
+    extras: dict[Extra, dict[int, bytes]] = field(default_factory=dict)  # the stored values of each kind that is made
 
 
 class LocalWorker:
@@ -55,7 +55,7 @@ class LocalWorker:
         self._settings = settings
         self._device = device
         checkpoint = checkpoint_for(settings.space, None, holder="The store", growing=True)
-        self._checkpoint = replace(checkpoint, regions=settings.regions)
+        self._checkpoint = checkpoint.with_extras(settings.extras)
         if settings.fast and not self._checkpoint.vision_network:
             raise EmbedstoreError("--fast is for models whose image tower is a plain ViT. Run this model without it.")
         model_bytes = sum(file.stat().st_size for file in checkpoint.weights)
@@ -116,9 +116,8 @@ class LocalWorker:
             embedded = encoder.embed(pixels)
             output.vectors[files] = embedded.vectors
             output.engines.update(zip(files, embedded.engines, strict=True))
-            if self._settings.regions:
-                regions = embedded.regions.reshape(len(files), COUNT, -1)  # [files, regions, dimension]
-                output.regions.update(zip(files, packed(regions), strict=True))
+            for extra, values in embedded.extras.items():
+                output.extras.setdefault(extra, {}).update(zip(files, extra.pack(values), strict=True))
             seconds["model"] += embedded.seconds
         return output
 
@@ -139,8 +138,8 @@ class LocalWorker:
             exifs.append(exif)
         for exif, uri in zip(exifs, uris, strict=False):
             exif |= takeout_columns(uri)
-        regions = [output.regions[file] for file in pictures] if output.regions else []
-        return content_table(output.vectors[list(pictures)], sizes, encoder_names, exifs, regions)
+        extras = {extra: [values[file] for file in pictures] for extra, values in output.extras.items()}
+        return content_table(output.vectors[list(pictures)], sizes, encoder_names, exifs, extras)
 
     def _load_encoder(self, images_left: int, seconds: dict[str, float]) -> "ImageEncoder":
         """Loads the model unless another thread has, and notes the time in `seconds`.

@@ -1,7 +1,7 @@
 """Names, lists and reads the files of a store.
 
-A *part* is a file of `embeddings/`. Its *sidecars* are the files of the same name in `metadata/`, `regions/` and
-`departed/`.
+A *part* is a file of `embeddings/`. Its *sidecars* are the files of the same name in `metadata/`, `departed/` and
+the folders of extra vectors.
 """
 
 from collections.abc import Iterator, Sequence
@@ -57,10 +57,6 @@ def sidecar_file(part: str, folder: str) -> str:
 
 def metadata_file(part: str) -> str:
     return sidecar_file(part, "metadata")
-
-
-def regions_file(part: str) -> str:
-    return sidecar_file(part, "regions")
 
 
 def departed_file(part: str) -> str:

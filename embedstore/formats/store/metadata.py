@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError
+from embedstore.formats.store.extras import EXTRA_COLUMNS, EXTRAS
 from embedstore.formats.store.labels import LABEL, column_behind, origins_footer, with_origins
 from embedstore.formats.store.value_types import UTC_TIME
 from embedstore.tables.reading import valid_text
@@ -26,11 +27,11 @@ DEPARTURE = "left the store"  # the column of `departed/` that says when and how
 
 # The columns of the store, of answers, of hits and of exports, and those that scoring adds.
 RESERVED_NAMES = frozenset({
-    *RECORDED.names, DEPARTURE,
+    *RECORDED.names, DEPARTURE, *EXTRA_COLUMNS, *(extra.has_column for extra in EXTRAS),
     "uri", "source", "path", "label", "origin", "embedding", "size", "version", "content_hash", "width", "height",
     "encoder", "prediction", "score", "probability", "top_k", "accepted", "used_for_fit", "user_label", "held_out",
     "tags", "tag_probabilities", "user_tags", "ancestor", "images", "uris", "paths", "content_hashes", "name",
-    "names", "probabilities", "answered_by", "query", "text", "reason", "box", "boxes", "regions", "has_regions",
+    "names", "probabilities", "answered_by", "query", "text", "reason", "box", "boxes",
     "truth", "given", "meant", "row number",
 })  # fmt: skip
 

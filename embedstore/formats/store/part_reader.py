@@ -8,7 +8,8 @@ import pyarrow as pa
 from embedstore.formats.footer import read_footer
 from embedstore.formats.store.change import KEYS, Change
 from embedstore.formats.store.column_types import read_metadata
-from embedstore.formats.store.files import metadata_file, read_store_file, regions_file, sheet_of
+from embedstore.formats.store.extras import EXTRAS, Extra
+from embedstore.formats.store.files import metadata_file, read_store_file, sheet_of, sidecar_file
 from embedstore.formats.store.labels import LABEL, Cells, column_behind
 from embedstore.formats.store.metadata import DEPARTURE, aligned, unpacked
 from embedstore.formats.store.rows import PART_COLUMNS, nfc_column
@@ -18,21 +19,22 @@ from embedstore.vectors import with_columns
 if TYPE_CHECKING:
     from embedstore.formats.store.reader import Store
 
-REGION_COLUMNS = {"regions", "has_regions"}
 MAX_READS = 3  # of one part: the first, one more if a row has moved, and one more if a later change needs the keys
 
 
 def read_part(store: "Store", part: str, wanted: set[str]) -> pa.Table:
     """Reads at least the wanted columns of a part, under the names that they are stored by."""
-    region_columns = wanted & REGION_COLUMNS
-    names = {column_behind(name) for name in wanted} - region_columns
+    extras = [extra for extra in EXTRAS if extra.column in wanted or extra.has_column in wanted]
+    names = {column_behind(name) for name in wanted}
+    for extra in extras:
+        names -= {extra.column, extra.has_column}
     sidecar_columns = names.difference(PART_COLUMNS)
     changeable = sidecar_columns | (names & {LABEL})  # the columns that a change in the history can set
     sheet = sheet_of(part)
 
-    # A sidecar is joined by uri. Regions, changes and the inbox need the content hash too.
+    # A sidecar is joined by uri. Extra vectors, changes and the inbox need the content hash too.
     keys = {"uri"} if sidecar_columns else set()
-    if region_columns or store.log.affecting(sheet, changeable) or (LABEL in names and store.inbox.files):
+    if extras or store.log.affecting(sheet, changeable) or (LABEL in names and store.inbox.files):
         keys = set(KEYS)
 
     for attempt in range(MAX_READS):
@@ -48,8 +50,8 @@ def read_part(store: "Store", part: str, wanted: set[str]) -> pa.Table:
 
     space, _ = read_footer(rows.schema, "store", part)
     store.space.require(space, ours=store.root, theirs=part, fix=f"Run: embedstore verify {store.root}")
-    if region_columns:
-        rows = with_columns(rows, **_read_regions(store, part, rows, region_columns))
+    for extra in extras:
+        rows = _join_extra(store, part, rows, extra, with_values=extra.column in wanted)
     if LABEL in names:
         rows = with_columns(rows, label=nfc_column(rows[LABEL]))
         if store.inbox.files:
@@ -97,22 +99,19 @@ def _join_metadata(store: "Store", part: str, rows: pa.Table, names: set[str]) -
     return with_columns(rows, **columns), has_every_row
 
 
-def _read_regions(store: "Store", part: str, rows: pa.Table, names: set[str]) -> dict[str, pa.ChunkedArray]:
-    """Returns the column `regions`, `has_regions` or both for the rows of a part."""
+def _join_extra(store: "Store", part: str, rows: pa.Table, extra: Extra, *, with_values: bool) -> pa.Table:
+    """Adds the column that says which rows have this kind of extra vectors, and with `with_values` the vectors too."""
     fields = {"content_hash": pa.string()}
-    if "regions" in names:
-        fields["regions"] = pa.binary()
+    if with_values:
+        fields[extra.column] = pa.binary()
     schema = pa.schema(fields)
 
-    if any(owner.uri == part for owner in store.regions.values()):
-        sidecar = read_store_file(store.root, regions_file(part), schema.names)
-    else:
-        sidecar = schema.empty_table()
+    file = sidecar_file(part, extra.folder)
+    has_file = file in store.extra_files(extra)
+    sidecar = read_store_file(store.root, file, schema.names) if has_file else schema.empty_table()
     sidecar = conformed(aligned(sidecar, rows["content_hash"], "content_hash"), schema)
 
-    columns = {}
-    if "regions" in names:
-        columns["regions"] = sidecar["regions"]
-    if "has_regions" in names:
-        columns["has_regions"] = sidecar["content_hash"].is_valid()
-    return columns
+    columns = {extra.has_column: sidecar["content_hash"].is_valid()}
+    if with_values:
+        columns[extra.column] = sidecar[extra.column]
+    return with_columns(rows, **columns)

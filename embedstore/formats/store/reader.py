@@ -18,6 +18,7 @@ from embedstore.formats.footer import Space, read_footer
 from embedstore.formats.legacy import store as legacy
 from embedstore.formats.store.change import KEYS
 from embedstore.formats.store.column_types import column_types
+from embedstore.formats.store.extras import LAYERS, REGIONS, Extra
 from embedstore.formats.store.files import (
     Part,
     PartChanged,
@@ -25,8 +26,8 @@ from embedstore.formats.store.files import (
     metadata_file,
     parquet_files,
     read_store_file,
-    regions_file,
     sheet_of,
+    sidecar_file,
 )
 from embedstore.formats.store.history import Log, State
 from embedstore.formats.store.labels import LABEL, column_behind, origin_column
@@ -117,14 +118,29 @@ class Store:
         """The uri of each file in `departed/`."""
         return parquet_files(f"{self.root}/departed")
 
+    def extra_files(self, extra: Extra) -> dict[str, Part]:
+        """Returns the files that hold one kind of extra vectors, by uri. They are listed when first asked for."""
+        if extra not in self._extra_files:
+            self._extra_files[extra] = {file.uri: file for file in list_parts(f"{self.root}/{extra.folder}")}
+        return self._extra_files[extra]
+
+    @cached_property
+    def _extra_files(self) -> dict[Extra, dict[str, Part]]:
+        return {}
+
+    @property
+    def has_layers(self) -> bool:
+        """Whether the store keeps layer vectors. Any of its rows may still lack one."""
+        return bool(self.extra_files(LAYERS))
+
     @cached_property
     def regions(self) -> dict[Part, Part]:
         """Each file of `regions/`, with the part that it belongs to."""
-        files = list_parts(f"{self.root}/regions")
+        files = self.extra_files(REGIONS)
         if not files:
             return {}
-        owners = {regions_file(part.uri): part for part in self.files}
-        return {file: owners[file.uri] for file in files if file.uri in owners}
+        owners = {sidecar_file(part.uri, REGIONS.folder): part for part in self.files}
+        return {file: owners[uri] for uri, file in files.items() if uri in owners}
 
     @cached_property
     def searched(self) -> list[Part]:
@@ -173,7 +189,7 @@ class Store:
     def read(self, part: str, columns: Sequence[str], where: "Condition | None" = None) -> pa.Table:
         """Reads the rows of one part that meet the condition.
 
-        Besides the store's `columns`, there are `regions`, `has_regions`, and the `origin_column` of each column.
+        Besides the store's `columns`, there are the `origin_column` of each, and the two columns of each `Extra`.
         """
         stored_names = self._stored_names(columns)
         wanted = set(stored_names)

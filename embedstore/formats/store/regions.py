@@ -22,7 +22,8 @@ def is_regions(file: str) -> bool:
 
 
 def packed(regions: Vectors) -> list[bytes]:
-    """Quantises [images, COUNT, dim + 4] vectors with their boxes, and returns each image's stored value."""
+    """Quantises [images, COUNT * (dim + 4)] vectors with their boxes, and returns each image's stored value."""
+    regions = regions.reshape(len(regions), COUNT, -1)
     vectors = regions[..., :-4]
     boxes = regions[..., -4:]
     # Only the direction is kept, so each vector is scaled to fill the range of an int8.

@@ -1,6 +1,6 @@
 """The store's columns, and its rows as Python sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from embedstore.formats.footer import Space, write_footer
 from embedstore.formats.legacy.store import is_misread
+from embedstore.formats.store.extras import EXTRA_COLUMNS, EXTRAS, Extra
 from embedstore.formats.store.metadata import DECODED
 from embedstore.formats.store.value_types import columns_of
 from embedstore.storage.credentials import CREDENTIALS_PATTERN, without_credentials
@@ -25,7 +26,7 @@ FRAMES = "-frames"
 PAGES = "-pages"
 
 # The columns that follow from an image's bytes, which a copy shares with its original.
-CONTENT_COLUMNS = ("embedding", "width", "height", "encoder", "regions", *DECODED.names)
+CONTENT_COLUMNS = ("embedding", "width", "height", "encoder", *EXTRA_COLUMNS, *DECODED.names)
 
 FAILURES = pa.schema([("uri", pa.string()), ("path", pa.string()), ("error", pa.string())])
 
@@ -58,17 +59,18 @@ def content_table(
     sizes: Sequence[tuple[int, int]],
     encoders: Sequence[str],
     decoded: Sequence[Row] = (),
-    regions: Sequence[bytes] = (),
+    extras: Mapping[Extra, Sequence[bytes]] | None = None,
 ) -> pa.Table:
-    """Returns the columns CONTENT_COLUMNS for a batch of images. Without `decoded` or `regions`, those are null."""
+    """Returns the columns CONTENT_COLUMNS for a batch of images. Without `decoded` or `extras`, those are null."""
     count = len(sizes)
     widths, heights = np.array(sizes, np.int32).reshape(-1, 2).T
     if any(decoded):
         decoded_columns = pa.Table.from_pylist(decoded, DECODED).columns
     else:
         decoded_columns = [pa.nulls(count, kind) for kind in DECODED.types]
-    regions_column = pa.array(regions, pa.binary()) if regions else pa.nulls(count, pa.binary())
-    columns = [to_column(vectors), widths, heights, pa.array(encoders, pa.string()), regions_column, *decoded_columns]
+    extras = extras or {}
+    extra_columns = [pa.array(extras.get(extra, [None] * count), pa.binary()) for extra in EXTRAS]
+    columns = [to_column(vectors), widths, heights, pa.array(encoders, pa.string()), *extra_columns, *decoded_columns]
     return pa.table(columns, CONTENT_COLUMNS)
 
 
@@ -83,22 +85,21 @@ class VectorRequirements:
     """Which stored vectors are good enough for a run."""
 
     fast: bool = False  # vectors made with --fast are good enough
-    regions: bool = False  # an image must have regions too
+    extras: frozenset[Extra] = frozenset()  # the extra vectors that an image must have too
 
     @property
     def columns(self) -> list[str]:
         """The columns that `outdated` needs."""
-        columns = ["encoder", "path"]
-        if self.regions:
-            columns.append("has_regions")
-        return columns
+        return ["encoder", "path", *(extra.has_column for extra in self.extras)]
 
     def outdated(self, rows: pa.Table) -> NDArray[np.bool_]:
-        """Returns whether each row must be encoded again, for its vector or for its regions."""
-        if not self.regions:
-            return self.needs_vector(rows)
-        has_regions = rows["has_regions"] if "has_regions" in rows.column_names else rows["regions"].is_valid()
-        return np.asarray(self.needs_vector(rows) | ~np.asarray(has_regions, bool))
+        """Returns whether each row must be encoded again, for its vector or for its extra vectors."""
+        is_outdated = self.needs_vector(rows)
+        for extra in self.extras:
+            is_read_in_full = extra.column in rows.column_names
+            has_extra = rows[extra.column].is_valid() if is_read_in_full else rows[extra.has_column]
+            is_outdated = is_outdated | ~np.asarray(has_extra, bool)
+        return is_outdated
 
     def needs_vector(self, rows: pa.Table) -> NDArray[np.bool_]:
         """Returns whether each row's vector is too approximate for this run, or is of a misread image."""

@@ -1,4 +1,4 @@
-"""Reads and writes the files of `metadata/`, `regions/` and `departed/` for the `Writer`."""
+"""Reads and writes the files of `metadata/`, `departed/` and the extra vectors for the `Writer`."""
 
 from datetime import datetime
 
@@ -7,13 +7,13 @@ import pyarrow as pa
 from embedstore.formats.footer import Space, write_footer
 from embedstore.formats.legacy import store as legacy
 from embedstore.formats.store.departed import records_of
+from embedstore.formats.store.extras import EXTRA_FOLDERS, EXTRAS, Extra
 from embedstore.formats.store.files import folder_of, parquet_files
 from embedstore.formats.store.labels import column_behind
 from embedstore.formats.store.metadata import RECORDED, packed, unpacked
 from embedstore.formats.store.publisher import Publisher
-from embedstore.formats.store.regions import COUNT
 
-SIDECAR_FOLDERS = ("metadata", "regions", "departed")
+SIDECAR_FOLDERS = ("metadata", "departed", *EXTRA_FOLDERS)
 NO_ROWS = pa.schema({"uri": pa.string()}).empty_table()
 
 
@@ -62,10 +62,10 @@ class Sidecars:
             self._write(file, new, on_disk)
             self._outdated.discard(file)
 
-    def write_regions(self, file: str, rows: pa.Table) -> None:
-        """Writes the regions of a part's rows, if they have changed."""
+    def write_extra(self, file: str, extra: Extra, rows: pa.Table) -> None:
+        """Writes one kind of extra vectors of a part's rows, if they have changed."""
         old = self.read(file)
-        new = self._regions_of(rows)
+        new = self._extra_file(extra, rows)
         if (len(new) or len(old)) and not new.equals(old):
             self._write(file, new, new)
 
@@ -77,18 +77,19 @@ class Sidecars:
         folder = folder_of(file)
         if folder == "metadata":
             self._write(file, NO_ROWS, NO_ROWS)
-        elif folder == "regions":
-            no_regions = self._regions_of(empty_part)
-            self._write(file, no_regions, no_regions)
-        else:
+        elif folder == "departed":
             self.write_departed(file, records_of(empty_part, since, []))
+        else:
+            extra = next(extra for extra in EXTRAS if extra.folder == folder)
+            no_vectors = self._extra_file(extra, empty_part)
+            self._write(file, no_vectors, no_vectors)
 
-    def _regions_of(self, rows: pa.Table) -> pa.Table:
-        """Returns the rows that have regions, as a file of `regions/` stores them."""
-        bytes_per_image = COUNT * (self._space.dimension + 4)
-        types = {"content_hash": pa.string(), "regions": pa.binary(bytes_per_image)}
-        with_regions = rows.select(list(types)).drop_null()
-        return with_regions.cast(pa.schema(types, write_footer("regions", self._space)))
+    def _extra_file(self, extra: Extra, rows: pa.Table) -> pa.Table:
+        """Returns the rows that have this kind of vectors, as its file stores them: in values of a fixed size."""
+        present = rows.select(["content_hash", extra.column]).drop_null()
+        value_type = pa.binary(len(present[extra.column][0].as_py())) if len(present) else pa.binary()
+        types = {"content_hash": pa.string(), extra.column: value_type}
+        return present.cast(pa.schema(types, write_footer(extra.folder, self._space)))
 
     def _write(self, file: str, in_memory: pa.Table, on_disk: pa.Table) -> None:
         self._publisher.publish(file, on_disk)

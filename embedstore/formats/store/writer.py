@@ -21,13 +21,14 @@ from embedstore.formats.footer import Space, write_footer
 from embedstore.formats.store.change import KEYS, About, Draft
 from embedstore.formats.store.departed import LONG_AGO, Status, has_work, records_of
 from embedstore.formats.store.edits import Edits, edited, find_successors, locate_edits, without_work
+from embedstore.formats.store.extras import EXTRA_COLUMNS, EXTRA_FOLDERS, EXTRAS
 from embedstore.formats.store.files import (
     Part,
     departed_file,
     metadata_file,
     parquet_files,
     read_store_file,
-    regions_file,
+    sidecar_file,
 )
 from embedstore.formats.store.history import State, state_file
 from embedstore.formats.store.labels import LABEL, origins_footer
@@ -43,7 +44,7 @@ from embedstore.tables.parquet import read_parquet
 from embedstore.vectors import with_columns
 
 PART_ROWS = 16_384  # 50 MB at 768 dimensions: quick to rewrite, and 6,000 files for 100M images
-FOLDERS = ("embeddings", "failures", "metadata", "regions", "departed", "history")
+FOLDERS = ("embeddings", "failures", "metadata", "departed", "history", *EXTRA_FOLDERS)
 
 
 def lock_store(root: str) -> AbstractContextManager[Lock]:
@@ -55,7 +56,7 @@ class Writer:
     """Writes a store under its lock. All of its changes are on disk once its `with` block is left.
 
     A part is named by its position in `parts`. In memory it is one table with all that belongs to its rows: origins,
-    regions and the user's columns.
+    extra vectors and the user's columns.
     """
 
     def __init__(self, root: str, space: Space, lock: Lock, *, check: bool = True) -> None:
@@ -64,8 +65,8 @@ class Writer:
         self.space = space
         self.state = State.read(root)
         self._part_schema = embeddings_schema(space)
-        extra_fields = [("origin", pa.int8()), ("regions", pa.binary()), *RECORDED]
-        self.schema = pa.schema([*self._part_schema, *extra_fields], self._part_schema.metadata)
+        other_fields = [("origin", pa.int8()), *((name, pa.binary()) for name in EXTRA_COLUMNS), *RECORDED]
+        self.schema = pa.schema([*self._part_schema, *other_fields], self._part_schema.metadata)
         self._lock = lock
         self._publisher = Publisher(lock)
         self._sidecars = Sidecars(root, space, self._publisher)
@@ -115,10 +116,11 @@ class Writer:
         table = unpacked(self._publisher.read(file, fix=f"Run: embedstore verify {self.root}"))
         metadata = aligned(self._sidecars.read(metadata_file(file)), table["uri"])
         table = with_columns(table, **_columns_by_name(metadata.drop_columns("uri")))
-        regions = self._sidecars.read(regions_file(file))
-        if len(regions):
-            regions = aligned(regions, table["content_hash"], "content_hash")
-            table = with_columns(table, regions=regions["regions"])
+        for extra in EXTRAS:
+            sidecar = self._sidecars.read(sidecar_file(file, extra.folder))
+            if len(sidecar):
+                sidecar = aligned(sidecar, table["content_hash"], "content_hash")
+                table = with_columns(table, **{extra.column: sidecar[extra.column]})
         user_fields = [field for field in table.schema if field.name not in self.schema.names]
         table = conformed(table, pa.schema([*self.schema, *user_fields], self.schema.metadata))
         if is_last:
@@ -194,12 +196,13 @@ class Writer:
         file = self.parts[part]
         part_rows = table.select(self._part_schema.names)
         assert part_rows.schema.equals(self._part_schema)
-        self._sidecars.write_regions(regions_file(file), table)  # first, so that no new row is ever without them
+        for extra in EXTRAS:  # first, so that no new row is ever without them
+            self._sidecars.write_extra(sidecar_file(file, extra.folder), extra, table)
 
         # Until the part is replaced, its metadata must also hold the rows that it is about to lose.
         sidecar = metadata_file(file)
         not_metadata = [name for name in self._part_schema.names if name != "uri"]
-        metadata = table.drop_columns([*not_metadata, "origin", "regions"])
+        metadata = table.drop_columns([*not_metadata, "origin", *EXTRA_COLUMNS])
         self._sidecars.write_metadata(sidecar, _with_leaving_rows(metadata, self._sidecars.read(sidecar)))
         footer = self.schema.metadata | origins_footer(table, [LABEL])
         self._publisher.publish(file, part_rows.replace_schema_metadata(footer))
@@ -243,11 +246,12 @@ class Writer:
         self._keep_copy(self.parts[part])
         self._rescue_work(part)
         self.drop_sidecar(metadata_file(self.parts[part]))
-        self.drop_sidecar(regions_file(self.parts[part]), keep_copy=False)
+        for folder in EXTRA_FOLDERS:
+            self.drop_sidecar(sidecar_file(self.parts[part], folder), keep_copy=False)
         self.replace(part, self.schema.empty_table())
 
     def drop_sidecar(self, file: str, *, keep_copy: bool = True) -> None:
-        """Empties a file of `metadata/`, `regions/` or `departed/`, which need not be readable."""
+        """Empties a sidecar, which need not be readable."""
         if not self._sidecars.exists(file):
             return
         if keep_copy:

@@ -62,6 +62,11 @@ class Transformer:
     def depth(self) -> int:
         return len(self._blocks)
 
+    @property
+    def middle(self) -> int:
+        """The number of blocks in the first half."""
+        return self.depth // 2
+
     def __call__(
         self,
         x: Array,
@@ -69,13 +74,15 @@ class Transformer:
         causal: bool = False,
         output_token: Sequence[int] | int | None = None,
         merger: "TokenMerger | None" = None,
+        start: int = 0,
+        stop: int | None = None,
     ) -> Array:
-        """Runs the blocks on `x` [batch, tokens, width], which is overwritten.
+        """Runs the blocks from `start` up to `stop` on `x` [batch, tokens, width], which is overwritten.
 
         `output_token` is the position of the one token of each sequence that the caller will read. The last block
         then finishes no other, and the result is [batch, width].
         """
-        for index, block in enumerate(self._blocks):
+        for index, block in enumerate(self._blocks[start:stop], start):
             bias = merger.attention_bias() if merger else None
             attended, keys = block.attend(x, bias, causal)
             if output_token is not None and block is self._blocks[-1]:

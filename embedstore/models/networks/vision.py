@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from embedstore.formats.store.extras import LAYERS, REGIONS
 from embedstore.images.preprocess import Preprocess
 from embedstore.models.engine import Engine
 from embedstore.models.family import Checkpoint, ImageTower, Network
@@ -90,6 +91,7 @@ class ClipVision:
         self._transformer = Transformer(weights / "encoder", network, engine)
         self._norm_out = engine.norm(*weights.pair("post_layernorm"), network.epsilon)
         self._project = engine.exact.linear(*root.pair("visual_projection"))
+        self._gives_layers = LAYERS in checkpoint.extras
 
     def __call__(self, pixels: Tensor, fast: bool = False) -> Tensor:
         class_tokens = self._class_token.expand(len(pixels), 1, -1)
@@ -97,25 +99,37 @@ class ClipVision:
         if self._norm_in:
             x = self._norm_in(x)
         merger = TokenMerger(x.shape[1], self._transformer.depth) if fast else None
+        middle = self._transformer.middle
+        x = self._transformer(x, merger=merger, stop=middle)
+        layers = [_layer_vectors(x, merger)] if self._gives_layers else []
         if self._pooling == "first":
-            pooled = self._norm_out(self._transformer(x, output_token=0, merger=merger))
+            pooled = self._norm_out(self._transformer(x, output_token=0, merger=merger, start=middle))
         elif self._pooling == "mean, then norm":
-            pooled = self._norm_out(_mean_of_patches(self._transformer(x, merger=merger), merger))
+            x = self._transformer(x, merger=merger, start=middle)
+            pooled = self._norm_out(_mean_of_tokens(x, merger, first=1))
         else:
-            pooled = _mean_of_patches(self._norm_out(self._transformer(x, merger=merger)), merger)
-        return self._project(pooled)
+            x = self._transformer(x, merger=merger, start=middle)
+            pooled = _mean_of_tokens(self._norm_out(x), merger, first=1)
+        return torch.cat([self._project(pooled), *layers], 1)
 
 
-def _mean_of_patches(x: Tensor, merger: TokenMerger | None) -> Tensor:
-    """Averages [batch, tokens, width] without the class token. A merged token counts once for each of its patches."""
+def _layer_vectors(x: Tensor, merger: TokenMerger | None) -> Tensor:
+    """Normalises each token of [batch, tokens, width], with no learned scale or shift, and averages them in float32."""
+    return _mean_of_tokens(F.layer_norm(x, x.shape[-1:]), merger, dtype=torch.float32)
+
+
+def _mean_of_tokens(x: Tensor, merger: TokenMerger | None, first: int = 0, dtype: torch.dtype | None = None) -> Tensor:
+    """Averages [batch, tokens, width] from the token `first` on. A merged token counts once for each of its patches."""
+    x = x[:, first:]
     if merger is None or merger.sizes is None:
-        return x[:, 1:].mean(1)
-    shares = merger.sizes[:, 1:] / merger.sizes[:, 1:].sum(1, keepdim=True)
-    return (x[:, 1:] * shares[..., None]).sum(1)
+        return x.mean(1, dtype=dtype)
+    sizes = merger.sizes[:, first:]
+    shares = sizes / sizes.sum(1, keepdim=True)
+    return (x * shares[..., None]).sum(1, dtype=dtype)
 
 
 class SiglipVision:
-    """Embeds images, and their regions if asked, with a ViT that pools by attention. It is an `ImageTower`."""
+    """Embeds images with a ViT that pools by attention. It is an `ImageTower`."""
 
     def __init__(self, root: Weights, checkpoint: Checkpoint, network: Network, engine: Engine) -> None:
         weights = root / "vision_model"
@@ -125,22 +139,26 @@ class SiglipVision:
         self._norm = engine.norm(*weights.pair("post_layernorm"), network.epsilon)
         self._pool = AttentionPool(weights / "head", network, engine.exact)
         value_weight = input_projection(weights / "head.attention", "weight").chunk(3)[2]
-        self._values = engine.linear(value_weight, None) if checkpoint.regions else None
+        self._values = engine.linear(value_weight, None) if REGIONS in checkpoint.extras else None
+        self._gives_layers = LAYERS in checkpoint.extras
 
     def __call__(self, pixels: Tensor, fast: bool = False) -> Tensor:
         grid = (pixels.shape[1] // self._patches.side, pixels.shape[2] // self._patches.side)
         x = self._patches(pixels).add_(self._positions_for(grid))
         merger = TokenMerger(x.shape[1], self._transformer.depth) if fast else None
-        x = self._norm(self._transformer(x, merger=merger)).float()
+        middle = self._transformer.middle
+        x = self._transformer(x, merger=merger, stop=middle)
+        layers = [_layer_vectors(x, merger)] if self._gives_layers else []
+        x = self._norm(self._transformer(x, merger=merger, start=middle)).float()
         vectors = self._pool(x, merger.attention_bias() if merger else None)
         if not self._values:
-            return vectors
+            return torch.cat([vectors, *layers], 1)
 
         members = clusters(self._values(x).float())
         region_boxes = boxes(members, grid)
         region_vectors = self._pool.within(x, members)
         regions = torch.cat([region_vectors, region_boxes], -1)  # [batch, regions, dim + 4]
-        return torch.cat([vectors, regions.flatten(1)], 1)
+        return torch.cat([vectors, regions.flatten(1), *layers], 1)
 
     def _positions_for(self, grid: tuple[int, int]) -> Tensor:
         """Returns the position embeddings [patches, width]. NaFlex stretches its square of them over each grid."""
