@@ -6,7 +6,7 @@ A change here that alters the picture of an ordinary image needs a new `identity
 import io
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -55,12 +55,34 @@ def decode(image: bytes | Image.Image, preprocess: Preprocess, *, exact: bool = 
 
     With `exact`, the pixels are those of the model's own library: large JPEGs are decoded in full.
     """
-    try:
+    if isinstance(image, bytes) and not image:
+        raise Undecodable("empty file")
+    with as_undecodable():
         raster = _from_bytes(image, preprocess, exact) if isinstance(image, bytes) else _from_pillow(image)
-        # open_clip and timm, which round the margin, resize with Pillow.
-        return fit(raster, preprocess, by_pillow=exact and preprocess.round_margin)
+        return for_model(raster, preprocess, exact=exact)
+
+
+def for_model(raster: Raster, preprocess: Preprocess, *, exact: bool) -> Picture:
+    """Returns decoded pixels upright and at the model's size."""
+    # open_clip and timm, which round the margin, resize with Pillow.
+    return fit(raster, preprocess, by_pillow=exact and preprocess.round_margin)
+
+
+def full_raster(data: bytes) -> Raster:
+    """Returns all of an image's pixels, or raises `Undecodable`."""
+    with as_undecodable():
+        return _from_bytes(data, None, exact=True)
+
+
+@contextmanager
+def as_undecodable() -> Iterator[None]:
+    """Turns whatever a codec raises in the block into `Undecodable`, with a reason for the failures table."""
+    try:
+        yield
+    except Undecodable:
+        raise
     except UnidentifiedImageError:
-        raise Undecodable("not an image in a known format" if image else "empty file") from None
+        raise Undecodable("not an image in a known format") from None
     except Image.DecompressionBombError:
         raise Undecodable(f"too large: over the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except Exception as error:  # on a damaged file the codecs raise anything from SyntaxError to struct.error
@@ -112,14 +134,14 @@ def draft_divisor(size: tuple[int, int], preprocess: Preprocess) -> int:
     return 1
 
 
-def _from_bytes(data: bytes, preprocess: Preprocess, exact: bool) -> Raster:
+def _from_bytes(data: bytes, preprocess: Preprocess | None, exact: bool) -> Raster:
     """Decodes a file with the library that suits its format."""
     if data.startswith(JXL_MAGIC):
         frames = [_to_rgb(frame) for frame in deep.read_jxl(data, MAX_PIXELS)]
         decoder = IMAGECODECS + FRAMES if len(frames) > 1 else IMAGECODECS
         return Raster(best_frame(frames), 1, decoder)
     if data.startswith(TIFF_MAGIC):
-        raster = _from_tiff(data)
+        raster = tiff_raster(data)
         if has_more_pages(data):
             return replace(raster, decoder=raster.decoder + PAGES)
         return raster
@@ -138,11 +160,11 @@ def _from_bytes(data: bytes, preprocess: Preprocess, exact: bool) -> Raster:
     return _from_pillow(image)
 
 
-def _from_jpeg(data: bytes, image: Image.Image, preprocess: Preprocess, exact: bool) -> Raster:
+def _from_jpeg(data: bytes, image: Image.Image, preprocess: Preprocess | None, exact: bool) -> Raster:
     """Decodes a JPEG with libjpeg-turbo, straight into an array. Pillow takes what that declines: CMYK, and damage."""
     full_size = image.size
     orientation = orientation_of(image)
-    divisor = 1 if exact else draft_divisor(full_size, preprocess)
+    divisor = 1 if exact or not preprocess else draft_divisor(full_size, preprocess)
     draft_suffix = "-draft" if divisor > 1 else ""
     if image.mode in ("RGB", "L"):
         width = math.ceil(image.width / divisor)
@@ -167,7 +189,7 @@ def open_plain_tiff(data: bytes) -> Image.Image | None:
     return None
 
 
-def _from_tiff(data: bytes) -> Raster:
+def tiff_raster(data: bytes) -> Raster:
     """Decodes a TIFF's first page: with Pillow if it is a plain one, and else with tifffile."""
     if plain := open_plain_tiff(data):
         return _from_pillow(plain)
@@ -192,7 +214,7 @@ def _to_rgb(image: Image.Image) -> Pixels:
             strip = Image.alpha_composite(Image.new("RGBA", strip.size, backdrop), strip.convert("RGBA"))
         if strip.mode != "RGB":
             strip = strip.convert("RGB")
-        pixels[top : top + strip.height] = strip
+        pixels[top : top + strip.height] = np.asarray(strip)
     return pixels
 
 

@@ -47,10 +47,8 @@ class Raster:
 
 def fit(raster: Raster, preprocess: Preprocess, *, by_pillow: bool) -> Picture:
     """Returns the raster upright, cropped and resized as the model wants it."""
-    pixels = raster.pixels
-    width, height = raster.full_size or (pixels.shape[1], pixels.shape[0])
-    if raster.orientation in UPRIGHT:
-        pixels = _upright(pixels, raster.orientation)
+    pixels = upright(raster)
+    width, height = raster.full_size or (raster.pixels.shape[1], raster.pixels.shape[0])
     if raster.orientation in SWAPS_SIDES:
         width, height = height, width
     size, (left, top, right, bottom) = preprocess.plan(width, height)
@@ -69,20 +67,24 @@ def rows_per_strip(width: int) -> int:
     return max(1, STRIP_PIXELS // width)
 
 
-def _upright(pixels: Pixels, orientation: int) -> Pixels:
+def upright(raster: Raster) -> Pixels:
     """Returns the pixels turned and mirrored as their EXIF orientation says."""
+    pixels = raster.pixels
+    orientation = raster.orientation
+    if orientation not in UPRIGHT:
+        return pixels
     height, width, _ = pixels.shape
     swaps_sides = orientation in SWAPS_SIDES
-    upright = np.empty((width, height, 3) if swaps_sides else (height, width, 3), np.uint8)
+    turned = np.empty((width, height, 3) if swaps_sides else (height, width, 3), np.uint8)
     is_reversed = orientation in (REVERSES_X if swaps_sides else REVERSES_Y)
     rows = rows_per_strip(width)
     for top in range(0, height, rows):
         strip = pixels[top : top + rows]
         start = height - top - len(strip) if is_reversed else top
         span = slice(start, start + len(strip))
-        target = upright[:, span] if swaps_sides else upright[span]
-        target[:] = Image.fromarray(strip).transpose(UPRIGHT[orientation])
-    return upright
+        target = turned[:, span] if swaps_sides else turned[span]
+        target[:] = np.asarray(Image.fromarray(strip).transpose(UPRIGHT[orientation]))
+    return turned
 
 
 def _resize(pixels: Pixels, size: tuple[int, int], box: Box, resample: int, by_pillow: bool) -> Pixels:

@@ -1,11 +1,13 @@
-"""Reads which classes each image shows from object detection files: COCO's JSON and YOLO's text files."""
+"""Reads each image's boxes from object detection files: COCO's JSON and YOLO's text files."""
 
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import yaml
 
@@ -21,15 +23,55 @@ YAML_SUFFIXES = (".yaml", ".yml")
 SPLITS = ("train", "val", "valid", "test")
 PROBED_IMAGES = 50  # how many of a COCO file's images are looked for, to tell which folder holds them
 MAX_UNNAMED_CLASSES = 100_000  # the class numbers that are accepted when no file names the classes
+SHARES = (1.0, 1.0)  # the canvas of a box that is given as shares of its image
+
+Edges = tuple[float, float, float, float]  # left, top, right, bottom
+Layout = Literal["corners", "xywh", "centre"]  # what a box's four numbers mean
+
+
+class Box(NamedTuple):
+    """An object in an image."""
+
+    category: str
+    edges: Edges | None  # None if it has no area
+    canvas: tuple[float, float] | None = None  # the width and height of the image that it was drawn on, if known
+    confidence: float | None = None
 
 
 @dataclass(frozen=True)
 class Annotations:
-    """The categories of a data set, and which of them each image shows."""
+    """The categories of a data set, and the objects that each image shows."""
 
     categories: dict[str, str]  # number -> name
-    # Each image's name, the file where it should lie, and its categories' numbers.
-    images: list[tuple[str, Path, list[str]]] = field(default_factory=list)
+    # Each image's name, the file where it should lie, and its boxes, whose categories are numbers.
+    images: list[tuple[str, Path, list[Box]]] = field(default_factory=list)
+
+
+def edges_of(values: Any, layout: Layout) -> Edges | None:
+    """Returns the edges that four numbers describe, or None if they are not four numbers or enclose no area."""
+    try:
+        x, y, width, height = map(float, values)
+    except (TypeError, ValueError):
+        return None
+    if layout == "corners":
+        width, height = width - x, height - y
+    elif layout == "centre":
+        x, y = x - width / 2, y - height / 2
+    if width > 0 and height > 0 and math.isfinite(x + y + width + height):
+        return x, y, x + width, y + height
+    return None
+
+
+def canvas_of(width: Any, height: Any) -> tuple[float, float] | None:
+    """Returns the size that a file states for an image, or None if it states none."""
+    edges = edges_of([0, 0, width, height], "xywh")
+    return edges[2:] if edges else None
+
+
+def distinct_names(images: Collection[tuple[str, str]]) -> list[str]:
+    """Returns the name of each (name, file). A name that several splits use gets its folder in front."""
+    uses = Counter(name for name, _ in images)
+    return [name if uses[name] == 1 else f"{Path(place).parent.name}/{name}" for name, place in images]
 
 
 def parse_coco(data: Any, file: str) -> Annotations:
@@ -38,9 +80,15 @@ def parse_coco(data: Any, file: str) -> Annotations:
         image_names = {image["id"]: normalise_typed_path(str(image["file_name"])) for image in data["images"]}
         category_names = {category["id"]: str(category["name"]) for category in data["categories"]}
         numbers = {category_id: str(category_id) for category_id in category_names}
-        shown: dict[Any, list[str]] = {image_id: [] for image_id in image_names}
+        canvases = {image["id"]: canvas_of(image.get("width"), image.get("height")) for image in data["images"]}
+        shown: dict[Any, list[Box]] = {image_id: [] for image_id in image_names}
         for annotation in data["annotations"]:
-            shown[annotation["image_id"]].append(numbers[annotation["category_id"]])
+            image_id = annotation["image_id"]
+            category = numbers[annotation["category_id"]]
+            edges = edges_of(annotation.get("bbox"), "xywh")
+            score = annotation.get("score")
+            confidence = float(score) if isinstance(score, int | float) else None
+            shown[image_id].append(Box(category, edges, canvases[image_id], confidence))
     except (KeyError, TypeError) as error:
         expected = "COCO JSON with images, annotations and categories"
         raise EmbedstoreError(f"{file} is not {expected} ({type(error).__name__}: {error}).") from None
@@ -83,13 +131,28 @@ def read_yolo(location: Path) -> Annotations:
     annotations = Annotations(categories)
     for image in images:
         file = _label_file_of(image)
-        numbers = [line.split()[0] for line in read_lines(str(file))] if file.exists() else []
-        if unknown := [number for number in numbers if number not in categories]:
+        lines = read_lines(str(file)) if file.exists() else ()
+        boxes = [_yolo_box(line, has_keypoints="kpt_shape" in config) for line in lines]
+        if unknown := [box.category for box in boxes if box.category not in categories]:
             raise EmbedstoreError(
                 f"{file} has a line that starts with {unknown[0]!r}, which is no class of {config_file}."
             )
-        annotations.images.append((image.stem, image, numbers))
+        annotations.images.append((image.stem, image, boxes))
     return annotations
+
+
+def _yolo_box(line: str, *, has_keypoints: bool) -> Box:
+    """Reads a line: a class, then a box or an outline, and then perhaps a confidence."""
+    category, *cells = line.split()
+    try:
+        numbers = [float(cell) for cell in (cells[:4] if has_keypoints else cells)]
+    except ValueError:
+        return Box(category, None)
+    confidence = numbers.pop() if len(numbers) % 2 else None
+    if len(numbers) <= 4:
+        return Box(category, edges_of(numbers, "centre"), SHARES, confidence)
+    xs, ys = numbers[::2], numbers[1::2]
+    return Box(category, edges_of([min(xs), min(ys), max(xs), max(ys)], "corners"), SHARES, confidence)
 
 
 def _label_file_of(image: Path) -> Path:

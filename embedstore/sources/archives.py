@@ -6,17 +6,19 @@ import posixpath
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
+from embedstore.formats.store.fragments import Kind
 from embedstore.sources.items import (
     HEAD_BYTES,
     MAX_BYTES,
     TOO_LARGE,
     UNREADABLE_SUFFIXES,
     begins_as_image,
+    is_opened,
     may_be_image,
     named_as_image,
     suffix,
@@ -51,7 +53,7 @@ class Member:
     format_name: str | None = None  # of such a picture, if its suffix does not say
 
 
-def read_tar(uri: str) -> Iterator[Member]:
+def read_tar(uri: str, kinds: Collection[Kind]) -> Iterator[Member]:
     """Yields the images of a tar file, with the labels and columns that their sidecar files give them.
 
     Consecutive members whose names agree up to the first dot are one WebDataset sample.
@@ -73,7 +75,7 @@ def read_tar(uri: str) -> Iterator[Member]:
             elif suffix(name) in ("json", "txt") and size <= MAX_SIDECAR_BYTES:
                 columns = columns_by_stem.setdefault(_stem(name), {})
                 columns.update(_sidecar_columns(name, stream.read()))
-            elif image := _read_image(name, size, stream):
+            elif image := _read_image(name, size, stream, kinds):
                 images.append(image)
     except Exception:
         yield from _finish_sample(images, labels, columns_by_stem)  # keep all that came before the damage
@@ -160,7 +162,7 @@ def _sample_key(name: str) -> str:
     return f"{folder}/{base.partition('.')[0]}"
 
 
-def read_zip(uri: str) -> Iterator[Member]:
+def read_zip(uri: str, kinds: Collection[Kind]) -> Iterator[Member]:
     """Yields the images of a zip file, in the order in which they lie in it."""
     with storage_for(uri).open(uri) as file, zipfile.ZipFile(file) as archive:
         for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
@@ -169,9 +171,11 @@ def read_zip(uri: str) -> Iterator[Member]:
                 continue
             try:
                 with archive.open(info) as stream:
-                    image = _read_image(name, info.file_size, stream)
+                    image = _read_image(name, info.file_size, stream, kinds)
             except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # RuntimeError: a password
-                image = Member(name, error=unreadable(error)) if named_as_image(name) else None
+                image = (
+                    Member(name, error=unreadable(error)) if named_as_image(name) or is_opened(name, kinds) else None
+                )
             if image:
                 yield image
 
@@ -232,16 +236,16 @@ def _image_behind_stub(name: str) -> str | None:
     return None
 
 
-def _read_image(name: str, size: int, stream: IO[bytes]) -> Member | None:
+def _read_image(name: str, size: int, stream: IO[bytes], kinds: Collection[Kind]) -> Member | None:
     """Reads one member. Returns None if neither its name nor its first bytes are those of a picture."""
     if image_name := _image_behind_stub(name):
         return Member(image_name, error=ICLOUD_STUB)
-    if not may_be_image(name):
+    if not may_be_image(name) and not is_opened(name, kinds):
         return Member(name, is_skipped=True) if suffix(name) in UNREADABLE_SUFFIXES else None
     head = b""
     if not named_as_image(name):
         head = stream.read(HEAD_BYTES)
-        if not begins_as_image(head):
+        if not begins_as_image(head) and not is_opened(name, kinds, head):
             format_name = unreadable_format(head)
             return Member(name, is_skipped=True, format_name=format_name) if format_name else None
     if size > MAX_BYTES:

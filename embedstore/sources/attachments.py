@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
+from embedstore.formats.store.fragments import FILE_URI
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.metadata import RECORDED, stored_name
 from embedstore.formats.store.reader import Store
@@ -43,6 +44,7 @@ class Attachment:
         """Reads `file`. `key` is the column that names the images. `without` are lower-case headings to leave out."""
         self.file = file
         self.name = without_credentials(file).rpartition("/")[2]
+        self.file_rows: dict[str, Indices] = {}  # by part, after `match`: the row that names each fragment's file
         self.has_semicolons = False
         self.is_text = not is_parquet(file)  # so that its columns still have to be typed
         try:
@@ -57,7 +59,7 @@ class Attachment:
         if self._lists_duplicates:
             without = [heading for heading in lower_headings if heading != "keep"]
         elif WHOLE_ROW_COLUMNS.issubset(lower_headings):
-            without = [*without, *PART_COLUMNS, *RECORDED.names]
+            without = [*without, *PART_COLUMNS, *RECORDED.names, FILE_URI]
         elif EXPORT_COLUMNS.issubset(lower_headings):
             without = [*without, *STORED_COLUMNS]
 
@@ -160,7 +162,10 @@ class Attachment:
             images = with_columns(images, path=pc.if_else(is_from_manifest, images["path"], images["uri"]))
         if not len(self.names.names):
             return np.full(len(images), ABSENT)
-        return self.names.match(images)
+        rows, file_rows = self.names.match_with_files(images)
+        if (file_rows != ABSENT).any():
+            self.file_rows[part] = file_rows
+        return rows
 
     def _read_text(self, key: Column) -> tuple[list[str], list[pa.ChunkedArray]]:
         """Returns the headings and columns of a text table, with the key first. Empty cells are null."""

@@ -3,7 +3,7 @@
 A member's `version` is its container's size and version. The last member's also carries the number of members:
 `1048576:1700000000` and `1048576:1700000000/500`. A store that has that many rows has them all, whatever order
 they were written in and whatever was lost since, and nothing but the rows has to be kept. After the number come
-the columns that the user named, if any, so that naming others has a data set read again.
+the columns that the user named and the kinds of file that are opened, so that asking for others has it read again.
 """
 
 import logging
@@ -11,12 +11,13 @@ import lzma
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
 
+from embedstore.formats.store.fragments import Kind
 from embedstore.formats.store.labels import Origin
 from embedstore.sources.archives import Member, read_tar, read_zip
 from embedstore.sources.columns import USUAL, ColumnNames
@@ -43,14 +44,16 @@ DAMAGE_ERRORS = (
 )
 
 
-def list_container(root: str, kind: str, columns: ColumnNames = USUAL) -> Iterator[Item | Failure]:
+def list_container(
+    root: str, kind: str, columns: ColumnNames = USUAL, kinds: Collection[Kind] = ()
+) -> Iterator[Item | Failure]:
     """Yields the images of a container with their bytes, and a failure for whatever cannot be read."""
     latest: Item | None = None  # held back until it is known whether it is the last
     seen_names = set()
     empty_rows = 0
     try:
         stamp = stamp_of(root)
-        for member in _read_members(root, kind, columns):
+        for member in _read_members(root, kind, columns, kinds):
             uri = f"{root}#{columns.uri_prefix}{member.name}"
             if member.name in seen_names:
                 log.warning("%s holds %s more than once. The first is used.", root, member.name)
@@ -73,13 +76,15 @@ def list_container(root: str, kind: str, columns: ColumnNames = USUAL) -> Iterat
         return
     if latest:
         member_count = len(seen_names) - empty_rows
-        yield latest._replace(version="/".join([stamp, str(member_count), *columns.assignments]))
+        yield latest._replace(version="/".join([stamp, str(member_count), *columns.assignments, *sorted(kinds)]))
 
 
-def finished_version(root: str, versions: Sequence[str], columns: ColumnNames) -> str | None:
+def finished_version(
+    root: str, versions: Sequence[str], columns: ColumnNames, kinds: Collection[Kind] = ()
+) -> str | None:
     """Returns the container's stamp if the store has all that it now holds, and otherwise None.
 
-    `versions` are those of the store's rows from this container.
+    `versions` are those of the members that the store has.
     """
     try:
         stamp = stamp_of(root)
@@ -87,7 +92,7 @@ def finished_version(root: str, versions: Sequence[str], columns: ColumnNames) -
         return None
     split_versions = (version.split("/") for version in versions)
     current = [fields for fields in split_versions if fields[0] == stamp]
-    last_member_fields = {str(len(current)), *columns.assignments}
+    last_member_fields = {str(len(current)), *columns.assignments, *kinds}
     is_finished = any(map(last_member_fields.issubset, current))
     return stamp if is_finished else None
 
@@ -106,12 +111,12 @@ def _damage_text(root: str, error: Exception) -> str:
     return unreadable(error)
 
 
-def _read_members(root: str, kind: str, columns: ColumnNames) -> Iterator[Member]:
+def _read_members(root: str, kind: str, columns: ColumnNames, kinds: Collection[Kind]) -> Iterator[Member]:
     if kind == "dataset":
         return read_dataset(root, columns)
     if kind == "tar":
-        return read_tar(root)
-    return read_zip(root)
+        return read_tar(root, kinds)
+    return read_zip(root, kinds)
 
 
 def _as_item(member: Member, uri: str, root: str, stamp: str) -> Item:

@@ -1,13 +1,17 @@
-"""Reads the bytes of stored images, from wherever they are."""
+"""Reads the bytes of stored images, from wherever they are. A frame, a page or a box comes as a PNG."""
 
+import io
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
+from typing import BinaryIO
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.legacy.store import zip_name
+from embedstore.formats.store.fragments import Kind, split_name
 from embedstore.sources import containers
 from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.feeds import images_in
@@ -29,8 +33,45 @@ def container_of(uri: str) -> str | None:
     return None
 
 
+def file_and_fragment(uri: str) -> tuple[str, str]:
+    """Splits a row's uri into its file's and its fragment, which is empty if the row is the whole file."""
+    file, fragment = split_name(uri)
+    is_only_named_so = fragment and (container_of(uri) == file or os.path.lexists(uri))
+    return (uri, "") if is_only_named_so else (file, fragment)
+
+
 def fetch(uris: Collection[str]) -> Iterator[tuple[str, bytes]]:
-    """Yields each uri that can still be read with its bytes, in any order. A container is gone through once."""
+    """Yields each uri that can still be read with its bytes, in any order. Each file and container is opened once."""
+    whole_files: dict[str, None] = {}  # as an ordered set
+    fragments_by_file = defaultdict(list)
+    for uri in uris:
+        file, fragment = file_and_fragment(uri)
+        if fragment:
+            fragments_by_file[file].append(fragment)
+        else:
+            whole_files[file] = None
+
+    members = dict.fromkeys(filter(container_of, fragments_by_file))
+    for uri, data in _read_files(whole_files | members):
+        if uri in whole_files:
+            yield uri, data
+        if uri in members:
+            yield from _read_fragments(uri, io.BytesIO(data), fragments_by_file[uri])
+    for uri, fragments in fragments_by_file.items():
+        if uri not in members:
+            with suppress(OSError, EmbedstoreError), storage_for(uri).open(uri) as stream:
+                yield from _read_fragments(uri, stream, fragments)
+
+
+def _read_fragments(uri: str, file: BinaryIO, fragments: list[str]) -> Iterator[tuple[str, bytes]]:
+    from embedstore.images.fragments import fragment_pngs  # the codecs take a while to import
+
+    for fragment, png in fragment_pngs(file, fragments):
+        yield f"{uri}#{fragment}", png
+
+
+def _read_files(uris: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+    """Yields each whole file that can be read with its bytes."""
     single_files = []
     uris_by_container = defaultdict(list)
     for uri in uris:
@@ -66,7 +107,7 @@ def _read_members(root: str, uris: list[str]) -> Iterator[tuple[str, bytes]]:
 
     for columns, wanted in wanted_by_columns.items():
         with suppress(EmbedstoreError):  # a named column is gone
-            for item in containers.list_container(root, kind, columns):
+            for item in containers.list_container(root, kind, columns, list(Kind)):
                 if not isinstance(item, Item) or not item.data:
                     continue
                 member = zip_name(item.uri[name_start:])

@@ -1,10 +1,12 @@
 """What a source lists, and how an image is told from the files around it."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from embedstore.errors import first_line
+from embedstore.formats.store.fragments import Kind
 from embedstore.storage.disk import ICLOUD_STUB, NotDownloaded
 
 MAX_BYTES = 1 << 30  # of one image file
@@ -26,6 +28,7 @@ class Item(NamedTuple):
     data: bytes | None = None  # a container is read once, in order, so its members bring their bytes along
     link: str | None = None  # the uri with its credentials, if it has any
     columns: dict[str, Any] | None = None  # what else a container says about the image
+    frame_seconds: float | None = None  # how long a video's frame stands for
 
 
 @dataclass(frozen=True)
@@ -75,23 +78,49 @@ IMAGE_MAGIC = re.compile(
     rb"|(?P<heic>....ftyp(?:heic|heix|hevc|mif1|msf1))|(?P<pnm>P[1-6]\s+[#\d])|(?P<jxl>\xff\x0a|\0\0\0\x0cJXL )",
     re.DOTALL,
 )
-# Pictures that we cannot read. Camera raw files begin like TIFF, but a TIFF reader finds only a thumbnail in them.
+VIDEO_SUFFIXES = frozenset(
+    {
+        "3g2",
+        "3gp",
+        "asf",
+        "avi",
+        "flv",
+        "m2ts",
+        "m4v",
+        "mkv",
+        "mov",
+        "mp4",
+        "mpeg",
+        "mpg",
+        "mts",
+        "ogv",
+        "vob",
+        "webm",
+        "wmv",
+    }
+)
+# Pictures that we cannot read, or only if asked to.
+# Camera raw files begin like TIFF, but a TIFF reader finds only a thumbnail in them.
 UNREADABLE_SUFFIXES = frozenset(
     {
         *("3fr", "arw", "cr2", "cr3", "crw", "dng", "erf", "iiq", "kdc", "mrw", "nef", "nrw", "orf", "pef", "raf"),
         *("raw", "rw2", "rwl", "sr2", "srf", "srw", "x3f", "svg", "svgz", "ai", "eps", "emf", "wmf", "psd", "xcf"),
-        *("exr", "hdr", "tga", "dcm", "3gp", "avi", "flv", "m2ts", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "mts"),
-        *("webm", "wmv", "pdf", "dicom", "nii", "fits", "dds", "psb", "djvu"),
+        *("exr", "hdr", "tga", "dcm", "pdf", "dicom", "nii", "fits", "dds", "psb", "djvu"),
+        *VIDEO_SUFFIXES,
     }
 )
 # How such pictures begin, for files whose name does not say. A group is named after the format.
 UNREADABLE_MAGIC = re.compile(
     rb"(?P<DICOM>.{128}DICM)|(?P<PDF>%PDF-)|(?P<PSD>8BPS)|(?P<XCF>gimp xcf)|(?P<EPS>%!PS-Adobe)|(?P<EXR>v/1\x01)"
     rb"|(?P<FITS>SIMPLE  =)|(?P<SVG>\s*(?:<\?xml[^>]*>\s*)?<(?:!DOCTYPE )?svg\b)"
-    rb"|(?P<video>....ftyp(?:isom|mp4[12]|qt  |M4V |3gp)|RIFF....AVI |\x1aE\xdf\xa3)",
+    rb"|(?P<video>....ftyp(?:isom|mp4[12]|qt  |M4V |3g[p2]|iso[2-6]|avc1|XAVC|MSNV|dash)|RIFF....AVI "
+    rb"|\x1aE\xdf\xa3|FLV\x01|\0\0\x01\xba|G@[\0\x11][\x10-\x3f])",
     re.DOTALL,
 )
 SKIPPED_SUFFIXES = SIDECAR_SUFFIXES | UNREADABLE_SUFFIXES
+# What the files that are read only if asked to are cut into, by their suffix or by the name of their format.
+KIND_OF_FORMAT = dict.fromkeys([*VIDEO_SUFFIXES, "video"], Kind.FRAMES) | {"pdf": Kind.PAGES, "PDF": Kind.PAGES}
+OPTION_OF_KIND = {Kind.FRAMES: "--video", Kind.PAGES: "--pages"}
 
 
 def suffix(name: str) -> str:
@@ -115,6 +144,28 @@ def unreadable_format(head: bytes) -> str | None:
 def is_unreadable_picture(reason: str) -> bool:
     """Returns whether the `error` of a `Skipped` stands for pictures that we cannot read."""
     return reason in UNREADABLE_MAGIC.groupindex or reason.removeprefix(".") in UNREADABLE_SUFFIXES
+
+
+def is_opened(name: str, kinds: Collection[Kind], head: bytes = b"") -> bool:
+    """Returns whether a file is a video or a PDF that is cut into one of `kinds`, by its name or its first bytes."""
+    return bool(kinds) and kind_of_file(name, head) in kinds
+
+
+def kind_of_file(name: str, head: bytes = b"") -> Kind | None:
+    """Returns FRAMES for a video and PAGES for a PDF, by its first bytes or else by its name."""
+    if begins_as_image(head):
+        return None
+    if name.startswith("http") and "#" not in name:
+        name = name.partition("?")[0]
+    named_kind = KIND_OF_FORMAT.get(suffix(name)) if "." in name else None
+    return KIND_OF_FORMAT.get(unreadable_format(head) or "", named_kind)
+
+
+def option_hint(reasons: Collection[str]) -> str:
+    """Returns a sentence that names the options which would read what was skipped for these reasons, or nothing."""
+    kinds = {KIND_OF_FORMAT.get(reason.removeprefix(".")) for reason in reasons}
+    nouns = {Kind.FRAMES: "videos", Kind.PAGES: "PDFs"}
+    return "".join(f" To read {nouns[kind]}, add {option}." for kind, option in OPTION_OF_KIND.items() if kind in kinds)
 
 
 def may_be_image(name: str) -> bool:

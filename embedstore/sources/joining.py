@@ -121,9 +121,16 @@ class ColumnUpdate:
         table_rows = self._join.rows.get(file, np.full(len(stored.origins), ABSENT))
         is_named = table_rows != ABSENT
         values = self._values.take(pa.array(table_rows, mask=~is_named))
+        is_inherited = np.zeros(len(table_rows), bool)
+        if (file_rows := self._join.table.file_rows.get(file)) is not None:
+            # A fragment has its file's value, unless its own row has one.
+            is_inherited = (file_rows != ABSENT) & ((table_rows == file_rows) | np.asarray(values.is_null(), bool))
+            values = self._values.take(pa.array(np.where(is_inherited, file_rows, table_rows), mask=~is_named))
         origins = np.where(is_named, self._join.origin, Origin.NOBODY).astype(np.int8)
+        if self._is_from_user:
+            origins[is_inherited] = Origin.INHERITED
         is_offered = is_named if self._join.clear_empty else np.asarray(values.is_valid(), bool)
-        may_replace = self._is_from_user | outranks(origins, stored.origins)
+        may_replace = (self._is_from_user & ~is_inherited) | outranks(origins, stored.origins)
         return Cells(values, origins), is_offered, is_offered & may_replace
 
     def _in_new_type(self, stored: Cells, is_replaced: Mask) -> Cells:

@@ -98,10 +98,12 @@ class FileLabels:
 
     def cells(self, rows: pa.Table) -> Cells:
         """Returns the label of each row, with its origin."""
-        file_rows = self._names.match(rows)
+        file_rows, inherited_rows = self._names.match_with_files(rows)
         is_named = file_rows != ABSENT
         labels = self._labels.take(pa.array(self._codes[file_rows], mask=~is_named))
-        return _label_cells(labels, is_named, self.origin)
+        cells = _label_cells(labels, is_named, self.origin)
+        cells.origins[is_named & (file_rows == inherited_rows)] = Origin.INHERITED
+        return cells
 
     def report(self) -> None:
         """Warns of the rows that named no image, or several."""

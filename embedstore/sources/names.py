@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError, a_few
+from embedstore.formats.store.fragments import split_name
 from embedstore.formats.store.hash_index import ABSENT, HashIndex, hashes
 from embedstore.formats.store.rows import nfc_column, strip_column_credentials
 from embedstore.sources.columns import ADDRESSES
@@ -81,14 +82,31 @@ class NameMatcher:
         self._match_counts = np.zeros(len(name_hashes), np.int32)  # the images that each row has named
         self._is_loose = np.zeros(len(name_hashes), bool)  # whether it named one by a loose spelling
         self._loose_matches: list[tuple[Indices, pa.Array]] = []  # those rows, and the uris that they named
+        self._rows_of_files: dict[ImageAddress, int] = {}  # so that a file counts once for all its fragments
 
     def match(self, table: pa.Table) -> Indices:
-        """Returns for each image the first row that names it, or ABSENT.
+        """Returns for each image the first row that names it, or else its file if it is a fragment, or ABSENT.
 
         Matches are counted, so ask about each image only once between two calls of `report`.
         """
+        rows, _ = self.match_with_files(table)
+        return rows
+
+    def match_with_files(self, table: pa.Table) -> tuple[Indices, Indices]:
+        """Returns what `match` does, and for each fragment the row that names its file. Other images have ABSENT."""
         images = _image_addresses(table)
-        rows = self._by_place.first(hashes(uri for uri, _ in images)) if self._places else np.full(len(table), ABSENT)
+        rows = self._match_images(images)
+        file_rows = np.full(len(rows), ABSENT)
+        files = _files_of_fragments(images)
+        if not files:
+            return rows, file_rows
+        new_files = [file for file in dict.fromkeys(files.values()) if file not in self._rows_of_files]
+        self._rows_of_files.update(zip(new_files, self._match_images(new_files).tolist(), strict=True))
+        file_rows[list(files)] = [self._rows_of_files[file] for file in files.values()]
+        return np.where(rows == ABSENT, file_rows, rows), file_rows
+
+    def _match_images(self, images: Sequence[ImageAddress]) -> Indices:
+        rows = self._by_place.first(hashes(uri for uri, _ in images)) if self._places else np.full(len(images), ABSENT)
         np.add.at(self._match_counts, rows[rows != ABSENT], 1)
 
         for spelling in (*self._exact_spellings, *self._loose_spellings):
@@ -120,6 +138,7 @@ class NameMatcher:
         self._match_counts[:] = 0
         self._is_loose[:] = False
         self._loose_matches = []
+        self._rows_of_files = {}
 
     def _match_spelling(
         self, spelling: Spelling, images: Sequence[ImageAddress], positions: Indices
@@ -190,6 +209,17 @@ def _image_addresses(table: pa.Table) -> list[ImageAddress]:
     uris = strip_column_credentials(nfc_column(table["uri"])).to_pylist()
     paths = strip_column_credentials(nfc_column(table["path"])).to_pylist()
     return list(zip(uris, paths, strict=True))
+
+
+def _files_of_fragments(images: Sequence[ImageAddress]) -> dict[int, ImageAddress]:
+    """Returns the file of each image that is a fragment, by the image's position."""
+    files = {}
+    for position, (uri, path) in enumerate(images):
+        if "#" in path:
+            file_path, fragment = split_name(path)
+            if fragment:
+                files[position] = split_name(uri)[0], file_path
+    return files
 
 
 def _files_next_to(table_file: str, names: pa.Array) -> list[str]:
@@ -278,4 +308,5 @@ def _by_ending(depth: int) -> list[Spelling]:
 
 def _without_suffix(path: str) -> str:
     stem, dot, suffix = path.rpartition(".")
-    return stem if dot and "/" not in suffix else path
+    is_fragment = "#" in path and split_name(path)[1]  # the dot in #t=1.5 starts no suffix
+    return stem if dot and "/" not in suffix and not is_fragment else path

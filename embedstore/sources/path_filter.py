@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from pathspec import GitIgnoreSpec
 
 from embedstore.errors import EmbedstoreError
-from embedstore.sources.items import EXCLUDED, SKIPPED_SUFFIXES, Failure, Item, Skipped
+from embedstore.formats.store.fragments import Kind
+from embedstore.sources.items import EXCLUDED, SKIPPED_SUFFIXES, Failure, Item, Skipped, is_opened
 
 SYSTEM_FOLDER = re.compile(
     r"/(\.[^/]*|__MACOSX|lost\+found"
@@ -22,13 +23,14 @@ SYSTEM_FOLDER = re.compile(
 class PathFilter:
     """Decides what one listing of one source leaves out, and keeps count of it."""
 
-    def __init__(self, root: str, exclude: Sequence[str]) -> None:
-        """`exclude` holds patterns as in a .gitignore file, relative to `root`."""
+    def __init__(self, root: str, exclude: Sequence[str], kinds: Collection[Kind] = ()) -> None:
+        """`exclude` holds patterns as in a .gitignore file, relative to `root`. `kinds` are as in `Source`."""
         try:
             self._is_excluded = GitIgnoreSpec.from_lines(exclude).match_file if exclude else None
         except ValueError as error:
             raise EmbedstoreError(f"Cannot use --exclude: {error}.") from None
         self._root = root
+        self._kinds = kinds
         self._skipped_suffixes = Counter[str]()
         self._skipped_folders: list[Skipped] = []
 
@@ -36,7 +38,7 @@ class PathFilter:
         """Returns whether a walk should list the file called `name`."""
         suffix = name.rpartition(".")[2].lower()
         # With --exclude, every name goes on to `sift`, so that an excluded file is not also counted by its suffix.
-        if suffix in SKIPPED_SUFFIXES and not self._is_excluded:
+        if suffix in SKIPPED_SUFFIXES and not self._is_excluded and not is_opened(name, self._kinds):
             self._skipped_suffixes[suffix] += 1
             return False
         return True

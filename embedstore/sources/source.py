@@ -13,9 +13,10 @@ import pyarrow as pa
 from braceexpand import UnbalancedBracesError, braceexpand
 
 from embedstore.errors import EmbedstoreError, a_few
+from embedstore.formats.store.fragments import Kind
 from embedstore.sources import containers, datasets, files, manifests
 from embedstore.sources.columns import USUAL, ColumnNames
-from embedstore.sources.items import Failure, Item, Skipped, named_as_image, suffix
+from embedstore.sources.items import Failure, Item, Skipped, named_as_image, option_hint, suffix
 from embedstore.sources.path_filter import PathFilter
 from embedstore.storage.credentials import ambiguous_uris, told_apart, without_credentials
 from embedstore.storage.locations import Location, absolute, request_each, storage_for
@@ -55,6 +56,7 @@ class Source:
     columns: ColumnNames = USUAL
     exclude: tuple[str, ...] = ()
     link: str | None = field(default=None, repr=False)  # the root with its credentials, for a process that lacks them
+    kinds: frozenset[Kind] = frozenset()  # with FRAMES, videos are listed too, and with PAGES, PDFs
 
     @property
     def is_container(self) -> bool:
@@ -75,15 +77,15 @@ class Source:
     def list(self) -> Listing:
         """Lists the source's images, with whatever failed or was skipped."""
         root = absolute(self.link) if self.link else self.root
-        path_filter = PathFilter(self.root, self.exclude)
+        path_filter = PathFilter(self.root, self.exclude, self.kinds)
         if self.is_container:
-            entries = containers.list_container(root, self.kind, self.columns)
+            entries = containers.list_container(root, self.kind, self.columns, self.kinds)
         elif self.kind == "manifest":
             entries = manifests.list_manifest(root, self.columns)
         elif self.kind == "folder":
-            entries = files.list_folder(root, path_filter)
+            entries = files.list_folder(root, path_filter, self.kinds)
         else:
-            entries = files.list_file(root)
+            entries = files.list_file(root, self.kinds)
             if self.link:  # the process that reads the file needs the credentials too
                 entries = (entry._replace(link=self.link) if isinstance(entry, Item) else entry for entry in entries)
         return path_filter.sift(entries, is_container=self.is_container)
@@ -131,7 +133,7 @@ def no_image_error(sources: Sequence[Source]) -> EmbedstoreError:
             entries = islice(source.list(), EXPLAINED_ENTRIES)
             reasons += [entry.error for entry in entries if isinstance(entry, Skipped)]
     if reasons:
-        message += f" These were skipped: {a_few(dict.fromkeys(reasons), 6)}."
+        message += f" These were skipped: {a_few(dict.fromkeys(reasons), 6)}.{option_hint(reasons)}"
     return EmbedstoreError(message)
 
 

@@ -15,7 +15,7 @@ from embedstore.formats.answers import TEXTS
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import NONE_OF_THESE
-from embedstore.sources.annotations import YAML_SUFFIXES, Annotations, parse_coco, read_yolo
+from embedstore.sources.annotations import YAML_SUFFIXES, Annotations, distinct_names, parse_coco, read_yolo
 from embedstore.sources.choices import read_json
 from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.names import NameMatcher, spelled
@@ -43,7 +43,7 @@ class TrueTags:
         self._absent_by_image: dict[tuple[str, str], set[str]] = defaultdict(set)
 
         places = []
-        if annotation_sets := _read_annotations(self.file):
+        if annotation_sets := read_annotations(self.file):
             for annotations in annotation_sets:
                 self._add_annotations(annotations)
             name_heading = "filename"
@@ -55,7 +55,8 @@ class TrueTags:
         has_a_class = any(self._classes_by_image.values())
         if not has_a_class and (self.unknown or not self._classes_by_image):
             raise EmbedstoreError(f"{self.file} has no tag that is a class. {self._class_of.mismatch(self.unknown)}")
-        self._names = NameMatcher(pa.chunked_array([self._image_names()]), self.file, name_heading, places=places)
+        names = pa.chunked_array([distinct_names(self._classes_by_image)])
+        self._names = NameMatcher(names, self.file, name_heading, places=places)
         self._tags = pa.array(map(list, self._classes_by_image.values()), TEXTS)
         self._verified = pa.array(map(self._verified_classes, self._classes_by_image), TEXTS)
 
@@ -101,13 +102,6 @@ class TrueTags:
         verified = self._absent_by_image[image].union(self._classes_by_image[image])
         return sorted(verified) if len(verified) < len(self._class_of.classes) else None
 
-    def _image_names(self) -> list[str]:
-        """Returns each image's name. A name that several splits use gets its folder in front."""
-        uses = Counter(name for name, _ in self._classes_by_image)
-        return [
-            name if uses[name] == 1 else f"{Path(place).parent.name}/{name}" for name, place in self._classes_by_image
-        ]
-
     def _add_image(self, name: str, place: str, class_by_tag: Mapping[str, str | None]) -> None:
         """Records an image's classes. `class_by_tag` maps each of the file's words to its class, or to None."""
         image_classes = self._classes_by_image[spelled(name), place]
@@ -119,7 +113,8 @@ class TrueTags:
 
     def _add_annotations(self, annotations: Annotations) -> None:
         class_by_number = self._match_categories(annotations.categories)
-        for name, place, numbers in annotations.images:
+        for name, place, boxes in annotations.images:
+            numbers = [box.category for box in boxes]
             class_by_tag = {annotations.categories[number]: class_by_number[number] for number in numbers}
             self._add_image(name, str(place), class_by_tag)
 
@@ -145,7 +140,7 @@ class TrueTags:
         return name_heading
 
 
-def _read_annotations(file: str) -> list[Annotations]:
+def read_annotations(file: str) -> list[Annotations]:
     """Reads COCO, YOLO or Pascal VOC files. Returns none for a table, or for Label Studio's JSON, which is a list."""
     path = Path(file)
     if path.suffix.lower() == ".json":

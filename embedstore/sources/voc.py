@@ -1,4 +1,4 @@
-"""Reads which classes each image shows from Pascal VOC's XML files."""
+"""Reads the objects that each image shows from Pascal VOC's XML files."""
 
 from collections import Counter
 from functools import cache
@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.sources.annotations import Annotations
+from embedstore.sources.annotations import Annotations, Box, canvas_of, edges_of
 from embedstore.sources.items import named_as_image
 from embedstore.tables.reading import normalise_typed_path, read_lines
 
@@ -25,14 +25,14 @@ def read_voc(location: Path) -> Annotations | None:
         root = _parse(file)
         if root.tag == "annotation":
             filename = normalise_typed_path(root.findtext("filename", "").strip())
-            described.append((file, filename.rpartition("/")[2], _object_names(root, file)))
+            described.append((file, filename.rpartition("/")[2], _objects(root, file)))
     if not described:
         return None
 
     images_in = cache(_images_by_stem)
     uses = Counter((file.parent, filename) for file, filename, _ in described)
-    annotations = Annotations({name: name for _, _, names in described for name in names})
-    for file, filename, names in described:
+    annotations = Annotations({box.category: box.category for _, _, boxes in described for box in boxes})
+    for file, filename, boxes in described:
         # Renaming an image and its XML file leaves the old name inside, so the XML file's own name comes first.
         stems = [file.stem]
         is_usable = bool(filename) and uses[file.parent, filename] == 1
@@ -42,7 +42,7 @@ def read_voc(location: Path) -> Annotations | None:
         nearby = [images_in(folder)[stem] for stem in stems for folder in folders if stem in images_in(folder)]
         stand_in = file.parent / (filename if is_usable else file.stem)
         image = nearby[0] if nearby else stand_in
-        annotations.images.append((image.name, image, names))
+        annotations.images.append((image.name, image, boxes))
     return annotations
 
 
@@ -62,12 +62,17 @@ def _parse(file: Path) -> ElementTree.Element:
         raise EmbedstoreError(f"Cannot read {file} as Pascal VOC: {first_line(error)}.") from error
 
 
-def _object_names(root: ElementTree.Element, file: Path) -> list[str]:
-    """Returns the class of each object. An object's parts, such as a person's hands, are not objects."""
-    names = [element.findtext("name", "").strip() for element in root.findall("object")]
-    if not all(names):
-        raise EmbedstoreError(f"{file} has an <object> without a <name>.")
-    return names
+def _objects(root: ElementTree.Element, file: Path) -> list[Box]:
+    """Returns the class and the box of each object. An object's parts, such as a person's hands, are not objects."""
+    canvas = canvas_of(root.findtext("size/width"), root.findtext("size/height"))
+    boxes = []
+    for element in root.findall("object"):
+        name = element.findtext("name", "").strip()
+        if not name:
+            raise EmbedstoreError(f"{file} has an <object> without a <name>.")
+        corners = [element.findtext(f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")]
+        boxes.append(Box(name, edges_of(corners, "corners"), canvas))
+    return boxes
 
 
 def _images_by_stem(folder: Path) -> dict[str, Path]:

@@ -32,6 +32,10 @@ class State:
     dropped: list[str] = field(default_factory=list)  # columns that no source may bring back, in lower case
     manifests: dict[str, list[str | int]] = field(default_factory=dict)  # uri -> its stamp and rows when last joined
     links_checked: dict[str, str] = field(default_factory=dict)  # source -> when its web addresses were asked about
+    video: bool = False  # what --video, --fps and --pages were last set to
+    fps: float | None = None
+    pages: bool = False
+    fragment_kinds: list[str] = field(default_factory=list)  # the kinds of fragment that the store has been given
     last_run: str = "1970-01-01T00:00:00+00:00"  # when encode-images last ran to its end
     reunited: str = ""  # a digest of the store's listing when departed work was last matched with its rows
 

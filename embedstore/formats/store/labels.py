@@ -32,7 +32,7 @@ Mask = NDArray[np.bool_]
 
 
 class Origin(IntEnum):
-    """Who set a value. A higher origin outranks a lower one. The manual prints this table."""
+    """Who set a value. A higher origin outranks a lower one, except for INHERITED. The manual prints this table."""
 
     NOBODY = -1  # the cell is empty
     CONTAINER = 0  # a tar's .cls or .json, or a data set's own column
@@ -40,6 +40,7 @@ class Origin(IntEnum):
     FOLDERS = 2  # also any label of a part that does not say, which may be the user's
     FILE = 3
     CORRECTION = 4  # the page, and `label` where it changes a label that the user set
+    INHERITED = 5  # a fragment has what the user set for its file. It ranks just below FILE, which is a fragment's own.
 
 
 class Rule(Enum):
@@ -124,17 +125,24 @@ def is_set_by_user(origins: Any) -> Any:
     return np.asarray(origins) >= Origin.FILE
 
 
+def rank(origins: Any) -> Any:
+    """Returns a number that orders origins. It may be an array."""
+    return np.where(origins == Origin.INHERITED, Origin.FILE - 0.5, origins)
+
+
 def outranks(new: Any, old: Any) -> Any:
     """Returns whether a value of one origin replaces a value of another. Each may be an array."""
-    return new >= old
+    return rank(new) >= rank(old)
 
 
 def after_offer(present: Cells, offer: Cells, is_offered: Mask, rule: Rule = Rule.BY_RANK) -> Cells:
     """Returns the cells once they have been offered values. All code that sets a label or a column decides here."""
     has_value = np.asarray(offer.values.is_valid(), bool)
     is_offered = is_offered & (present.is_set | has_value)  # an empty cell is not cleared
+    is_inherited = offer.origins == Origin.INHERITED
+    is_offered &= ~is_inherited | outranks(offer.origins, present.origins)  # a fragment's own value always stays
     if rule is Rule.CORRECTING:
-        corrects = is_set_by_user(present.origins) & ~are_equal(offer.values, present.values)
+        corrects = is_set_by_user(present.origins) & ~are_equal(offer.values, present.values) & ~is_inherited
         offer = Cells(offer.values, np.where(corrects, np.int8(Origin.CORRECTION), offer.origins))
     if rule is Rule.REPLACING:
         is_same = are_equal(offer.values, present.values) & outranks(present.origins, offer.origins)

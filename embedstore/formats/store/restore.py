@@ -16,7 +16,7 @@ from embedstore.formats.store.change import KEYS, About
 from embedstore.formats.store.commit import Proposal, commit
 from embedstore.formats.store.departed import DEPARTURE_TYPE, LONG_AGO, Status, has_work
 from embedstore.formats.store.history import KEPT_FOR
-from embedstore.formats.store.labels import LABEL, Cells, is_set_by_user
+from embedstore.formats.store.labels import LABEL, Cells, is_set_by_user, rank
 from embedstore.formats.store.metadata import DEPARTURE, work_columns
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.restore_rules import UNPLACED, Candidate, Departure, Inheritance, RestoreRules
@@ -159,7 +159,7 @@ class WorkTransfer:
         self._donor_of = {}
         for name, cells in self._record_cells.items():
             # The highest origin is best, then an overdue record, then a later one. The last assignment wins.
-            best_last = np.lexsort((donors, self._is_overdue[donors], cells.origins[donors]))
+            best_last = np.lexsort((donors, self._is_overdue[donors], rank(cells.origins[donors])))
             self._donor_of[name] = np.full(len(places) + 1, -1)
             self._donor_of[name][gainers[best_last]] = donors[best_last]
 
@@ -184,7 +184,7 @@ class WorkTransfer:
             donors = self._donor_of[name][candidates]
             offer = record_cells.take(donors)
             wins_ties = (donors >= 0) & self._is_overdue[donors]
-            wins = (offer.origins > present.origins) | (wins_ties & (offer.origins == present.origins))
+            wins = (rank(offer.origins) > rank(present.origins)) | (wins_ties & (offer.origins == present.origins))
             wanted[name] = present.where(offer.is_set & wins, offer)
         return wanted
 
