@@ -1,3 +1,4 @@
+from .analysis.comparison import Comparison as Comparison
 from .analysis.scoring import Evaluation as Evaluation
 from .encoding.run import EncodeSummary as EncodeSummary
 from .errors import (
@@ -32,6 +33,8 @@ from .jobs.suggest import suggest as suggest
 from .jobs.tag import TagSummary as TagSummary, tag as tag
 from .jobs.train import train as train
 from .jobs.verify import Verification as Verification, verify as verify
+from .notebook.display import Gallery as Gallery, show as show
+from .notebook.store import Store as Store
 from .retrieval.maintenance import SearchSummary as SearchSummary
 from .retrieval.queries import Like as Like
 from .training.run import TrainingSummary as TrainingSummary

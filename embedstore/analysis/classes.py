@@ -89,6 +89,8 @@ class ClassScoring(Scoring):
 
     template = "classes.html"
     measure = "accuracy"
+    answer = "if(accepted, prediction, NULL)"
+    difference = "before, after"
     outcomes = """
         SELECT uri, if(accepted{n}, [leaf{n}], []) AS ids, if(status = 'scored', prediction{n} = label, NULL) AS hit
         FROM images

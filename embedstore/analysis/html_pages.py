@@ -33,16 +33,22 @@ def write_page(
     out: Output, template: str, contents: dict[str, Any], uris: Collection[str], side: int = 96, *, square: bool = True
 ) -> None:
     """Renders a template with `contents`, and with the thumbnails of the images `uris` in `pictures`."""
+    pictures = thumbnails(uris, side, square=square)
+    loader = jinja2.PackageLoader("embedstore.analysis")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    html = environment.get_template(template).render(contents, pictures=pictures)
+    out.write_page(html.lstrip())
+
+
+def thumbnails(uris: Collection[str], side: int, *, square: bool) -> dict[str, str]:
+    """Returns a data URL for each image that can be read, by its uri, and warns of the others."""
     pictures = {}
     for uri, data in fetch(uris):
         if jpeg := thumbnail(data, side, square=square):
             pictures[uri] = data_uri(jpeg)
     if missing := len(uris) - len(pictures):
         log.warning("%d of %d images can no longer be read, and are shown by name.", missing, len(uris))
-    loader = jinja2.PackageLoader("embedstore.analysis")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    html = environment.get_template(template).render(contents, pictures=pictures)
-    out.write_page(html.lstrip())
+    return pictures
 
 
 def write_groups(out: Output, titles: Sequence[str], groups: Sequence[pa.Table]) -> None:

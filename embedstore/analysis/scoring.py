@@ -4,10 +4,12 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
+from embedstore.analysis.comparison import Comparison, compare_runs
 from embedstore.analysis.groups import score_groups
 from embedstore.classification.group_by import match_per_group
 from embedstore.errors import EmbedstoreError
@@ -47,6 +49,8 @@ class Evaluation:
     groups: pa.Table | None = None
     """With `by`, a row for each value in the last run: value, images, not_accepted, mix (each answer's id and share),
     count (of those scored), accuracy, low, high, p_value, and whether it is worse than the rest."""
+    comparison: Comparison | None = None
+    """With several runs, the answers that changed. Without any labels, `overall` and `classes` are empty."""
 
 
 class NothingToScore(EmbedstoreError):
@@ -64,6 +68,8 @@ class Scoring(ABC):
 
     template: str  # the report's template
     outcomes: str  # a query with a row for each image of run {n}: uri, the ids that it got, and whether they are right
+    answer: str  # SQL for a row's answer, by which runs are compared
+    difference: str  # SQL for the two columns that say how the answers `before` and `after` differ
     measure: str  # the score by which the report puts the worst classes first
 
     def __init__(
@@ -71,6 +77,7 @@ class Scoring(ABC):
     ) -> None:
         self.db = db
         self.runs = runs
+        self._has_truth = labels is not None
         self.names = _short_names([run.file for run in runs])
         self.notes: list[str] = []  # what was left out, once `evaluate` has run
 
@@ -106,13 +113,16 @@ class Scoring(ABC):
         return self.db.pairs("SELECT status, count(*) FROM images GROUP BY ALL")
 
     def evaluate(self, by: str | None = None) -> Evaluation:
-        """Scores every run. With `by`, it is not an error if no image can be scored."""
+        """Scores every run. Raises if no image can be scored, unless there is something else to tell."""
         try:
             counts, unknown_labels = self._count()
-        except NothingToScore:
-            if not by:
-                raise
+        except NothingToScore as error:
             counts = self.tally()
+            can_compare = self.has_shared_rows() and not self._has_truth
+            if not (by or can_compare or self.has_empty_run()):
+                raise
+            if counts.keys() - {"unlabelled"}:
+                self._note(str(error))
             unknown_labels = {}
             overall = classes = pa.table({"run": pa.nulls(0, pa.string())})
             levels = None
@@ -129,7 +139,23 @@ class Scoring(ABC):
             unknown_labels=unknown_labels,
             levels=levels,
             groups=self._score_groups(by) if by else None,
+            comparison=self.comparison,
         )
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        """The answers that differ from the first run's, or None for a single run."""
+        if len(self.runs) == 1:
+            return None
+        return compare_runs(self.db, self.runs, self.names, self.answer, self.difference)
+
+    def has_shared_rows(self) -> bool:
+        """Returns whether a later run answers for any image or group of the first."""
+        return self.comparison is not None and any(self.comparison.runs["images"].to_pylist())
+
+    def has_empty_run(self) -> bool:
+        """Returns whether some file has no rows, as after a --where that no image met."""
+        return any(self.db.value(f"SELECT count(*) = 0 FROM written{n}") for n in range(len(self.runs)))
 
     def _score_levels(self) -> pa.Table | None:
         """Returns `Evaluation.levels`, which only classes in a tree have."""

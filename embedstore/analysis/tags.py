@@ -111,6 +111,11 @@ class TagScoring(Scoring):
 
     template = "tags.html"
     measure = "f1"
+    answer = "list_sort(tags)"
+    difference = """
+        [id FOR id IN before IF NOT list_contains(after, id)] AS lost,
+        [id FOR id IN after IF NOT list_contains(before, id)] AS gained
+    """
     outcomes = f"""
         SELECT uri, tags AS ids,
                if(images.status = 'scored', list_sort({VERIFIED_TAGS}) = list_sort(images.truth), NULL) AS hit

@@ -1,6 +1,7 @@
 """The loop that `classify`, `tag` and `predict` share: a store's rows go in, and rows of answers come out."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -30,6 +31,14 @@ class Method(Protocol):
 
     def rows(self, stored: pa.Table, vectors: GroupVectors, starts: Indices | None = None) -> pa.Table:
         """Returns `stored` with the answer columns. Each row has one vector or, given `starts`, several."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A store's answers, which are worked out as they are read."""
+
+    tables: Iterator[pa.Table]  # at least one, with the columns of the Parquet file
+    to_records: Callable[[pa.Table], pa.Table]  # gives a table the columns of a CSV or JSON Lines file
 
 
 def columns_for(store: Store, group_by: str | None, asked: Sequence[str] = ()) -> list[str]:
@@ -91,18 +100,13 @@ def without_internal_columns(rows: pa.Table) -> pa.Table:
 def answer_store(
     store: Store,
     method: Method,
-    out: Output,
-    count: Callable[[pa.Table], list[int]],
     *,
     where: str | None,
     group_by: str | None,
-    progress: Progress | None,
+    progress: Progress | None = None,
     asked: Sequence[str] = (),
-) -> list[int]:
-    """Answers a store's rows and writes them to `out`. Returns the totals of `write_answers`.
-
-    `asked` are the recorded columns that --column names.
-    """
+) -> Answers:
+    """Answers a store's rows. `asked` are the recorded columns that --column names."""
     classes = ClassMatcher(method.index.all_names, store.labels)
     if group_by:
         group_by = store.column(group_by)
@@ -110,31 +114,40 @@ def answer_store(
     if method.kind is TAGS and store.regions:
         columns.append("regions")
 
-    parts = store.scan(columns, where, progress)
-    tables = answered(parts, method, group_by, classes)
-    to_records = partial(method.kind.delivered, classes=classes, asked=asked)
-    return write_answers(out, tables, to_records, count, store.no_image(where))
+    answer = partial(answered, method=method, group_by=group_by, classes=classes)
+    tables = answer_matching_rows(store, columns, where, answer, progress)
+    return Answers(tables, partial(method.kind.delivered, classes=classes, asked=asked))
 
 
-def write_answers(
-    out: Output,
-    tables: Iterable[pa.Table],
-    to_records: Callable[[pa.Table], pa.Table],
-    count: Callable[[pa.Table], list[int]],
-    if_empty: Exception,
-) -> list[int]:
-    """Writes the tables, and returns the number of rows followed by the total of each number that `count` gives.
+def answer_matching_rows(
+    store: Store,
+    columns: Sequence[str],
+    where: str | None,
+    answer: Callable[[Iterable[pa.Table]], Iterator[pa.Table]],
+    progress: Progress | None,
+) -> Iterator[pa.Table]:
+    """Yields the answers for the rows that meet `where`. If none does, it yields one table that has only columns."""
+    has_rows = False
+    for table in answer(store.scan(columns, where, progress)):
+        has_rows = True
+        yield table
+    if has_rows:
+        return
+    # The columns depend on the index, the store and the options. The answer for any one image has them all.
+    any_part = next(store.scan(columns), None)
+    if any_part is None:
+        raise store.no_image()
+    yield next(answer([any_part[:1]]))[:0]
 
-    A file of records, such as a CSV, gets the columns that `export` writes, which `to_records` makes.
-    """
+
+def write_answers(out: Output, answers: Answers, count: Callable[[pa.Table], list[int]]) -> list[int]:
+    """Writes the answers, and returns the number of rows followed by the total of each number that `count` gives."""
     table_counts = []
 
     def counted_tables() -> Iterator[pa.Table]:
-        for table in tables:
+        for table in answers.tables:
             table_counts.append([len(table), *count(table)])
-            yield to_records(table) if out.is_records else table
-        if not table_counts:
-            raise if_empty
+            yield answers.to_records(table) if out.is_records else table
 
     out.write(counted_tables())
     return [sum(counts) for counts in zip(*table_counts, strict=True)]

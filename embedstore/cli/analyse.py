@@ -23,7 +23,7 @@ MAX_ITEMS_SHOWN = 4  # of each list that `info` prints
 @by_option
 @format_option
 def evaluate(style: str, **options: Any) -> None:
-    """Measure the accuracy of each class. Several files are compared with a paired test.
+    """Measure the accuracy of each class. Several files are compared, even without labels.
 
     \b
       embedstore evaluate one-prompt.parquet eighty-prompts.parquet

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from embedstore.cli.comparison import show_comparison
 from embedstore.cli.output import (
     SIGNIFICANCE,
     interval,
@@ -12,7 +13,7 @@ from embedstore.cli.output import (
     points,
     show,
     show_csv,
-    show_json,
+    show_summary,
     show_table,
 )
 
@@ -30,20 +31,35 @@ def show_evaluation(evaluation: "Evaluation", style: str) -> None:
     classes = evaluation.classes.to_pylist()
     levels: Records = evaluation.levels.to_pylist() if evaluation.levels else []
     groups: Records = evaluation.groups.to_pylist() if evaluation.groups else []
+    comparison = evaluation.comparison
     if style == "json":
-        tables = {"overall": overall, "classes": classes, "levels": levels, "groups": groups}
-        show_json({key: tables.get(key, value) for key, value in vars(evaluation).items() if value is not None})
-    elif style == "csv" and groups:
+        fields = {name: value for name, value in vars(evaluation).items() if value is not None}
+        show_summary(fields, style)
+    elif style == "csv" and evaluation.groups is not None:
         show(evaluation.groups, style)
-    elif style == "csv":
+    elif style == "csv" and overall:
         _show_as_csv(overall, classes)
-    elif groups:
+    elif style == "csv":
+        show(comparison.images if comparison else evaluation.overall, style)
+    else:
+        _show_scores(overall, classes, levels, groups)
+        if comparison:
+            if overall or groups:
+                click.echo()
+            show_comparison(comparison)
+        elif not overall and not groups:
+            click.echo("The file has no images.")
+
+
+def _show_scores(overall: Records, classes: Records, levels: Records, groups: Records) -> None:
+    """Prints the scores as tables, or nothing if no image was scored."""
+    if groups:
         _show_groups(groups)
-    elif "map" in overall[0]:  # only tags have a mean average precision
+    elif overall and "map" in overall[0]:  # only tags have a mean average precision
         _show_tag_classes(classes, has_several_runs=len(overall) > 1)
         click.echo()
         _show_tag_overall(overall)
-    else:
+    elif overall:
         _show_predictions(overall, classes, levels)
 
 

@@ -57,15 +57,16 @@ ORDER BY "group", uri
 """
 
 
-def find_duplicates(store: Store, threshold: float | None) -> pa.Table:
+def find_duplicates(store: Store, threshold: float | None, where: str | None = None) -> pa.Table:
     """Returns a row for each image that has a copy. Given a `threshold`, groups of similar images follow."""
     with tempfile.TemporaryFile() as spool:  # so that the vectors need not fit in memory
         parts = []
-        for part in store.scan([*COLUMNS, "embedding", "encoder"]):
+        for part in store.scan([*COLUMNS, "embedding", "encoder"], where):
             parts.append(with_columns(part.select(COLUMNS), is_comparable=_is_comparable(part)))
             spool.write(from_column(part["embedding"]).astype(np.float16).tobytes())
         if not parts:
-            raise store.no_image()
+            no_rows = with_columns(store.read(store.parts[-1], COLUMNS)[:0], keep=pa.array([], pa.bool_()))
+            return _describe([_in_groups(no_rows, np.arange(0), is_similar=False)])
         spool.flush()
         rows = pa.concat_tables(parts)
         vectors = np.memmap(spool, np.float16, "r", shape=(len(rows), store.space.dimension))
@@ -83,6 +84,11 @@ def find_duplicates(store: Store, threshold: float | None) -> pa.Table:
     if threshold:
         kept_rows = with_columns(rows, keep=is_kept).filter(is_kept)
         groups.append(_in_groups(kept_rows, similar_groups[is_kept], is_similar=True))
+    return _describe(groups)
+
+
+def _describe(groups: list[pa.Table]) -> pa.Table:
+    """Numbers the groups of `_in_groups`, and says of what kind each is."""
     with Database() as db:
         db.connection.register("copies", pa.concat_tables(groups))
         return db.query(GROUPS_SQL)

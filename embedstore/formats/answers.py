@@ -202,6 +202,7 @@ class AnswersFile:
     others: list[str]  # the columns that it was written with, besides those of its kind
     tree: Tree
     question: str
+    group_by: str  # the column whose values the rows stand for, or "" if each row is an image
     is_outdated: bool  # it lacks some of `columns`, which reading it fills in
 
     @classmethod
@@ -234,6 +235,7 @@ class AnswersFile:
             others=json.loads(footer.get("others", "[]")),
             tree=Tree.of(footer),
             question=footer.get("question", LABEL),
+            group_by=footer.get("group_by", ""),
             is_outdated=is_outdated,
         )
 

@@ -90,7 +90,9 @@ def has_several(file: str) -> bool:
 
 
 def scan(file: str) -> Iterator[pa.Table]:
-    """Yields the file's rows in batches, each with the file's footer."""
+    """Yields the file's rows in batches, each with the file's footer. An empty file yields one empty batch."""
     with open_parquet(file) as parquet:
+        if not parquet.metadata.num_rows:
+            yield parquet.schema_arrow.empty_table()
         for batch in parquet.iter_batches(BATCH_ROWS):
             yield pa.table(batch).replace_schema_metadata(parquet.schema_arrow.metadata)

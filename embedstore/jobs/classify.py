@@ -7,12 +7,12 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.classification.batch import answer_store, write_answers
+from embedstore.classification.batch import Answers, answer_matching_rows, answer_store, write_answers
 from embedstore.classification.questions import Questions
 from embedstore.classification.ranker import Ranker
 from embedstore.formats import questions
 from embedstore.formats.answers import recorded_columns
-from embedstore.formats.index import read_indexes
+from embedstore.formats.index import Index, read_indexes
 from embedstore.formats.outputs import Output
 from embedstore.formats.store.reader import Progress, Store
 from embedstore.storage.locations import Location
@@ -56,32 +56,45 @@ def classify(
     opened = Store.open(store)
     indexes = read_indexes(index, opened)
     output = Output.claim(out, overwrite)
-    if len(indexes) == 1:
-        ranker = Ranker(indexes[0], top_k, min_probability)
-        question_store = opened.asking(ranker.index.question)
-        images, accepted = answer_store(
-            question_store,
-            ranker,
-            output,
-            _count_accepted,
-            where=where,
-            group_by=group_by,
-            progress=progress,
-            asked=asked,
-        )
-    else:
-        group_column = opened.column(group_by) if group_by else None
-        all_questions = Questions(opened, indexes, min_probability, group_column, asked)
-        tables = all_questions.answered(opened.scan(all_questions.columns, where, progress))
-        to_records = partial(questions.delivered, asked=asked)
-        if_empty = opened.no_image(where)
-        images, accepted = write_answers(output, tables, to_records, _count_all_accepted, if_empty)
+    answers = classify_store(
+        opened,
+        indexes,
+        top_k=top_k,
+        min_probability=min_probability,
+        where=where,
+        group_by=group_by,
+        asked=asked,
+        progress=progress,
+    )
+    images, accepted = write_answers(output, answers, _count_accepted if len(indexes) == 1 else _count_all_accepted)
     class_count = sum(len(question_index.class_ids) for question_index in indexes)
     return ClassifySummary(images, class_count, accepted)
 
 
+def classify_store(
+    store: Store,
+    indexes: Sequence[Index],
+    *,
+    top_k: int,
+    min_probability: float | None,
+    where: str | None,
+    group_by: str | None,
+    asked: Sequence[str] = (),
+    progress: Progress | None = None,
+) -> Answers:
+    """Returns the answers that `classify` writes."""
+    if len(indexes) == 1:
+        ranker = Ranker(indexes[0], top_k, min_probability)
+        question_store = store.asking(ranker.index.question)
+        return answer_store(question_store, ranker, where=where, group_by=group_by, progress=progress, asked=asked)
+    group_column = store.column(group_by) if group_by else None
+    all_questions = Questions(store, indexes, min_probability, group_column, asked)
+    tables = answer_matching_rows(store, all_questions.columns, where, all_questions.answered, progress)
+    return Answers(tables, partial(questions.delivered, asked=asked))
+
+
 def _count_accepted(rows: pa.Table) -> list[int]:
-    return [pc.sum(rows["accepted"]).as_py()]
+    return [pc.sum(rows["accepted"], min_count=0).as_py()]
 
 
 def _count_all_accepted(rows: pa.Table) -> list[int]:

@@ -20,6 +20,7 @@ from embedstore.prompts.trees import arrange
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import open_labels
 from embedstore.storage.locations import Location, listed
+from embedstore.tables.in_memory import TableInput, as_file
 from embedstore.vectors import from_column
 
 MAX_ROWS = 20_000  # labelled images that are sampled
@@ -40,10 +41,10 @@ class TemplateComparison:
 def compare_templates(
     store: Location,
     *,
-    classes: Location | Sequence[str] | None = None,
+    classes: TableInput | Sequence[str] | None = None,
     templates: Sequence[Location] = (),
     template: Sequence[str] = (),
-    labels: Location | None = None,
+    labels: TableInput | None = None,
     model: Location | None = None,
     device: str = "auto",
     path_column: str | None = None,
@@ -51,6 +52,8 @@ def compare_templates(
     progress: Progress | None = None,
 ) -> TemplateComparison:
     """Rank the built-in template sets, each file of `templates`, and those of `template` as one more set."""
+    classes = as_file(classes)
+    labels = as_file(labels)
     opened = Store.open(store)
     columns = ColumnNames(path_column, label_column)
     all_classes = gather_classes(classes, opened, open_labels(labels, columns))

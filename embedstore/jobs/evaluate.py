@@ -21,6 +21,8 @@ def evaluate(
 ) -> Evaluation:
     """Scores one or more prediction files on the labelled images that all of them have.
 
+    For several files, `comparison` says which answers changed. That needs no labels.
+
     `labels`, "folders" or a table, takes the place of the stored label for the images that it names. For tags it is
     a table with several rows or a list for an image, a table of 0 and 1, or COCO, YOLO or Pascal VOC files.
     `by` names a column, and each of its values is then scored separately.

@@ -9,10 +9,11 @@ from embedstore.formats import questions
 from embedstore.formats.answers import AnswersFile, recorded_columns
 from embedstore.formats.outputs import RECORDS, Output
 from embedstore.storage.locations import Location, absolute, listed, scheme_of
+from embedstore.tables.in_memory import TableInput, as_file
 
 
 def export(
-    predictions: Location,
+    predictions: TableInput,
     *,
     out: Location | None = None,
     folders: Location | None = None,
@@ -28,6 +29,7 @@ def export(
     include.
     The last two must have been given to `classify` or `tag` as well.
     """
+    predictions = as_file(predictions)
     if not (out or folders) or (link and not folders):
         raise EmbedstoreError("Give --out FILE, or --folders DIR with or without --link, or both.")
     if folders and scheme_of(absolute(folders)):

@@ -17,6 +17,7 @@ from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
 from embedstore.prompts.vocabulary import with_vocabulary
 from embedstore.storage.locations import Location, listed
+from embedstore.tables.in_memory import TableInput, as_file
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class PrototypeSummary:
 def build_prototypes(
     *,
     out: Location,
-    classes: Location | Sequence[Location] | None = None,
+    classes: TableInput | Sequence[Location] | None = None,
     examples: Location | Sequence[Location] = (),
     store: Location | None = None,
     templates: Location | None = None,
@@ -69,6 +70,7 @@ def build_prototypes(
     An image that is nearer to a `background` than to every class is not `accepted`. With `allow_none`, an image that
     looks like none of the classes is not `accepted` either.
     """
+    classes = as_file(classes)
     check_choice("average", average, ("unit", "raw"))
     check_choice("precision", precision, PRECISIONS)
     claim_index(out, overwrite)

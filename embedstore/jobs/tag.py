@@ -1,21 +1,21 @@
 """tag: finds every class of an index that each stored image shows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.classification.batch import answer_store
+from embedstore.classification.batch import answer_store, write_answers
 from embedstore.classification.tagger import Tagger
 from embedstore.formats.answers import recorded_columns
-from embedstore.formats.index import open_with_index
+from embedstore.formats.index import Index, open_with_index
 from embedstore.formats.outputs import Output
-from embedstore.formats.store.reader import Progress
+from embedstore.formats.store.reader import Progress, Store
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.vocabulary import vocabulary_of
-from embedstore.sources.columns import ColumnNames
+from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.truth import TrueTags
 from embedstore.storage.locations import Location
 from embedstore.tables.in_memory import TableInput, as_file
@@ -64,20 +64,32 @@ def tag(
     def load_encoder() -> PromptEncoder:
         return PromptEncoder(checkpoint_for(prototypes.space, model, holder=str(index)))
 
-    vocabulary = vocabulary_of(prototypes, load_encoder)
-    tagger = Tagger(prototypes, vocabulary, top_k, min_probability)
-    tagger.size_for(opened)
-    if labels:
-        truth = TrueTags(labels, prototypes.class_names, ColumnNames(path_column, label_column))
-        tagger.learn(opened, truth)
-    images, tags, untagged, used_for_fit = answer_store(
-        opened, tagger, output, _count_tags, where=where, group_by=group_by, progress=progress, asked=asked
-    )
+    columns = ColumnNames(path_column, label_column)
+    tagger = fitted_tagger(opened, prototypes, load_encoder, top_k, min_probability, labels, columns)
+    answers = answer_store(opened, tagger, where=where, group_by=group_by, progress=progress, asked=asked)
+    images, tags, untagged, used_for_fit = write_answers(output, answers, _count_tags)
     return TagSummary(images, len(prototypes.class_ids), tags, untagged, used_for_fit)
+
+
+def fitted_tagger(
+    store: Store,
+    index: Index,
+    load_encoder: Callable[[], PromptEncoder],
+    top_k: int,
+    min_probability: float,
+    labels: Location | None,
+    columns: ColumnNames = USUAL,
+) -> Tagger:
+    """Returns the tagger for a store, fitted on the true tags in `labels` if there are any."""
+    tagger = Tagger(index, vocabulary_of(index, load_encoder), top_k, min_probability)
+    tagger.size_for(store)
+    if labels:
+        tagger.learn(store, TrueTags(labels, index.class_names, columns))
+    return tagger
 
 
 def _count_tags(rows: pa.Table) -> list[int]:
     """Counts the tags, the rows without any, and the rows that were used for fitting."""
     tag_counts = pc.list_value_length(rows["tags"])
     is_untagged = pc.equal(tag_counts, 0)
-    return [pc.sum(column).as_py() for column in (tag_counts, is_untagged, rows["used_for_fit"])]
+    return [pc.sum(column, min_count=0).as_py() for column in (tag_counts, is_untagged, rows["used_for_fit"])]

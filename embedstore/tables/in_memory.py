@@ -9,7 +9,7 @@ import os
 import re
 import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload, runtime_checkable
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,6 +22,7 @@ Other = TypeVar("Other")
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__")  # what Arrow calls the row numbers of a filtered pandas table
 
 
+@runtime_checkable
 class Tabular(Protocol):
     """Any table that offers Arrow's stream protocol, as those of pyarrow, pandas, polars and DuckDB do."""
 
@@ -69,7 +70,7 @@ def as_file(value: TableInput) -> Location: ...
 def as_file(value: Tabular | Other) -> Location | Other: ...
 def as_file(value: Any) -> Any:
     """Returns a table as a `MemoryFile`, and anything else as it is. Keep the result while the table is being read."""
-    if hasattr(value, "__arrow_c_stream__") and not isinstance(value, os.PathLike):
+    if isinstance(value, Tabular) and not isinstance(value, os.PathLike):
         return MemoryFile(value)
     return value
 

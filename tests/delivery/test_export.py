@@ -49,8 +49,6 @@ def test_classify_writes_what_the_suffix_says_or_refuses(run, store, tmp_path):
 def test_classify_where_answers_for_some_rows_and_names_their_source(run, store, tmp_path):
     classify(store, index=tmp_path / "index", out=run, where="path > '000001.jpg'")
     assert pq.read_table(run, columns=["path", "source"]).to_pylist() == [{"path": "000002.jpg", "source": "/images"}]
-    with pytest.raises(EmbedstoreError, match="None meets"):
-        classify(store, index=tmp_path / "index", out=run, where="width > 5")
 
 
 def test_the_users_label_is_delivered_and_the_prediction_stays_the_models(run, store, tmp_path):
