@@ -46,7 +46,9 @@ def discover(style: str, **options: Any) -> None:
 
 @click.command()
 @click.argument("store")
-@click.option("--index", metavar="INDEX", help="The classes, for answers and for /api/classify and /api/tag.")
+@click.option(
+    "--index", metavar="INDEX", multiple=True, help="The classes. Repeat it for each question. The API uses the first."
+)
 @click.option(
     "--host", metavar="H", default="127.0.0.1", show_default=True, help="Use 0.0.0.0 to let other machines connect."
 )

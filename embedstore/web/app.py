@@ -8,10 +8,11 @@ from werkzeug.exceptions import HTTPException
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.formats.outputs import WouldOverwrite
 from embedstore.web.api import api_routes
+from embedstore.web.browse.routes import BrowseRoutes
 from embedstore.web.error_pages import refusal
 from embedstore.web.labels import LabelConflict
 from embedstore.web.limits import BodyLimits
-from embedstore.web.page_routes import browse_routes, labelling_routes
+from embedstore.web.page_routes import labelling_routes, picture_routes
 from embedstore.web.site import Site
 
 SECURITY_HEADERS = {
@@ -28,7 +29,8 @@ def application(site: Site, home: str) -> Flask:
     BodyLimits(app)
     app.json.sort_keys = False  # type: ignore[attr-defined]
     app.register_blueprint(api_routes(site))
-    app.register_blueprint(browse_routes(site))
+    app.register_blueprint(BrowseRoutes(site).blueprint())
+    app.register_blueprint(picture_routes(site))
     app.register_blueprint(labelling_routes(site))
     _register_error_handlers(app)
 

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class ReviewSummary:
 def serve(
     store: Location,
     *,
-    index: Location | None = None,
+    index: Location | Sequence[Location] | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
     read_only: bool = False,
@@ -40,7 +40,8 @@ def serve(
 ) -> None:
     """Serves the pages and the API until Ctrl-C. `ready` is given the page's address and the token.
 
-    The token is that of EMBEDSTORE_TOKEN, or else made up. Port 0 is any free one.
+    The token is that of EMBEDSTORE_TOKEN, or else made up. Port 0 is any free one. With several indexes, the page shows
+    the question of each, and the API answers the first.
     """
     token = os.environ.get("EMBEDSTORE_TOKEN") or secrets.token_urlsafe(TOKEN_BYTES)
     access = Access(token)

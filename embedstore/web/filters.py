@@ -18,35 +18,56 @@ from embedstore.errors import EmbedstoreError, a_few, check_choice
 
 # Arrow's function for each comparison.
 COMPARISONS = {"=": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
-OPERATORS = (*COMPARISONS, "contains")
+OPERATORS = (*COMPARISONS, "contains", "in")
 NULL_OPERATORS = ("=", "!=")
-MAX_FILTERS = 16  # In one request.
+MAX_FILTERS = 64  # In one request.
+MAX_CHOICES = 1000  # The values of one `in`.
 EXAMPLE_DATE = "2025-04-03"
 EXPECTED_FORMAT = (
     f'Expected filters as a JSON list of up to {MAX_FILTERS} like {{"column": "price", "op": "<", "value": 20}}.'
 )
 
+Value = str | int | float | bool | None
+
 
 class ColumnFilter(NamedTuple):
-    """One test of one column, such as price < 20. A value of None tests whether the cell is empty."""
+    """One test of one column, such as price < 20. A value of None stands for an empty cell, and `in` takes a list."""
 
     column: str
     op: str
-    value: str | float | bool | None
+    value: Value | list[Value]
 
     def matches(self, cells: pa.ChunkedArray) -> NDArray[np.bool_]:
         """Returns which of the column's cells pass the test."""
         if self.value is None:
             passes = cells.is_null() if self.op == "=" else cells.is_valid()
             return np.asarray(passes, bool)
+        if isinstance(self.value, list):
+            return self._matches_any(cells, self.value)
         if pa.types.is_list(cells.type):
             return self._matches_lists(cells)
-        text = self.value if isinstance(self.value, str) else json.dumps(self.value)
+        text = _as_text(self.value)
         if self.op == "contains" or cells.type == pa.null():
-            passes = pc.match_substring(cells.cast(pa.string()), text, ignore_case=True)
+            passes = contains(cells.cast(pa.string()), text)
         else:
             passes = pc.call_function(COMPARISONS[self.op], self._operands(cells, text))
         return np.asarray(passes.fill_null(False), bool)
+
+    def _matches_any(self, cells: pa.ChunkedArray, values: list[Value]) -> NDArray[np.bool_]:
+        """Passes the cells that equal any of the values."""
+        given = [value for value in values if value is not None]
+        passes = np.zeros(len(cells), bool)
+        if None in values:
+            passes |= np.asarray(cells.is_null(), bool)
+        if pa.types.is_list(cells.type):
+            passes |= self._replace(value=list(given))._matches_lists(cells)
+        elif cells.type == pa.string():
+            texts = pa.array(map(_as_text, given), pa.string())
+            passes |= np.asarray(pc.is_in(cells, texts), bool)
+        else:
+            for value in given:
+                passes |= self._replace(op="=", value=value).matches(cells)
+        return passes
 
     def _matches_lists(self, cells: pa.ChunkedArray) -> NDArray[np.bool_]:
         """Passes a list if any of its items passes, or for != if none of them is equal."""
@@ -55,8 +76,10 @@ class ColumnFilter(NamedTuple):
             has_list = np.asarray(cells.is_valid(), bool)
             return np.asarray(has_list & ~has_equal_item)
         item_passes = self.matches(pc.list_flatten(cells))
-        item_rows = np.asarray(pc.list_parent_indices(cells))
-        return np.isin(np.arange(len(cells)), item_rows[item_passes])
+        item_rows = np.asarray(pc.list_parent_indices(cells), np.int64)
+        passes = np.zeros(len(cells), bool)
+        passes[item_rows[item_passes]] = True
+        return passes
 
     def _operands(self, cells: pa.ChunkedArray, text: str) -> list[Any]:
         """Returns the cells and the client's value, cast to one type in which they can be compared."""
@@ -64,8 +87,8 @@ class ColumnFilter(NamedTuple):
         if pa.types.is_timestamp(common_type):
             # A day means the whole day, and a column with a time zone is compared in UTC, as in --where.
             is_day = len(text) == len(EXAMPLE_DATE)
-            common_type = pa.date32() if is_day else pa.timestamp("us")
-            cells = cells.cast(pa.timestamp("us")).cast(common_type, safe=False)
+            cells = as_days(cells) if is_day else cells.cast(pa.timestamp("us"))
+            common_type = cells.type
         elif pa.types.is_integer(common_type) and not text.lstrip("-").isdecimal():
             common_type = pa.float64()
             cells = cells.cast(common_type, safe=False)
@@ -74,6 +97,29 @@ class ColumnFilter(NamedTuple):
         except pa.ArrowException:
             example = _example_value(common_type)
             raise EmbedstoreError(f"{self.column} cannot be compared with {text!r}. Write it like {example}.") from None
+
+
+def contains(texts: pa.ChunkedArray, wanted: str) -> pa.ChunkedArray:
+    """Returns whether each text has the wanted one in it, whatever their letter case and accents."""
+    plain_wanted = _without_accents(pa.chunked_array([[wanted]]))[0].as_py()
+    return pc.match_substring(_without_accents(texts), plain_wanted, ignore_case=True)
+
+
+def as_days(times: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns the day of each date or time. With a time zone, that is the day in UTC."""
+    if pa.types.is_timestamp(times.type):
+        times = times.cast(pa.timestamp("us"))
+    return times.cast(pa.date32(), safe=False)
+
+
+def _without_accents(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pc.all(pc.string_is_ascii(texts), min_count=0).as_py():
+        return texts
+    return pc.replace_substring_regex(pc.utf8_normalize(texts, "NFD"), r"[\x{300}-\x{36f}]", "")
+
+
+def _as_text(value: Value) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _example_value(data_type: pa.DataType) -> str:
@@ -92,10 +138,20 @@ def parse_filters(raw: Any, columns: Sequence[str]) -> list[ColumnFilter]:
         filters = [ColumnFilter(entry["column"], entry["op"], entry["value"]) for entry in raw or []]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise EmbedstoreError(EXPECTED_FORMAT) from None
-    if len(filters) > MAX_FILTERS or any(isinstance(value, list | dict) for _, _, value in filters):
+    if len(filters) > MAX_FILTERS:
         raise EmbedstoreError(EXPECTED_FORMAT)
     for column, op, value in filters:
         check_choice("op", op, NULL_OPERATORS if value is None else OPERATORS)
+        _check_value(op, value)
         if column not in columns:
             raise EmbedstoreError(f"There is no column {column!r} to filter by. There are {a_few(columns, 20)}.")
     return filters
+
+
+def _check_value(op: str, value: object) -> None:
+    """Raises unless the value is a short list of plain values for `in`, or one plain value for any other operator."""
+    if op != "in":
+        if not isinstance(value, Value):
+            raise EmbedstoreError(EXPECTED_FORMAT)
+    elif not isinstance(value, list) or len(value) > MAX_CHOICES or not all(isinstance(item, Value) for item in value):
+        raise EmbedstoreError(f'The op "in" takes a list of up to {MAX_CHOICES:,} values.')

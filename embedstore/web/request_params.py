@@ -97,8 +97,8 @@ def stored_image(site: Site, uri: str) -> pa.Table:
     return rows
 
 
-def run_search(site: Site, top_k: int) -> pa.Table | None:
-    """Searches for the text `q`, the uploads and the stored image `like` together. None if the request has none."""
+def query(site: Site) -> Like | None:
+    """Returns the text `q`, the uploads and the stored image `like` as one query. None if the request has none."""
     examples: list[Example] = [*images()]
     query_text = text("q")
     if query_text.strip():
@@ -106,11 +106,17 @@ def run_search(site: Site, top_k: int) -> pa.Table | None:
     if like_uri := text("like", MAX_URI_LENGTH):
         row = stored_image(site, like_uri)
         examples.append(from_column(row["embedding"])[0])
-    if not examples:
+    return Like(examples) if examples else None
+
+
+def run_search(site: Site, top_k: int) -> pa.Table | None:
+    """Searches for the request's query among the rows that pass its filters. None if it has no query."""
+    like = query(site)
+    if like is None:
         return None
     column_filters = filters(site)
     where = partial(site.collection.selection, column_filters) if column_filters else None
-    return visitor.visible(site.searcher.search(Like(examples), top_k, where))
+    return visitor.visible(site.searcher.search(like, top_k, where))
 
 
 def _text_of_part(name: str) -> str:

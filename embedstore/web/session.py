@@ -46,8 +46,8 @@ class ReviewSession:
         self._lock = threading.RLock()
         self._pool = sample_all(self._store, POOL)  # the rows that suggestions are picked from
         self._learner = Learner(index, from_column(self._pool["embedding"]))
-        stored = sample_labelled(self._store, None, MAX_STORED_LABELS, index.class_names)
-        self._earlier_examples = pa.concat_tables([stored, remembered(self._store, index)]).replace_schema_metadata()
+        self._index = index
+        self._read_earlier_examples()
         self._skipped: set[str] = set()  # content hashes that were skipped, or labelled by another program
         self._refined: Refined | None = None
         self._refined_for: object = None  # the `Labels.saved` that it was made from
@@ -106,8 +106,17 @@ class ReviewSession:
         note_suggested(self._store, picked["content_hash"].to_pylist())
         return self._make_cards(picked, refined.index)
 
+    def _read_earlier_examples(self) -> None:
+        """Samples the labels in the store, and adds those that the index remembers."""
+        self._examples_revision = self._labels.revision
+        store = self._store.now()
+        stored = sample_labelled(store, None, MAX_STORED_LABELS, self._index.class_names)
+        self._earlier_examples = pa.concat_tables([stored, remembered(store, self._index)]).replace_schema_metadata()
+
     def _examples(self) -> pa.Table:
         """Returns the labelled rows to learn from. This server's labels come first, so they win over earlier ones."""
+        if self._examples_revision != self._labels.revision:  # The browsing page has changed labels.
+            self._read_earlier_examples()
         saved = self._labels.saved.values()
         tables = [row.select([*COLUMNS, "embedding"]) for _, row in saved]
         rows = pa.concat_tables([self._earlier_examples[:0], *tables]).combine_chunks()

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -148,9 +149,9 @@ def measure_questions(store: Path, index: Path, work: Path) -> None:
 def measure_page_labels(store: Path, index_folder: Path) -> None:
     """Prints the time from a click until its label is stored and read back, without the HTTP around it."""
     index = read_index(index_folder)
-    collection = Collection(Store.open(store), index)
+    collection = Collection(Store.open(store), [index])
     labels = Labels(collection)
-    collection.warm_up()
+    collection.warm_up(threading.Event())
 
     def label_of(uri: str) -> str | None:
         return collection.find("uri", [uri])["label"][0].as_py()

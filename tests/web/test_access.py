@@ -94,12 +94,14 @@ def located(index, store, encode, tmp_path):
 def everything_shown(address, uri):
     """Returns the text of each answer that can hold a row or a column's name."""
     form = {"filters": json.dumps([{"column": "price", "op": "=", "value": 777}])}
+    listed = call(address, "results", "POST", fields=form)
     answers = [
         call(address, "api/search", fields=form | {"q": "a house"}),
         call(address, "api/search", "POST", fields=form | {"like": uri}),
-        call(address, "about"),
-        call(address, "rows", "POST", fields=form),
-        call(address, "selection.csv", "POST", fields=form),
+        call(address, "facets"),
+        listed,
+        call(address, "search", "POST", fields=form | {"q": "a house"}),
+        call(address, f"results/{listed.json()['id']}/csv", "POST", json={"ranges": [[0, 1]]}),
     ]
     assert {answer.status for answer in answers} == {200}
     return [answer.data.decode().lower() for answer in answers]

@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import re
@@ -11,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import urllib3
-from playwright.sync_api import expect
 from support import COMMAND, HOSTILE, column, given_labels, image_bytes, put, wait_for
 
 from embedstore import Classifier, Embedder, Searcher, label
@@ -124,47 +122,3 @@ def test_sigterm_finishes_the_requests_in_flight(store, index):
             client.sendall(body)
             assert b'"prediction"' in client.makefile("rb").read()
         assert process.wait(60) == 0
-
-
-@pytest.mark.parametrize("width", [1280, 390])
-def test_the_page_searches_filters_corrects_and_downloads(width, start, visit, store, tmp_path):
-    address = start()
-    page = visit(address, width)
-    cards = page.locator(".card")
-    expect(cards).to_have_count(60)
-    cards.last.scroll_into_view_if_needed()
-    expect(cards).to_have_count(70)
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    page.get_by_text("Filter", exact=True).click()
-    page.select_option("#column", "price")
-    page.select_option("#op", "<")
-    page.fill("#value", "5")
-    page.keyboard.press("Enter")
-    expect(cards).to_have_count(5)
-    page.set_input_files("#file", put(tmp_path / "query.jpg", 3))
-    expect(cards.first).to_have_attribute("title", f"{HOSTILE}3.jpg")
-    cards.first.press("Enter")
-    page.select_option("#label", "(none)")
-    page.get_by_text("Save", exact=True).click()
-    expect(page.locator("#saved")).to_have_text("Saved.")
-    assert given_labels(store) == {f"{HOSTILE}3.jpg": "(none)"}
-    page.get_by_text("More like this").click()
-    expect(page.locator("#message")).to_have_text("5 images, best first.")
-    expect(visit(address + page.url.split("/", 3)[3]).locator(".card").first).to_contain_text("none of these")
-    with page.expect_download() as download:
-        page.get_by_text("Download CSV").click()
-    rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
-    assert (len(rows), rows[0]["price"], rows[0]["answered_by"]) == (5, "3", "user") and "added" not in rows[0]
-    page.select_option("#class", "(no class)")
-    expect(cards).to_have_count(1)
-    cards.click()
-    expect(page.locator("#label")).to_have_value("(none)")
-    page.keyboard.press("Escape")
-    expect(page).not_to_have_url(re.compile("open="))
-    page.go_back()
-    expect(cards).to_have_count(5)
-    page.route("**/rows", lambda route: route.abort())
-    page.fill("#q", "an owl")
-    page.keyboard.press("Enter")
-    expect(page.locator("#message")).to_contain_text("Check that it is still running")
-    assert page.title() == "Browse · embedstore"

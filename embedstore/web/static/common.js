@@ -4,6 +4,7 @@
 export const NONE = "(none)";  // the label that means "none of these"
 export const THUMBNAIL_SIDE = 240;
 export const LARGE_SIDE = 900;
+const MAX_KEEPALIVE_LENGTH = 16000;  // A browser refuses to send a larger body on behalf of a page that may close.
 
 export const $ = selector => document.querySelector(selector);
 
@@ -25,10 +26,12 @@ export function showError(text) {
 function requestOptions(body) {
   if (!body) return undefined;
   if (body instanceof FormData) return {method: "POST", body};
-  return {method: "POST", headers: {"Content-Type": "application/json"}, body: JSON.stringify(body), keepalive: true};
+  const json = JSON.stringify(body);
+  const keepalive = json.length <= MAX_KEEPALIVE_LENGTH;
+  return {method: "POST", headers: {"Content-Type": "application/json"}, body: json, keepalive};
 }
 
-// Returns the server's response, or throws. After a conflict, the error's `labels` has the stored labels by uri.
+// Returns the server's response, or throws. The error has its `status`, and after a conflict the stored `labels` by uri.
 export async function request(route, body) {
   let response;
   try {
@@ -39,6 +42,7 @@ export async function request(route, body) {
   if (response.ok) return response;
   const refusal = await response.json().catch(() => ({}));
   const error = new Error(refusal.error ?? `${response.statusText}.`);
+  error.status = response.status;
   error.labels = refusal.labels;
   throw error;
 }
@@ -59,7 +63,7 @@ export function arrowStep(key) {
 }
 
 // Maps each class's id to the name to show. Where two classes have one name, each shows its id too.
-function displayNames(classes) {
+export function displayNames(classes) {
   const counts = new Map();
   for (const [, name] of classes) counts.set(name, (counts.get(name) ?? 0) + 1);
   const names = new Map();
@@ -73,7 +77,7 @@ export const about = await requestJson("about").catch(error => {
 });
 export const classNames = displayNames(about.classes);
 
-export function nameOf(label) {
+export function nameOf(label, names = classNames) {
   if (label === NONE) return "none of these";
-  return classNames.get(label) ?? label;
+  return names.get(label) ?? label;
 }

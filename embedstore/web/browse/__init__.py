@@ -1,0 +1,1 @@
+"""What lies behind the browsing page: lists of images, their counts and their downloads."""
