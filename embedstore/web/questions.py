@@ -12,7 +12,7 @@ from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.change import KEYS
-from embedstore.formats.store.labels import is_set_by_user
+from embedstore.formats.store.labels import LABEL, is_set_by_user
 from embedstore.formats.store.reader import Part, Store
 from embedstore.retrieval.rows import PartCache
 from embedstore.vectors import with_columns
@@ -28,6 +28,7 @@ class Question:
         if index:
             store = store.asking(index.question)
         self.name = store.question
+        self.title = "class" if index and self.name == LABEL else self.name  # what the page calls it
         self.index = index
         self.classes = ClassMatcher(index.all_names if index else {}, store.labels)
         self.class_names: dict[str, str] = {}  # by id: the name to show

@@ -54,8 +54,7 @@ def describe_facets(collection: Collection, store: Store) -> list[dict[str, Any]
     """Returns the sidebar's sections in order: each one's column, title and kind, and whether it starts unfolded."""
     facets = []
     for question in collection.questions:
-        title = "class" if question.index and question.name == "label" else question.name
-        facets.append(_section(collection.answer_column(question), title, "values", is_open=True))
+        facets.append(_section(collection.answer_column(question), question.title, "values", is_open=True))
 
     question_names = {question.name for question in collection.questions}
     user_columns = [name for name in store.user_columns if name not in question_names]
@@ -71,7 +70,7 @@ def describe_facets(collection: Collection, store: Store) -> list[dict[str, Any]
 
     for question in collection.questions:
         if question.index:
-            suffix = f" ({question.name})" if len(collection.questions) > 1 else ""
+            suffix = f" ({question.title})" if len(collection.questions) > 1 else ""
             stored_column = "label" if question is collection.questions[0] else question.name
             facets.append(_section(collection.answer_column(question, "answered_by"), f"answered by{suffix}", "values"))
             if stored_column in collection.filterable_columns(store):

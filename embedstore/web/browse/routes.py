@@ -52,6 +52,7 @@ class BrowseRoutes:
         questions = [
             {
                 "name": question.name,
+                "title": question.title,
                 "column": self._collection.answer_column(question),
                 "classes": list(question.class_names.items()),
             }

@@ -27,8 +27,8 @@ export class ClassPicker {
   constructor(container, onPick, {hasKeys = false} = {}) {
     this.#onPick = onPick;
     this.#hasKeys = hasKeys;
-    this.#tabs = questions.map(({name}, number) => {
-      return element("button", {textContent: columnTitle(name), onclick: () => this.#ask(number)});
+    this.#tabs = questions.map(({title}, number) => {
+      return element("button", {textContent: columnTitle(title), onclick: () => this.#ask(number)});
     });
     this.#find.oninput = () => this.#draw();
     this.#none.onclick = singleClick(() => this.#pick(NONE));

@@ -1,9 +1,9 @@
 // What the parts of the browsing page share: the questions, the list of images on show, and word of what has changed.
 import {about, displayNames} from "../common.js";
 
-// Each has a `name`, the `column` of its answers, and the `names` of its classes by id. Without classes, any text does.
-export const questions = about.questions.map(({name, column, classes}) => {
-  return {name, column, names: displayNames(classes), hasClasses: classes.length > 0};
+// Each has a `name`, a `title`, the `column` of its answers, and the `names` of its classes by id.
+export const questions = about.questions.map(({name, title, column, classes}) => {
+  return {name, title, column, names: displayNames(classes), hasClasses: classes.length > 0};
 });
 
 export const page = {

@@ -136,7 +136,7 @@ function drawAnswers() {
   $("#answers").replaceChildren(...card.answers.flatMap((answer, number) => {
     const [name, note, className] = describeAnswer(answer, number);
     const parts = [element("strong", {textContent: name, title: name}), element("small", {textContent: note})];
-    return [element("dt", {textContent: columnTitle(questions[number].name)}), element("dd", {className}, ...parts)];
+    return [element("dt", {textContent: columnTitle(questions[number].title)}), element("dd", {className}, ...parts)];
   }));
   picker.showAnswers(card.answers);
 }
