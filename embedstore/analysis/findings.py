@@ -21,7 +21,8 @@ STRIPS_PER_CLASS = 3  # surest, least sure and missed
 SHOWN = """
 CREATE VIEW shown AS
 SELECT *, status = 'scored' AND prediction <> label AS wrong,
-       struct_pack(uri, path, label, prediction, probability) AS image
+       struct_pack(uri, path, label, prediction, probability,
+                   wrong := status IN ('scored', 'fit') AND prediction <> label) AS image
 FROM (SELECT uri, path, label, status, {agreed} AS agreed,
              prediction{last} AS prediction, probability{last} AS probability, accepted{last} AS accepted,
              reason{last} AS reason FROM images)

@@ -2,6 +2,7 @@
 
 import base64
 import logging
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 
 MAX_THUMBNAILS = 3000  # on one page, which holds their bytes
 MAX_PER_STRIP = 8  # thumbnails in one strip of a report
+GROUPS_PAGE_PIXELS = 50_000_000  # in all the pictures on the page of groups
+MAX_ENLARGED_SIDE = 560  # pixels, for one of them
 HIT_SIDE = 160  # pixels, as in the style sheet of hits.html
 
 
@@ -51,10 +54,15 @@ def thumbnails(uris: Collection[str], side: int, *, square: bool) -> dict[str, s
     return pictures
 
 
-def write_groups(out: Output, titles: Sequence[str], groups: Sequence[pa.Table]) -> None:
-    """Writes a page with a titled section for each group of images."""
-    numbered = [rows.append_column("query", pa.repeat(n, len(rows))) for n, rows in enumerate(groups)]
-    write_hits(out, titles, pa.concat_tables(numbered))
+def write_groups(out: Output, contents: dict[str, Any]) -> None:
+    """Writes the page of `discover`. The more pictures it has, the smaller each is, so that the file stays small."""
+    galleries = [group["pictured"] for group in contents["groups"]]
+    per_group = max(1, (MAX_THUMBNAILS - len(contents["outliers"])) // len(galleries))
+    for gallery in galleries:
+        del gallery[per_group:]
+    uris = {image["uri"] for gallery in [*galleries, contents["outliers"]] for image in gallery}
+    side = min(MAX_ENLARGED_SIDE, math.isqrt(GROUPS_PAGE_PIXELS // len(uris)))
+    write_page(out, "groups.html", contents, uris, side=side, square=False)
 
 
 def write_hits(out: Output, titles: Sequence[str], hits: pa.Table) -> None:

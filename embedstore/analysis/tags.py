@@ -88,9 +88,9 @@ GALLERIES = """
 SELECT * FROM (
     SELECT id, count(*) AS predicted, avg(probability) AS mean_probability,
            max_by(image, probability, {per_strip}) AS surest, min_by(image, probability, {per_strip}) AS least_sure,
-           max_by(image, probability, {per_strip})
-               FILTER (NOT list_contains(truth, id) AND (verified IS NULL OR list_contains(verified, id))) AS wrong
-    FROM (SELECT *, struct_pack(uri, path, probability) AS image
+           max_by(image, probability, {per_strip}) FILTER (is_wrong) AS wrong
+    FROM (SELECT *, NOT list_contains(truth, id) AND (verified IS NULL OR list_contains(verified, id)) AS is_wrong,
+                 struct_pack(uri, path, probability, wrong := is_wrong) AS image
           FROM (SELECT uri, path, truth, verified, unnest(tags) AS id, unnest(tag_probabilities) AS probability
                 FROM {run}))
     GROUP BY id

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -44,20 +45,28 @@ class GroupSummary:
     sizes: pa.Table  # a row for each group: name, images, share
     members: list[Indices]  # each group's positions in the sample, the most typical first
     outliers: Indices  # the positions of the images that fit no group, the least typical first
+    copies: NDArray[np.float64]  # how often each image of the sample is in the store
+    total: int  # the images in the store
 
     def table(self) -> pa.Table:
         """Returns `sizes` with the column `typical`, which has some paths."""
         paths = [self.sample["path"].take(positions[:LISTED_PATHS]).to_pylist() for positions in self.members]
         return self.sizes.append_column("typical", [paths])
 
-    def page_sections(self) -> tuple[list[str], list[pa.Table]]:
-        """Returns a title and some images for each group, and then for the outliers."""
+    def page_contents(self) -> dict[str, Any]:
+        """Returns what the page shows: each group's size and some of its images, and the same for the outliers."""
         images = self.sample.select(["path", "uri"])
-        titles = [f"{row['name']} ({row['images']:,})" for row in self.sizes.to_pylist()]
-        pictured = [images.take(positions[:PICTURED_MEMBERS]) for positions in self.members]
-        titles.append("These fit no group")
-        pictured.append(images.take(self.outliers[:PICTURED_OUTLIERS]))
-        return titles, pictured
+        groups = self.sizes.to_pylist()
+        for group, positions in zip(groups, self.members, strict=True):
+            group["pictured"] = images.take(positions[:PICTURED_MEMBERS]).to_pylist()
+        sampled = self.copies.sum()
+        return {
+            "total": self.total,
+            "is_estimate": sampled < self.total,
+            "groups": groups,
+            "outliers": images.take(self.outliers[:PICTURED_OUTLIERS]).to_pylist(),
+            "outlier_count": round(self.copies[self.outliers].sum() / sampled * self.total),
+        }
 
 
 def summarise_groups(store: Store, index: Index, sample: pa.Table, where: str | None) -> GroupSummary:
@@ -75,7 +84,7 @@ def summarise_groups(store: Store, index: Index, sample: pa.Table, where: str | 
     if len(outliers):
         percentage = 100 * len(outliers) / len(sample)
         log.info("%.1f%% of the images fit no group well. They count toward the nearest.", percentage)
-    return GroupSummary(sample, sizes, members, outliers)
+    return GroupSummary(sample, sizes, members, outliers, copies, total)
 
 
 def _count_copies(store: Store, sample: pa.Table, where: str | None) -> tuple[NDArray[np.float64], int]:

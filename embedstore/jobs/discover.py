@@ -68,8 +68,8 @@ def discover(
     if page:
         from embedstore.analysis.html_pages import write_groups
 
-        titles, images = summary.page_sections()
-        write_groups(page, titles, images)
+        store_name = opened.root.rpartition("/")[2]
+        write_groups(page, summary.page_contents() | {"store": store_name, "where": where})
     return summary.table()
 
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 from support import image_bytes, make_index, make_store, put, unit, write_tar
 
-from embedstore import build_prototypes, classify, report
+from embedstore import build_prototypes, classify, discover, report
 
 HOSTILE = '<img src=x onerror="document.title=1">{{7*7}}'
 
@@ -63,6 +64,44 @@ def test_a_phone_shows_the_accuracy_the_number_of_misses_and_what_each_was_taken
     box = (accuracy := page.locator("#classes .value").first).bounding_box()
     assert accuracy.inner_text() == "22.5%" and box["x"] + box["width"] <= 390
     (missed := page.locator(".strip", has_text="Missed")).scroll_into_view_if_needed()
-    assert missed.locator("h4").inner_text() == "Missed: 8 of 31"
+    expect(missed.locator("h4")).to_have_text("Missed: 8 of 31", use_inner_text=True)  # once its section is laid out
     assert names[1] in (caption := missed.locator("figcaption").first).inner_text()
     assert caption.evaluate("x => x.scrollWidth <= x.clientWidth && x.scrollHeight <= x.clientHeight")
+
+
+def test_wrong_answers_are_marked_among_the_surest_and_no_bar_touches_its_figure(store, visit, tmp_path):
+    matrix, names = np.eye(64, dtype=np.float32)[:2], ["hen", "owl"]
+    make_store(store, matrix[[0, 0, 0, 0, 1]], ["hen", "hen", "owl", None, "owl"])
+    index = make_index(tmp_path / "index", matrix, names)
+    classify(store, index=index, out=tmp_path / "p.parquet")
+    report(tmp_path / "p.parquet", out=tmp_path / "report.html")
+    page = visit((tmp_path / "report.html").as_uri())
+    marked = page.locator(".strip", has_text="Surest").locator("figure.wrong")
+    assert marked.get_attribute("title") == "/images/000002.jpg" and "labelled owl" in marked.text_content()
+    assert "100.0%" in page.locator(".value").all_inner_texts()
+    gaps = page.locator(".range").evaluate_all("""bars => bars.map(bar => {
+      const text = new Range();
+      text.selectNodeContents(bar.nextSibling);
+      return text.getBoundingClientRect().left - bar.getBoundingClientRect().right;
+    })""")
+    assert min(gaps) >= 8
+
+
+def test_the_page_of_groups_has_contents_counts_and_pictures_that_enlarge(photos, encode, store, visit, tmp_path):
+    put(photos / f"{HOSTILE}.jpg", 10)
+    encode(photos)
+    words = put(tmp_path / "words.txt", f"{HOSTILE}\nfox")
+    groups = discover(store, out=tmp_path / "groups", count=2, vocabulary=words, html=tmp_path / "groups.html")
+    page = visit((tmp_path / "groups.html").as_uri(), width=390)
+    assert page.title() == "Groups in store · embedstore" and "The names are guesses" in page.inner_text("header")
+    contents = [link.strip() for link in page.locator("nav a").all_text_contents()]
+    assert contents[:2] == [f"{row['name']} {row['images']}" for row in groups.to_pylist()]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+    pictures = page.locator(".gallery img")
+    pictures.first.click()
+    page.keyboard.press("ArrowRight")
+    assert page.inner_text("dialog p").endswith(pictures.nth(1).get_attribute("alt"))
+    assert page.locator("dialog img").bounding_box()["width"] > 2 * pictures.first.bounding_box()["width"]
+    page.keyboard.press("Escape")
+    assert not page.locator("dialog").is_visible()

@@ -37,7 +37,7 @@ def test_groups_are_named_used_renamed_and_merged(tiny_model, tmp_path):
     found = discover(store, out=out, vocabulary=words, html=tmp_path / "groups.html")
     assert (found["name"].to_pylist(), found["images"].to_pylist()) == (NAMES[:3], [60, 40, 20])
     assert found == discover(store, out=out, vocabulary=words) and answers() == [NAMES[n] for n in truth]
-    assert "<h2>fox (40)</h2>" in (tmp_path / "groups.html").read_text()
+    assert "fox <small>40 images, 33%</small></h2>" in (tmp_path / "groups.html").read_text()
     discover(store, index=out, rename=["Owl=bird", "hen=bird"], out=out)
     assert answers() == [["bird", "fox", "bird"][n] for n in truth]
     assert refine(store, index=out, out=tmp_path / "refined").changed == 0
