@@ -38,6 +38,7 @@ class Change(NamedTuple):
     uri: str
     label: str | None  # None puts back what the image had before this server first labelled it.
     replaces: str | None  # The label that the user saw.
+    kept: bool = False  # Review doubted the label, and the user stands by it.
 
 
 class LabelConflict(Exception):
@@ -69,8 +70,7 @@ class Labels:
             self._check_changes(changes, current_labels)
 
             content_hashes = dict(zip(uris, table["content_hash"].to_pylist(), strict=True))
-            new_labels = {content_hashes[change.uri]: change.label for change in changes}
-            offers = self._make_offers(uris, new_labels)
+            offers = self._make_offers(uris, {content_hashes[change.uri]: change for change in changes})
             if offers:
                 self._saver.save(self.collection.store.now(), offers)
 
@@ -174,8 +174,8 @@ class Labels:
         self.revision += 1
         self.saved = {content_hash: entry for content_hash, entry in self.saved.items() if content_hash in remaining}
 
-    def _make_offers(self, uris: list[str], new_labels: dict[str, str | None]) -> dict[str, pa.Table]:
-        """Returns the labels to write, by part, for these images and their copies. They are given by content hash."""
+    def _make_offers(self, uris: list[str], changes: dict[str, Change]) -> dict[str, pa.Table]:
+        """Returns the labels to write, by part, for these images and their copies. `changes` go by content hash."""
 
         def read(store: Store) -> dict[str, pa.Table]:
             named = self.collection.locate(store, hashes(uris)).rows
@@ -183,18 +183,18 @@ class Labels:
 
         offers = {}
         for part_uri, copies in self.collection.fresh(read).items():
-            rows = [self._make_offer(copy, new_labels[copy["content_hash"]]) for copy in copies.to_pylist()]
+            rows = [self._make_offer(copy, changes[copy["content_hash"]]) for copy in copies.to_pylist()]
             offers[part_uri] = pa.Table.from_pylist(rows, OFFER)
         return offers
 
-    def _make_offer(self, copy: Row, label: str | None) -> Row:
+    def _make_offer(self, copy: Row, change: Change) -> Row:
         """Returns the row to write for one copy, and notes what an undo would go back to."""
         uri = copy["uri"]
         if copy["content_hash"] not in self.saved or uri not in self._originals:
             self._originals[uri] = copy
-        if label is None:
+        if change.label is None:
             return self._originals[uri]
-        return {"uri": uri, "label": label, "origin": Origin.CORRECTION}
+        return {"uri": uri, "label": change.label, "origin": Origin.KEPT if change.kept else Origin.CORRECTION}
 
 
 def _check_label(question: Question, label: str) -> None:
@@ -212,6 +212,7 @@ def parse_changes(body: Any) -> list[Change]:
     if isinstance(body, list) and len(body) <= MAX_CHANGES:
         with suppress(TypeError):
             changes = [Change(**entry) for entry in body]
-            if all(isinstance(value, str | None) for change in changes for value in change):
+            texts = [text for change in changes for text in (change.uri, change.label, change.replaces)]
+            if all(isinstance(text, str | None) for text in texts):
                 return changes
     raise EmbedstoreError(f"Expected a JSON list of up to {MAX_CHANGES} objects with uri, label and replaces.")

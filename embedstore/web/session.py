@@ -32,6 +32,7 @@ class Card:
     path: str
     label: str | None
     choices: list[str]  # the likeliest classes, best first
+    given: str | None  # `label`, if this server has saved it. An undo goes back to that, and no further.
 
 
 class ReviewSession:
@@ -49,21 +50,23 @@ class ReviewSession:
         self._index = index
         self._read_earlier_examples()
         self._skipped: set[str] = set()  # content hashes that were skipped, or labelled by another program
+        self._skipped_suspects: set[str] = set()  # those that had a label when they were skipped
         self._refined: Refined | None = None
         self._refined_for: object = None  # the `Labels.saved` that it was made from
 
     def skip(self, uris: Sequence[str]) -> None:
-        """Keeps these images and their copies off later screens."""
+        """Keeps these images and their copies off later screens. One that gets a label later can still be doubted."""
         rows = self._collection.find("uri", uris)
         self._skipped |= set(rows["content_hash"].to_pylist())
+        self._skipped_suspects |= set(rows.filter(rows["label"].is_valid())["content_hash"].to_pylist())
 
     def suggested(self) -> list[Card]:
         """Returns a screen of the unlabelled images that are most worth labelling."""
         with self._lock:
             while cards := self._pick_suggestions():
                 # The pool is older than the store, so another program may have labelled some of its rows.
-                if labelled_since := [card.uri for card in cards if card.label]:
-                    self.skip(labelled_since)
+                labelled_since = self._collection.find("uri", [card.uri for card in cards if card.label])
+                self._skipped |= set(labelled_since["content_hash"].to_pylist())
                 if unlabelled := [card for card in cards if not card.label]:
                     return unlabelled
             return []
@@ -72,7 +75,8 @@ class ReviewSession:
         """Returns a screen of the images whose labels are most likely to be wrong."""
         with self._lock:
             refined = self.refine()
-            rows = self._learner.suspects(self._store.now(), refined, CARDS_PER_SCREEN, but=list(self._skipped))
+            skipped = list(self._skipped_suspects)
+            rows = self._learner.suspects(self._store.now(), refined, CARDS_PER_SCREEN, but=skipped)
             return self._make_cards(rows, refined.index)
 
     def refine(self) -> Refined:
@@ -141,7 +145,9 @@ class ReviewSession:
                 continue
             first_choice = row.get("prediction", class_ids[0])
             choices = list(dict.fromkeys([first_choice, *class_ids]))
-            cards.append(Card(row["uri"], row["path"], labels[row["uri"]], choices))
+            label = labels[row["uri"]]
+            given = label if row["content_hash"] in self._labels.saved else None
+            cards.append(Card(row["uri"], row["path"], label, choices, given))
         return cards
 
 

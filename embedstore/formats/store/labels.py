@@ -32,7 +32,7 @@ Mask = NDArray[np.bool_]
 
 
 class Origin(IntEnum):
-    """Who set a value. A higher origin outranks a lower one, except for INHERITED. The manual prints this table."""
+    """Who set a value. A higher origin outranks a lower one, except for the last two."""
 
     NOBODY = -1  # the cell is empty
     CONTAINER = 0  # a tar's .cls or .json, or a data set's own column
@@ -41,6 +41,7 @@ class Origin(IntEnum):
     FILE = 3
     CORRECTION = 4  # the page, and `label` where it changes a label that the user set
     INHERITED = 5  # a fragment has what the user set for its file. It ranks just below FILE, which is a fragment's own.
+    KEPT = 6  # a label that review doubted and the user kept. It ranks as a CORRECTION.
 
 
 class Rule(Enum):
@@ -127,7 +128,7 @@ def is_set_by_user(origins: Any) -> Any:
 
 def rank(origins: Any) -> Any:
     """Returns a number that orders origins. It may be an array."""
-    return np.where(origins == Origin.INHERITED, Origin.FILE - 0.5, origins)
+    return np.where(origins == Origin.INHERITED, Origin.FILE - 0.5, np.minimum(origins, Origin.CORRECTION.value))
 
 
 def outranks(new: Any, old: Any) -> Any:
