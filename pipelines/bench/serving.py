@@ -7,8 +7,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from embedstore.vectors import unit
 from embedstore.web.collection import Collection
 from embedstore.web.labels import Change, Labels
 from pipelines.bench.processes import compare, measure_command
+from pipelines.bench.server_limits import largest_uploads, measure_health, measure_uploads
 from pipelines.report import machine
 
 # The rows of the store.
@@ -214,22 +216,38 @@ def measure_load(pool: urllib3.PoolManager, address: str, server_pid: int, photo
             print(f"{CLIENTS} clients: {rate:.1f} images/s, statuses {set(statuses)}, {megabytes:,.0f} MB", flush=True)
 
 
+@contextmanager
+def running_server(store: Path, index: Path) -> Iterator[tuple[str, int]]:
+    """Runs `serve` on a free port of loopback, and yields the address that it prints and its process id."""
+    command = [sys.executable, "-m", "embedstore", "serve", store, "--index", index, "--port", "0"]
+    environment = os.environ | {"EMBEDSTORE_TOKEN": TOKEN}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            yield server.stdout.readline().split()[1], server.pid
+        finally:
+            server.terminate()
+
+
 def measure_server(store: Path, index: Path, photos: list[bytes], seconds: int) -> None:
     """Prints the time of a search in this process. Then it starts `serve`, and measures its page and its API."""
     searcher = embedstore.Searcher(store)
     search_time = median_milliseconds(lambda: searcher.search("a church"))
     print(f"\nSearcher: {search_time} ms")
 
-    command = [sys.executable, "-m", "embedstore", "serve", store, "--index", index, "--port", "0"]
-    environment = os.environ | {"EMBEDSTORE_TOKEN": TOKEN}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
-        address = server.stdout.readline().split()[1]
+    with running_server(store, index) as (address, server_pid):
         pool = urllib3.PoolManager(maxsize=CLIENTS, retries=False)
         measure_first_screen(address)
         http_time = median_milliseconds(lambda: pool.request("GET", f"{address}api/search?q=a+church").json()[0])
         print(f"By HTTP: {http_time} ms")
-        measure_load(pool, address, server.pid, photos, seconds)
-        server.terminate()
+        measure_load(pool, address, server_pid, photos, seconds)
+
+
+def measure_limits(store: Path, index: Path, work: Path) -> None:
+    """Starts `serve`, and measures it beside slow clients and under the costliest uploads."""
+    uploads = largest_uploads(work / "uploads")
+    with running_server(store, index) as (address, server_pid):
+        measure_health(address)
+        measure_uploads(address, server_pid, uploads)
 
 
 def measure_batch_encoding(real: Store, image_count: int, out: Path) -> None:
@@ -243,7 +261,7 @@ def measure_batch_encoding(real: Store, image_count: int, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
-    parser.add_argument("--only", choices=["commands", "questions", "page", "server"])
+    parser.add_argument("--only", choices=["commands", "questions", "page", "server", "limits"])
     parser.add_argument("--seconds", type=int, default=600, help="of classifying by HTTP")
     parser.add_argument("--work", type=Path, default=Path("build/serving"))
     options = parser.parse_args()
@@ -264,6 +282,8 @@ def main() -> None:
         measure_questions(store, index, work)
     if options.only in (None, "page"):
         measure_page_labels(store, index)
+    if options.only in (None, "limits"):
+        measure_limits(store, index, work)
     if options.only in (None, "server"):
         uris = real.read(real.parts[0], ["uri"])["uri"].to_pylist()
         measure_batch_encoding(real, len(uris), work / "again")

@@ -124,7 +124,10 @@ def test_a_share_link_shows_no_position_and_changes_nothing(start, store, locate
         assert not Image.open(io.BytesIO(jpeg)).getexif() and b"48.125" not in jpeg
 
     change = [{"uri": located, "label": "c1", "replaces": None}]
-    for route in ("labels", "suggested", "suspects", "status"):
+    listed = call(viewer, "results", "POST").json()["id"]
+    assert call(viewer, f"results/{listed}/counts", "POST", json={"facets": [{"column": "latitude"}]}).status == 400
+    assert call(viewer, f"results/{call(owner, 'results', 'POST').json()['id']}/cards", "POST").status == 410
+    for route in ("labels", "suggested", "suspects", "status", "undo", f"results/{listed}/label"):
         assert call(viewer, route, "POST", json=change).status == 403
     assert not given_labels(store) and not (store / "suggested").exists()
 
