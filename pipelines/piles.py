@@ -81,7 +81,7 @@ def measure_group_by(options: argparse.Namespace) -> None:
         voted = single[np.arange(len(single)), votes.argmax(axis=1)]
 
         group_starts = np.arange(0, len(vectors), 3)
-        pooled = ranker(ranker.pooled(vectors, group_starts)).classes[:, 0]
+        pooled = ranker(vectors, starts=group_starts).classes[:, 0]
 
         mistakes = [single != truth[:, None], voted != truth, pooled != truth]
         rows.append([name, *one_decimal(100 * is_wrong.mean() for is_wrong in mistakes)])

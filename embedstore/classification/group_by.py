@@ -3,19 +3,20 @@
 The images of a group are consecutive, and `starts` holds the position of each group's first image.
 """
 
-import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from itertools import chain, pairwise
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedstore.classification.spools import SpooledExtras, SpooledVectors
+from embedstore.formats.store.extras import EXTRA_COLUMNS
 from embedstore.formats.store.labels import Origin, is_set_by_user
-from embedstore.formats.store.regions import records_of
 from embedstore.formats.store.value_types import converted
 from embedstore.vectors import Indices, Vectors, from_column, with_columns
 
@@ -26,49 +27,14 @@ ANSWER_LISTS = ("embedding", "tags", "tag_probabilities", "top_k", "boxes", "box
 MEMBER_COLUMNS = {"uris": "uri", "paths": "path", "content_hashes": "content_hash"}  # a group's list -> what it lists
 
 
-class SpooledVectors:
-    """Some rows of a temporary file of vectors. Only the slice that is asked for is read into memory."""
+class GroupVectors(Protocol):
+    """Vectors that are read a slice at a time: a matrix, or something that stands for one too large for memory."""
 
-    def __init__(self, file: BinaryIO, rows: Indices, dimension: int) -> None:
-        self._file = file
-        self._rows = rows
-        self._dimension = dimension
+    def __len__(self) -> int: ...
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, span: slice) -> Vectors:
-        rows = self._rows[span]
-        vectors = np.empty((len(rows), self._dimension), np.float32)
-        if not len(rows):
-            return vectors
-        # Each run of consecutive rows takes one read.
-        breaks = np.flatnonzero(np.diff(rows) != 1) + 1
-        offsets = (rows * vectors.itemsize * self._dimension).tolist()
-        for start, end in pairwise([0, *breaks.tolist(), len(rows)]):
-            os.preadv(self._file.fileno(), [vectors[start:end].data], offsets[start])
-        return vectors
+    def __getitem__(self, span: slice, /) -> Vectors: ...
 
 
-class SpooledRegions:
-    """The images' regions in a temporary file, which has one record for each image that has regions."""
-
-    def __init__(self, file: BinaryIO, rows: pa.Table) -> None:
-        self._has_regions = np.asarray(rows["regions"])
-        self._record_numbers = self._has_regions.cumsum() - 1
-        self._records = np.empty((0, 0), np.uint8)
-        if self._has_regions.any():
-            self._records = np.memmap(file, np.uint8, "r").reshape(self._has_regions.sum(), -1)
-
-    def take(self, rows: Indices) -> pa.Array:
-        """Returns the column `regions` for these rows."""
-        records = [
-            self._records[self._record_numbers[row]].tobytes() if self._has_regions[row] else None for row in rows
-        ]
-        return pa.array(records, pa.binary())
-
-
-GroupVectors = Vectors | SpooledVectors
 Batch = tuple[pa.Table, GroupVectors, Indices | None]  # rows, their images' vectors, and `starts` if rows are groups
 
 
@@ -90,6 +56,15 @@ def group_sums(vectors: GroupVectors, starts: Indices, weights: Vectors | None =
             block = block * weights[span, None]
         sums[block_groups] += np.add.reduceat(block, block_starts)
     return sums
+
+
+def per_image(rows: pa.Table, column: str) -> pa.ChunkedArray | None:
+    """Returns a column of extra vectors with a value for each image, whether the rows are images or groups."""
+    if column not in rows.column_names:
+        return None
+    if "uris" in rows.column_names:
+        return pc.list_flatten(rows[column])
+    return rows[column]
 
 
 def match_per_group(rows: pa.Table, match: Callable[[pa.Table], pa.Array]) -> pa.Array:
@@ -161,7 +136,7 @@ def members(rows: pa.Table, starts: Indices) -> dict[str, pa.Array]:
     """Returns the columns that count and list each group's images."""
     edges = np.append(starts, len(rows))
     columns = {"images": np.diff(edges)}
-    for list_column, column in (MEMBER_COLUMNS | {"regions": "regions"}).items():
+    for list_column, column in (MEMBER_COLUMNS | {name: name for name in EXTRA_COLUMNS}).items():
         if column in rows.column_names:
             columns[list_column] = pa.ListArray.from_arrays(edges, rows[column].combine_chunks())
     return columns
@@ -170,14 +145,15 @@ def members(rows: pa.Table, starts: Indices) -> dict[str, pa.Array]:
 def group_batches(parts: Iterable[pa.Table], column: str, fitted: pa.Array) -> Iterator[Batch]:
     """Yields batches with a row for each value of `column`. `fitted` are the content hashes used for fitting.
 
-    A group may be spread over the whole store, so the vectors and the regions wait in temporary files.
+    A group may be spread over the whole store, so the vectors wait in temporary files.
     """
-    with tempfile.TemporaryFile() as vector_file, tempfile.TemporaryFile() as region_file:
-        spooled = _spool(parts, vector_file, region_file)
+    with ExitStack() as files:
+        vector_file = files.enter_context(tempfile.TemporaryFile())
+        extras = {name: SpooledExtras(files.enter_context(tempfile.TemporaryFile())) for name in EXTRA_COLUMNS}
+        spooled = _spool(parts, vector_file, extras)
         if spooled is None:
             return
         rows, dimension = spooled
-        regions = SpooledRegions(region_file, rows) if "regions" in rows.column_names else None
         rows, spooled_rows = one_row_per_value(rows, column)
 
         for positions, starts in _plan_batches(group_numbers(rows[column])):
@@ -186,15 +162,17 @@ def group_batches(parts: Iterable[pa.Table], column: str, fitted: pa.Array) -> I
             vectors: GroupVectors = SpooledVectors(vector_file, spooled_rows[positions], dimension)
             if len(vectors) <= 2 * ROWS_AT_ONCE:
                 vectors = vectors[:]  # few enough to read into memory once
-            if regions is not None:
-                images = with_columns(images, regions=regions.take(spooled_rows[positions]))
+            for name in extras.keys() & images.column_names:
+                images = with_columns(images, **{name: extras[name].take(images[name])})
             yield _merge_groups(images, vectors, starts, fitted), vectors, starts
 
 
-def _spool(parts: Iterable[pa.Table], vector_file: BinaryIO, region_file: BinaryIO) -> tuple[pa.Table, int] | None:
-    """Moves vectors and regions into the files. Returns the other columns and the dimension, or None without parts.
+def _spool(
+    parts: Iterable[pa.Table], vector_file: BinaryIO, extras: dict[str, SpooledExtras]
+) -> tuple[pa.Table, int] | None:
+    """Moves the vectors into the files. Returns the other columns and the dimension, or None without parts.
 
-    In the table, `regions` then only says whether an image has any.
+    In the table, a column of extra vectors then holds their numbers in its file.
     """
     tables = []
     dimension = 0
@@ -202,14 +180,12 @@ def _spool(parts: Iterable[pa.Table], vector_file: BinaryIO, region_file: Binary
         vectors = from_column(part["embedding"])
         dimension = vectors.shape[1]
         vector_file.write(vectors.data)
-        if "regions" in part.column_names:
-            region_file.write(records_of(part["regions"], dimension).tobytes())
-            part = with_columns(part, regions=part["regions"].is_valid())
+        for name in extras.keys() & part.column_names:
+            part = with_columns(part, **{name: extras[name].append(part[name])})
         tables.append(part.drop_columns("embedding"))
     if not tables:
         return None
     vector_file.flush()
-    region_file.flush()
     return pa.concat_tables(tables).combine_chunks(), dimension
 
 
@@ -242,7 +218,7 @@ def _merge_groups(images: pa.Table, vectors: GroupVectors, starts: Indices, fitt
     is_fitted = pc.is_in(images["content_hash"], fitted).to_numpy()
     fitted_or_typical = np.lexsort((-nearness, ~is_fitted, groups))[starts]
 
-    special_columns = (*TYPICAL_IMAGE_COLUMNS, "origin", "regions")
+    special_columns = (*TYPICAL_IMAGE_COLUMNS, "origin", *EXTRA_COLUMNS)
     other_columns = [name for name in images.column_names if name not in special_columns]
     agreed = {name: _agreed_values(images[name].combine_chunks(), starts) for name in other_columns}
     has_user_label = is_set_by_user(np.maximum.reduceat(images["origin"].to_numpy(), starts))

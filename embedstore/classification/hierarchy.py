@@ -36,7 +36,10 @@ class Hierarchy:
         best_lineages = self.lineages[probabilities.argmax(1)]
         return np.take_along_axis(probabilities @ self._membership, best_lineages, 1)
 
-    def first_confident(self, leaves: Indices, lineage_probabilities: Vectors, threshold: float) -> Indices:
-        """Returns the first class from each leaf upward that reaches the threshold: a position in `ids`, or NOWHERE."""
-        is_enough = lineage_probabilities >= np.float32(threshold)
+    def first_confident(self, leaves: Indices, lineage_probabilities: Vectors, threshold: float | Vectors) -> Indices:
+        """Returns the first class from each leaf upward that reaches the threshold: a position in `ids`, or NOWHERE.
+
+        The threshold is one number, or [rows, 1].
+        """
+        is_enough = lineage_probabilities >= np.asarray(threshold, np.float32)
         return np.where(is_enough.any(1), self.lineages[leaves, is_enough.argmax(1)], NOWHERE)

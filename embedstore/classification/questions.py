@@ -44,7 +44,8 @@ class Questions:
         self._extra_columns: list[str] = []
         for column in self._label_columns:
             self._extra_columns += [name for name in (column, origin_column(column)) if name not in usual_columns]
-        self.columns = usual_columns + self._extra_columns
+        self._layer_columns = list({name for ranker in self._rankers for name in ranker.layer_columns})
+        self.columns = usual_columns + self._extra_columns + self._layer_columns
 
     def answered(self, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """Turns rows with `columns` into rows of the output file."""
@@ -59,7 +60,7 @@ class Questions:
                 stored = with_columns(rows, label=rows[f"{question}_user_label"], origin=origins)
                 table = ranker.rows(stored, vectors, starts)
                 answers[question] = with_columns(table, user_label=matcher.column(table["user_label"]))
-            images = without_internal_columns(rows)
+            images = without_internal_columns(rows.drop_columns(self._layer_columns))
             yield questions.joined(images, answers).replace_schema_metadata(footer)
 
     def _with_user_labels(self, rows: pa.Table) -> pa.Table:

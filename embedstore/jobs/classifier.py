@@ -97,8 +97,12 @@ class Classifier:
         self, images: ImageInput | Iterable[ImageInput], methods: Sequence[Ranker | Tagger]
     ) -> tuple[list[pa.Table], pa.Array]:
         """Returns each method's answers, and for each image the reason why it has none."""
-        vectors, _, errors = self._model.images(as_images(images))
+        vectors, layers, errors = self._model.images(as_images(images))
         reasons = pa.array([errors.get(row) for row in range(len(vectors))], pa.string())
         # Taking a null position gives a row of nulls.
         rows = pa.array(np.arange(len(vectors)), mask=np.asarray(reasons.is_valid()))
-        return [method.answers(vectors).take(rows) for method in methods], reasons
+        tables = []
+        for method in methods:
+            answers = method.answers(vectors, layers) if isinstance(method, Ranker) else method.answers(vectors)
+            tables.append(answers.take(rows))
+        return tables, reasons

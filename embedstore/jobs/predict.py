@@ -17,6 +17,7 @@ from embedstore.formats import questions
 from embedstore.formats.index import Index, read_indexes
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import RECORDS, Output
+from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.reader import Store
 from embedstore.models.checkpoint import checkpoint_for, choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
@@ -80,7 +81,8 @@ def predict(
     space = existing.space if existing else first_index.space
     if model:
         space = checkpoint_for(space, model, holder=root).space
-    settings = Settings(space, "auto", fast, None)
+    extras = frozenset(LAYERS for question_index in indexes if question_index.layered)
+    settings = Settings(space, "auto", fast, None, extras)
     paths = _encode_when_unlocked(Run(image_sources, root, settings, device), progress)
 
     opened = Store.open(root)
@@ -130,7 +132,7 @@ def _answers(
     ranker = Ranker(indexes[0], 1, min_probability)
     store = store.asking(ranker.index.question)
     matcher = ClassMatcher(ranker.index.all_names, store.labels)
-    parts = rows_by_uri(store, paths, columns_for(store, group_by))
+    parts = rows_by_uri(store, paths, [*columns_for(store, group_by), *ranker.layer_columns])
     tables = answered(parts, ranker, group_by)
     return pa.concat_tables(ranker.kind.delivered(table, matcher, user_labels=user_labels) for table in tables)
 
