@@ -28,6 +28,7 @@ class Method(Protocol):
     index: Index
     k: int  # candidates for each row
     fitted: pa.Array  # the content hashes of the images whose labels it was fitted on
+    layer_columns: list[str]  # the column of layer vectors, if it has a use for them
 
     def rows(self, stored: pa.Table, vectors: GroupVectors, starts: Indices | None = None) -> pa.Table:
         """Returns `stored` with the answer columns. Each row has one vector or, given `starts`, several."""
@@ -110,7 +111,7 @@ def answer_store(
     classes = ClassMatcher(method.index.all_names, store.labels)
     if group_by:
         group_by = store.column(group_by)
-    columns = columns_for(store, group_by, asked)
+    columns = [*columns_for(store, group_by, asked), *method.layer_columns]
     if method.kind is TAGS and store.regions:
         columns.append("regions")
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.classification.group_by import GroupVectors, match_per_group
+from embedstore.classification.group_by import GroupVectors, match_per_group, per_image
 from embedstore.classification.ranker import candidate_lists, top_k
 from embedstore.classification.sampling import sample
 from embedstore.classification.tag_scores import SLOPE, THRESHOLD, TagScorer
@@ -51,6 +51,7 @@ class Tagger:
         check_fraction("min-probability", min_probability, ends=False)
         self.index = index
         self.fitted = pa.array([], pa.string())
+        self.layer_columns: list[str] = []
         self._truth: TrueTags | None = None
         self._ids = pa.array(index.class_ids, pa.string())
         self.k = min(k, len(self._ids))
@@ -104,7 +105,7 @@ class Tagger:
 
     def rows(self, stored: pa.Table, vectors: GroupVectors, starts: Indices | None = None) -> pa.Table:
         """Returns `stored` with the answer columns. Each row has one vector or, given `starts`, several."""
-        regions = _regions_per_image(stored)
+        regions = per_image(stored, "regions")
         answers = self.answers(vectors, starts, regions, with_probabilities=self.k < self._kept_classes)
         user_tags = match_per_group(stored, self._truth.of) if self._truth else pa.nulls(len(stored), TEXTS)
         if regions is not None:
@@ -134,7 +135,7 @@ class Tagger:
         verified = rows["verified"].combine_chunks()
         is_known = self._as_matrix(verified)
         is_known[np.asarray(verified.is_null())] = True
-        self.fit(from_column(rows["embedding"]), is_shown, _regions_per_image(rows), is_known)
+        self.fit(from_column(rows["embedding"]), is_shown, per_image(rows, "regions"), is_known)
         self._truth = truth
         self.fitted = rows["content_hash"].combine_chunks()
 
@@ -222,12 +223,3 @@ class Tagger:
 def sigmoid(logits: NDArray[np.floating]) -> NDArray[np.floating]:
     """Computes the logistic function in a way that cannot overflow."""
     return np.asarray(np.exp(-np.logaddexp(0, -logits)))
-
-
-def _regions_per_image(rows: pa.Table) -> pa.ChunkedArray | None:
-    """Returns the column `regions` with one value for each image, whether the rows are images or groups."""
-    if "regions" not in rows.column_names:
-        return None
-    if "uris" in rows.column_names:
-        return pc.list_flatten(rows["regions"])
-    return rows["regions"]

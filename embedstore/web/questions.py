@@ -12,6 +12,8 @@ from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.change import KEYS
+from embedstore.formats.store.extras import LAYERS
+from embedstore.formats.store.files import sidecar_file
 from embedstore.formats.store.labels import LABEL, is_set_by_user
 from embedstore.formats.store.reader import Part, Store
 from embedstore.retrieval.rows import PartCache
@@ -57,7 +59,7 @@ class Question:
         store = self.asked(store)
         if not self._ranker:
             return pa.table({"prediction": self.labels(store, part)["label"]})
-        version = store.version(part, QUESTION_COLUMNS)
+        version = (store.version(part, QUESTION_COLUMNS), _layers_file(self._ranker, store, part))
         with self._part_locks[part.uri]:
             return self._answers.get(part, version, partial(self._final_answers, self._ranker, store, part))
 
@@ -65,7 +67,8 @@ class Question:
         """Lays the user's labels over a part's predictions."""
         # A saved label rewrites its part. The predictions hold for as long as the part has the same pictures.
         pictures = hash(self._cache.lookup(store, part, "content_hash").keys.tobytes())
-        predictions = self._predictions.get(part, pictures, partial(_predict, ranker, store, part))
+        version = (pictures, _layers_file(ranker, store, part))
+        predictions = self._predictions.get(part, version, partial(_predict, ranker, store, part))
 
         labels = self.labels(store, part)
         stored_labels = pc.if_else(is_set_by_user(labels["origin"]), labels["label"], None)
@@ -75,9 +78,16 @@ class Question:
         return ranker.kind.delivered(rows, self.classes).drop_columns(["path", "uri"])
 
 
+def _layers_file(ranker: Ranker, store: Store, part: Part) -> Part | None:
+    """Returns the file of a part's layer vectors if the predictions depend on it. It can change without the part."""
+    if not ranker.layer_columns:
+        return None
+    return store.extra_files(LAYERS).get(sidecar_file(part.uri, LAYERS.folder))
+
+
 def _predict(ranker: Ranker, store: Store, part: Part) -> pa.Table:
     """Classifies a part as `classify` does. `user_label` has only the labels that the index itself remembers."""
-    rows = store.read_version(part, COLUMNS)
+    rows = store.read_version(part, [*COLUMNS, *ranker.layer_columns])
     unlabelled = with_columns(rows, label=pa.nulls(len(rows), pa.string()))
     predictions = pa.concat_tables(answered([unlabelled], ranker))
     return predictions.select([name for name in PREDICTED_COLUMNS if name in predictions.column_names])
