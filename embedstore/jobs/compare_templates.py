@@ -1,5 +1,6 @@
 """compare-templates: finds which prompts suit this collection, judged on its labelled rows."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -8,12 +9,13 @@ import pyarrow as pa
 
 from embedstore.analysis.classes import mcnemar
 from embedstore.classification.sampling import OTHER, class_numbers, sample_labelled
-from embedstore.errors import EmbedstoreError
+from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.reader import Progress, Store
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
-from embedstore.prompts.classes import described, gather_classes
+from embedstore.prompts.classes import Class, described, gather_classes
 from embedstore.prompts.comparison import TemplateScorer
+from embedstore.prompts.complements import negation_of
 from embedstore.prompts.ensemble import Ensemble, count_prompts
 from embedstore.prompts.templates import SETS, gather_templates
 from embedstore.prompts.trees import arrange
@@ -22,6 +24,8 @@ from embedstore.sources.labels import open_labels
 from embedstore.storage.locations import Location, listed
 from embedstore.tables.in_memory import TableInput, as_file
 from embedstore.vectors import from_column
+
+log = logging.getLogger(__name__)
 
 MAX_ROWS = 20_000  # labelled images that are sampled
 
@@ -57,7 +61,7 @@ def compare_templates(
     opened = Store.open(store)
     columns = ColumnNames(path_column, label_column)
     all_classes = gather_classes(classes, opened, open_labels(labels, columns))
-    leaves = arrange(all_classes, listed(template))[0]
+    leaves = _without_negations(arrange(all_classes, listed(template))[0])
     if len(leaves) < 2:
         raise EmbedstoreError("With one class every template is always right. Give two or more.")
     sets = {name: gather_templates(name) for name in [*SETS, *listed(templates)]}
@@ -78,3 +82,11 @@ def compare_templates(
 
     scorer = TemplateScorer(images, true_classes[has_class], all_templates, prompt_vectors)
     return TemplateComparison(len(images), scorer.rank_sets(sets, mcnemar), scorer.rank_templates())
+
+
+def _without_negations(classes: Sequence[Class]) -> list[Class]:
+    """Leaves out classes such as "not a dog", which are never put into a template."""
+    negated_ids = [class_.id for class_ in classes if negation_of(class_)]
+    if negated_ids:
+        log.warning("Negated classes have no prompts of their own, and are left out: %s.", a_few(negated_ids))
+    return [class_ for class_ in classes if class_.id not in negated_ids]

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from support import make_store, unit
 
-from embedstore import EmbedstoreError, Searcher, build_prototypes, classify, search, tag
+from embedstore import EmbedstoreError, Searcher, build_prototypes, classify, compare_templates, search, tag
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.negation import Negation, parse_negation
@@ -118,3 +118,9 @@ def test_a_negated_search_ranks_by_the_whole_image(encode, photos, store):
 def test_all_refuses_predictions_without_a_condition(scenes, tmp_path):
     with pytest.raises(EmbedstoreError, match="only gives --where more columns"):
         search(scenes, "dog", all=True, predictions=tmp_path / "answers.parquet")
+
+
+def test_comparing_templates_leaves_a_negated_class_out(scenes, caplog):
+    comparison = compare_templates(scenes, classes=["church", "beach", "no dog"])
+    assert set(comparison.sets["accuracy"].to_pylist()) == {1}
+    assert "are left out: no dog" in caplog.text
