@@ -78,6 +78,7 @@ def serve(**options: Any) -> None:
     type=float,
     help="Also list images that merely look alike, from this cosine on. Use 1 for exact copies only.",
 )
+@where_option
 @format_option
 def duplicates(style: str, **options: Any) -> None:
     """List groups of exact and near copies. Groups that span several sources come first.

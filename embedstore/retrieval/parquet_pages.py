@@ -1,4 +1,4 @@
-"""Reads single vectors straight out of a store's Parquet parts.
+"""Reads vectors straight out of a store's Parquet parts.
 
 A Parquet reader unpacks a whole column to get at one row. But the parts hold their floats plain and uncompressed, so
 each page ends in a run of them. The pages' headers say where, and the search index needs no second copy of the vectors.
@@ -11,6 +11,7 @@ import bisect
 import functools
 import os
 import shutil
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
@@ -22,9 +23,11 @@ from embedstore.storage.cache import cache_path
 from embedstore.storage.locations import scheme_of, storage_for
 
 FLOAT_BYTES = 4
+UNREADABLE = (OSError, LookupError, TypeError, ValueError, OverflowError)  # what a damaged page header can cause
 
 # The numbers of the fields in Parquet's PageHeader.
 PAGE_SIZE_FIELD = 3
+CHECKSUM_FIELD = 4
 DATA_HEADER_FIELD = 5
 DATA_HEADER_V2_FIELD = 8
 VALUE_COUNT_FIELD = 1  # within either data header
@@ -33,6 +36,15 @@ VALUE_COUNT_FIELD = 1  # within either data header
 THRIFT_BOOLEANS = (1, 2)
 THRIFT_BINARY = 8
 THRIFT_STRUCT = 12
+
+
+class Page(NamedTuple):
+    """Where one page's contents lie in a file. Its values are the last `value_bytes` of them."""
+
+    start: int
+    end: int
+    value_bytes: int
+    checksum: int | None  # the CRC-32 of the contents, as a signed number
 
 
 class Pages(NamedTuple):
@@ -65,6 +77,27 @@ def read_rows(part: Part, column: str, rows: Sequence[int], out: memoryview) -> 
     raise PartChanged(part.uri)
 
 
+def read_column(part: Part, column: str, out: memoryview) -> bool:
+    """Fills `out` with a whole column of fixed width, several times faster than a Parquet reader unpacks it.
+
+    Returns False unless the file is local and plain, and every page passes its checksum. A Parquet reader must then
+    read it, or say what is wrong with it. Raises `PartChanged` if it has been replaced.
+    """
+    if scheme_of(part.uri):
+        return False
+    with part.unchanged(), suppress(*UNREADABLE), open(part.uri, "rb") as file:
+        filled = 0
+        for page in _plain_pages(file, column) or ():
+            values = out[filled : filled + page.value_bytes]
+            levels = bytearray(page.end - page.start - page.value_bytes)
+            os.preadv(file.fileno(), [levels, values], page.start)
+            if page.checksum is None or zlib.crc32(values, zlib.crc32(levels)) != page.checksum & 0xFFFFFFFF:
+                return False
+            filled += page.value_bytes
+        return filled == len(out)
+    return False
+
+
 def _read_into(out: memoryview, descriptor: int, pages: Pages, rows: Sequence[int]) -> None:
     """Copies the bytes of those rows from the open file into `out`."""
     row_bytes = len(out) // max(1, len(rows))
@@ -83,35 +116,47 @@ def _read_into(out: memoryview, descriptor: int, pages: Pages, rows: Sequence[in
 
 @functools.lru_cache(1 << 14)
 def _locate_pages(part: Part, column: str) -> Pages | None:
-    """Walks the column's page headers. Returns None unless its values are plain and uncompressed."""
+    """Finds where a column's values lie. Returns None unless its values are plain and uncompressed."""
     with part.unchanged(), open(local_copy(part), "rb") as file:
         stat = os.fstat(file.fileno())
         pages = Pages(file.name, (stat.st_size, stat.st_mtime_ns), starts=[0], offsets=[])
-        metadata = pq.read_metadata(file)
-        schema = metadata.schema
-        column_number = next(n for n in range(metadata.num_columns) if schema.column(n).path.startswith(column))
-        value_width = schema.column(column_number).length or FLOAT_BYTES
-        for group in range(metadata.num_row_groups):
-            chunk = metadata.row_group(group).column(column_number)
-            is_plain = set(chunk.encodings) <= {"PLAIN", "RLE"} and not chunk.has_dictionary_page
-            if chunk.compression != "UNCOMPRESSED" or not is_plain:
-                return None
-            file.seek(chunk.data_page_offset)
-            chunk_end = chunk.data_page_offset + chunk.total_compressed_size
-            while file.tell() < chunk_end:
-                header = _read_thrift_struct(file)
-                data_header = header.get(DATA_HEADER_FIELD) or header[DATA_HEADER_V2_FIELD]
-                value_bytes = value_width * data_header[VALUE_COUNT_FIELD]
-                page_end = file.seek(header[PAGE_SIZE_FIELD], os.SEEK_CUR)
-                pages.starts.append(pages.starts[-1] + value_bytes)
-                pages.offsets.append(page_end - value_bytes)
+        plain_pages = _plain_pages(file, column)
+    if plain_pages is None:
+        return None
+    for page in plain_pages:
+        pages.starts.append(pages.starts[-1] + page.value_bytes)
+        pages.offsets.append(page.end - page.value_bytes)
+    return pages
+
+
+def _plain_pages(file: BinaryIO, column: str) -> list[Page] | None:
+    """Walks the column's page headers. Returns None unless its values are plain and uncompressed."""
+    metadata = pq.read_metadata(file)
+    schema = metadata.schema
+    column_number = next(n for n in range(metadata.num_columns) if schema.column(n).path.startswith(column))
+    value_width = schema.column(column_number).length or FLOAT_BYTES
+    pages = []
+    for group in range(metadata.num_row_groups):
+        chunk = metadata.row_group(group).column(column_number)
+        is_plain = set(chunk.encodings) <= {"PLAIN", "RLE"} and not chunk.has_dictionary_page
+        if chunk.compression != "UNCOMPRESSED" or not is_plain:
+            return None
+        file.seek(chunk.data_page_offset)
+        chunk_end = chunk.data_page_offset + chunk.total_compressed_size
+        while file.tell() < chunk_end:
+            header = _read_thrift_struct(file)
+            data_header = header.get(DATA_HEADER_FIELD) or header[DATA_HEADER_V2_FIELD]
+            start = file.tell()
+            end = file.seek(header[PAGE_SIZE_FIELD], os.SEEK_CUR)
+            value_bytes = value_width * data_header[VALUE_COUNT_FIELD]
+            pages.append(Page(start, end, value_bytes, header.get(CHECKSUM_FIELD)))
     return pages
 
 
 def _read_thrift_struct(file: BinaryIO) -> dict[int, Any]:
     """Reads a struct in Thrift's compact protocol, and returns its fields by number.
 
-    It knows only the types that a page's header has: structs, bytes, flags and counts.
+    It knows only the types that a page's header has: structs, bytes, flags and integers.
     """
     fields: dict[int, Any] = {}
     number = 0
@@ -123,7 +168,8 @@ def _read_thrift_struct(file: BinaryIO) -> dict[int, Any]:
         elif field_type == THRIFT_BINARY:
             fields[number] = file.read(_read_varint(file))
         elif field_type not in THRIFT_BOOLEANS:  # A flag has no bytes of its own, and none is needed.
-            fields[number] = _read_varint(file) >> 1  # The lowest bit is the sign, and no count is negative.
+            zigzag = _read_varint(file)  # The lowest bit is the sign.
+            fields[number] = (zigzag >> 1) ^ -(zigzag & 1)
     return fields
 
 

@@ -14,6 +14,7 @@ from support import HOSTILE, labels_of, make_index, make_store, put, unit, work_
 
 import embedstore
 from embedstore import EmbedstoreError, Store
+from embedstore.retrieval import matrix
 
 MATRIX = unit(np.random.default_rng(0).normal(size=(10, 8)))
 PATHS = [f"{n:06}.jpg" for n in range(10)]
@@ -59,8 +60,6 @@ def test_an_empty_view_keeps_its_columns(priced, tmp_path):
 
 
 def test_vectors_start_again_if_a_writer_replaces_a_part(priced, store, monkeypatch):
-    from embedstore.formats.store import matrix
-
     removals = ["price = 0"]
 
     def remove_once():  # called between counting the rows and reading them
@@ -70,6 +69,22 @@ def test_vectors_start_again_if_a_writer_replaces_a_part(priced, store, monkeypa
 
     monkeypatch.setattr(matrix, "usable_cores", remove_once)
     assert np.array_equal(priced.vectors(), MATRIX[1:])
+
+
+def test_vectors_come_straight_from_plain_pages_and_damage_is_noticed(store, monkeypatch):
+    many = unit(np.random.default_rng(1).normal(size=(3000, 500)))  # several pages
+    whole = Store(make_store(store, many))
+    with monkeypatch.context() as patch:
+        patch.delattr(matrix, "from_column")  # which only the slower way needs
+        assert np.array_equal(whole.vectors(), many)
+
+    (part,) = store.glob("embeddings/*.parquet")
+    data = part.read_bytes()
+    part.write_bytes(data.replace(many[2000, :4].tobytes(), bytes(16)))
+    with pytest.raises(EmbedstoreError, match="embedstore verify"):
+        whole.vectors()
+    pq.write_table(pq.read_table(pa.BufferReader(data)), part, compression="zstd")
+    assert np.array_equal(whole.vectors(), many)
 
 
 def test_a_view_classifies_and_searches_only_its_images_and_writes_nothing(priced, store, tmp_path):
