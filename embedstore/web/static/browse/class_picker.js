@@ -92,7 +92,8 @@ export class ClassPicker {
     const typed = plain(this.#typed);
     const nameFor = label => plain(nameOf(label, names));
     const rank = label => (nameFor(label) !== typed) + !nameFor(label).startsWith(typed);
-    const fitting = labels.filter(label => nameFor(label).includes(typed)).sort((one, other) => rank(one) - rank(other));
+    const fitting = labels.filter(label => nameFor(label).includes(typed));
+    fitting.sort((one, other) => rank(one) - rank(other));
     return hasClasses ? fitting : [...new Set([this.#typed, ...fitting])];
   }
 
@@ -101,8 +102,9 @@ export class ClassPicker {
     const fitting = this.#fitting(question);
     this.#listed = fitting.slice(0, MAX_LISTED);
     const children = this.#listed.map((label, place) => {
-      const key = this.#hasKeys && place < NUMBERED ? [element("kbd", {textContent: place + 1, ariaHidden: "true"})] : [];
-      return element("button", {onclick: singleClick(() => this.#pick(label))}, ...key, nameOf(label, question.names));
+      const button = element("button", {onclick: singleClick(() => this.#pick(label))}, nameOf(label, question.names));
+      if (this.#hasKeys && place < NUMBERED) button.prepend(element("kbd", {ariaHidden: "true"}, place + 1));
+      return button;
     });
     if (fitting.length > MAX_LISTED) children.push(element("p", {textContent: "Type to find the others."}));
     if (!fitting.length && this.#typed) children.push(element("p", {textContent: "No class is called that."}));

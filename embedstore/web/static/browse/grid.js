@@ -7,7 +7,7 @@ import {moveCut} from "./toolbar.js";
 import {viewCard} from "./viewer.js";
 import {icon, showFailure, singleClick} from "./widgets.js";
 
-const MIN_RATIO = 0.6;  // Width to height. A picture beyond these limits is cropped.
+const MIN_RATIO = 0.75;  // Width to height. A picture beyond these limits is cropped.
 const MAX_RATIO = 2.2;
 const LOAD_MARGIN = "900px";
 const STEP_KEYS = {ArrowLeft: -1, ArrowRight: 1};
@@ -23,7 +23,8 @@ const endWatcher = new IntersectionObserver(entries => entries.at(-1).isIntersec
 function makeFigure(card, search) {
   const picture = element("img", {loading: "lazy", draggable: false, alt: card.path});
   picture.src = pictureUrl(card.uri, THUMBNAIL_SIDE);
-  const open = element("button", {className: "picture", onclick: singleClick(event => onPictureClick(card, event))}, picture);
+  const open = element("button", {className: "picture"}, picture);
+  open.onclick = singleClick(event => onPictureClick(card, event));
   const tick = element("button", {className: "tick", ariaLabel: "Select", tabIndex: -1}, icon("check"));
   tick.onclick = singleClick(event => toggle(card.position, event.shiftKey));
   const figure = element("figure", {className: "card", title: card.path, card}, open, tick, element("figcaption"));
@@ -34,8 +35,9 @@ function makeFigure(card, search) {
   if (search) {
     open.append(element("span", {className: "badge strength", textContent: strengthText(card.strength, search)}));
     const title = "Move the line to just after this image";
-    const onclick = singleClick(() => moveCut(card.strength));
-    figure.append(element("button", {className: "cut-here", title, ariaLabel: title, tabIndex: -1, onclick}, icon("cut")));
+    const cutHere = element("button", {className: "cut-here", title, ariaLabel: title, tabIndex: -1}, icon("cut"));
+    cutHere.onclick = singleClick(() => moveCut(card.strength));
+    figure.append(cutHere);
   }
   drawCaption(figure, card);
   return figure;
@@ -99,8 +101,9 @@ function drawCards() {
 
 // Gives a container those children. It only appends if that is enough, which leaves the focus where it is.
 function fill(container, children) {
-  const present = container.children;
-  if ([...present].every((child, place) => child === children[place])) container.append(...children.slice(present.length));
+  const present = [...container.children];
+  const onlyGrows = present.every((child, place) => child === children[place]);
+  if (onlyGrows) container.append(...children.slice(present.length));
   else container.replaceChildren(...children);
 }
 

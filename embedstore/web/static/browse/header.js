@@ -4,9 +4,10 @@ import {NO_QUERY, navigate, param, queryStringWith} from "./address.js";
 import {counted, fileName} from "./format.js";
 import {on, page, questions} from "./state.js";
 import {findUpload, keepUpload, thumbnailOf} from "./uploads.js";
-import {isTyping, openDialog, showFailure} from "./widgets.js";
+import {HAS_MOUSE, isTyping, openDialog, showFailure} from "./widgets.js";
 
-const PLACEHOLDER = "Describe an image, or drop one here";
+const PLACEHOLDER = HAS_MOUSE ? "Describe an image, or drop one here" : "Describe an image";
+const LOOPBACK = ["127.0.0.1", "localhost", "[::1]"];
 
 function drawQueryPicture(src, name) {
   $("#query-picture").hidden = !src;
@@ -44,6 +45,7 @@ async function share() {
     const hasUpload = Boolean(param("picture"));
     $("#share-dialog input").value = new URL(url, location.href) + queryStringWith(hasUpload ? NO_QUERY : {});
     $("#share-note").hidden = !hasUpload;
+    $("#local-note").hidden = !LOOPBACK.includes(location.hostname);
     $("#copy").textContent = "Copy";
     openDialog($("#share-dialog"));
   } catch (error) {

@@ -9,7 +9,8 @@ const TIME_FORMAT = new Intl.DateTimeFormat(undefined, {dateStyle: "medium", tim
 
 function makeEntry(change) {
   const facts = [counted(change.images, "image"), TIME_FORMAT.format(new Date(change.time))];
-  if (questions.length > 1 || change.column !== questions[0].name) facts.unshift(columnTitle(change.column));
+  const question = questions.find(({name}) => name === change.column);
+  if (questions.length > 1 || !question) facts.unshift(columnTitle(question?.title ?? change.column));
   const what = element("strong", {textContent: change.detail || "labelled in a review"});
   const button = element("button", {textContent: change.is_undone ? "Undone" : "Undo", disabled: change.is_undone});
   button.onclick = singleClick(async () => {

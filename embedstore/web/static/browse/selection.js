@@ -5,7 +5,7 @@ import {download, downloadText} from "./download.js";
 import {counted} from "./format.js";
 import {setLabel} from "./labelling.js";
 import {emit, on, page, questions} from "./state.js";
-import {isTyping, openDialog, singleClick} from "./widgets.js";
+import {HAS_MOUSE, isTyping, openDialog, singleClick} from "./widgets.js";
 
 let flags = new Uint8Array();  // 1 at each selected position, whether or not its card has loaded
 let count = 0;
@@ -101,7 +101,7 @@ export function startSelection() {
     $("#label-title").textContent = `Label ${counted(count, "image")}`;
     picker.reset();
     openDialog($("#label-dialog"));
-    picker.focus();
+    if (HAS_MOUSE) picker.focus();  // A phone's keyboard would cover the classes.
   };
   $("#clear-selected").onclick = singleClick(() => labelSelected(0, null));
   $("#download-selected").onclick = singleClick(() => download(page.list, selectedRanges()));

@@ -66,7 +66,8 @@ function refreshSoon(wanted = [...sections.values()]) {
 function addSection({column, title, kind, is_open}) {
   const section = {title: columnTitle(title)};
   if (kind === "values") {
-    section.facet = new ValuesFacet(column, section.title, value => valueName(column, value), () => refreshSoon([section]));
+    const recount = () => refreshSoon([section]);
+    section.facet = new ValuesFacet(column, section.title, value => valueName(column, value), recount);
   } else {
     section.facet = new RangeFacet(column, section.title, kind);
   }

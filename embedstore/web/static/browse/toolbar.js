@@ -23,6 +23,10 @@ export function moveCut(cut) {
   emit("cut");
 }
 
+function clearFilters() {
+  navigate({filters: ""});
+}
+
 function heading(list) {
   const count = list.matchCount;
   if (!list.search) return count ? counted(count, "image") : "No images";
@@ -37,7 +41,7 @@ function drawNotice(list) {
   if (!list.collectionSize) {
     showNotice("This collection is empty. encode-images adds images to it.");
   } else if (!list.total) {
-    showNotice("No image passes these filters.", {text: "Clear the filters", run: () => navigate({filters: ""})});
+    showNotice("No image passes these filters.", {text: "Clear the filters", run: clearFilters});
   } else if (list.mayHaveMoreMatches && !list.search.is_scanned) {
     const action = {text: `Check all ${list.search.passing.toLocaleString()}`, run: () => navigate({check_all: 1})};
     showNotice(`Only the ${list.total.toLocaleString()} nearest images have been checked.`, action);
@@ -85,7 +89,7 @@ export function drawChips() {
   const byColumn = Map.groupBy(filters(), filter => `${filter.column}`);
   const chips = [...byColumn].map(([column, columnFilters]) => makeChip(column, columnFilters));
   if (chips.length > 1) {
-    chips.push(element("button", {className: "quiet", textContent: "Clear all", onclick: () => navigate({filters: ""})}));
+    chips.push(element("button", {className: "quiet", textContent: "Clear all", onclick: clearFilters}));
   }
   $("#chips").replaceChildren(...chips);
 }
@@ -94,5 +98,9 @@ export function startToolbar() {
   on(["address"], drawChips);
   on(["list", "cut"], drawList);
   $("#download").onclick = singleClick(() => download(page.list, [[0, page.list.matchCount]]));
-  $("#cut input").oninput = ({target}) => moveCut(target.value / 100);
+  $("#cut input").onchange = ({target}) => moveCut(target.value / 100);
+  $("#cut input").oninput = ({target}) => {  // The address waits, since a browser limits how often it may change.
+    page.list.cut = target.value / 100;
+    emit("cut");
+  };
 }

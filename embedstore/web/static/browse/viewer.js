@@ -106,8 +106,9 @@ function makeFrame(list) {
 
 function placeText(list) {
   if (list !== page.list) return "";
-  const isMatch = card.position < list.matchCount;
-  const place = isMatch ? `${(card.position + 1).toLocaleString()} of ${list.matchCount.toLocaleString()}` : "Below the line";
+  const number = card.position + 1;
+  let place = `${number.toLocaleString()} of ${list.matchCount.toLocaleString()}`;
+  if (number > list.matchCount) place = "Below the line";
   return list.search ? `${place} · ${strengthText(card.strength, list.search)}` : place;
 }
 

@@ -1,8 +1,10 @@
 // Small pieces of the page: icons, buttons, dialogs, and the toasts that report on saves and downloads.
 import {$, element} from "../common.js";
 
+export const HAS_MOUSE = !matchMedia("(pointer: coarse)").matches;
 const SVG = "http://www.w3.org/2000/svg";
 const TOAST_MS = 10000;
+const GONE = 410;
 
 const toasts = $("#toasts");
 const toastsById = new Map();
@@ -66,7 +68,8 @@ export function hideToast(id) {
 
 // Reports a request that failed, and offers to send it again. A list that the server has forgotten needs a reload.
 export function showFailure(id, what, error, retry) {
-  const action = error.status === 410 ? {text: "Reload", run: () => location.reload()} : {text: "Try again", run: retry};
+  const reload = {text: "Reload", run: () => location.reload()};
+  const action = error.status === GONE ? reload : {text: "Try again", run: retry};
   showToast(id, `${what} ${error.message}`, {action, isError: true});
 }
 
