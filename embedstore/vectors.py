@@ -41,6 +41,15 @@ def from_column(column: pa.Array | pa.ChunkedArray) -> Vectors:
     return matrix
 
 
+def byte_rows(column: pa.Array | pa.ChunkedArray, size: int) -> NDArray[np.uint8]:
+    """Returns the values of a binary column that are not null, each of `size` bytes, as a read-only [values, size]."""
+    values = column.drop_null().cast(pa.binary(size))
+    if isinstance(values, pa.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    data = values.buffers()[1] or b""
+    return np.frombuffer(data, np.uint8, count=size * len(values), offset=size * values.offset).reshape(-1, size)
+
+
 def with_columns(table: pa.Table, /, **columns: object) -> pa.Table:
     """Returns the table with these columns. Each replaces the column of its name, or is added at the end."""
     existing = dict(zip(table.column_names, table.columns, strict=True))

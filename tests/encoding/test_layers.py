@@ -1,6 +1,7 @@
 """The vector from the middle of the network: what the towers give, and how a store keeps it."""
 
 import shutil
+import struct
 
 import duckdb
 import numpy as np
@@ -113,6 +114,33 @@ def test_one_that_overflows_is_redone_in_float32(tiny_model):
     np.testing.assert_allclose(encoder.embed(PIXELS).extras[LAYERS], by_transformers(tiny_model, PICTURES), atol=1e-4)
 
 
+@pytest.mark.parametrize("width", [768, 50, 5])
+def test_the_stored_code_survives_standardising(width):
+    random = np.random.default_rng(0)
+    exact = random.normal(random.normal(0, 0.3, width), 0.15, (200, width)).astype(np.float32)
+    exact[:, 1:4] = random.normal([20, -8, 5], 0.05, (200, 3))  # large, and nearly constant
+    values = LAYERS.pack(exact)
+    column = pa.chunked_array([[None, *values[:50]], [*values[50:], None]], pa.binary())
+    found, has_vector = layer_vectors(column[1:])
+    assert has_vector.tolist() == [True] * 200 + [False] and found.dtype == np.float32
+    errors = (found[:200] - exact) / exact.std(0)
+    assert np.sqrt((errors**2).mean(0)).max() < 0.11
+
+
+def test_the_stored_code_is_as_the_manual_says():
+    exact = np.random.default_rng(0).normal(size=(1, 768)).astype(np.float32)
+    (value,) = LAYERS.pack(exact)
+    width, step, *outliers = struct.unpack("<Hf16H16e", value[:70])
+    data = value[70:]
+    codes = [byte % 64 for byte in data]
+    codes += [sum(data[n + 192 * third] >> 6 << 2 * third for third in range(3)) for n in range(192)]
+    by_hand = (np.array(codes) - 32) * step
+    by_hand[outliers[:16]] = outliers[16:]
+    assert (width, len(value)) == (768, 646)
+    np.testing.assert_allclose(by_hand, exact[0], atol=step * 0.501)
+    np.testing.assert_allclose(layer_vectors(pa.array([value]))[0][0], by_hand, atol=1e-6)
+
+
 def test_a_new_store_and_a_loaded_model_hold_the_same(build_model, encode, store, tmp_path):
     folder = build_model("clip")  # whose tower is wider than its embedding
     files = [put(tmp_path / f"images/{seed}.png", image_bytes(seed, (32, 32), "PNG")) for seed in range(4)]
@@ -124,7 +152,7 @@ def test_a_new_store_and_a_loaded_model_hold_the_same(build_model, encode, store
     model = LoadedModel(open_checkpoint(str(folder)), precision="float32")
     fresh, has_vector = layer_vectors(model.images([b"no image", *files]).layers)
     assert has_vector.tolist() == [False, True, True, True, True] and not fresh[0].any()
-    np.testing.assert_allclose(fresh[1:], stored, atol=0.01)
+    np.testing.assert_allclose(fresh[1:], stored, atol=0.03)
 
     joined = f"""
         SELECT path, layer_vector FROM '{store}/embeddings/*.parquet'

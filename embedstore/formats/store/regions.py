@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from embedstore.formats.store.files import folder_of
-from embedstore.vectors import Vectors, unit
+from embedstore.vectors import Vectors, byte_rows, unit
 
 COUNT = 8  # regions of each image. It is part of the stored format.
 
@@ -36,11 +36,7 @@ def packed(regions: Vectors) -> list[bytes]:
 
 def records_of(column: pa.ChunkedArray, dimension: int) -> Records:
     """Returns the records in a column of stored values, as [images that have regions, COUNT, dim + 4]."""
-    bytes_per_image = COUNT * (dimension + 4)
-    values = column.drop_null().cast(pa.binary(bytes_per_image)).combine_chunks()
-    data = values.buffers()[1] or b""
-    flat = np.frombuffer(data, np.uint8, count=bytes_per_image * len(values), offset=bytes_per_image * values.offset)
-    return flat.reshape(-1, COUNT, dimension + 4)
+    return byte_rows(column, COUNT * (dimension + 4)).reshape(-1, COUNT, dimension + 4)
 
 
 def vectors_in(records: Records) -> Vectors:
