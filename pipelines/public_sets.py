@@ -13,27 +13,37 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from PIL import Image
 
 import embedstore
 from embedstore.formats.index import Index, read_index
+from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.labels import Origin
+from embedstore.formats.store.layers import layer_vectors
+from embedstore.formats.store.reader import Store
 from embedstore.learning.linear import Linear
 from embedstore.vectors import to_column
 
-# How many images are taken from each class: as they are, and for the version that is shrunk to 32 pixels.
+# How many images are taken from each class: as they are, and for the version that is shrunk to 32 pixels, if any.
 SETS = {
-    "eurosat": (100, 20),
-    "caltech101": (20, 8),
+    "steel": (80, 0),
     "dtd": (50, 25),
-    "trashnet": (100, 40),
-    "coco-objects": (25, 10),
+    "groceries": (10, 0),
     "imagenette": (50, 30),
+    "eurosat": (60, 0),
+    "trashnet": (80, 0),
+    "brain-mri": (60, 0),
+    "uc-merced": (20, 0),
+    "dogs": (10, 0),
+    "coco-objects": (25, 10),
+    "caltech101": (8, 0),
 }
 
 # The package's settings were chosen on these sets alone.
-CHOSEN_ON = ("eurosat", "caltech101", "dtd")
+CHOSEN_ON = ("steel", "dtd", "dtd-32px", "groceries", "imagenette-32px")
+
+# Their classes differ by texture or layout, which captions seldom describe.
+SPECIALISED = ("steel", "dtd", "eurosat", "trashnet", "brain-mri", "uc-merced")
 
 # An object of COCO is cut out only if it has this many pixels on both sides.
 MIN_OBJECT_SIDE = 48
@@ -45,6 +55,7 @@ class Collection:
 
     index: Index
     vectors: np.ndarray  # [images, dim]
+    layers: np.ndarray  # [images, width], from the middle of the network
     classes: np.ndarray  # [images], each a position in `index.ids`
 
     @property
@@ -55,7 +66,7 @@ class Collection:
         return [np.flatnonzero(self.classes == number) for number in range(self.class_count)]
 
     def subset(self, rows: np.ndarray) -> "Collection":
-        return replace(self, vectors=self.vectors[rows], classes=self.classes[rows])
+        return replace(self, vectors=self.vectors[rows], layers=self.layers[rows], classes=self.classes[rows])
 
     def split(self, share: float, random: np.random.Generator) -> tuple["Collection", "Collection"]:
         """Returns a random `share` of the images, and the rest."""
@@ -127,11 +138,13 @@ def load(data: Path, work: Path, name: str, *, degraded: bool = False) -> Collec
         embedstore.encode_images(folder / "images", out=store, labels="folders")
         embedstore.build_prototypes(store=store, templates="openai-7", out=index_folder)
 
-    rows = pq.read_table(store / "embeddings").sort_by("path")
+    columns = ["path", "label", "embedding", LAYERS.column]
+    rows = pa.concat_tables(Store.open(store).scan(columns)).sort_by("path")
     index = read_index(index_folder)
     vectors = np.stack(rows["embedding"].to_numpy())
+    layers, _ = layer_vectors(rows[LAYERS.column])
     classes = np.array([index.ids.index(label) for label in rows["label"].to_pylist()])
-    return Collection(index, vectors, classes)
+    return Collection(index, vectors, layers, classes)
 
 
 def copy_images(data: Path, name: str, out: Path, *, degraded: bool) -> None:
@@ -151,6 +164,15 @@ def copy_images(data: Path, name: str, out: Path, *, degraded: bool) -> None:
 def sets_in(data: Path) -> list[str]:
     """Returns the names of the sets that are present in `data`."""
     return [name for name in SETS if (data / name).exists()]
+
+
+def load_all(data: Path, work: Path) -> Iterator[tuple[str, Collection]]:
+    """Yields each set that is present in `data`, and then its version at 32 pixels if it has one, with their names."""
+    for name in sets_in(data):
+        yield name, load(data, work, name)
+        _, degraded_count = SETS[name]
+        if degraded_count:
+            yield f"{name}-32px", load(data, work, name, degraded=True)
 
 
 def cut_out_objects(coco: Path, out: Path) -> None:
@@ -183,11 +205,8 @@ def main() -> None:
     options = make_parser(__doc__).parse_args()
     if not (options.data / "coco-objects").exists():
         cut_out_objects(options.data / "COCO_Tiny", options.data / "coco-objects")
-    for degraded in (False, True):
-        for name in sets_in(options.data):
-            collection = load(options.data, options.work, name, degraded=degraded)
-            accuracy = collection.accuracy(collection.index)
-            print(name, "32 px" if degraded else "", f"{accuracy:.1f}", flush=True)
+    for name, collection in load_all(options.data, options.work):
+        print(name, f"{collection.accuracy(collection.index):.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.change import About
+from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.folding import fold_if_unlocked
 from embedstore.formats.store.labelling import offers_of, set_labels
 from embedstore.formats.store.labels import NONE_OF_THESE, Rule, is_set_by_user
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 OTHER = -1  # the class of an image whose label is none of the classes
 COLUMNS = ["uri", "path", "label", "content_hash", "origin"]
+VECTOR_COLUMNS = ["embedding", LAYERS.column]  # the second is null for an image that has no layer vector
 
 RowFilter = Callable[[pa.Table], pa.Table]  # a part's rows -> those that may be sampled, with any further columns
 
@@ -32,13 +34,13 @@ RowFilter = Callable[[pa.Table], pa.Table]  # a part's rows -> those that may be
 def sample(
     store: Store, limit: int, choose: RowFilter | None = None, where: str | None = None, *, regions: bool = False
 ) -> pa.Table:
-    """Returns up to `limit` distinct images, with COLUMNS and `embedding`.
+    """Returns up to `limit` distinct images, with COLUMNS and VECTOR_COLUMNS.
 
     Each row gets a sort key from its content, and the lowest keys are taken, in order. So every prefix of the table is
     an even sample too, and stays much the same as the store grows.
     """
     chosen = _choose_rows(store, limit, choose, where)
-    vector_columns = ["embedding", "regions"] if regions else ["embedding"]
+    vector_columns = [*VECTOR_COLUMNS, "regions"] if regions else VECTOR_COLUMNS
 
     def with_vectors(part_number: int) -> pa.Table:
         rows = chosen.filter(pc.field("part") == part_number)

@@ -11,7 +11,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embedstore.classification.open_set import OpenSetRule, tune_none_rule
-from embedstore.classification.sampling import COLUMNS, drop_copies, sample, sample_all, sample_labelled
+from embedstore.classification.sampling import (
+    COLUMNS,
+    VECTOR_COLUMNS,
+    drop_copies,
+    sample,
+    sample_all,
+    sample_labelled,
+)
 from embedstore.formats.index import Example, Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_set_by_user
@@ -112,7 +119,7 @@ class Learner:
         )
 
         tables = []
-        for part in store.scan([*COLUMNS, "embedding"]):
+        for part in store.scan([*COLUMNS, *VECTOR_COLUMNS]):
             rows = with_columns(part, label=matcher.column(part["label"])).filter(is_candidate)
             scores = np.where(index.background, -np.inf, refined.scores(rows, index))
             classes = pc.index_in(rows["label"], ids).to_numpy()

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.classification.ranker import Ranker
-from embedstore.classification.sampling import COLUMNS, sample, sample_all, sample_labelled
+from embedstore.classification.sampling import COLUMNS, VECTOR_COLUMNS, sample, sample_all, sample_labelled
 from embedstore.formats.index import Index, write_index
+from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.labels import Origin
 from embedstore.formats.store.suggested import note_suggested, suggested
 from embedstore.learning.learner import Learner, Refined, remembered
@@ -51,6 +52,7 @@ class ReviewSession:
         self._read_earlier_examples()
         self._skipped: set[str] = set()  # content hashes that were skipped, or labelled by another program
         self._skipped_suspects: set[str] = set()  # those that had a label when they were skipped
+        self._layers: dict[str, bytes | None] = {}  # by content hash, of the images that were shown or labelled
         self._refined: Refined | None = None
         self._refined_for: object = None  # the `Labels.saved` that it was made from
 
@@ -123,12 +125,28 @@ class ReviewSession:
             self._read_earlier_examples()
         saved = self._labels.saved.values()
         tables = [row.select([*COLUMNS, "embedding"]) for _, row in saved]
-        rows = pa.concat_tables([self._earlier_examples[:0], *tables]).combine_chunks()
+        no_rows = self._earlier_examples[:0].drop_columns(LAYERS.column)
+        rows = self._with_layers(pa.concat_tables([no_rows, *tables]).combine_chunks())
         labels = [label for label, _ in saved]
         class_ids = self._collection.classes.column(pa.chunked_array([labels], pa.string()))
         origins = np.full(len(saved), Origin.CORRECTION, np.int8)
         rows = with_columns(rows, label=class_ids, origin=origins)
         return pa.concat_tables([rows, self._earlier_examples])
+
+    def _with_layers(self, rows: pa.Table) -> pa.Table:
+        """Adds the layer vectors. The store is searched only for those of images that no card has shown."""
+        content_hashes = rows["content_hash"].to_pylist()
+        if unknown := [content_hash for content_hash in content_hashes if content_hash not in self._layers]:
+            self._layers |= dict.fromkeys(unknown)
+            store = self._store.now()
+            if store.has_layers:
+                is_unknown = pc.field("content_hash").isin(unknown)
+                self._remember_layers(sample(store, len(unknown), lambda part: part.filter(is_unknown)))
+        layers = [self._layers[content_hash] for content_hash in content_hashes]
+        return rows.append_column(LAYERS.column, pa.array(layers, self._pool[LAYERS.column].type))
+
+    def _remember_layers(self, rows: pa.Table) -> None:
+        self._layers |= zip(rows["content_hash"].to_pylist(), rows[LAYERS.column].to_pylist(), strict=True)
 
     def _make_cards(self, rows: pa.Table, index: Index) -> list[Card]:
         """Returns a card for each row that is still in the store, with the label that it has there now.
@@ -137,10 +155,11 @@ class ReviewSession:
         """
         stored = self._collection.find("uri", rows["uri"].to_pylist())
         labels = dict(zip(stored["uri"].to_pylist(), stored["label"].to_pylist(), strict=True))
-        ranking = Ranker(index, CHOICES_PER_CARD)(from_column(rows["embedding"]))
+        self._remember_layers(rows)
+        ranking = Ranker(index, CHOICES_PER_CARD)(from_column(rows["embedding"]), rows[LAYERS.column])
         ranked_ids = np.array(index.class_ids, object)[ranking.classes].tolist()
         cards = []
-        for row, class_ids in zip(rows.drop_columns("embedding").to_pylist(), ranked_ids, strict=True):
+        for row, class_ids in zip(rows.drop_columns(VECTOR_COLUMNS).to_pylist(), ranked_ids, strict=True):
             if row["uri"] not in labels:
                 continue
             first_choice = row.get("prediction", class_ids[0])
