@@ -48,13 +48,15 @@ class Attachment:
         self.has_semicolons = False
         self.is_text = not is_parquet(file)  # so that its columns still have to be typed
         try:
-            headings, columns = self._read_text(key) if self.is_text else self._read_parquet(key)
+            if self.is_text:
+                headings, columns, self.has_semicolons = read_text_columns(file, key)
+            else:
+                headings, columns = self._read_parquet(key)
         except NoHeader as error:
             raise NoHeader(f"{error} Name another column with --path-column.") from None
 
         lower_headings = [heading.lower() for heading in headings]
-        if repeated := {heading for heading in lower_headings if heading and lower_headings.count(heading) > 1}:
-            raise EmbedstoreError(f"{file} has two columns called {a_few(repeated)}. Rename one.")
+        refuse_repeated_headings(file, headings)
         self._lists_duplicates = DUPLICATES_COLUMNS.issubset(lower_headings)
         if self._lists_duplicates:
             without = [heading for heading in lower_headings if heading != "keep"]
@@ -65,7 +67,7 @@ class Attachment:
 
         image_names, table_rows = one_image_a_row(columns[0], file)
         self._warn_of_rows_without_image(columns[0], table_rows)
-        self.columns = with_continuations(_value_columns(headings, columns, without), lower_headings[0])
+        self.columns = with_continuations(value_columns(headings, columns, without), lower_headings[0])
         if not np.array_equal(table_rows, np.arange(len(columns[0]))):
             self.columns = {heading: column.take(table_rows) for heading, column in self.columns.items()}
         if self._lists_duplicates:
@@ -144,15 +146,7 @@ class Attachment:
 
     def names_in(self, store: Store) -> dict[str, str]:
         """Returns the name that each of the table's columns has in the store, by its heading."""
-        lower_headings = {heading.lower() for heading in self.columns}
-        names = {}
-        for heading in self.columns:
-            name = stored_name(heading, store.user_columns)
-            is_renamed = name.lower() != heading.lower()
-            if is_renamed and name.lower() in lower_headings:  # another column of the table has that name
-                name = stored_name(f"{name}_2", store.user_columns)
-            names[heading] = name
-        return names
+        return stored_names(list(self.columns), store.user_columns)
 
     def _match_part(self, store: Store, part: str, is_manifest: bool) -> Indices:
         images = store.read(part, ["uri", "path", "source"])
@@ -167,20 +161,6 @@ class Attachment:
             self.file_rows[part] = file_rows
         return rows
 
-    def _read_text(self, key: Column) -> tuple[list[str], list[pa.ChunkedArray]]:
-        """Returns the headings and columns of a text table, with the key first. Empty cells are null."""
-        headings, rows, self.has_semicolons = read_all(self.file, [key])
-        chunks = []  # each is a list with one array for each column
-        for chunk_rows in in_chunks(rows, CHUNK_ROWS):
-            chunks.append([pa.array(cells) for cells in zip(*chunk_rows, strict=True)])
-        columns = []
-        for position in range(len(headings)):
-            column = pa.chunked_array([chunk[position] for chunk in chunks], pa.string())
-            columns.append(pc.if_else(pc.equal(column, ""), None, column))
-        if is_json_lines(self.file):
-            columns[1:] = [_parse_lists(column) for column in columns[1:]]
-        return headings, columns
-
     def _read_parquet(self, key: Column) -> tuple[list[str], list[pa.ChunkedArray]]:
         """Returns the headings and columns of a Parquet table, with the key first. Binary columns are left out."""
         (key_heading,) = read_table(self.file, [key])[0]
@@ -192,11 +172,49 @@ class Attachment:
         key_name = key_first[0]
         value_names = [name for name in key_first[1:] if name not in binary_names]
         key_column = pa.chunked_array([converted(table[key_name].combine_chunks(), pa.string())])
-        value_columns = [_storable(table[name]) for name in value_names]
-        return [key_name.strip(), *value_names], [key_column, *value_columns]
+        values = [storable(table[name]) for name in value_names]
+        return [key_name.strip(), *value_names], [key_column, *values]
 
 
-def _value_columns(
+def refuse_repeated_headings(file: str, headings: Sequence[str]) -> None:
+    """Raises an error if two headings are the same but for letter case, which SQL ignores."""
+    lower_headings = [heading.lower() for heading in headings]
+    if repeated := {heading for heading in lower_headings if heading and lower_headings.count(heading) > 1}:
+        raise EmbedstoreError(f"{file} has two columns called {a_few(repeated)}. Rename one.")
+
+
+def stored_names(headings: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
+    """Returns the name of each of a table's columns in a store whose user's columns are `taken`."""
+    lower_headings = {heading.lower() for heading in headings}
+    names = {}
+    for heading in headings:
+        name = stored_name(heading, taken)
+        is_renamed = name.lower() != heading.lower()
+        if is_renamed and name.lower() in lower_headings:  # another column of the table has that name
+            name = stored_name(f"{name}_2", taken)
+        names[heading] = name
+    return names
+
+
+def read_text_columns(file: str, key: Column) -> tuple[list[str], list[pa.ChunkedArray], bool]:
+    """Returns the headings and columns of a text table, with the key first, and whether it has semicolons.
+
+    Empty cells are null.
+    """
+    headings, rows, has_semicolons = read_all(file, [key])
+    chunks = []  # each is a list with one array for each column
+    for chunk_rows in in_chunks(rows, CHUNK_ROWS):
+        chunks.append([pa.array(cells) for cells in zip(*chunk_rows, strict=True)])
+    columns = []
+    for position in range(len(headings)):
+        column = pa.chunked_array([chunk[position] for chunk in chunks], pa.string())
+        columns.append(pc.if_else(pc.equal(column, ""), None, column))
+    if is_json_lines(file):
+        columns[1:] = [_parse_lists(column) for column in columns[1:]]
+    return headings, columns, has_semicolons
+
+
+def value_columns(
     headings: Sequence[str], columns: Sequence[pa.ChunkedArray], without: Sequence[str]
 ) -> dict[str, pa.ChunkedArray]:
     """Returns the columns after the key by their headings."""
@@ -219,7 +237,7 @@ def _image_names(key_column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pa.chunked_array(chunks or [[]], pa.string())
 
 
-def _storable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def storable(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Converts a Parquet column to one of the types that a store holds."""
     is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
     value_type = column.type.value_type if is_list else column.type

@@ -100,7 +100,7 @@ def find_sources(
     """
     names = []
     for location in locations:
-        names += _expand(str(location))
+        names += expand(str(location))
     ambiguous = ambiguous_uris(names)
     names = [told_apart(name, ambiguous) for name in names]
     link_by_root: dict[str, str | None] = {}
@@ -163,7 +163,7 @@ def _names_images(source: Source, *, is_only_source: bool) -> bool:
         return False
 
 
-def _expand(location: str) -> list[str]:
+def expand(location: str) -> list[str]:
     """Expands the braces and globs in a location, unless a file has that very name."""
     storage = storage_for(location.removeprefix("file://"))
     if not GLOB_OR_BRACES.search(location):

@@ -60,7 +60,7 @@ class Disk:
     def stat_source(self, uri: str) -> Entry:
         """Returns a file's entry as `walk` does, with the change time in its version."""
         try:
-            return _source_entry(uri, os.stat(uri))
+            return source_entry(uri, os.stat(uri))
         except FileNotFoundError:
             folder, _, name = uri.rpartition("/")
             if os.path.exists(f"{folder}/.{name}{ICLOUD_SUFFIX}"):
@@ -185,7 +185,8 @@ def name_behind_stub(name: str) -> str | None:
     return name[1 : -len(ICLOUD_SUFFIX)] or None
 
 
-def _source_entry(uri: str, stat: os.stat_result) -> Entry:
+def source_entry(uri: str, stat: os.stat_result) -> Entry:
+    """Returns the entry of a source's file, whose version has its change time."""
     return uri, stat.st_size, f"{stat.st_mtime_ns}+{stat.st_ctime_ns}"
 
 
@@ -228,7 +229,7 @@ def _scan_folder(folder: str, path_filter: PathFilter, subfolders: list[str]) ->
                 try:
                     if entry.is_file():  # and not a pipe, which would block its reader for ever
                         if name[0] != "." and wants(name):
-                            yield _source_entry(prefix + name, entry.stat())
+                            yield source_entry(prefix + name, entry.stat())
                         elif name[0] == ".":
                             yield from _evicted_file(prefix, name, path_filter)
                     elif S_ISDIR(entry.stat().st_mode) and path_filter.enters(prefix + name):

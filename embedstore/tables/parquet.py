@@ -13,16 +13,28 @@ from embedstore.tables.in_memory import open_in_memory
 
 READ_ATTEMPTS = 3  # reading an object fails if it is replaced meanwhile
 RETRY_SECONDS = 0.05  # the pause between those attempts
+STREAM_BUFFER_BYTES = 1 << 20
 
 
 @contextmanager
-def open_parquet(uri: str) -> Iterator[pq.ParquetFile]:
+def open_parquet(uri: str, *, buffer_size: int = 0) -> Iterator[pq.ParquetFile]:
     """Opens one Parquet file, and goes on reading that version if the file is replaced.
 
-    It is not opened as a data set, so a folder above it named `label=cat` adds no column.
+    It is not opened as a data set, so a folder above it named `label=cat` adds no column. Without a
+    `buffer_size`, each column of a row group is read whole.
     """
     with open_in_memory(uri) or storage_for(uri).open(uri) as stream:
-        yield pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
+        yield pq.ParquetFile(stream, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True)
+
+
+def stream_parquet(uri: str, columns: Sequence[str], batch_rows: int) -> Iterator[pa.Table]:
+    """Yields some columns of a Parquet file in batches, in little memory however large its row groups are."""
+    try:
+        with open_parquet(uri, buffer_size=STREAM_BUFFER_BYTES) as file:
+            for batch in file.iter_batches(batch_rows, columns=columns, use_threads=False):
+                yield pa.table(batch)
+    except (OSError, pa.ArrowException) as error:
+        raise EmbedstoreError(f"Cannot read {uri}: {first_line(error)}") from error
 
 
 def read_parquet(uri: str, columns: Sequence[str] | None = None, *, fix: str = "") -> pa.Table:

@@ -56,7 +56,7 @@ def test_a_copy_to_another_disk_is_hashed_once_and_not_encoded(photos, encode, s
 def test_a_store_without_change_times_is_not_encoded_again(photos, encode, store, tmp_path, monkeypatch):
     tar = write_tar(tmp_path / "a.tar", {"a.bmp": bitmap(7), "b.bmp": bitmap(8)})
     with monkeypatch.context() as earlier:
-        earlier.setattr(disk, "_source_entry", lambda uri, stat: (uri, stat.st_size, str(stat.st_mtime_ns)))
+        earlier.setattr(disk, "source_entry", lambda uri, stat: (uri, stat.st_size, str(stat.st_mtime_ns)))
         earlier.setattr("embedstore.encoding.workers.loaders.Child", LoaderInProcess)
         encode(photos, tar)
     assert not any("+" in version for version in column(store, "version"))
