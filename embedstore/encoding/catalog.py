@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from embedstore.formats.store.hash_index import ABSENT, NOTHING, HashIndex, hashes, uri_keys
 from embedstore.formats.store.reader import Store
-from embedstore.formats.store.rows import VectorRequirements
+from embedstore.formats.store.rows import UNREAD, VectorRequirements
 from embedstore.sources.items import UNVERSIONED
 from embedstore.vectors import Indices
 
@@ -22,6 +22,7 @@ CATALOG_ROW = np.dtype(
         ("source", "i4"),  # a position in `Catalog.sources`
         ("part", "i4"),
         ("origin", "i1"),  # of the label
+        ("is_unread", "?"),  # it is of an imported file, whose bytes have yet to be read
         ("outdated", "?"),  # the row does not meet the run's requirements
         ("needs_vector", "?"),  # its vector does not, as opposed to only its extra vectors
     ]
@@ -130,7 +131,8 @@ class Catalog:
         # The stored version of a web address also says where it redirected to, which a listing cannot know.
         is_unversioned = pc.starts_with(table["version"], UNVERSIONED)
         versions = pc.if_else(is_unversioned, UNVERSIONED, table["version"])
-        rows["stamp"] = stamps(table["size"].to_numpy(), versions.to_pylist())
+        rows["stamp"] = stamps(table["size"].fill_null(0).to_numpy(), versions.to_pylist())
+        rows["is_unread"] = pc.equal(table["version"], UNREAD).to_numpy()
         rows["part"] = part
         rows["origin"] = table["origin"].to_numpy()
         rows["outdated"] = self.requirements.outdated(table)

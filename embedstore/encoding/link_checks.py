@@ -51,6 +51,8 @@ class LinkChecker:
             row = stored.get(link.uri)
             if row is None:  # this run has removed it meanwhile
                 return True
+            if row["size"] is None:  # its vector was imported, so there are no bytes that could have changed
+                return False
             is_just_downloaded = not was_checked_before and row["added"] and self._is_recent(row["added"])
             return not is_just_downloaded and _may_have_changed(link, row["version"])
 
@@ -68,12 +70,12 @@ class LinkChecker:
         return self._now - time < INTERVAL
 
     def _stored(self, links: list[Item], rows: Indices) -> dict[str, Row]:
-        """Reads the links' versions, and when they were added, by uri."""
+        """Reads the links' sizes and versions, and when they were added, by uri."""
         store = self._catalog.store
         uris = [link.uri for link in links]
         stored = {}
         for part in np.unique(self._catalog.rows["part"][rows]).tolist():
-            table = store.read(store.parts[part], ["uri", "version", "added"])
+            table = store.read(store.parts[part], ["uri", "size", "version", "added"])
             for row in table.filter(pc.field("uri").isin(uris)).to_pylist():
                 stored[row["uri"]] = row
         return stored

@@ -18,6 +18,7 @@ from embedstore.encoding.pending_writes import PendingWrites
 from embedstore.encoding.placeholders import drop_placeholders
 from embedstore.encoding.plan import Planner
 from embedstore.encoding.prune import prune_failures, prune_rows
+from embedstore.encoding.unread import read_unread_rows
 from embedstore.encoding.workers.devices import local_workers
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.failures import FailureLog
@@ -73,6 +74,7 @@ class Run:
         requirements = VectorRequirements(self.settings.fast, required_extras(self.root, self.settings))
         with writing(self.root, self.settings.space) as writer:
             catalog, moved_rows = update_addresses(self.sources, writer, requirements)
+            catalog = read_unread_rows(self.sources, catalog, writer)
             pending = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources))
             failures = FailureLog(writer)
             label_by_folder = isinstance(self.labels, FolderLabels)

@@ -10,12 +10,13 @@ from embedstore.errors import Damaged, EmbedstoreError
 from embedstore.formats.footer import Space, read_footer
 from embedstore.formats.store.files import parquet_files
 from embedstore.formats.store.hash_index import HashIndex, uri_keys
-from embedstore.formats.store.rows import embeddings_schema
+from embedstore.formats.store.rows import IMPORTED, embeddings_schema
 from embedstore.storage.locations import storage_for
 from embedstore.tables.parquet import read_parquet
 from embedstore.vectors import from_column
 
 MAX_LENGTH_ERROR = 1e-3  # by which the length of a stored vector may differ from 1
+UNKNOWN_IF_IMPORTED = ("size", "width", "height")
 
 
 def usual_space(root: str, parts: list[str]) -> Space:
@@ -47,7 +48,11 @@ def check_part(table: pa.Table, part: str, space: Space, seen: HashIndex) -> int
     if not table.schema.equals(embeddings_schema(space)):
         raise Damaged(part, "its columns are not the store's")
     for name in table.column_names:
-        if name != "label" and table[name].null_count:
+        if name in UNKNOWN_IF_IMPORTED:
+            values = table[name].filter(pc.not_equal(table["encoder"], IMPORTED))
+        else:
+            values = table[name]
+        if name != "label" and values.null_count:
             raise Damaged(part, f"{name} is null in some rows")
     is_sha256 = pc.match_substring_regex(table["content_hash"], "^[0-9a-f]{64}$")
     if not pc.all(is_sha256, min_count=0).as_py():

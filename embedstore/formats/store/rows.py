@@ -25,6 +25,9 @@ FAST = "/fast"  # how `encoder` ends for a vector made with --fast
 FRAMES = "-frames"
 PAGES = "-pages"
 
+IMPORTED = "imported"  # the `encoder` of a vector that another program made. Such a row has no width and height.
+UNREAD = "unread"  # the `version` of an imported file that was not read. A link has that of any link in a manifest.
+
 # The columns that follow from an image's bytes, which a copy shares with its original.
 CONTENT_COLUMNS = ("embedding", "width", "height", "encoder", *EXTRA_COLUMNS, *DECODED.names)
 

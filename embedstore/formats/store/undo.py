@@ -12,7 +12,7 @@ from embedstore.formats.store.commit import Proposal, commit
 from embedstore.formats.store.departed import Status
 from embedstore.formats.store.files import sheet_of
 from embedstore.formats.store.history import kept_changes
-from embedstore.formats.store.identity import likeness
+from embedstore.formats.store.identity import are_stand_ins, likeness
 from embedstore.formats.store.labels import Cells, Mask
 from embedstore.formats.store.metadata import DEPARTURE
 from embedstore.formats.store.reader import Store
@@ -154,10 +154,13 @@ class MovedEntries:
     def positions_for(self, rows: pa.Table) -> Indices:
         """Returns for each row the position of its entry, or -1.
 
-        That is the entry with its uri and bytes, or else the entry of its picture whose uri is most alike.
+        That is the entry with its uri and bytes, or else the entry of its picture whose uri is most alike. An entry
+        from before an imported image was read goes by its uri alone.
         """
         exact_matches = pc.index_in(joined_keys(rows), joined_keys(self.entries))
-        positions = np.asarray(exact_matches.fill_null(-1), np.int64).copy()
+        unread_uris = pc.if_else(are_stand_ins(self.entries["content_hash"]), self.entries["uri"], None)
+        matches = pc.coalesce(exact_matches, pc.index_in(rows["uri"], unread_uris.combine_chunks()))
+        positions = np.asarray(matches.fill_null(-1), np.int64).copy()
         is_known_picture = pc.is_in(rows["content_hash"], pa.array(list(self._by_content), pa.string()))
         renamed = np.flatnonzero(np.asarray(is_known_picture, bool) & (positions < 0))
         for number, row in zip(renamed, rows.select(KEYS).take(renamed).to_pylist(), strict=True):
