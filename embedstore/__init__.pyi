@@ -25,6 +25,7 @@ from .jobs.label import LabelSummary as LabelSummary, label as label
 from .jobs.predict import predict as predict
 from .jobs.prototypes import PrototypeSummary as PrototypeSummary, build_prototypes as build_prototypes
 from .jobs.refine import RefineSummary as RefineSummary, refine as refine
+from .jobs.relocate import RelocateSummary as RelocateSummary, relocate as relocate
 from .jobs.remove import RemoveSummary as RemoveSummary, remove as remove
 from .jobs.report import report as report
 from .jobs.search import Searcher as Searcher, search as search

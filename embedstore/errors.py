@@ -3,6 +3,9 @@
 from collections.abc import Collection
 from itertools import islice
 
+# The advice in any message about stored images that cannot be read.
+IF_MOVED = "If the images have moved, run `embedstore relocate STORE PLACE`"
+
 
 class EmbedstoreError(Exception):
     """Says, in one line, what was found, what was expected and what to do."""

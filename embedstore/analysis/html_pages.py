@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import pyarrow as pa
 
+from embedstore.errors import IF_MOVED
 from embedstore.formats.outputs import Output
 from embedstore.images.decode import thumbnail
 from embedstore.sources.fetch import fetch
@@ -50,7 +51,8 @@ def thumbnails(uris: Collection[str], side: int, *, square: bool) -> dict[str, s
         if jpeg := thumbnail(data, side, square=square):
             pictures[uri] = data_uri(jpeg)
     if missing := len(uris) - len(pictures):
-        log.warning("%d of %d images can no longer be read, and are shown by name.", missing, len(uris))
+        message = "%d of %d images can no longer be read, and are shown by name. %s."
+        log.warning(message, missing, len(uris), IF_MOVED)
     return pictures
 
 

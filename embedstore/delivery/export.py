@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from embedstore.delivery.folders import sort_into
 from embedstore.delivery.names import folder_names
-from embedstore.errors import EmbedstoreError, a_few
+from embedstore.errors import IF_MOVED, EmbedstoreError, a_few
 from embedstore.formats import questions
 from embedstore.formats.answers import NONE, NOT_SURE, TAGS, AnswersFile, check_gps_column
 from embedstore.formats.matching import ClassMatcher
@@ -127,7 +127,8 @@ class FolderPlan:
         unreadable = sort_into(self._root, self._image_folders, self._sources, self._content_hashes, link=link)
         if unreadable:
             total = len(self._image_folders)
-            message = f"{len(unreadable):,} of {total:,} images can no longer be read: {a_few(unreadable)}."
+            problem = f"{len(unreadable):,} of {total:,} images can no longer be read: {a_few(unreadable)}."
+            message = f"{problem} {IF_MOVED}, and then write the answers again."
             if len(unreadable) == total:
                 raise EmbedstoreError(message)
             log.warning("%s", message)

@@ -152,36 +152,40 @@ def _has_moved(row: Row, new_root: str) -> bool:
 
 
 def _readdress(part: int, old_root: str, new_root: str, catalog: Catalog, writer: Writer) -> int:
-    """Moves one part's rows from `old_root` to `new_root`, and returns their number.
+    """Moves one part's rows from `old_root` to `new_root`, and returns their number."""
+    table = writer.store.read(writer.parts[part], ["uri", "source", "path"])
+    addresses = {}
+    for row in table.filter(pc.field("source") == old_root).to_pylist():
+        if row["uri"].startswith(f"{old_root}#"):  # a member of a container
+            new_uri = new_root + row["uri"].removeprefix(old_root)
+        else:
+            new_uri = f"{new_root}/{row['path']}"
+        addresses[row["uri"]] = {"uri": new_uri, "source": new_root}
+    return sum(readdress(part, addresses, catalog, writer))
+
+
+def readdress(part: int, addresses: dict[str, Row], catalog: Catalog, writer: Writer) -> tuple[int, int]:
+    """Gives rows of one part, by uri, these new columns. Returns the numbers of those that moved and that merged.
 
     Where the source was copied and encoded before the original went, the copy's row stays and inherits the work.
     If the two disagree on a value, and neither outranks the other, both rows stay.
     """
-    store = writer.store
-    table = store.read(writer.parts[part], ["uri", "source", "path"])
-    rows = table.filter(pc.field("source") == old_root).to_pylist()
-    new_uris = []
-    for row in rows:
-        if row["uri"].startswith(f"{old_root}#"):  # a member of a container
-            new_uris.append(new_root + row["uri"].removeprefix(old_root))
-        else:
-            new_uris.append(f"{new_root}/{row['path']}")
-
+    copy_rows = catalog.find([address["uri"] for address in addresses.values()]).tolist()
     edits: dict[str, Row] = {}
     heirs: dict[str, str] = {}  # from a row's uri to that of its copy
     parts_involved = {part}
-    for row, new_uri, copy_row in zip(rows, new_uris, catalog.find(new_uris).tolist(), strict=True):
+    for (uri, address), copy_row in zip(addresses.items(), copy_rows, strict=True):
         if copy_row == ABSENT:
-            edits[row["uri"]] = {"uri": new_uri, "source": new_root}
+            edits[uri] = address
         else:
-            heirs[row["uri"]] = new_uri
+            heirs[uri] = address["uri"]
             parts_involved.add(int(catalog.rows["part"][copy_row]))
     if heirs:
-        heirs = _without_conflicts(store, parts_involved, heirs)
+        heirs = _without_conflicts(writer.store, parts_involved, heirs)
 
     writer.remove(part, heirs, heirs)
     writer.edit(part, edits)
-    return len(edits) + len(heirs)
+    return len(edits), len(heirs)
 
 
 def _without_conflicts(store: Store, parts: set[int], heirs: dict[str, str]) -> dict[str, str]:

@@ -18,6 +18,7 @@ from embedstore.encoding.pending_writes import PendingWrites
 from embedstore.encoding.placeholders import drop_placeholders
 from embedstore.encoding.plan import Planner
 from embedstore.encoding.prune import prune_failures, prune_rows
+from embedstore.encoding.relocation import warn_of_copied_sources
 from embedstore.encoding.unread import read_unread_rows
 from embedstore.encoding.workers.devices import local_workers
 from embedstore.errors import EmbedstoreError, a_few
@@ -75,6 +76,8 @@ class Run:
         with writing(self.root, self.settings.space) as writer:
             catalog, moved_rows = update_addresses(self.sources, writer, requirements)
             catalog = read_unread_rows(self.sources, catalog, writer)
+            if paths is None:  # and not for `predict`, which shares one store among all folders
+                warn_of_copied_sources(self.sources, catalog)
             pending = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources))
             failures = FailureLog(writer)
             label_by_folder = isinstance(self.labels, FolderLabels)

@@ -15,6 +15,7 @@ import pyarrow as pa
 from PIL import Image
 
 from embedstore.exploration.near_duplicates import connected_groups
+from embedstore.formats.store.identity import is_stand_in
 from embedstore.images.decode import Undecodable
 from embedstore.images.same_picture import comparable_picture, is_same_picture
 from embedstore.resources import usable_cores
@@ -26,11 +27,15 @@ MAX_COMPARISONS = 8  # of one image with better ones
 
 
 def read_unchanged(images: pa.Table, rows: Indices) -> Iterator[tuple[int, bytes]]:
-    """Yields each of these rows with its file's bytes, if they can be read and are still those that were encoded."""
+    """Yields each of these rows with its file's bytes, if they can be read and are still those that were encoded.
+
+    The bytes of an image that was imported without being read are taken on trust.
+    """
     wanted = images.select(["uri", "content_hash"]).take(rows).to_pydict()
     positions = {uri: position for position, uri in enumerate(wanted["uri"])}
     for uri, data in fetch(positions):
-        if hashlib.sha256(data).hexdigest() == wanted["content_hash"][positions[uri]]:
+        content_hash = wanted["content_hash"][positions[uri]]
+        if is_stand_in(content_hash) or hashlib.sha256(data).hexdigest() == content_hash:
             yield int(rows[positions[uri]]), data
 
 

@@ -11,8 +11,9 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from embedstore.errors import IF_MOVED
 from embedstore.exploration.copies import confirm_copies, read_unchanged
 from embedstore.exploration.hash_pairs import close_hash_pairs
 from embedstore.exploration.near_duplicates import near_groups
@@ -74,6 +75,7 @@ def find_duplicates(store: Store, threshold: float | None, where: str | None = N
         originals = _exact_originals(rows)  # for each row, the row to keep in its place
         similar_groups = np.arange(len(rows))
         if threshold != 1:
+            rows = _with_hashes(rows, originals)
             compared = _rows_to_compare(rows, originals)
             similar_groups, vector_pairs = near_groups(vectors, compared, threshold or CANDIDATE_COSINE)
             pairs = np.concatenate([vector_pairs, _hash_pairs(rows, compared, vectors)])
@@ -123,6 +125,29 @@ def _exact_originals(rows: pa.Table) -> Indices:
     return best_of_content[contents]
 
 
+def _with_hashes(rows: pa.Table, originals: Indices) -> pa.Table:
+    """Reads the distinct images that have no stored hash. An imported one gets its width and height that way too."""
+    hashes = rows[PERCEPTUAL_HASH.name].fill_null(-1).to_numpy().copy()
+    widths = rows["width"].fill_null(0).to_numpy().copy()
+    heights = rows["height"].fill_null(0).to_numpy().copy()
+    is_comparable = rows["is_comparable"].to_numpy().copy()
+    unhashed = np.flatnonzero((originals == np.arange(len(rows))) & is_comparable & (hashes < 0))
+    if len(unhashed):
+        log.info("Reading %d images that have no perceptual hash in the store.", len(unhashed))
+    for row, data in read_unchanged(rows, unhashed):
+        with suppress(Undecodable):
+            picture = decode(data, FOR_HASHING)
+            hashes[row] = perceptual_hash(picture.pixels)
+            widths[row] = picture.width
+            heights[row] = picture.height
+            has_several_frames = picture.decoder.endswith((FRAMES, PAGES))
+            is_comparable[row] = not has_several_frames and not _is_too_long(picture.width, picture.height)
+    if unreadable := int((hashes[unhashed] < 0).sum()):
+        log.warning("%d images cannot be read as they were encoded, so they are kept. %s.", unreadable, IF_MOVED)
+    columns = {PERCEPTUAL_HASH.name: hashes, "width": widths, "height": heights, "is_comparable": is_comparable}
+    return with_columns(rows, **columns)
+
+
 def _rows_to_compare(rows: pa.Table, originals: Indices) -> Indices:
     """Returns one row for each content that can be compared. Its exact copies follow it."""
     is_distinct = originals == np.arange(len(rows))
@@ -134,18 +159,9 @@ def _rows_to_compare(rows: pa.Table, originals: Indices) -> Indices:
 
 
 def _hash_pairs(rows: pa.Table, compared: Indices, vectors: NDArray[np.floating]) -> Indices:
-    """Returns the [pairs, 2] of rows whose hashes are close. An image that has no stored hash is read for one."""
-    hashes = rows[PERCEPTUAL_HASH.name].fill_null(-1).to_numpy().copy()
-    unhashed = compared[hashes[compared] < 0]
-    if len(unhashed):
-        log.info("Reading %d images that have no perceptual hash in the store.", len(unhashed))
-    for row, data in read_unchanged(rows, unhashed):
-        with suppress(Undecodable):
-            hashes[row] = perceptual_hash(decode(data, FOR_HASHING).pixels)
+    """Returns the [pairs, 2] of rows whose hashes are close."""
+    hashes = rows[PERCEPTUAL_HASH.name].to_numpy()  # -1 for an image that has none
     hashed = compared[hashes[compared] >= 0]
-    if len(hashed) < len(compared):
-        log.warning("%d images cannot be read as they were encoded, so they are kept.", len(compared) - len(hashed))
-
     pairs = np.unique(np.sort(hashed[close_hash_pairs(hashes[hashed])], axis=1), axis=0)
     plausible = [pairs[:0]]
     for start in range(0, len(pairs), PAIRS_AT_ONCE):
@@ -167,7 +183,9 @@ def _near_originals(rows: pa.Table, pairs: Indices) -> Indices:
 
     original_ranks, unreadable = confirm_copies(images.take(best_first), ranks[positions].reshape(-1, 2))
     if unreadable:
-        log.warning("%d possible copies cannot be read as they were encoded, so they are kept.", unreadable)
+        log.warning(
+            "%d possible copies cannot be read as they were encoded, so they are kept. %s.", unreadable, IF_MOVED
+        )
     originals = np.arange(len(rows))
     originals[candidates[best_first]] = candidates[best_first[original_ranks]]
     return originals
@@ -175,8 +193,12 @@ def _near_originals(rows: pa.Table, pairs: Indices) -> Indices:
 
 def _is_comparable(rows: pa.Table) -> NDArray[np.bool_]:
     """Returns whether each row's picture stands for its whole file."""
-    shorter, longer = np.sort([rows["width"], rows["height"]], axis=0)
+    is_too_long = _is_too_long(rows["width"].fill_null(0).to_numpy(), rows["height"].fill_null(0).to_numpy())
     has_several_frames = pc.match_substring_regex(rows["encoder"], f"{FRAMES}|{PAGES}").to_numpy()
     is_gif_or_tiff = pc.match_substring_regex(rows["path"], r"(?i)\.(gif|tiff?)$").to_numpy()
     may_have_unseen_frames = is_gif_or_tiff & is_misread(rows)
-    return np.asarray((longer <= MAX_ASPECT_RATIO * shorter) & ~has_several_frames & ~may_have_unseen_frames)
+    return np.asarray(~is_too_long & ~has_several_frames & ~may_have_unseen_frames)
+
+
+def _is_too_long(widths: ArrayLike, heights: ArrayLike) -> NDArray[np.bool_]:
+    return np.asarray(np.maximum(widths, heights) > MAX_ASPECT_RATIO * np.minimum(widths, heights))

@@ -4,6 +4,7 @@ from typing import Any
 
 from flask import Blueprint, Response, abort, request
 
+from embedstore.errors import IF_MOVED
 from embedstore.web import request_params, visitor
 from embedstore.web.labels import parse_changes
 from embedstore.web.site import Site
@@ -20,7 +21,7 @@ def picture_routes(site: Site) -> Blueprint:
             site.pictures.prefetch(request_params.stored_image(site, uri))
         jpeg = site.pictures.jpeg(uri, int(side))
         if not jpeg:
-            abort(404, "That image can no longer be read.")
+            abort(404, f"That image can no longer be read. {IF_MOVED}.")
         return Response(jpeg, mimetype="image/jpeg", headers={"Cache-Control": "private, max-age=60"})
 
     return routes
