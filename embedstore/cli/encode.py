@@ -88,8 +88,11 @@ def label(style: str, **options: Any) -> None:
 def attach(style: str, **options: Any) -> None:
     """Join a table of your own columns to the stored images. No image is read.
 
+    FILE may be another store, also of another model. Its labels and columns go to the images with the same bytes.
+
     \b
       embedstore attach store catalogue.csv
+      embedstore attach new-store old-store
     """
     summary = embedstore.attach(**options)
     lines = []

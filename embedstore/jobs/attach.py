@@ -1,4 +1,4 @@
-"""Joins a table of the user's own columns to a store, without its sources or its model."""
+"""Joins a table of the user's own columns to a store, or the work in another store. It needs no image and no model."""
 
 import logging
 from collections.abc import Sequence
@@ -7,17 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from embedstore.errors import EmbedstoreError
+from embedstore.errors import EmbedstoreError, a_few
+from embedstore.formats.store.carry_over import carry_over
 from embedstore.formats.store.change import About
 from embedstore.formats.store.folding import writing
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.metadata import RECORDED
 from embedstore.formats.store.reader import Store, condition_of
+from embedstore.formats.store.suggested import note_suggested, suggested
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.attachments import Attachment
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.joining import Join, join
-from embedstore.storage.locations import Location, absolute, listed
+from embedstore.storage.locations import Location, absolute, listed, storage_for
 from embedstore.tables.in_memory import TableInput, as_file
 from embedstore.vectors import Indices
 
@@ -47,20 +49,19 @@ def attach(
 
     An empty cell changes nothing, unless `clear_empty`. It is all one change, which `undo` takes back.
     With `where`, an SQL condition, only the images that meet it get values.
+
+    `file` may be another store. Its labels and columns then go to the images with the same bytes, with their ranks.
     """
     file = as_file(file)
+    if file is not None and storage_for(absolute(file)).is_folder(absolute(file)):
+        if path_column or drop or clear_empty:
+            raise EmbedstoreError("--path-column, --drop and --clear-empty are for a table, and not for a store.")
+        return _attach_store(Store.open(store), Store.open(file), where)
     if drop and where is not None:
         raise EmbedstoreError("A column is dropped from every image. Drop it without a condition.")
     opened = Store.open(store)
-    table = Attachment(absolute(file), ColumnNames(path_column).attachment_names) if file else None
-    if table:
-        if not table.columns:
-            raise EmbedstoreError(f"{file} has no other column to attach.")
-        table.refuse_conflicts()
-        if not clear_empty:
-            table.warn_of_bare_rows()
-        table.merge_shared_images()
-    elif not drop:
+    table = _read_table(file, path_column, clear_empty=clear_empty) if file else None
+    if not table and not drop:
         raise EmbedstoreError("Give a FILE, or --drop COLUMN.")
 
     with writing(opened.root, opened.space) as writer:
@@ -82,6 +83,42 @@ def attach(
         message = "%d cells of %s are empty, and their values stay. To clear them, add --clear-empty."
         log.warning(message, empty_cells, file)
     return AttachSummary(images, columns, dropped)
+
+
+def _read_table(file: Location, path_column: str | None, *, clear_empty: bool) -> Attachment:
+    """Reads the table to attach, with one row for each image."""
+    table = Attachment(absolute(file), ColumnNames(path_column).attachment_names)
+    if not table.columns:
+        raise EmbedstoreError(f"{file} has no other column to attach.")
+    table.refuse_conflicts()
+    if not clear_empty:
+        table.warn_of_bare_rows()
+    table.merge_shared_images()
+    return table
+
+
+def _attach_store(store: Store, other: Store, where: str | None) -> AttachSummary:
+    """Carries another store's labels and columns over, and its note of which images were picked for labelling."""
+    if store.root == other.root:
+        raise EmbedstoreError(f"{store.root} cannot be attached to itself. Give the new store, and then the old one.")
+    with writing(store.root, store.space) as writer:
+        snapshot = writer.store
+        wanted = None
+        if condition := condition_of(where):
+            wanted = pa.concat_tables(snapshot.read(part, ["uri"], condition) for part in snapshot.parts)["uri"]
+        carried = carry_over(other, snapshot, About("attach", other.root), wanted)
+    if not carried.images and carried.missing:
+        raise EmbedstoreError(f"{store.root} has no image that has a label or a value in {other.root}. Encode them.")
+    note_suggested(store, suggested(other))
+
+    if not carried.images:
+        log.warning("%s has no label or value for any of these images.", other.root)
+    if carried.missing:
+        message = "%d images with a label or a value in %s are missing here, such as %s. Encode them, and attach again."
+        log.warning(message, len(carried.missing), other.root, a_few(carried.missing))
+    if carried.overruled:
+        log.warning("%d values stay as they are, because they outrank those of %s.", carried.overruled, other.root)
+    return AttachSummary(carried.images, carried.columns, dropped=[])
 
 
 def _columns_to_drop(store: Store, names: Sequence[str], dropped_before: Sequence[str]) -> list[str]:
