@@ -79,7 +79,9 @@ def fit_options(text: str) -> Callable[[Command], Command]:
 def class_options(command: Command) -> Command:
     """Adds the options that define classes and their prompt templates."""
     options = [
-        click.option("--classes", metavar="FILE", help="A .txt with one name per line, or a table of id, name."),
+        click.option(
+            "--classes", metavar="FILE", help="A .txt with a name per line, a table of id, name, or an index."
+        ),
         click.option(
             "--class", "class_names", metavar="NAME", multiple=True, help="One class; 'car|automobile' has two names."
         ),

@@ -15,6 +15,7 @@ from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.loaded import LoadedModel
 from embedstore.prompts.ensemble import Ensemble
 from embedstore.prompts.prototypes import Prompts
+from embedstore.prompts.rebuild import index_named_as
 from embedstore.prompts.vocabulary import with_vocabulary
 from embedstore.storage.locations import Location, listed
 from embedstore.tables.in_memory import TableInput, as_file
@@ -59,7 +60,8 @@ def build_prototypes(
 
     The classes are those of `classes` (a file, or a list of names and `Path`s to files), or else the labels of
     `store`, which also decides the model. With `tree`, `men` is the parent of `men/shoes`. The labels for the index
-    are those in the store's column `question`.
+    are those in the store's column `question`. `classes` may also be an index, of any model. Its question, templates,
+    backgrounds and `allow_none` are then the defaults.
 
     `examples` are folders of images that define classes without any text. An image's class is its subfolder, or else
     the folder itself. They are contrasted with the images of `store`.
@@ -74,6 +76,9 @@ def build_prototypes(
     check_choice("average", average, ("unit", "raw"))
     check_choice("precision", precision, PRECISIONS)
     claim_index(out, overwrite)
+    if earlier := index_named_as(classes):
+        question = earlier.question if question == LABEL else question
+        allow_none = allow_none or earlier.allow_none
     opened = Store.open(store).asking(question) if store else None
     question = opened.question if opened else question_name(question)
     folders = listed(examples)

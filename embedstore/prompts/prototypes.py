@@ -15,6 +15,7 @@ from embedstore.prompts.complements import Complements
 from embedstore.prompts.ensemble import Ensemble, can_approximate, count_prompts, prompts_of
 from embedstore.prompts.example_folders import with_examples
 from embedstore.prompts.negation import log_reading, unquoted
+from embedstore.prompts.rebuild import backgrounds_of, classes_of, index_named_as, warn_of_lost_examples
 from embedstore.prompts.templates import gather_templates, plainest_template
 from embedstore.prompts.trees import arrange
 from embedstore.prompts.vocabulary import embed_vocabulary, with_vocabulary
@@ -44,12 +45,24 @@ class Prompts:
         tree: bool = False,
         allow_none: bool = False,
     ) -> "Prompts":
-        """Reads and checks the options of build-prototypes. `templates` is a set or a file, and `template` a list."""
+        """Reads and checks the options of build-prototypes. `templates` is a set or a file, and `template` a list.
+
+        If `classes` is an index, its templates, backgrounds and `allow_none` are the defaults.
+        """
+        earlier = index_named_as(classes)
+        if earlier:
+            named = classes_of(earlier)
+            template = template if templates or template else earlier.templates
+            background = background or backgrounds_of(earlier)
+            allow_none = allow_none or earlier.allow_none
+        else:
+            named = gather_classes(classes, store) if classes or not examples else []
         all_templates = gather_templates(templates, listed(template))
-        named = gather_classes(classes, store) if classes or not examples else []
         all_classes = [replace(class_, id=unquoted(class_.id)) for class_ in named]
         if examples:
             all_classes = with_examples(all_classes, examples)
+        if earlier:
+            warn_of_lost_examples(earlier, all_classes)
         leaves, class_tree = arrange(all_classes, all_templates, by_slashes=tree)
         backgrounds = gather_backgrounds(listed(background), leaves)
         prompts = cls(leaves, backgrounds, all_templates, class_tree, allow_none)
