@@ -20,6 +20,7 @@ from .jobs.encode import encode_images as encode_images
 from .jobs.evaluate import evaluate as evaluate
 from .jobs.export import ExportSummary as ExportSummary, export as export
 from .jobs.history import UndoSummary as UndoSummary, history as history, undo as undo
+from .jobs.import_vectors import ImportSummary as ImportSummary, import_vectors as import_vectors
 from .jobs.info import IndexInfo as IndexInfo, StoreInfo as StoreInfo, info as info
 from .jobs.label import LabelSummary as LabelSummary, label as label
 from .jobs.predict import predict as predict

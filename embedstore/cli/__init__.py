@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from embedstore.cli import analyse, answer, encode, explore, prototypes, search, teach, train
+from embedstore.cli import analyse, answer, encode, explore, moving, prototypes, search, teach, train
 from embedstore.cli.output import StderrHandler, one_line
 from embedstore.cli.tuning import tune_process
 from embedstore.errors import EmbedstoreError, Locked, first_line
@@ -42,7 +42,7 @@ def cli() -> None:
     """
 
 
-for module in (answer, encode, prototypes, analyse, teach, search, explore, train):
+for module in (answer, encode, moving, prototypes, analyse, teach, search, explore, train):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             cli.add_command(command)

@@ -1,0 +1,1 @@
+"""Brings vectors that another program made into a store."""
