@@ -125,7 +125,9 @@ def test_a_share_link_shows_no_position_and_changes_nothing(start, store, locate
 
     change = [{"uri": located, "label": "c1", "replaces": None}]
     listed = call(viewer, "results", "POST").json()["id"]
-    assert call(viewer, f"results/{listed}/counts", "POST", json={"facets": [{"column": "latitude"}]}).status == 400
+    for name, status in {"price": 200, "latitude": 400}.items():
+        facets = [{"column": name, "find": "", "limit": 5}]
+        assert call(viewer, f"results/{listed}/counts", "POST", json={"facets": facets}).status == status
     assert call(viewer, f"results/{call(owner, 'results', 'POST').json()['id']}/cards", "POST").status == 410
     for route in ("labels", "suggested", "suspects", "status", "undo", f"results/{listed}/label"):
         assert call(viewer, route, "POST", json=change).status == 403
