@@ -13,7 +13,7 @@ from embedstore.cli.output import show_summary, with_progress
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--out", metavar="STORE", required=True, help="The store to create or extend.")
 @click.option("--model", metavar="M", help="The model that made the vectors. A new store needs it.")
-@click.option("--source", metavar="DIR", help="The images' folder, if the paths do not lead there.")
+@click.option("--source", metavar="PLACE", help="The images' folder or tar files, if the paths do not lead there.")
 @column_options
 @click.option("--vector-column", metavar="NAME", help="The Parquet column of the vectors, if several could be.")
 @click.option(

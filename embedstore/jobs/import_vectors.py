@@ -1,5 +1,6 @@
 """import-vectors: makes or extends a store from vectors that another program made."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,8 +17,11 @@ from embedstore.models.checkpoint import checkpoint_for, open_checkpoint
 from embedstore.models.family import Checkpoint
 from embedstore.models.loaded import LoadedModel
 from embedstore.sources.columns import ColumnNames
+from embedstore.sources.source import Source, find_sources, kind_by_name
 from embedstore.storage.locations import Location, absolute
 from embedstore.tables.in_memory import TableInput, as_files
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,8 @@ def import_vectors(
     """Adds vectors that `model` made to the store `out`, with their tables' labels and other columns.
 
     `files` are output folders of clip-retrieval, `.npy` files with tables of paths in the same order, or Parquet files
-    and DataFrames with a column of vectors. `source` is the images' folder, if the paths do not lead there.
+    and DataFrames with a column of vectors. `source` is the images' folder, if the paths do not lead there. It may
+    also be a glob or a range of tar or zip files, whose members the table names, with or without their suffixes.
 
     Nothing is written unless every vector is sound, and a few images that are encoded again agree with theirs. If no
     image can be read, that is an error unless `allow_unchecked`. With `read_files`, each local file is read for its
@@ -62,11 +67,9 @@ def import_vectors(
     """
     inputs = as_files(files)
     root = absolute(out)
-    folder = absolute(source) if source else None
-    if folder and os.path.isfile(folder):
-        raise EmbedstoreError(f"--source is the file {source}. Expected the folder that holds the images.")
+    folder, archives = _folder_or_archives(source)
     checkpoint = _checkpoint_of(root, model)
-    finder = ShardFinder(checkpoint.dimension, ColumnNames(path_column, label_column), vector_column)
+    finder = ShardFinder(checkpoint.dimension, ColumnNames(path_column, label_column), vector_column, archives)
     shards = finder.find([os.fspath(location) for location in inputs])
 
     spot_check = SpotCheck(shards)
@@ -86,11 +89,24 @@ def import_vectors(
                 if progress:
                     progress(done, total)
         appender.finish()
+        if appender.counts["imported"] and writer.store.regions:
+            log.warning("The imported images have no regions. The next encode-images reads them to make those.")
         restore_work(writer, fold)
     counts = appender.counts
     return ImportSummary(
         counts["imported"], counts["unchanged"], counts["repeated"], checked, counts["unread"], appender.columns
     )
+
+
+def _folder_or_archives(source: Location | None) -> tuple[str | None, list[Source]]:
+    """Returns the folder that the user has named, or else the archives. A folder need not exist yet."""
+    if not source:
+        return None, []
+    if kind_by_name(os.fspath(source)) in ("tar", "zip"):
+        return None, find_sources([source])
+    if os.path.isfile(source):
+        raise EmbedstoreError(f"--source is the file {source}. Expected the images' folder, or tar or zip files.")
+    return absolute(source), []
 
 
 def _checkpoint_of(root: str, model: Location | None) -> Checkpoint:

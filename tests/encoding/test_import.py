@@ -264,6 +264,25 @@ def test_members_of_a_shard_and_links_are_not_encoded_again(bring, foreign, stor
     assert encode(listing(links, "")) == {"unchanged": 6}
 
 
+def test_webdataset_keys_are_found_in_the_shards_that_are_the_source(bring, foreign, store, encode, tmp_path):
+    for shard in range(2):
+        images = {f"{seed:09}.jpg": image_bytes(seed) for seed in range(6 * shard, 6 * shard + 6)}
+        write_tar(tmp_path / f"shards/{shard}.tar", images)
+    columns = {"image_path": [f"{seed:09}" for seed in range(12)], "url": ["http://127.0.0.1:9/gone.jpg"] * 12}
+    folder = clip_retrieval_folder(tmp_path / "out", foreign, columns)
+    with pytest.raises(EmbedstoreError, match=r"No image in .*0.tar' is called 000000006"):
+        bring(folder, source="shards/0.tar")
+    shutil.copy("shards/0.tar", "shards/copy.tar")
+    with pytest.raises(EmbedstoreError, match="000000000 could be"):
+        bring(folder, source="shards/*.tar")
+
+    summary = bring(folder, source="shards/{0..1}.tar")
+    assert (summary.imported, summary.checked, summary.columns) == (12, 12, ["url"])
+    assert column(store, "uri") == [f"{tmp_path}/shards/{seed // 6}.tar#{seed:09}.jpg" for seed in range(12)]
+    assert "encoded" not in encode("shards/{0..1}.tar")
+    assert bring(npy(foreign[:1]), listing(["000000000.jpg"], ""), source="shards/0.tar").unchanged == 1
+
+
 def test_a_store_with_layer_vectors_does_not_encode_imported_rows_for_theirs(bring, foreign, photos, store, encode):
     encode(photos / "cats")
     bring(npy(foreign), listing())

@@ -11,16 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.encoding.importing.matrices import Matrix, NpyMatrix, ParquetMatrix, vector_columns
+from embedstore.encoding.importing.members import Members
 from embedstore.encoding.importing.path_tables import PathTable
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.value_types import stacked
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.items import named_as_image, suffix
-from embedstore.sources.source import expand
+from embedstore.sources.source import Source, expand
 from embedstore.storage.locations import absolute, storage_for
 from embedstore.tables.parquet import read_parquet
 from embedstore.tables.reading import is_parquet, read_rows
-from embedstore.vectors import Vectors
+from embedstore.vectors import Vectors, with_columns
 
 CLIP_RETRIEVAL_VECTORS = re.compile(r"/img_emb_(\d+)\.npy$")
 CLIP_RETRIEVAL_TABLE = re.compile(r"/metadata_(\d+)\.parquet$")
@@ -42,6 +43,7 @@ class Shard:
     table: PathTable
     matrices: Sequence[Matrix]
     bases: tuple[str, ...]  # the folders that a relative path may start from, the likeliest first
+    members: Members | None = None  # of the archives that hold the images, if the user has named any
 
     def __post_init__(self) -> None:
         vector_count = sum(matrix.count for matrix in self.matrices)
@@ -68,8 +70,16 @@ class Shard:
                     waiting.append(next(tables))
                 rows = stacked(waiting)
                 waiting = [rows.slice(len(numbers))]
-                yield self._checked(Batch(start, rows.slice(0, len(numbers)), numbers), matrix.file)
+                batch = self._checked(Batch(start, rows.slice(0, len(numbers)), numbers), matrix.file)
+                yield self._with_member_uris(batch)
                 start += len(numbers)
+
+    def _with_member_uris(self, batch: Batch) -> Batch:
+        """Returns the batch with a uri in the place of each name, if the images lie in archives."""
+        if not self.members:
+            return batch
+        uris = self.members.uris(batch.rows[self.table.path_heading])
+        return batch._replace(rows=with_columns(batch.rows, **{self.table.path_heading: uris}))
 
     def _checked(self, batch: Batch, file: str) -> Batch:
         """Returns the batch with its vectors in float32 and scaled to unit length."""
@@ -99,6 +109,7 @@ class ShardFinder:
     dimension: int
     columns: ColumnNames
     vector_column: str | None
+    archives: Sequence[Source]  # that hold the images, if the user has named any
 
     def find(self, locations: Sequence[str]) -> list[Shard]:
         """Returns the shards that have any row. The nth `.npy` file goes with the nth table, or all go with one."""
@@ -118,7 +129,8 @@ class ShardFinder:
         shards += self._from_files(files)
         if not any(shard.table.count for shard in shards):
             raise EmbedstoreError(f"There is no vector in {a_few(names) or 'an empty list of files'}.")
-        return [shard for shard in shards if shard.table.count]
+        members = Members(self.archives) if self.archives else None
+        return [replace(shard, members=members) for shard in shards if shard.table.count]
 
     def _from_files(self, files: list[str]) -> list[Shard]:
         npy_files = [file for file in files if suffix(file) == "npy"]
@@ -162,7 +174,8 @@ class ShardFinder:
         bases = _bases_of(folder)  # its paths start from wherever it was run
         shards = []
         for number in sorted(npy_files):
-            columns = replace(self.columns, path=self.columns.path or _clip_retrieval_path_column(tables[number]))
+            usual_column = "image_path" if self.archives else _clip_retrieval_path_column(tables[number])
+            columns = replace(self.columns, path=self.columns.path or usual_column)
             shards.append(self._from_npy([npy_files[number]], tables[number], columns, bases))
         return shards
 

@@ -110,8 +110,8 @@ class SpotCheck:
             problem = f"None of the {len(samples)} images that were tried can be read, such as {samples[0].uri}."
             if not allow_unchecked:
                 raise EmbedstoreError(
-                    f"{problem} So the vectors cannot be checked against the model. Name the images' folder with "
-                    "--source. If you are sure of the model and of the order of the rows, add --allow-unchecked."
+                    f"{problem} So the vectors cannot be checked against the model. Name the images' folder or tar "
+                    "files with --source. If you are sure of the model and the rows' order, add --allow-unchecked."
                 )
             log.warning("%s The vectors are imported unchecked.", problem)
             return 0
