@@ -15,7 +15,7 @@ from embedstore.formats.store.reader import Progress, Store
 from embedstore.formats.store.restore import restore_work
 from embedstore.models.checkpoint import checkpoint_for, open_checkpoint
 from embedstore.models.family import Checkpoint
-from embedstore.models.loaded import LoadedModel
+from embedstore.models.reference_encoder import ReferenceEncoder
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.source import Source, find_sources, kind_by_name
 from embedstore.storage.locations import Location, absolute
@@ -74,9 +74,7 @@ def import_vectors(
 
     spot_check = SpotCheck(shards)
     places = _survey(shards, spot_check, folder, progress)
-    loaded = LoadedModel(checkpoint, device=device, precision="float32")
-    checked = spot_check.run(places, loaded, allow_unchecked=allow_unchecked)
-    del loaded, spot_check  # to free the model's memory for the rows
+    checked = spot_check.run(places, ReferenceEncoder(checkpoint, device), allow_unchecked=allow_unchecked)
 
     total = sum(shard.table.count for shard in shards)
     with writing(root, checkpoint.space) as writer:

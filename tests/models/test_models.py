@@ -13,6 +13,7 @@ from support import SHARED, column, cosines, needs_shared, picture, prototypes, 
 from embedstore import EmbedstoreError, SpaceMismatch, build_prototypes, encode_images, info
 from embedstore.models.checkpoint import open_checkpoint
 from embedstore.models.networks.merging import merge_tokens
+from embedstore.models.reference_encoder import ReferenceEncoder
 
 SIZES = [(61, 47), (47, 90), (32, 32), (203, 64), (20, 25)]
 PROMPTS = ["A Pink_Primrose, in bloom!", "owl"]
@@ -46,6 +47,10 @@ def test_both_towers_agree_with_transformers(family, precision, build_model, pic
         text = tokenizer(cleaned, padding="max_length", max_length=64, return_attention_mask=False, return_tensors="pt")
     with torch.no_grad():
         expected = model(**text, **tf.AutoImageProcessor.from_pretrained(folder)(pictures, return_tensors="pt"))
+
+    reference = ReferenceEncoder(open_checkpoint(str(folder)), "cpu")
+    assert cosines(np.stack([reference.embed(image) for image in pictures]), expected.image_embeds).min() > 0.9999
+    assert reference.embed(b"not an image") is None
 
     images, texts, temperature = embed_with_embedstore(folder, tmp_path, precision)
     floor = 0.999999 if precision == "float32" else 0.999

@@ -18,6 +18,7 @@ from embedstore import Embedder, encode_images, info
 from embedstore.models.checkpoint import open_checkpoint
 from embedstore.models.engine import Engine, engine_for
 from embedstore.models.families.open_clip_networks import vision_network
+from embedstore.models.reference_encoder import ReferenceEncoder
 
 VIT = {"image_size": 32, "patch_size": 8, "layers": 2, "width": 32, "head_width": 8}
 TEXT = {"context_length": 16, "vocab_size": 49408, "layers": 2, "width": 32, "heads": 4}
@@ -88,6 +89,8 @@ def test_each_architecture_gives_open_clips_vectors(kind, tmp_path):
     ours = Embedder(folder, precision="float32")
     assert cosines(ours.images(pictures), images).min() > 0.99999
     assert cosines(ours.texts(PROMPTS), texts).min() > 0.99999
+    reference = ReferenceEncoder(open_checkpoint(str(folder)), "cpu")
+    assert cosines(np.stack([reference.embed(image) for image in pictures]), images).min() > 0.99999
 
 
 def test_timms_architectures_have_the_settings_that_we_assume():

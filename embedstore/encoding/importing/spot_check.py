@@ -19,7 +19,7 @@ from embedstore.encoding.importing.places import LINK, Place
 from embedstore.encoding.importing.shards import Batch, Shard
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.images.decode import FORMATS
-from embedstore.models.loaded import LoadedModel
+from embedstore.models.reference_encoder import ReferenceEncoder
 from embedstore.sources.fetch import fetch
 from embedstore.storage.credentials import told_apart
 from embedstore.storage.locations import absolute
@@ -96,7 +96,7 @@ class SpotCheck:
             if batch.start <= sample.row < end:
                 sample.name = names[sample.row - batch.start]
 
-    def run(self, places: Sequence[Place], model: LoadedModel, *, allow_unchecked: bool) -> int:
+    def run(self, places: Sequence[Place], model: ReferenceEncoder, *, allow_unchecked: bool) -> int:
         """Returns the number of images that were checked. Raises an error if they show the vectors to be wrong."""
         samples = [sample for shard_samples in self._samples_of.values() for sample in shard_samples]
         for sample in samples:
@@ -160,21 +160,21 @@ class SpotCheck:
         return []
 
 
-def _encode_readable(samples: list[Sample], model: LoadedModel) -> dict[Sample, CheckedImage]:
+def _encode_readable(samples: list[Sample], model: ReferenceEncoder) -> dict[Sample, CheckedImage]:
     """Reads and encodes the samples round by round, until there are enough."""
     images: dict[Sample, CheckedImage] = {}
     for round_number in range(ROUNDS):
         by_uri = {sample.uri: sample for sample in reversed(samples) if sample.round == round_number}
         for uri, data in fetch(list(reversed(by_uri))):
-            vectors, _, errors = model.images([data])  # one at a time, which needs the least memory
-            if not errors:
-                images[by_uri[uri]] = CheckedImage(data, vectors[0])
+            vector = model.embed(data)
+            if vector is not None:
+                images[by_uri[uri]] = CheckedImage(data, vector)
         if len(images) >= ENOUGH_IMAGES:
             break
     return images
 
 
-def _judge(images: dict[Sample, CheckedImage], model: LoadedModel) -> dict[Sample, Verdict]:
+def _judge(images: dict[Sample, CheckedImage], model: ReferenceEncoder) -> dict[Sample, Verdict]:
     """Compares each image's vector with the imported one."""
     ours = np.stack([image.vector for image in images.values()])
     distances = 1 - ours @ ours.T
@@ -206,7 +206,7 @@ def _verdict(ours: Vectors, imported: Vectors, rivals: list[Vectors], spread: fl
     return Verdict.AGREES
 
 
-def _as_stored(data: bytes, model: LoadedModel) -> Vectors | None:
+def _as_stored(data: bytes, model: ReferenceEncoder) -> Vectors | None:
     """Returns the vector of an image as a plain `Image.open(file).convert("RGB")` sees it, as most scripts do."""
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
@@ -214,8 +214,7 @@ def _as_stored(data: bytes, model: LoadedModel) -> Vectors | None:
     except (OSError, ValueError):
         return None
     pixels.info.clear()  # which holds the EXIF rotation and a transparent colour
-    vectors, _, errors = model.images([pixels])
-    return None if errors else vectors[0]
+    return model.embed(pixels)
 
 
 def _evenly_spaced(count: int, wanted: int) -> list[int]:
