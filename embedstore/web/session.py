@@ -174,8 +174,10 @@ def _describe_accuracy(refined: Refined, suggested_count: int) -> str:
     """Returns the line that the page shows above the images."""
     if refined.before is None or refined.after is None:
         return "Confirm or correct a screenful to start."
+    count = len(refined.index.examples)
+    images = "image" if count == 1 else "images"
     status = (
-        f"Accuracy on {len(refined.index.examples):,} labelled images, cross-validated: "
+        f"Accuracy on {count:,} labelled {images}, cross-validated: "
         f"{refined.before:.0%} from the class names, {refined.after:.0%} now."
     )
     if suggested_count:
