@@ -65,6 +65,7 @@ def serve(**options: Any) -> None:
 
     def ready(address: str, token: str) -> None:
         click.echo(f"Open {address} and press Ctrl-C here to stop.")
+        click.echo("Keep that address to yourself. Share, on the page, gives a link that can only view.")
         if not os.environ.get("EMBEDSTORE_TOKEN"):
             click.echo(f"Programs send the header Authorization: Bearer {token}")
 

@@ -1,6 +1,6 @@
 // The top of the page: the collection's name and size, the search by text or picture, and Share.
 import {$, THUMBNAIL_SIDE, about, pictureUrl, requestJson} from "../common.js";
-import {NO_QUERY, navigate, param, queryStringWith} from "./address.js";
+import {NO_QUERY, filters, navigate, param, queryStringWith} from "./address.js";
 import {counted, fileName} from "./format.js";
 import {on, page, questions} from "./state.js";
 import {findUpload, keepUpload, thumbnailOf} from "./uploads.js";
@@ -39,12 +39,28 @@ async function searchByPicture(file) {
   }
 }
 
+// Returns the query string of a shared link, and what the user must know about it.
+function viewToShare() {
+  const changes = {};
+  const notes = [];
+  if (param("picture")) {
+    Object.assign(changes, NO_QUERY);
+    notes.push("Your picture is not part of the link.");
+  }
+  const sharedFilters = filters().filter(({column}) => !about.position_columns.includes(column));
+  if (sharedFilters.length < filters().length) {
+    changes.filters = sharedFilters.length ? JSON.stringify(sharedFilters) : "";
+    notes.push("Your filters on a position are not part of the link.");
+  }
+  return {queryString: queryStringWith(changes), note: notes.join(" ")};
+}
+
 async function share() {
   try {
     const {url} = await requestJson("share");
-    const hasUpload = Boolean(param("picture"));
-    $("#share-dialog input").value = new URL(url, location.href) + queryStringWith(hasUpload ? NO_QUERY : {});
-    $("#share-note").hidden = !hasUpload;
+    const {queryString, note} = viewToShare();
+    $("#share-dialog input").value = new URL(url, location.href) + queryString;
+    Object.assign($("#share-note"), {textContent: note, hidden: !note});
     $("#local-note").hidden = !LOOPBACK.includes(location.hostname);
     $("#copy").textContent = "Copy";
     openDialog($("#share-dialog"));
