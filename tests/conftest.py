@@ -102,26 +102,34 @@ def in_every_process(tmp_path, monkeypatch):
     return install
 
 
-@pytest.fixture
-def visit():
-    from playwright.sync_api import sync_playwright  # here, so that the CUDA tests can run without it
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright  # here, so that the CUDA tests can run without it
 
     if not shutil.which("chromium"):
         pytest.skip("needs chromium on the PATH")
+    expect.set_options(timeout=20_000)  # so that a busy machine fails no test
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_CHROMIUM)
-        requests, errors = [], []
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_CHROMIUM)
 
-        def visit(address, width=1280):
-            page = browser.new_page(viewport={"width": width, "height": 900})
-            page.on("request", lambda request: requests.append(request.url))
-            page.on("pageerror", lambda error: errors.append(error))
-            page.goto(address)
-            return page
 
-        yield visit
-        own = ("http://127.0.0.1:", "file:", "data:")
-        assert not errors and all(url.removeprefix("blob:").startswith(own) for url in requests)
+@pytest.fixture
+def visit(browser):
+    """Opens an address with no cookies. The test fails if a script throws, or a page asks another host for anything."""
+    requests, errors = [], []
+
+    def visit(address, width=1280):
+        page = browser.new_page(viewport={"width": width, "height": 900})
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(address)
+        return page
+
+    yield visit
+    for context in browser.contexts:
+        context.close()
+    own = ("http://127.0.0.1:", "file:", "data:")
+    assert not errors and all(url.removeprefix("blob:").startswith(own) for url in requests)
 
 
 @pytest.fixture

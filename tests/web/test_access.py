@@ -2,7 +2,7 @@
 
 import io
 import json
-from urllib.parse import urljoin
+from urllib.parse import urlencode, urljoin
 
 import pytest
 import urllib3
@@ -81,14 +81,14 @@ def test_a_browser_keeps_no_secret_in_its_address_and_an_owner_can_try_the_share
 
 
 @pytest.fixture
-def located(index, store, encode, tmp_path):
+def located(index, store, encode, photos, tmp_path):
     """The uri of a photo with a position in its EXIF, and with another in the user's columns."""
     exif = Image.Exif()
     exif[ExifTags.IFD.GPSInfo] = {1: "N", 2: (48, 7, 30), 3: "E", 4: (11, 37, 30)}  # 48.125, 11.625
-    Image.open(io.BytesIO(image_bytes(99))).save(tmp_path / "photos/home.jpg", exif=exif, comment="48.125")
-    encode(tmp_path / "photos")
+    Image.open(io.BytesIO(image_bytes(99))).save(photos / "home.jpg", exif=exif, comment="48.125")
+    encode(photos)
     attach(store, put(tmp_path / "sites.csv", "path,latitude,GPSLongitude,price\nhome.jpg,48.125,11.625,777\n"))
-    return str(tmp_path / "photos/home.jpg")
+    return str(photos / "home.jpg")
 
 
 def everything_shown(address, uri):
@@ -138,3 +138,14 @@ def test_columns_that_hold_a_position_are_known_by_their_names():
     positions = ["lat", "LON", "site_long", "decimalLatitude", "GPS Position", "geo.lng", "lat2", "coordinates", "WKT"]
     others = ["plate", "salon", "long_description", "latest", "geology", "translation", "price", "coordinator"]
     assert [name for name in positions + others if is_position(name)] == positions
+
+
+def test_a_filter_on_a_position_is_left_out_of_a_share_link(start, located, visit):
+    filters = [{"column": "latitude", "op": ">=", "value": "48.1"}, {"column": "price", "op": ">=", "value": "69"}]
+    page = visit(f"{start()}?{urlencode({'filters': json.dumps(filters)})}")
+    expect(page.locator("#message")).to_have_text("1 image")
+    page.click("#share")
+    expect(page.locator("#share-note")).to_contain_text("filters on a position are not part")
+    link = page.get_by_label("Link").input_value()
+    assert "latitude" not in link
+    expect(visit(link).locator("#message")).to_have_text("2 images")

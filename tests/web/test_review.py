@@ -19,10 +19,16 @@ CUT = "() => [...document.querySelectorAll('figcaption')].filter(x => x.scrollWi
 
 
 def settled(page):
-    expect(page.locator("body.busy")).to_have_count(0)
+    """Waits until nothing is being loaded or saved."""
+    expect(page.locator("body.busy, figure.pending")).to_have_count(0)
     expect(page.locator("figure").first).to_be_visible()
     page.wait_for_function("() => [...document.querySelectorAll('figure img')].every(each => each.complete)")
-    page.wait_for_timeout(700)
+    return page
+
+
+def looked_at(page):
+    """Also waits out the moment after a confirmation in which the page takes no other."""
+    settled(page).wait_for_timeout(700)
     return page
 
 
@@ -46,7 +52,7 @@ def test_a_screenful_is_corrected_confirmed_and_undone_with_keys_and_mouse(store
     expect(page.locator("figcaption").nth(6)).to_have_text(HOSTILE)
     assert given_labels(store) == {first[0]: "c1", first[1]: "(none)", first[6]: "c0"}
     page.locator("figure").nth(7).click()
-    press(page, "Enter", "Enter")
+    press(settled(page), "Enter", "Enter")
     expect(page.locator("#status")).to_contain_text("22 labelled images")
     assert not {*paths(settled(page))} & {*first} and given_labels(store).keys() == {*first} - {first[2]}
     assert len(read_index(f"{index}-reviewed").refined_on) == 22
@@ -97,13 +103,13 @@ def test_a_second_tab_is_told_of_corrections_and_keeps_them(store, start, visit)
     press(other, "Enter")
     expect(other.locator("#message")).to_contain_text("2 of these were labelled elsewhere")
     assert len(given_labels(store)) == 2
-    press(settled(other), "Delete", "Enter")
+    press(looked_at(other), "Delete", "Enter")
     assert wait_for(lambda: len(given_labels(store)) == 24) and [*given_labels(store).values()].count("(none)") == 2
 
 
-def test_a_picture_that_failed_is_not_labelled_and_a_save_that_failed_is_not_lost(store, start, visit, tmp_path):
+def test_a_picture_that_failed_is_not_labelled_and_a_save_that_failed_is_not_lost(store, start, visit, photos):
     page = settled(visit(start("review")))
-    (tmp_path / "photos" / (gone := paths(page)[5])).unlink()
+    (photos / (gone := paths(page)[5])).unlink()
     page.route("**/pictures/**", lambda route: route.continue_())  # which turns the browser's cache off
     page.reload()
     first = paths(settled(page))[0]
@@ -117,8 +123,8 @@ def test_a_picture_that_failed_is_not_labelled_and_a_save_that_failed_is_not_los
     assert labels[first] == "(none)" and gone not in labels and len(labels) == 23
 
 
-def test_doubtful_labels_are_kept_unless_changed(store, start, visit, tmp_path):
-    names = [file.name for file in sorted((tmp_path / "photos").iterdir())[:12]]
+def test_doubtful_labels_are_kept_unless_changed(store, start, visit, photos, tmp_path):
+    names = [file.name for file in sorted(photos.iterdir())[:12]]
     rows = "".join(json.dumps({"path": name, "label": f"c{n}"}) + "\n" for n, name in enumerate(names))
     label(store, put(tmp_path / "labels.jsonl", rows))
     before, page = given_labels(store), settled(visit(start("review")))
@@ -143,18 +149,18 @@ def test_a_narrow_window_shows_pictures_and_confirms_none_that_it_has_not_shown(
     assert not given_labels(store)
 
 
-def test_the_command_saves_labels_while_another_run_holds_the_store(store, index, encode, tmp_path):
+def test_the_command_saves_labels_while_another_run_holds_the_store(store, index, encode, photos):
     command = [*COMMAND, "review", store, "--index", index]
     with lock_store(str(store)), subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         address = re.search(r"http\S+", process.stdout.readline())[0]
         card = urllib3.request("POST", f"{address}suggested", json={}).json()["cards"][0]
         change = {"uri": card["uri"], "label": "c1", "replaces": None}
         statuses = [urllib3.request("POST", f"{address}labels", json=[change]).status for _ in range(2)]
-        statuses.append(urllib3.request("GET", address, headers={"Host": "elsewhere.example"}).status)
+        statuses.append(urllib3.request("GET", f"{address}about", headers={"Host": "elsewhere.example"}).status)
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=60)[0].startswith("1 labels were saved") and statuses == [200, 409, 400]
     assert given_labels(store) == {card["path"]: "c1"} and not any(labels_of(store).values())
-    encode(tmp_path / "photos")
+    encode(photos)
     assert labels_of(store)[card["path"]] == "c1"
 
 

@@ -3,8 +3,8 @@
 import json
 
 from playwright.sync_api import expect
-from support import given_labels
-from test_review import paths, press, settled
+from support import given_labels, put
+from test_review import looked_at, paths, press, settled
 
 from embedstore import label
 
@@ -25,9 +25,11 @@ def hold_saves(page):
 
 
 def next_save(page, held):
-    while not held:
+    for _ in range(1000):
+        if held:
+            return held.pop(0)
         page.wait_for_timeout(20)
-    return held.pop(0)
+    raise AssertionError("waited in vain")
 
 
 def shown_choice(page, position):
@@ -112,10 +114,10 @@ def test_a_failed_save_is_seen_and_is_all_that_undo_takes_back(store, start, vis
     expect(page.locator("figure.unsaved")).to_have_count(0)
 
     # A confirmation that waits behind a save does not go on once that has failed.
-    press(settled(page), "0", "Control+Enter")
+    press(looked_at(page), "0", "Control+Enter")
     next_save(page, held).abort()
     expect(settled(page).locator("#unsaved")).to_contain_text("1 not saved")
-    press(page, "Control+Enter")
+    press(looked_at(page), "Control+Enter")
     next_save(page, held).abort()
     press(settled(page), "Control+z", "Control+z")
     expect(page.locator("#unsaved")).to_be_hidden()
@@ -144,6 +146,5 @@ def test_a_label_from_the_page_is_doubted_until_it_is_kept(store, start, visit, 
     press(page, "=")
     assert first not in doubted() and given_labels(store) == given
 
-    (tmp_path / "l.jsonl").write_text(json.dumps({"path": first, "label": "c9"}))
-    label(store, tmp_path / "l.jsonl")
+    label(store, put(tmp_path / "l.jsonl", json.dumps({"path": first, "label": "c9"})))
     assert given_labels(store)[first] == "c9"

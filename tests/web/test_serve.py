@@ -26,7 +26,7 @@ def uploads(*images):
     return [("image", ("a.jpg", each)) for each in images]
 
 
-def test_the_api_gives_what_the_python_classes_give(start, store, index, tmp_path):
+def test_the_api_gives_what_the_python_classes_give(start, store, index, photos):
     address, images = start(), [image_bytes(1), b"not an image"]
     for route, method in (("classify", Classifier(index).predict), ("tag", Classifier(index).tag)):
         assert call(address, f"api/{route}", "POST", fields=uploads(*images)).json() == method(images).to_pylist()
@@ -34,7 +34,7 @@ def test_the_api_gives_what_the_python_classes_give(start, store, index, tmp_pat
     cheap = json.dumps([{"column": "price", "op": "<", "value": 2.5}])
     hits = call(address, "api/search", "POST", fields=[*uploads(images[0]), ("filters", cheap)]).json()
     assert hits[0]["price"] == 1 and sorted(hit["price"] for hit in hits) == [0, 1, 2]
-    as_text = call(address, "api/search", fields={"q": str(tmp_path / f"photos/{HOSTILE}1.jpg")}).json()
+    as_text = call(address, "api/search", fields={"q": str(photos / f"{HOSTILE}1.jpg")}).json()
     assert as_text[0]["score"] < 0.9
     assert {"/health", "/api/search", "/api/classify", "/api/tag"} == call(address, "openapi.json").json()[
         "paths"
@@ -67,11 +67,11 @@ def test_what_is_not_allowed_is_refused(start, store, tmp_path, monkeypatch):
     assert "--index" in call(start(index=None), "api/classify", "POST").json()["error"]
 
 
-def test_new_rows_are_seen_and_every_copy_gets_the_label(start, store, encode, tmp_path):
+def test_new_rows_are_seen_and_every_copy_gets_the_label(start, store, encode, photos):
     address = start()
     assert len(call(address, "api/search?q=a&top_k=99").json()) == 70
-    copy = put(tmp_path / "photos/copy.jpg", 3)
-    encode(tmp_path / "photos")
+    copy = put(photos / "copy.jpg", 3)
+    encode(photos)
     assert call(address, "labels", "POST", json=[{"uri": str(copy), "label": "c1", "replaces": None}]).status == 200
     hits = call(
         address, "api/search", "POST", json={"q": "a", "filters": [{"column": "label", "op": "=", "value": "c1"}]}
@@ -79,11 +79,11 @@ def test_new_rows_are_seen_and_every_copy_gets_the_label(start, store, encode, t
     assert {hit["path"] for hit in hits.json()} == {"copy.jpg", f"{HOSTILE}3.jpg"}
 
 
-def test_a_copy_keeps_a_label_of_its_own_and_review_finds_new_rows(start, store, encode, tmp_path):
+def test_a_copy_keeps_a_label_of_its_own_and_review_finds_new_rows(start, store, encode, photos, tmp_path):
     address, uris = start(), column(store, "uri")
     assert len(call(address, "suggested", "POST", json={}).json()["cards"]) == 24
-    new, copy = (str(put(tmp_path / f"photos/{name}.jpg", 99)) for name in ("new", "copy"))
-    encode(tmp_path / "photos")
+    new, copy = (str(put(photos / f"{name}.jpg", 99)) for name in ("new", "copy"))
+    encode(photos)
     assert len(call(address, "suggested", "POST", json={"skipped": uris}).json()["cards"]) == 1
     label(store, put(tmp_path / "l.csv", "path,label\ncopy.jpg,c2"))
     assert call(address, "labels", "POST", json=[{"uri": new, "label": "c1", "replaces": None}]).json() == {new: "c1"}
