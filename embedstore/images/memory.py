@@ -1,6 +1,6 @@
 """Estimates from its header how much memory an image takes to decode, and bounds what is being decoded at once.
 
-A file's size says little: a PNG of 265 kB can hold 64 megapixels. `pipelines/bench/serving.py` checks the estimates.
+A file's size says little: a PNG of 265 kB can hold 64 megapixels. `pipelines.bench.browsing` checks the estimates.
 """
 
 import io

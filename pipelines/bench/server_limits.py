@@ -1,4 +1,4 @@
-"""Measures a running `serve` beside slow clients and under the costliest uploads. `serving` calls it."""
+"""Measures a running `serve` beside slow clients and under the costliest uploads. `browsing` calls it."""
 
 import io
 import socket

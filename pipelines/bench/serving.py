@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import urllib3
-from playwright.sync_api import sync_playwright
 
 import embedstore
 from embedstore.formats.index import read_index, write_index
@@ -28,7 +27,6 @@ from embedstore.vectors import unit
 from embedstore.web.collection import Collection
 from embedstore.web.labels import Change, Labels
 from pipelines.bench.processes import compare, measure_command
-from pipelines.bench.server_limits import largest_uploads, measure_health, measure_uploads
 from pipelines.report import machine
 
 # The rows of the store.
@@ -44,12 +42,6 @@ CLIENTS = 16
 PERIODS = 5
 
 TOKEN = "a-token-for-the-benchmark"
-
-# JavaScript that tells whether the pictures of the first screen have loaded.
-IS_PAINTED = """() => {
-    const images = [...document.querySelectorAll('.card img')].slice(0, 28);
-    return images.length > 0 && images.every(image => image.naturalWidth);
-}"""
 
 
 def made_up_row(number: int, vector: np.ndarray) -> dict:
@@ -181,17 +173,6 @@ def median_milliseconds(call: Callable[[], object]) -> float:
     return round(np.median(milliseconds), 1)
 
 
-def measure_first_screen(address: str) -> None:
-    """Prints how long a browser takes to show the pictures of the first screen."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page()
-        started = time.perf_counter()
-        page.goto(address)
-        page.wait_for_function(IS_PAINTED)
-        print(f"The first screen: {time.perf_counter() - started:.2f} s")
-
-
 def measure_load(pool: urllib3.PoolManager, address: str, server_pid: int, photos: list[bytes], seconds: int) -> None:
     """Has many clients classify photos for `seconds`. Prints the rate and the server's memory after each period."""
 
@@ -229,25 +210,16 @@ def running_server(store: Path, index: Path) -> Iterator[tuple[str, int]]:
 
 
 def measure_server(store: Path, index: Path, photos: list[bytes], seconds: int) -> None:
-    """Prints the time of a search in this process. Then it starts `serve`, and measures its page and its API."""
+    """Prints the time of a search in this process. Then it starts `serve`, and measures its API."""
     searcher = embedstore.Searcher(store)
     search_time = median_milliseconds(lambda: searcher.search("a church"))
     print(f"\nSearcher: {search_time} ms")
 
     with running_server(store, index) as (address, server_pid):
         pool = urllib3.PoolManager(maxsize=CLIENTS, retries=False)
-        measure_first_screen(address)
         http_time = median_milliseconds(lambda: pool.request("GET", f"{address}api/search?q=a+church").json()[0])
         print(f"By HTTP: {http_time} ms")
         measure_load(pool, address, server_pid, photos, seconds)
-
-
-def measure_limits(store: Path, index: Path, work: Path) -> None:
-    """Starts `serve`, and measures it beside slow clients and under the costliest uploads."""
-    uploads = largest_uploads(work / "uploads")
-    with running_server(store, index) as (address, server_pid):
-        measure_health(address)
-        measure_uploads(address, server_pid, uploads)
 
 
 def measure_batch_encoding(real: Store, image_count: int, out: Path) -> None:
@@ -261,7 +233,7 @@ def measure_batch_encoding(real: Store, image_count: int, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
-    parser.add_argument("--only", choices=["commands", "questions", "page", "server", "limits"])
+    parser.add_argument("--only", choices=["commands", "questions", "page", "server"])
     parser.add_argument("--seconds", type=int, default=600, help="of classifying by HTTP")
     parser.add_argument("--work", type=Path, default=Path("build/serving"))
     options = parser.parse_args()
@@ -282,8 +254,6 @@ def main() -> None:
         measure_questions(store, index, work)
     if options.only in (None, "page"):
         measure_page_labels(store, index)
-    if options.only in (None, "limits"):
-        measure_limits(store, index, work)
     if options.only in (None, "server"):
         uris = real.read(real.parts[0], ["uri"])["uri"].to_pylist()
         measure_batch_encoding(real, len(uris), work / "again")
