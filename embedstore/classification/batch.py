@@ -8,7 +8,7 @@ from typing import Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.classification.group_by import Batch, GroupVectors, group_batches
+from embedstore.classification.group_by import DURATIONS, Batch, GroupVectors, group_batches
 from embedstore.formats.answers import GPS_COLUMNS, TAGS, AnswerKind
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
@@ -47,6 +47,7 @@ def columns_for(store: Store, group_by: str | None, asked: Sequence[str] = ()) -
     columns = list(COLUMNS)
     if group_by:
         columns.append(store.column(group_by))
+    columns.extend(store.fragment_columns)
     columns.extend(name for name in store.metadata.names if name not in GPS_COLUMNS)
     columns.extend(asked)
     return list(dict.fromkeys(columns))
@@ -87,7 +88,7 @@ def without_internal_columns(rows: pa.Table) -> pa.Table:
 
     While a group is answered, its `content_hash` may be that of a fitted image. It becomes that of the group's `uri`.
     """
-    rows = rows.drop_columns("origin")
+    rows = rows.drop_columns([name for name in ("origin", DURATIONS) if name in rows.column_names])
     if "content_hashes" not in rows.column_names:
         return rows
     group_uris = rows["uri"].take(pc.list_parent_indices(rows["uris"]))

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from embedstore.classification.spools import SpooledExtras, SpooledVectors
 from embedstore.formats.store.extras import EXTRA_COLUMNS
 from embedstore.formats.store.labels import Origin, is_set_by_user
+from embedstore.formats.store.metadata import FRAME_SECONDS
 from embedstore.formats.store.value_types import converted
 from embedstore.vectors import Indices, Vectors, from_column, with_columns
 
@@ -24,6 +25,7 @@ ROWS_AT_ONCE = 16_384  # images in a batch, which is extended to the end of its 
 VECTORS_AT_ONCE = 8192  # vectors of a large group that are in memory together
 TYPICAL_IMAGE_COLUMNS = ("uri", "path", "source", "content_hash")  # a group takes these from its most typical image
 ANSWER_LISTS = ("embedding", "tags", "tag_probabilities", "top_k", "boxes", "box")  # these never list products
+DURATIONS = "member seconds"  # a group's list of how long each of its frames lasts, while it is being answered
 MEMBER_COLUMNS = {"uris": "uri", "paths": "path", "content_hashes": "content_hash"}  # a group's list -> what it lists
 
 
@@ -132,6 +134,13 @@ def one_row_per_value(rows: pa.Table, column: str) -> tuple[pa.Table, Indices]:
     return with_columns(rows.take(sources), **columns), sources
 
 
+def durations_of(rows: pa.Table) -> Vectors | None:
+    """Returns for each image of some groups how long it lasts, or NaN if it is no frame. None if there is no frame."""
+    if DURATIONS not in rows.column_names:
+        return None
+    return np.asarray(pc.list_flatten(rows[DURATIONS]).to_numpy(), np.float32)
+
+
 def members(rows: pa.Table, starts: Indices) -> dict[str, pa.Array]:
     """Returns the columns that count and list each group's images."""
     edges = np.append(starts, len(rows))
@@ -210,7 +219,13 @@ def _merge_groups(images: pa.Table, vectors: GroupVectors, starts: Indices, fitt
     The image nearest to its group's mean stands for it. Any other column has a value where the images agree.
     """
     groups = _group_of_each_image(starts, len(images))
-    sums = group_sums(vectors, starts)
+    durations = {}
+    weights = None
+    if FRAME_SECONDS.name in images.column_names:
+        seconds = images[FRAME_SECONDS.name].combine_chunks()
+        durations[DURATIONS] = pa.ListArray.from_arrays(np.append(starts, len(images)), seconds)
+        weights = np.asarray(seconds.fill_null(1), np.float32)
+    sums = group_sums(vectors, starts, weights)
     nearness = np.concatenate([np.einsum("rd,rd->r", block, sums[groups[span]]) for span, block in blocks_of(vectors)])
     typical = np.lexsort((-nearness, groups))[starts]
 
@@ -229,6 +244,7 @@ def _merge_groups(images: pa.Table, vectors: GroupVectors, starts: Indices, fitt
         origin=origins.astype(np.int8),
         content_hash=images["content_hash"].take(fitted_or_typical),
         **members(images, starts),
+        **durations,
     )
 
 

@@ -8,7 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.classification.group_by import GroupVectors, blocks_of, group_sums, match_per_group, per_image
+from embedstore.classification.group_by import (
+    GroupVectors,
+    blocks_of,
+    durations_of,
+    group_sums,
+    match_per_group,
+    per_image,
+)
 from embedstore.classification.hierarchy import NOWHERE, Hierarchy
 from embedstore.classification.open_set import OpenSetRule, suggest_allow_none
 from embedstore.classification.prototype_scores import LayerColumn, LayerDirections, PrototypeScorer
@@ -102,7 +109,11 @@ class Ranker:
         self._has_hinted = False
 
     def __call__(
-        self, vectors: GroupVectors, layers: LayerColumn | None = None, starts: Indices | None = None
+        self,
+        vectors: GroupVectors,
+        layers: LayerColumn | None = None,
+        starts: Indices | None = None,
+        durations: Vectors | None = None,
     ) -> Ranking:
         """Ranks the classes for each of the embeddings [rows, dim] or, given `starts`, for each group of them."""
         inputs = _Inputs(vectors, None, np.zeros(len(vectors), bool))
@@ -114,7 +125,7 @@ class Ranker:
         if self._open_set:
             floats_per_row += OPEN_SET_SCORES
         if starts is not None:
-            inputs = self._pooled(inputs, starts)
+            inputs = self._pooled(inputs, starts, durations)
 
         step = max(1, SCORES_AT_ONCE // floats_per_row)
         spans = [slice(start, start + step) for start in range(0, max(1, len(inputs.embeddings)), step)]
@@ -123,10 +134,14 @@ class Ranker:
         return Ranking(*fields)
 
     def answers(
-        self, vectors: GroupVectors, layers: LayerColumn | None = None, starts: Indices | None = None
+        self,
+        vectors: GroupVectors,
+        layers: LayerColumn | None = None,
+        starts: Indices | None = None,
+        durations: Vectors | None = None,
     ) -> pa.Table:
         """Returns a row of answer columns for each image or, given `starts`, for each group."""
-        ranking = self(vectors, layers, starts)
+        ranking = self(vectors, layers, starts, durations)
         best_classes = ranking.classes[:, 0]
         best_probabilities = ranking.probabilities[:, 0]
         candidates = candidate_lists(self._ids, ranking.classes, ranking.scores, ranking.probabilities)
@@ -152,7 +167,7 @@ class Ranker:
         example_positions = pc.index_in(stored["content_hash"], self._examples.content_hashes)
         user_labels = self._user_labels(stored)
         layers = per_image(stored, LAYERS.column)
-        answers = self.answers(vectors, layers, starts)
+        answers = self.answers(vectors, layers, starts, durations_of(stored))
         if layers is not None:
             stored = stored.drop_columns(LAYERS.column)
         return with_columns(
@@ -163,16 +178,19 @@ class Ranker:
             held_out=self._examples.held_out.take(example_positions),
         )
 
-    def _pooled(self, images: _Inputs, starts: Indices) -> _Inputs:
+    def _pooled(self, images: _Inputs, starts: Indices, durations: Vectors | None) -> _Inputs:
         """Returns each group's weighted mean.
 
         An image counts for less the further its best class is behind that of its group's clearest image, so that a
         size chart among product photos has little say. A group has a layer vector if most of its weight has one.
+        A video's frame counts instead for the seconds that it lasts, which `durations` gives.
         """
         best_scores = np.concatenate([self(block).scores[:, 0] for _, block in blocks_of(images.embeddings)])
         sizes = np.diff(starts, append=len(images.embeddings))
         best_in_group = np.maximum.reduceat(best_scores, starts).repeat(sizes)
         weights = np.exp((best_scores - best_in_group) / np.float32(POOLING_SCALE * self.index.temperature))
+        if durations is not None:
+            weights = np.where(np.isnan(durations), weights, durations).astype(np.float32)
         totals = np.add.reduceat(weights, starts)
         embeddings = group_sums(images.embeddings, starts, weights) / totals[:, None]
 

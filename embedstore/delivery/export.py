@@ -1,7 +1,7 @@
 """Exports a predictions or tags file as a table or as folders of images, and counts what it delivers."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,8 @@ from embedstore.formats import questions
 from embedstore.formats.answers import NONE, NOT_SURE, TAGS, AnswersFile, check_gps_column
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import Output
+from embedstore.formats.store.metadata import FRAME_SECONDS
+from embedstore.sources.fetch import file_and_fragment
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +101,10 @@ def export_questions(file: str, output: Output, *, user_labels: bool, columns: S
 
 
 class FolderPlan:
-    """Collects the folders that each image belongs in, and then puts the images there."""
+    """Collects the folders that each image belongs in, and then puts the images there.
+
+    A box becomes a picture of its own. A video or a document is copied whole, by what its frames or pages show.
+    """
 
     def __init__(self, run: AnswersFile, root: Path) -> None:
         self._root = root
@@ -107,23 +112,34 @@ class FolderPlan:
         self._image_folders: dict[str, list[str]] = {}  # by uri
         self._content_hashes: dict[str, str] = {}  # by uri
         self._sources: set[str] = set()
+        self._is_tags = run.kind is TAGS
+        self._shares: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))  # by file and folder
 
     def add(self, rows: pa.Table, class_ids: Sequence[list[str]], reasons: Sequence[str | None]) -> None:
         """Adds rows of the answers file, with each row's classes and the reason if it was not accepted."""
         is_grouped = "uris" in rows.column_names  # then each row stands for several images
         groups = rows["uris"].to_pylist() if is_grouped else [[uri] for uri in rows["uri"].to_pylist()]
-        for uris, ids, reason in zip(groups, class_ids, reasons, strict=True):
+        has_seconds = FRAME_SECONDS.name in rows.column_names
+        durations = rows[FRAME_SECONDS.name].to_pylist() if has_seconds else [None] * len(rows)
+        for uris, ids, reason, seconds in zip(groups, class_ids, reasons, durations, strict=True):
             folders = [self._class_folders[class_id] for class_id in ids]
             if not folders:
                 folders = [NONE if reason == NONE else NOT_SURE]
             for uri in uris:
-                self._image_folders[uri] = folders
+                file, fragment = file_and_fragment(uri)
+                if fragment and not fragment.startswith("xywh="):
+                    for folder in folders:
+                        self._shares[file][folder] += seconds or 1
+                else:
+                    self._image_folders[uri] = folders
         if "content_hash" in rows.column_names:
             self._content_hashes.update(zip(rows["uri"].to_pylist(), rows["content_hash"].to_pylist(), strict=True))
         self._sources.update(rows["source"].unique().to_pylist())
 
     def carry_out(self, *, link: bool) -> int:
         """Copies or links the images, and returns how many cannot be read. It is an error if that is all of them."""
+        for file, shares in self._shares.items():
+            self._image_folders[file] = self._folders_of_file(shares)
         unreadable = sort_into(self._root, self._image_folders, self._sources, self._content_hashes, link=link)
         if unreadable:
             total = len(self._image_folders)
@@ -133,6 +149,14 @@ class FolderPlan:
                 raise EmbedstoreError(message)
             log.warning("%s", message)
         return len(unreadable)
+
+    def _folders_of_file(self, shares: dict[str, float]) -> list[str]:
+        """Returns the folder of the class that a video shows longest, or a document most often. Or of each tag."""
+        largest_first = sorted(shares, key=lambda folder: -shares[folder])
+        classes = [folder for folder in largest_first if folder not in (NONE, NOT_SURE)]
+        if self._is_tags and classes:
+            return classes
+        return (classes or largest_first)[:1]
 
 
 def _reasons(run: AnswersFile, table: pa.Table, class_ids: Sequence[list[str]]) -> list[str | None]:

@@ -7,20 +7,25 @@ only if nobody has changed them since.
 import functools
 import json
 import os
+import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from embedstore.delivery.names import file_name
 from embedstore.errors import EmbedstoreError
-from embedstore.sources.fetch import container_of, fetch, recall_credentials
+from embedstore.formats.store.fragments import Kind
+from embedstore.sources.fetch import container_of, fetch, file_and_fragment, recall_credentials
+from embedstore.sources.items import kind_of_file, named_as_image, suffix
 from embedstore.storage.disk import Disk, sweep
 from embedstore.storage.locations import scheme_of, storage_for
 from embedstore.tables.reading import nfc
 
 JOURNAL = ".embedstore-export.jsonl"
+
+Contents = bytes | BinaryIO | None  # of an image, of a video, or of a file that is only linked to
 
 
 class Origin(NamedTuple):
@@ -84,7 +89,7 @@ def _check_folders(root: Path, folders: Iterable[str], sources: Iterable[str]) -
 
 def _current_origins(uris: Iterable[str], content_hashes: Mapping[str, str], *, link: bool) -> dict[str, Origin]:
     """Returns the origin that each image's files must have to be up to date. Each container is looked at once."""
-    files = {uri: container_of(uri) or uri for uri in uris}
+    files = {uri: container_of(uri) or file_and_fragment(uri)[0] for uri in uris}
     versions = {file: _version(file, content_hashes.get(file)) for file in set(files.values())}
     return {uri: Origin(link and _can_link(uri), versions[file]) for uri, file in files.items()}
 
@@ -127,11 +132,26 @@ def _read_journal(root: Path) -> dict[str, tuple[str, object]]:
     return entries
 
 
-def _read_images(uris: Iterable[str], without_reading: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:
-    """Yields each of `without_reading` with None, and then each of `uris` that can be read with its bytes."""
+def _read_images(uris: Collection[str], without_reading: Iterable[str]) -> Iterator[tuple[str, Contents]]:
+    """Yields each of `without_reading` with None, and then each of `uris` that can be read with its contents."""
     for uri in sorted(without_reading):
         yield uri, None
-    yield from fetch(sorted(uris))
+    videos = {uri for uri in uris if _is_video_file(uri)}
+    yield from fetch(sorted(set(uris) - videos))
+    for uri in sorted(videos):
+        try:
+            stream = storage_for(uri).open(uri)
+        except (OSError, EmbedstoreError):
+            continue
+        with stream:
+            yield uri, stream
+
+
+def _is_video_file(uri: str) -> bool:
+    """Returns whether a uri may be a video outside any container, which need not fit in memory."""
+    if container_of(uri) or file_and_fragment(uri)[1] or named_as_image(uri):
+        return False
+    return kind_of_file(uri) is Kind.FRAMES or suffix(uri) == "ts"
 
 
 def _names_in(folder: Path) -> set[str]:
@@ -147,15 +167,20 @@ def _remove_file(file: Path, taken: set[str]) -> None:
         file.parent.rmdir()
 
 
-def _create_file(folder: Path, uri: str, data: bytes | None, taken: set[str]) -> Path:
+def _create_file(folder: Path, uri: str, data: Contents, taken: set[str]) -> Path:
     """Writes a copy of the image under a free name, or a link to it if `data` is None. Returns the new file."""
     folder.mkdir(parents=True, exist_ok=True)
-    file = folder / file_name(uri, data, taken)
+    file = folder / file_name(uri, data if isinstance(data, bytes) else None, taken)
     taken.add(file.name.casefold())
     if data is None:
         file.symlink_to(uri)
         return file
-    Disk().publish(str(file), data)
+    with Disk().writing(str(file)) as copy:
+        if isinstance(data, bytes):
+            copy.write(data)
+        else:
+            data.seek(0)
+            shutil.copyfileobj(data, copy)
     with suppress(OSError):  # only a file on a disk has dates to keep
         original = os.stat(uri)
         os.utime(file, ns=(original.st_atime_ns, original.st_mtime_ns))
@@ -164,7 +189,7 @@ def _create_file(folder: Path, uri: str, data: bytes | None, taken: set[str]) ->
 
 def _can_link(uri: str) -> bool:
     """Returns whether the image is a file of its own on a local disk."""
-    return not scheme_of(uri) and not container_of(uri)
+    return not scheme_of(uri) and not container_of(uri) and not file_and_fragment(uri)[1]
 
 
 def _version(uri: str, content_hash: str | None) -> str | None:

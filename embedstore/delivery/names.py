@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from embedstore.formats.answers import NONE, NOT_SURE
 from embedstore.formats.tree import Tree
-from embedstore.sources.fetch import container_of
+from embedstore.sources.fetch import container_of, file_and_fragment
 from embedstore.sources.items import HEAD_BYTES, IMAGE_MAGIC, named_as_image
 from embedstore.storage.locations import storage_for
 from embedstore.tables.reading import nfc
@@ -41,7 +41,10 @@ def file_name(uri: str, data: bytes | None, taken: Collection[str]) -> str:
 
     `taken` holds case-folded names. `data` is the image's bytes, if they have been read.
     """
-    name = _base_name(uri)
+    file, fragment = file_and_fragment(uri)
+    name = _base_name(file)
+    if fragment:  # a.jpg#xywh=10,40,120,100 becomes a_10_40_120_100.png
+        name = "_".join([PurePosixPath(name).stem, *re.findall(r"\d+", fragment)]) + ".png"
     if not named_as_image(name):
         head = data or storage_for(uri).read(uri, HEAD_BYTES)
         if magic := IMAGE_MAGIC.match(head):

@@ -18,6 +18,7 @@ from embedstore.exploration.copies import confirm_copies, read_unchanged
 from embedstore.exploration.hash_pairs import close_hash_pairs
 from embedstore.exploration.near_duplicates import near_groups
 from embedstore.formats.legacy.store import is_misread
+from embedstore.formats.store.fragments import are_fragments
 from embedstore.formats.store.hash_index import digest_keys
 from embedstore.formats.store.identity import file_exists
 from embedstore.formats.store.metadata import PERCEPTUAL_HASH
@@ -26,7 +27,7 @@ from embedstore.formats.store.rows import FRAMES, PAGES
 from embedstore.images.decode import Undecodable, decode
 from embedstore.images.perceptual_hash import perceptual_hash
 from embedstore.images.preprocess import BICUBIC, Preprocess
-from embedstore.sources.fetch import container_of
+from embedstore.sources.fetch import container_of, file_and_fragment
 from embedstore.tables.database import Database
 from embedstore.vectors import Indices, from_column, with_columns
 
@@ -62,7 +63,7 @@ def find_duplicates(store: Store, threshold: float | None, where: str | None = N
     """Returns a row for each image that has a copy. Given a `threshold`, groups of similar images follow."""
     with tempfile.TemporaryFile() as spool:  # so that the vectors need not fit in memory
         parts = []
-        for part in store.scan([*COLUMNS, "embedding", "encoder"], where):
+        for part in store.scan([*COLUMNS, "embedding", "encoder", "version"], where):
             parts.append(with_columns(part.select(COLUMNS), is_comparable=_is_comparable(part)))
             spool.write(from_column(part["embedding"]).astype(np.float16).tobytes())
         if not parts:
@@ -108,7 +109,8 @@ def _exact_originals(rows: pa.Table) -> Indices:
     _, contents, counts = np.unique(keys, return_inverse=True, return_counts=True)
     repeated = np.flatnonzero(counts[contents] > 1)
     copies = rows.take(repeated)
-    exists = [uri.startswith("http") or file_exists(container_of(uri) or uri) for uri in copies["uri"].to_pylist()]
+    files = [container_of(uri) or file_and_fragment(uri)[0] for uri in copies["uri"].to_pylist()]
+    exists = [file.startswith("http") or file_exists(file) for file in files]
     copies = with_columns(copies, exists=pa.array(exists, pa.bool_()), is_labelled=copies["label"].is_valid())
     preference = [
         ("exists", "descending"),
@@ -153,8 +155,8 @@ def _rows_to_compare(rows: pa.Table, originals: Indices) -> Indices:
     is_distinct = originals == np.arange(len(rows))
     is_comparable = rows["is_comparable"].to_numpy()
     if skipped := int((is_distinct & ~is_comparable).sum()):
-        kinds = "animations, files of several pages, very long images, or outdated GIFs and TIFFs"
-        log.info("%d files count only as exact copies. They are %s.", skipped, kinds)
+        kinds = "frames, pages, boxes, animations, files of several pages, very long images, or outdated GIFs and TIFFs"
+        log.info("%d images count only as exact copies. They are %s.", skipped, kinds)
     return np.flatnonzero(is_distinct & is_comparable)
 
 
@@ -195,6 +197,7 @@ def _is_comparable(rows: pa.Table) -> NDArray[np.bool_]:
     """Returns whether each row's picture stands for its whole file."""
     is_too_long = _is_too_long(rows["width"].fill_null(0).to_numpy(), rows["height"].fill_null(0).to_numpy())
     has_several_frames = pc.match_substring_regex(rows["encoder"], f"{FRAMES}|{PAGES}").to_numpy()
+    has_several_frames = has_several_frames | are_fragments(rows["version"])
     is_gif_or_tiff = pc.match_substring_regex(rows["path"], r"(?i)\.(gif|tiff?)$").to_numpy()
     may_have_unseen_frames = is_gif_or_tiff & is_misread(rows)
     return np.asarray(~is_too_long & ~has_several_frames & ~may_have_unseen_frames)

@@ -74,7 +74,7 @@ class Searcher:
         A query is a text, an image (a path, bytes or a PIL image), a vector, or a `Like` of several. A string that
         ends like an image's name is a path. `where` is an SQL condition on the columns of the store and of
         `predictions`, and applies before ranking. With `group_by`, each value of that column is found once, by its best
-        image. The user's own columns follow the others.
+        image. With frames, pages or boxes, file_uri, time and page follow. The user's own columns come last.
         """
         check_count("top-k", top_k)
         _check_predictions(predictions, where)
@@ -140,7 +140,7 @@ class Searcher:
             output.write([tagger.kind.delivered(matches, classes)])
         elif output:
             output.write([matches])
-        return matches_as_hits(matches, store.user_columns)
+        return matches_as_hits(matches, [*store.fragment_columns, *store.user_columns])
 
     def _selection(self, where: str | Selection | None, predictions: Location | None) -> Selection | None:
         """Returns the filter for a condition. A recent one is used again, unless the predictions have changed."""

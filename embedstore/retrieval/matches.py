@@ -102,7 +102,7 @@ def _group_matches(matches: pa.Table, tagger: Tagger, group_by: str) -> pa.Table
     return conformed(groups.take(np.argsort(best_rows)), schema)
 
 
-def matches_as_hits(matches: pa.Table, user_columns: list[str]) -> pa.Table:
+def matches_as_hits(matches: pa.Table, other_columns: list[str]) -> pa.Table:
     """Turns the rows of `find_matches` into the columns that a search returns."""
     best = pc.list_flatten(matches["top_k"])
     columns = {"score": pc.struct_field(best, "score")}
@@ -111,7 +111,7 @@ def matches_as_hits(matches: pa.Table, user_columns: list[str]) -> pa.Table:
     columns["probability"] = pc.struct_field(best, "probability")
     if "boxes" in matches.column_names:
         columns["box"] = pc.list_flatten(matches["boxes"])
-    for name in user_columns:
+    for name in other_columns:
         columns[name] = matches[name]
     return pa.table(columns)
 

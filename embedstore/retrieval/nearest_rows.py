@@ -75,7 +75,9 @@ class NearestRows:
                     hits = hits.take(~(is_region & np.isin(hits.queries, negated)))
                 hits = self._regions_to_images(store, hits)
                 hits = best_hits(hits, k, deduplicate=bool(store.regions))
-                columns = list(dict.fromkeys([*NAME_COLUMNS, *store.user_columns, *extra_columns]))
+                columns = list(
+                    dict.fromkeys([*NAME_COLUMNS, *store.fragment_columns, *store.user_columns, *extra_columns])
+                )
                 return self._to_table(store, hits, columns)
             except PartChanged:
                 store = store.now()

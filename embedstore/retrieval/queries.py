@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from embedstore.errors import EmbedstoreError, a_few
+from embedstore.formats.store.fragments import split_name
 from embedstore.formats.store.reader import Store
 from embedstore.models.loaded import ImageInput, LoadedModel
 from embedstore.prompts.negation import log_reading, parse_negation, unquoted
@@ -159,13 +160,14 @@ def _embed_texts(texts: list[str], model: LoadedModel) -> Vectors:
 
 
 def _is_image_name(example: object) -> bool:
-    """Says whether the example names an image. A plain string does if it ends like an image's name."""
+    """Says whether the example names an image. A plain string does if it ends like an image or a fragment."""
     if isinstance(example, ImageName):
         return True
     if isinstance(example, Text):
         return False
     if isinstance(example, str):
-        return "." in example and named_as_image(example)
+        file, fragment = split_name(example)
+        return "." in file and (bool(fragment) or named_as_image(file))
     return isinstance(example, os.PathLike)
 
 

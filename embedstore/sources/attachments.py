@@ -146,7 +146,7 @@ class Attachment:
 
     def names_in(self, store: Store) -> dict[str, str]:
         """Returns the name that each of the table's columns has in the store, by its heading."""
-        return stored_names(list(self.columns), store.user_columns)
+        return stored_names(list(self.columns), store.user_columns, store.fragment_columns)
 
     def _match_part(self, store: Store, part: str, is_manifest: bool) -> Indices:
         images = store.read(part, ["uri", "path", "source"])
@@ -183,12 +183,12 @@ def refuse_repeated_headings(file: str, headings: Sequence[str]) -> None:
         raise EmbedstoreError(f"{file} has two columns called {a_few(repeated)}. Rename one.")
 
 
-def stored_names(headings: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
+def stored_names(headings: Sequence[str], taken: Sequence[str], derived: Sequence[str] = ()) -> dict[str, str]:
     """Returns the name of each of a table's columns in a store whose user's columns are `taken`."""
     lower_headings = {heading.lower() for heading in headings}
     names = {}
     for heading in headings:
-        name = stored_name(heading, taken)
+        name = stored_name(heading, taken, derived)
         is_renamed = name.lower() != heading.lower()
         if is_renamed and name.lower() in lower_headings:  # another column of the table has that name
             name = stored_name(f"{name}_2", taken)

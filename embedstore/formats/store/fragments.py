@@ -106,6 +106,12 @@ def are_fragments(versions: pa.ChunkedArray) -> NDArray[np.bool_]:
     return np.asarray(pc.match_substring_regex(versions, VERSION_TAIL), bool)
 
 
+def kinds_in(versions: pa.ChunkedArray) -> set[Kind]:
+    """Returns the kinds of fragment among some rows."""
+    tails = pc.extract_regex(versions.filter(are_fragments(versions)), VERSION_TAIL)
+    return {kind_of(recipe) for recipe in pc.struct_field(tails, "recipe").unique().to_pylist()}
+
+
 def derived_column(rows: pa.Table, name: str) -> pa.ChunkedArray:
     """Works out the column `file_uri`, `time` or `page` from the rows' `uri` and `version`."""
     is_fragment = are_fragments(rows["version"])

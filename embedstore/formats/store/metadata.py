@@ -4,7 +4,7 @@
 the uris that the part is about to lose. So whenever a run is killed, each row of the part finds its columns.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,7 +22,8 @@ EXIF = pa.schema(
 )
 PERCEPTUAL_HASH = pa.field("perceptual_hash", pa.int64())  # which only `duplicates` reads
 DECODED = pa.schema([*EXIF, PERCEPTUAL_HASH])  # what is noted while an image is decoded
-RECORDED = pa.schema([ADDED, UPDATED, *DECODED])  # the columns that encode-images records
+FRAME_SECONDS = pa.field("frame_seconds", pa.float64())  # from a video's frame until its next stored one
+RECORDED = pa.schema([ADDED, UPDATED, FRAME_SECONDS, *DECODED])  # the columns that encode-images records
 DEPARTURE = "left the store"  # the column of `departed/` that says when and how
 
 # The columns of the store, of answers, of hits and of exports, and those that scoring adds.
@@ -36,13 +37,14 @@ RESERVED_NAMES = frozenset({
 })  # fmt: skip
 
 
-def stored_name(heading: str, taken: Iterable[str] = ()) -> str:
+def stored_name(heading: str, taken: Iterable[str] = (), derived: Collection[str] = ()) -> str:
     """Returns what a user's column is called in the store.
 
-    A reserved name gets the suffix `_user`. SQL ignores letter case, so the spelling of a `taken` name is reused.
+    A reserved name gets the suffix `_user`, and so does one of the store's `derived` columns. SQL ignores letter case,
+    so the spelling of a `taken` name is reused.
     """
     name = valid_text(heading)
-    if name.lower() in RESERVED_NAMES:
+    if name.lower() in RESERVED_NAMES or name.lower() in derived:
         name = f"{name}_user"
     for existing in taken:
         if existing.lower() == name.lower():
@@ -50,12 +52,12 @@ def stored_name(heading: str, taken: Iterable[str] = ()) -> str:
     return name
 
 
-def question_name(question: str, taken: Iterable[str] = ()) -> str:
+def question_name(question: str, taken: Iterable[str] = (), derived: Collection[str] = ()) -> str:
     """Returns the name of the column that holds a question's labels."""
     name = question.strip()
     if not name:
         raise EmbedstoreError("--question is empty. Expected a name, such as colour.")
-    return LABEL if name.lower() == LABEL else stored_name(name, taken)
+    return LABEL if name.lower() == LABEL else stored_name(name, taken, derived)
 
 
 def work_columns(names: Iterable[str]) -> list[str]:

@@ -29,9 +29,18 @@ from embedstore.formats.store.files import (
     sheet_of,
     sidecar_file,
 )
+from embedstore.formats.store.fragments import COLUMN_OF_KIND, FILE_URI, Kind, derived_column
 from embedstore.formats.store.history import Log, State
 from embedstore.formats.store.labels import LABEL, column_behind, origin_column
-from embedstore.formats.store.metadata import ADDED, EXIF, PERCEPTUAL_HASH, RECORDED, UPDATED, question_name
+from embedstore.formats.store.metadata import (
+    ADDED,
+    EXIF,
+    FRAME_SECONDS,
+    PERCEPTUAL_HASH,
+    RECORDED,
+    UPDATED,
+    question_name,
+)
 from embedstore.formats.store.part_reader import read_departed, read_part
 from embedstore.formats.store.rows import PART_COLUMNS, nfc_column
 from embedstore.formats.store.value_types import converted
@@ -60,6 +69,7 @@ class Store:
     log: Log
     inbox: legacy.Inbox
     question: str = LABEL  # the column that is read as `label`
+    fragment_kinds: tuple[str, ...] = ()  # the kinds of fragment that it has been given
 
     @classmethod
     def find(cls, location: Location) -> "Store | None":
@@ -84,11 +94,11 @@ class Store:
         """Takes a snapshot of a store whose space is known."""
         # In this order, each listed file shows all that was folded before, and nothing that is newer than the log.
         inbox = legacy.Inbox(root)
-        folded = State.read(root).folded
+        state = State.read(root)
         files = list_parts(f"{root}/embeddings")
         sidecars = {file.uri: file for file in list_parts(f"{root}/metadata")}
-        log = Log(root, folded)
-        return cls(root, space, files, sidecars, log, inbox, question)
+        log = Log(root, state.folded)
+        return cls(root, space, files, sidecars, log, inbox, question, tuple(state.fragment_kinds))
 
     def now(self) -> "Store":
         """Takes a fresh snapshot."""
@@ -96,8 +106,9 @@ class Store:
 
     def asking(self, question: str) -> "Store":
         """Returns this snapshot with a question's column as `label` and `origin`. A `where` sees the real ones."""
-        taken = () if question == LABEL else self.user_columns
-        return replace(self, question=question_name(question, taken))
+        if question == LABEL:
+            return replace(self, question=LABEL)
+        return replace(self, question=question_name(question, self.user_columns, self.fragment_columns))
 
     def retrying(self, work: Callable[["Store"], Result]) -> Result:
         """Does work that relies on row numbers, and does it again on a fresh snapshot if a writer replaces a part."""
@@ -149,8 +160,32 @@ class Store:
 
     @cached_property
     def columns(self) -> list[str]:
-        """The names of all columns: those of the parts, the recorded ones, and the user's."""
-        return [*PART_COLUMNS, ADDED.name, UPDATED.name, *EXIF.names, *self.user_columns]
+        """The names of all columns: those of the parts, the recorded and derived ones, and the user's."""
+        frame_columns = [FRAME_SECONDS.name] if Kind.FRAMES in self.fragment_kinds else []
+        return [
+            *PART_COLUMNS,
+            ADDED.name,
+            UPDATED.name,
+            *EXIF.names,
+            *frame_columns,
+            *self.derived_columns,
+            *self.user_columns,
+        ]
+
+    @cached_property
+    def derived_columns(self) -> list[str]:
+        """The columns that follow from a row's uri: `file_uri`, and `time` and `page` if the store has such rows.
+
+        A user's column that has one of these names hides it.
+        """
+        names = [FILE_URI, *(name for kind, name in COLUMN_OF_KIND.items() if kind in self.fragment_kinds)]
+        taken = {name.lower() for name in self.user_columns}
+        return [name for name in names if name not in taken]
+
+    @property
+    def fragment_columns(self) -> list[str]:
+        """The derived columns that answers and hits carry. There are none unless the store has fragments."""
+        return self.derived_columns if self.fragment_kinds else []
 
     @cached_property
     def metadata(self) -> pa.Schema:
@@ -183,7 +218,7 @@ class Store:
         for column in self.columns:
             if column.lower() == name.lower() and column != "embedding":
                 return column
-        known = a_few([*self.user_columns, ADDED.name, UPDATED.name, *EXIF.names], 12)
+        known = a_few([*self.user_columns, *self.fragment_columns, ADDED.name, UPDATED.name, *EXIF.names], 12)
         raise EmbedstoreError(f"{self.root} has no column {name!r}. It has {known}. `attach` adds others.")
 
     def read(self, part: str, columns: Sequence[str], where: "Condition | None" = None) -> pa.Table:
@@ -195,7 +230,13 @@ class Store:
         wanted = set(stored_names)
         if where is not None:
             wanted.update(where.needs(self.columns))
+        may_be_derived = (wanted - {self.question}) & {FILE_URI, *COLUMN_OF_KIND.values()}
+        derived = may_be_derived.intersection(self.derived_columns) if may_be_derived else set()
+        if derived:
+            wanted = (wanted - derived) | {"uri", "version"}
         rows = read_part(self, part, wanted)
+        if derived:
+            rows = with_columns(rows, **{name: derived_column(rows, name) for name in derived})
 
         selected = rows.select(stored_names).rename_columns(columns)
         if LABEL in columns:  # a question's column may be of any type, but labels are text
