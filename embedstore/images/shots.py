@@ -30,7 +30,7 @@ COLOUR_LEVELS = 4  # of each channel, in a histogram
 NEW_COLOURS = 0.25  # a frame starts a shot if this share of its colours is in none of the present shot's frames
 STILL_SECONDS = 5  # whatever moves after so long a rest starts a shot, as when an animal walks up to a camera trap
 FIRST_INTERVAL = 3  # seconds from a shot's first frame until it may give another
-INTERVAL_GROWTH = 3  # each further interval is this many times as long
+INTERVAL_GROWTH = 3  # each further interval is this many times as long as the last gap between two of them
 
 
 class Look(NamedTuple):
@@ -102,7 +102,7 @@ class Shot:
     def is_ended_by(self, look: Look, *, is_cut: bool) -> bool:
         """Returns whether a look is the first of another shot. `is_cut` is what the steps around it suggest."""
         starts_to_move = look.has_moved and look.frame.time - self._moved_at >= STILL_SECONDS
-        is_cut = is_cut and look.step > CUT_RATIO * self._largest_step
+        is_cut = is_cut and look.has_moved and look.step > CUT_RATIO * self._largest_step
         new_colours = min(1 - np.minimum(look.colours, colours).sum() for colours in self._colours)
         if is_cut or starts_to_move or new_colours > NEW_COLOURS:
             return all(_differ(look.cells, cells) for cells in self._cells)
@@ -118,7 +118,7 @@ class Shot:
             return False
         self._cells.append(look.cells)
         self._colours.append(look.colours)
-        self._interval *= INTERVAL_GROWTH
+        self._interval = INTERVAL_GROWTH * (time - self._stored_at)
         self._stored_at = time
         return True
 

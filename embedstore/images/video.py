@@ -19,7 +19,7 @@ from embedstore.images.decode import MAX_PIXELS, Undecodable
 # files and addresses instead. It also gets no protocol, so it can open nothing by itself.
 FORMATS = ("mov", "matroska", "avi", "mpegts", "mpeg", "mpegvideo", "flv", "asf", "ogg")
 OPEN_OPTIONS = {"format_whitelist": ",".join(FORMATS), "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
-INDEXED_FORMATS = ("mov", "matroska", "avi")  # in the others a seek is a guess, and the clock may jump back
+INDEXED_FORMATS = ("mov", "matroska", "avi")  # in the others a seek is a guess, and the clock may jump
 CHECKED_CODECS = ("h264", "hevc")  # these check the structure of a packet that they skip, at almost no cost
 
 TOLERANCE = 0.001  # seconds within which two times are the same
@@ -27,6 +27,8 @@ BRIEF = 0.3  # a frame that is shown for no more seconds than this may go unseen
 MAX_WAITING_PACKETS = 512  # that are held back in the hope of a keyframe
 REORDERED_PACKETS = 16  # the furthest that a packet can be from its place in the order of showing
 MAX_MISSING_SECONDS = 0.5  # by which a whole video may fall short of the length in its header
+MAX_STREAM_GAP = 60  # seconds between two packets of a format without an index
+MAX_KEYFRAMES_BACK = 3  # from which a frame is decoded, if one is not enough
 DEFAULT_RATE = 25  # frames a second, for a video that has no times
 
 Packet: TypeAlias = "av.Packet[Any]"
@@ -113,17 +115,22 @@ class Video:
         yield from self._decode(None)
         self._check_length()
 
-    def frame_at(self, time: float, *, may_seek: bool = True) -> Frame | None:
+    def frame_at(self, time: float) -> Frame | None:
         """Returns the frame that is shown at a time, or None if there is none."""
-        is_seeking = may_seek and self._format in INDEXED_FORMATS
-        self._seek(time if is_seeking else None)
+        self._seek(time if self._format in INDEXED_FORMATS else None)
+        shown = self._last_frame_until(time, keyframes=1)
+        if shown and shown.time >= time - BRIEF:
+            return shown
+        # The index is missing or wrong, or the picture is built up over several keyframes.
+        self._seek(None)
+        return self._last_frame_until(time, keyframes=MAX_KEYFRAMES_BACK)
+
+    def _last_frame_until(self, time: float, keyframes: int) -> Frame | None:
         shown = None
-        for frame in self._frames_around(time):
+        for frame in self._frames_around(time, keyframes):
             if frame.time > time + TOLERANCE:
                 break
             shown = frame
-        if is_seeking and (shown is None or shown.time < time - BRIEF):  # the index is missing, or wrong
-            return self.frame_at(time, may_seek=False)
         return shown
 
     def _seek(self, time: float | None) -> None:
@@ -137,24 +144,25 @@ class Video:
                 self._container.seek(max(0, ticks), stream=self._stream)
         self._codec.flush_buffers()
 
-    def _frames_around(self, time: float) -> Iterator[Frame]:
-        """Yields the frames from the last keyframe before a time onward."""
+    def _frames_around(self, time: float, keyframes: int) -> Iterator[Frame]:
+        """Yields the frames from so many keyframes before a time onward."""
         packets = self._packets()
-        since_keyframe: list[Packet] = []
+        groups: deque[list[Packet]] = deque([[]], maxlen=keyframes)  # each begins with a keyframe
         for packet in packets:
             is_later = self._seconds(packet.pts) > time + TOLERANCE
             if packet.is_keyframe and not is_later:
-                since_keyframe = []
-            since_keyframe.append(packet)
+                groups.append([])
+            groups[-1].append(packet)
             if is_later:
                 break
-        yield from self._decode_all(since_keyframe, is_exact=True)
+        for group in groups:
+            yield from self._decode_all(group, is_exact=True)
         for packet in packets:
             yield from self._decode(packet)
         yield from self._decode(None)
 
     def _packets(self) -> Iterator[Packet]:
-        """Yields the packets of the picture, each with a `pts` on one clock that never jumps back."""
+        """Yields the packets of the picture, each with a `pts` on one clock that never jumps."""
         usual_step = max(1, round(1 / float(self._stream.guessed_rate or DEFAULT_RATE) / self._tick))
         shift = 0
         previous: int | None = None  # the time at which the last packet is decoded
@@ -163,13 +171,18 @@ class Video:
             expected = 0 if previous is None else previous + usual_step
             if stamp is None:
                 stamp = expected - shift
-            elif packet.dts is not None and (expected - stamp - shift) * self._tick > 1 and previous is not None:
+            elif packet.dts is not None and previous is not None and self._is_jump(stamp + shift - expected):
                 shift = expected - stamp  # as where two recordings were joined
             previous = stamp + shift
             packet.pts = shift + (stamp if packet.pts is None else packet.pts)
             self.end = max(self.end, self._seconds(packet.pts + (packet.duration or usual_step)))
             self._has_met_keyframe |= packet.is_keyframe
             yield packet
+
+    def _is_jump(self, ticks: int) -> bool:
+        """Returns whether a packet that comes so much later than expected shows that the clock was set anew."""
+        seconds = ticks * self._tick
+        return seconds < -1 or (seconds > MAX_STREAM_GAP and self._format not in INDEXED_FORMATS)
 
     def _demux(self) -> Iterator[Packet]:
         """Yields the packets of the picture as the file has them, until its end or until it cannot be followed."""
