@@ -38,6 +38,10 @@ column_option = click.option(
 @user_labels_option
 @model_option
 @click.option("--fast", is_flag=True, help="Encode images and prompts faster, but less exactly.")
+@click.option(
+    "--video/--no-video", default=None, help="Answer for the frames of videos. Default: yes, or as --store does."
+)
+@click.option("--pages/--no-pages", default=None, help="Answer for each page of PDFs and TIFFs.")
 @device_option
 @format_option
 @group_by_option

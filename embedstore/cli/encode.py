@@ -20,7 +20,11 @@ clear_empty_option = click.option("--clear-empty", is_flag=True, help="An empty 
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("--out", metavar="STORE", required=True, help="The store to create or bring up to date.")
 @model_option
-@click.option("--labels", metavar="folders|FILE", help="True classes: the images' folders, or a table of path, label.")
+@click.option(
+    "--labels",
+    metavar="folders|boxes|FILE",
+    help="True classes: the images' folders, the categories of --boxes, or a table of path, label.",
+)
 @click.option("--device", metavar="D", default="auto", help="cpu, cuda, mps, a list such as cuda:0,cuda:1, or all.")
 @precision_option
 @click.option(
@@ -34,6 +38,11 @@ clear_empty_option = click.option("--clear-empty", is_flag=True, help="An empty 
     default=None,
     help="Store a vector from the middle of the network, so that refine needs fewer labels. Default: in a new store.",
 )
+@click.option("--video/--no-video", default=None, help="Store the frames of videos that differ. The store remembers.")
+@click.option("--fps", metavar="N", type=float, help="Store N frames a second instead. 0 goes back to the default.")
+@click.option("--pages/--no-pages", default=None, help="Store each page of PDFs and TIFFs. The store remembers.")
+@click.option("--boxes", metavar="FILE", help="Store each box of a COCO, YOLO, VOC or MegaDetector file, or a table.")
+@click.option("--min-confidence", metavar="P", type=float, help="Leave out the boxes that are less confident.")
 @click.option("--compile/--no-compile", default=None, help="Use torch.compile on CUDA. Default: only for long jobs.")
 @click.option("--ray", metavar="ADDRESS", help="Encode on this Ray cluster, one worker for each GPU.")
 @click.option("--prune", is_flag=True, help="Remove the rows of images that are no longer in these sources.")

@@ -8,12 +8,14 @@ import hashlib
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 
 import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
+from embedstore.formats.store.fragments import fragment_hash, split_name, split_row
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.identity import file_exists, inode
 from embedstore.formats.store.labels import LABEL, origin_column
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 MAX_SAMPLED_PARTS = 4  # the parts of a source that are read to tell whether it has moved
 MAX_SAMPLED_ROWS = 16  # the rows of each such part whose files are looked for in the new place
+CHUNK_BYTES = 1 << 20  # of a file that are hashed at a time
 
 
 def update_addresses(
@@ -66,10 +69,11 @@ def _follow_folder(old_root: str, folders: list[str], catalog: Catalog, writer: 
 
     samples = _sample_rows(old_root, catalog)
     sample_size = sum(len(rows) for rows in samples.values())
+    hash_of = cache(_hash_of)  # several of the rows may be frames of one long video
     for new_root in candidates:
         matches = {}
         for part, rows in samples.items():
-            matches[part] = sum(_has_moved(row, new_root) for row in rows)
+            matches[part] = sum(_has_moved(row, new_root, hash_of) for row in rows)
         # Half must match, because two unrelated folders may well share a logo, and one may be merely unmounted.
         if 2 * sum(matches.values()) < sample_size:
             continue
@@ -124,18 +128,20 @@ def _sample_rows(root: str, catalog: Catalog) -> dict[int, list[Row]]:
     part_step = math.ceil(len(parts) / MAX_SAMPLED_PARTS)
     samples = {}
     for part in parts[::part_step]:
-        table = store.read(store.parts[part], ["uri", "source", "path", "size", "content_hash"])
+        table = store.read(store.parts[part], ["uri", "source", "path", "size", "version", "content_hash"])
         rows = table.filter(pc.field("source") == root).to_pylist()
         row_step = math.ceil(len(rows) / MAX_SAMPLED_ROWS)
         samples[part] = rows[::row_step]
     return samples
 
 
-def _has_moved(row: Row, new_root: str) -> bool:
+def _has_moved(row: Row, new_root: str, hash_of: Callable[[str], str]) -> bool:
     """Returns whether the row's file lies below `new_root` with the same bytes, and is not merely a copy."""
     storage = storage_for(new_root)
-    new_uri = f"{new_root}/{row['path']}"
-    if row["uri"] == row["source"]:  # a file that was named on its own
+    old_uri, fragment = split_row(row["uri"], row["version"])
+    path = split_name(row["path"])[0] if fragment else row["path"]
+    new_uri = f"{new_root}/{path}"
+    if old_uri == row["source"]:  # a file that was named on its own
         return False
     try:
         size = storage.stat(new_uri)[1]
@@ -143,12 +149,23 @@ def _has_moved(row: Row, new_root: str) -> bool:
             return False
         new_inode = inode(new_root)
         is_same_folder = new_inode and new_inode == inode(row["source"])
-        if not is_same_folder and file_exists(row["uri"]):
+        if not is_same_folder and file_exists(old_uri):
             return False
-        content_hash = hashlib.sha256(storage.read(new_uri)).hexdigest()
+        content_hash = hash_of(new_uri)
     except OSError:
         return False
+    if fragment:
+        content_hash = fragment_hash(content_hash, fragment)
     return bool(content_hash == row["content_hash"])
+
+
+def _hash_of(uri: str) -> str:
+    """Returns the SHA-256 of a file, which need not fit in memory."""
+    digest = hashlib.sha256()
+    with storage_for(uri).open(uri) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _readdress(part: int, old_root: str, new_root: str, catalog: Catalog, writer: Writer) -> int:

@@ -73,7 +73,7 @@ def _count_first_labels(store: Store, offers: Offers, catalog: Catalog) -> int:
 def join_manifests(writer: Writer, image_counts: Mapping[Source, int]) -> None:
     """Attaches the other columns of each manifest that has changed, or that has more images stored than before."""
     for source, image_count in image_counts.items():
-        if source.kind != "manifest" or suffix(source.root) == "txt":
+        if suffix(source.root) == "txt":
             continue
         stamp: list[str | int] = [stamp_of(source.root), image_count]
         if stamp == writer.state.manifests.get(source.root):

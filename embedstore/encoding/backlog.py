@@ -26,6 +26,7 @@ class Job:
     items: list[Item] | None = None  # None for a shard range whose members have yet to be planned
     shard_range: ShardRange | None = None
     force: bool = False  # encode the images even if their bytes seem known
+    fragments: list[Item] | None = None  # only these are wanted of the `items`, which must be cut again for them
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from embedstore.encoding.stored_fragments import StoredFragments
 from embedstore.formats.store.hash_index import ABSENT, NOTHING, HashIndex, hashes, uri_keys
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.rows import UNREAD, VectorRequirements
@@ -49,6 +50,7 @@ class Catalog:
         self.sources: list[str] = []  # the roots of the stored sources
         self.parts_of: dict[str, list[int]] = defaultdict(list)  # by root
         self._source_codes: dict[str, int] = {}  # from a root to its position in `sources`
+        self.fragments = StoredFragments()
 
         summaries = (self._read_part(part) for part in range(len(store.parts)))
         keys_by_part, rows_by_part = zip(*summaries, strict=True)
@@ -128,6 +130,7 @@ class Catalog:
             return NOTHING, rows
 
         keys, rows["check"] = uri_keys(table["uri"].to_pylist())
+        self.fragments.add(table)
         # The stored version of a web address also says where it redirected to, which a listing cannot know.
         is_unversioned = pc.starts_with(table["version"], UNVERSIONED)
         versions = pc.if_else(is_unversioned, UNVERSIONED, table["version"])

@@ -15,7 +15,7 @@ from embedstore.encoding.messages import Worker
 from embedstore.encoding.pending_writes import PendingWrites
 from embedstore.encoding.plan import Plan, Planner
 from embedstore.formats.store.failures import FailureLog
-from embedstore.sources.items import Failure
+from embedstore.sources.items import Failure, Item
 from embedstore.sources.source import Source
 
 CHECKPOINT_SECONDS = 10.0  # between writes to the store, unless a part fills sooner
@@ -37,6 +37,7 @@ class Coordinator:
         self.skipped: Counter[str] = Counter()  # by `Skipped.error`
         self.system_folders: set[str] = set()  # the uris of the folders and members that were skipped unasked
         self.seconds: dict[str, float] = defaultdict(float)  # by stage
+        self.box_counts: Counter[str] = Counter()  # as in `Read.counts`
         self.backlog = Backlog()
 
         self._planner = planner
@@ -45,7 +46,9 @@ class Coordinator:
         self._workers = workers
         self._messages: queue.Queue[Message] = queue.Queue(MAX_QUEUED_MESSAGES)
         # A lambda, so that `contents` is read from the store only if there is work.
-        self._dispatcher = Dispatcher(self.backlog, lambda hashes: pending.contents.claim(hashes), self._deliver)
+        self._dispatcher = Dispatcher(
+            self.backlog, lambda hashes: pending.contents.claim(hashes), planner.cuts.choose, self._deliver
+        )
         self._interrupted = threading.Event()
         self._is_listing = True
         self._has_started_workers = False
@@ -117,6 +120,8 @@ class Coordinator:
         if isinstance(message, Plan):
             self._record_plan(message)
             self._queue_work(message)
+        elif isinstance(message, JobResult) and message.is_cut:
+            self._record_fragments(message)
         elif isinstance(message, JobResult):
             self._record_result(message)
             self.backlog.note_done()
@@ -147,7 +152,7 @@ class Coordinator:
             self._in_background(self._start_workers)
 
     def _record_result(self, result: JobResult) -> None:
-        """Takes over the rows, failures and timings of a finished job."""
+        """Takes over a finished job."""
         job = result.job
         planned = job.items or []
         if job.shard_range and not job.items:
@@ -156,8 +161,32 @@ class Coordinator:
             self._record_plan(plan)
             planned = plan.to_encode
         self._images_done += len(planned)
+        if result.cut_uris:
+            planned = [item for item in planned if item.uri not in result.cut_uris]
+        self._record_outcomes(result, planned)
 
+    def _record_fragments(self, result: JobResult) -> None:
+        """Takes over one batch of the fragments that a job's files are cut into."""
+        read = result.read
+        planned = []
+        if result.job.fragments:  # they have been planned before
+            uris = {item.uri for item in read.items}
+            planned = [item for item in result.job.fragments if item.uri in uris]
+        else:
+            for plan in self._planner.compare_fragments(read.items):
+                self._record_plan(plan)
+                planned += plan.to_encode
+            self.box_counts += read.counts
+        self._images_done += len(planned)
+        self.record_failures(read.failures)
+        self._planner.keep_fragments([failure.uri for failure in read.failures if failure.hides_images])
+        self._planner.note_cut([failure.uri for failure in read.failures if not failure.hides_images])
+        self._record_outcomes(result, planned)
+
+    def _record_outcomes(self, result: JobResult, planned: list[Item]) -> None:
+        """Takes over the rows and failures of the planned images, and the timings."""
         items, unreadable, undecodable = result.outcomes(planned)
+        self._planner.keep_fragments([failure.uri for failure in unreadable])
         self.record_failures(unreadable + undecodable)
         for failure in undecodable:
             self._pending.remove(failure.uri)  # its bytes are at fault, so a row made from earlier ones is wrong
@@ -166,7 +195,7 @@ class Coordinator:
             for uri in recovered:
                 self._failures.remove(uri)
 
-        self._pending.add(items, result.read.content_hashes, result.batches, job)
+        self._pending.add(items, result.read.content_hashes, result.batches, result.job)
         for stage, seconds in result.seconds.items():
             self.seconds[stage] += seconds
 

@@ -2,12 +2,12 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from embedstore.encoding.backlog import Backlog, Job
-from embedstore.encoding.batch_sizer import BatchSizer
-from embedstore.encoding.messages import Encoded, Read, Worker, WorkerLost
+from embedstore.encoding.batch_sizer import EFFICIENT_BATCH, BatchSizer
+from embedstore.encoding.messages import Cut, Encoded, Read, Worker, WorkerLost
 from embedstore.errors import EmbedstoreError
 from embedstore.sources.items import Failure, Item
 
@@ -15,6 +15,7 @@ from embedstore.sources.items import Failure, Item
 MAX_LOSSES_IN_A_ROW = 5
 
 Claim = Callable[[list[str]], list[int]]  # from content hashes to the positions of those that need encoding
+Choose = Callable[[Read, Job], tuple[list[Cut], set[int]]]  # see `CutPlanner.choose`
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class JobResult:
     read: Read
     batches: list[Encoded]  # the images that are in none of these are copies
     seconds: dict[str, float]  # by stage
+    cut_uris: frozenset[str] = frozenset()  # the files whose fragments have been delivered in their place
+    is_cut: bool = False  # `read` holds some fragments of the job's files, and the job goes on
 
     def outcomes(self, planned: list[Item]) -> tuple[dict[int, Item], list[Failure], list[Failure]]:
         """Returns the planned images in three groups: good (by position in `read`), unreadable and undecodable."""
@@ -55,9 +58,12 @@ class JobResult:
 class Dispatcher:
     """Feeds jobs from the backlog to the workers, with one thread for each slot that a worker has in use."""
 
-    def __init__(self, backlog: Backlog, claim: Claim, deliver: Callable[[JobResult | Exception], None]) -> None:
+    def __init__(
+        self, backlog: Backlog, claim: Claim, choose: Choose, deliver: Callable[[JobResult | Exception], None]
+    ) -> None:
         self._backlog = backlog
         self._claim = claim
+        self._choose = choose
         self._deliver = deliver
         self._lock = threading.Lock()
         self._sizers: dict[Worker, BatchSizer] = {}  # has only the workers that are alive
@@ -116,23 +122,52 @@ class Dispatcher:
         read = worker.read(slot, job.shard_range or job.items or [])
         if job.shard_range and job.items is None:
             self._backlog.note_read(worker, job.shard_range, has_ended=read.has_ended)
-        to_encode = list(range(len(read.items))) if job.force else self._claim(read.content_hashes)
-
-        batches = []
+        cuts, not_whole = self._choose(read, job)
+        wholes = [position for position in range(len(read.items)) if position not in not_whole]
         seconds = defaultdict(float, read=read.seconds)
-        remaining = to_encode
+        batches = self._encode(worker, slot, read, wholes, seconds, force=job.force)
+        encoded = _count_of(batches)
+        all_seconds = defaultdict(float, seconds)
+
+        for result in self._cut(worker, slot, job, cuts):
+            self._deliver(result)
+            encoded += _count_of(result.batches)
+            _add_seconds(all_seconds, result.seconds)
+        self._set_sizer(worker, self._sizer_of(worker).after(read, encoded, all_seconds, worker.cores))
+        return JobResult(job, read, batches, seconds, frozenset(cut.file.uri for cut in cuts))
+
+    def _cut(self, worker: Worker, slot: int, job: Job, cuts: list[Cut]) -> Iterator[JobResult]:
+        """Has the worker cut files and encode the fragments that are new. Yields a batch at a time."""
+        cut_job = replace(job, items=[cut.file for cut in cuts])
+        wanted = {item.uri for item in job.fragments or ()}
+        has_ended = not cuts
+        while not has_ended and not self._backlog.closed:
+            read = worker.cut(slot, cuts, max(self._sizer_of(worker).encode_size, EFFICIENT_BATCH))
+            cuts = []
+            has_ended = read.has_ended
+            positions = [position for position, item in enumerate(read.items) if not wanted or item.uri in wanted]
+            seconds: dict[str, float] = defaultdict(float)
+            batches = self._encode(worker, slot, read, positions, seconds, force=job.force)
+            seconds["decode"] = read.seconds
+            yield JobResult(cut_job, read, batches, seconds, is_cut=True)
+
+    def _encode(
+        self, worker: Worker, slot: int, read: Read, positions: list[int], seconds: dict[str, float], *, force: bool
+    ) -> list[Encoded]:
+        """Encodes the images at these positions whose bytes are new, or with `force` all. Adds to `seconds`."""
+        remaining = positions
+        if positions and not force:
+            claimed = self._claim([read.content_hashes[position] for position in positions])
+            remaining = [positions[number] for number in claimed]
+        batches = []
         while remaining:
             batch_size = self._sizer_of(worker).encode_size
             share_of_backlog = self._backlog.images_left // max(1, len(self._sizers))
             batch = worker.encode(slot, remaining[:batch_size], len(remaining) + share_of_backlog)
             batches.append(batch)
             remaining = remaining[batch_size:]
-            for stage, spent in batch.seconds.items():
-                seconds[stage] += spent
-
-        next_sizer = self._sizer_of(worker).after(read, len(to_encode), seconds, worker.cores)
-        self._set_sizer(worker, next_sizer)
-        return JobResult(job, read, batches, seconds)
+            _add_seconds(seconds, batch.seconds)
+        return batches
 
     def _handle_loss(self, worker: Worker, job: Job | None, loss: WorkerLost) -> None:
         """Drops a dead worker and queues its job again, or stops the run if workers keep dying."""
@@ -147,3 +182,12 @@ class Dispatcher:
         elif job:
             self._backlog.retry([replace(job, force=True)])  # its contents may have been claimed
             self._backlog.note_done()
+
+
+def _count_of(batches: list[Encoded]) -> int:
+    return sum(len(batch.positions) + len(batch.errors) for batch in batches)
+
+
+def _add_seconds(totals: dict[str, float], seconds: dict[str, float]) -> None:
+    for stage, spent in seconds.items():
+        totals[stage] += spent

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.contents import KnownContents
+from embedstore.formats.store.fragments import split_row
 from embedstore.formats.store.identity import file_exists, inode, likeness
 from embedstore.formats.store.rows import Row
 from embedstore.sources.items import UNVERSIONED
@@ -76,7 +77,8 @@ class MoveDetector:
         is_member = row["uri"].startswith(f"{row['source']}#")
         if is_member:
             return not self._container_exists(row["source"])
-        return not file_exists(row["uri"])
+        file_uri, _ = split_row(row["uri"], row["version"])
+        return not file_exists(file_uri)
 
 
 def _pop_best_match(new_row: Row, orphans: list[Row]) -> Row | None:

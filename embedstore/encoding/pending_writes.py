@@ -18,6 +18,7 @@ from embedstore.encoding.messages import Encoded
 from embedstore.encoding.moves import MoveDetector
 from embedstore.formats.store.extras import EXTRA_COLUMNS
 from embedstore.formats.store.folding import fold
+from embedstore.formats.store.fragments import Kind, kinds_in, split_row
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labelling import OFFER, Offers
 from embedstore.formats.store.labels import Origin, outranks
@@ -132,7 +133,11 @@ class PendingWrites:
         for _, group in groupby(self._unmatched, key=lambda copy: id(copy.job)):
             copies = list(group)
             items = [copy.item for copy in copies]
-            jobs.append(Job(items, copies[0].job.shard_range, force=True))
+            job = copies[0].job
+            if split_row(items[0].uri, items[0].version)[1]:
+                jobs.append(Job(job.items, job.shard_range, force=True, fragments=items))
+            else:
+                jobs.append(Job(items, job.shard_range, force=True))
         self._unmatched = []
         return jobs
 
@@ -144,6 +149,7 @@ class PendingWrites:
         self._known_pictures.update(copies["uri"].to_pylist())
         unchanged = self._unchanged_among(copies)
         rows = stacked([encoded, copies])
+        self._note_kinds(kinds_in(rows["version"]))
         parts = self._place(rows)
 
         has_more_pages = pc.match_substring(rows["encoder"], PAGES)
@@ -153,6 +159,13 @@ class PendingWrites:
         self.contents.note_written(encoded["content_hash"].to_pylist(), parts[: len(encoded)])
         self.counts.update(encoded=len(encoded), reused=len(copies) - len(unchanged), unchanged=len(unchanged))
         self.counts["relabelled"] += sum(_is_relabelled(row, stored) for row, stored in unchanged)
+
+    def _note_kinds(self, kinds: set[Kind]) -> None:
+        """Records in the store's state any kind of fragment that is new to it, before its first row is written."""
+        state = self._writer.state
+        if not kinds.issubset(state.fragment_kinds):
+            state.fragment_kinds = sorted(kinds.union(state.fragment_kinds))
+            self._writer.save_state()
 
     def _unchanged_among(self, copies: pa.Table) -> list[tuple[Row, Row]]:
         """Returns the copies that were read only to be checked and proved the same, each with its stored row."""
@@ -193,8 +206,9 @@ class PendingWrites:
         """Turns what a container says of each image into columns, under the store's names and less the dropped ones."""
         headings = set(chain.from_iterable(records))
         for heading in headings - self.column_names.keys():
-            taken_names = [*self._catalog.store.user_columns, *self.column_names.values()]
-            self.column_names[heading] = stored_name(heading, taken_names)
+            store = self._catalog.store
+            taken_names = [*store.user_columns, *self.column_names.values()]
+            self.column_names[heading] = stored_name(heading, taken_names, store.fragment_columns)
 
         dropped = self._writer.state.dropped
         names = {heading: name for heading, name in self.column_names.items() if name.lower() not in dropped}

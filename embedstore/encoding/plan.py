@@ -1,37 +1,29 @@
 """Compares what the sources list with what the store holds, without reading any image that is unchanged."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain, compress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from embedstore.encoding.catalog import REPEATED, Catalog, stamps
+from embedstore.encoding.cuts import CutPlanner, file_of
 from embedstore.encoding.link_checks import LinkChecker
-from embedstore.formats.store.hash_index import ABSENT, hashes
+from embedstore.encoding.screening import only_images, set_failures_aside, set_pointers_aside
+from embedstore.formats.store.fragments import split_name
+from embedstore.formats.store.hash_index import ABSENT, NOTHING, hashes
 from embedstore.formats.store.identity import file_exists
 from embedstore.formats.store.labels import Origin, outranks
 from embedstore.formats.store.rows import Row
 from embedstore.sources import containers
-from embedstore.sources.items import (
-    HEAD_BYTES,
-    UNVERSIONED,
-    Failure,
-    Item,
-    Skipped,
-    begins_as_image,
-    may_be_image,
-    named_as_image,
-    skipped_file,
-    unreadable_format,
-)
+from embedstore.sources.items import UNVERSIONED, Failure, Item, Skipped, is_unreadable_picture
 from embedstore.sources.labels import folder_of
 from embedstore.sources.path_filter import PathFilter
 from embedstore.sources.source import Listing, Source
-from embedstore.sources.stubs import MAX_POINTER_BYTES, pointer_error
-from embedstore.storage.locations import request_each, storage_for
 from embedstore.tables.reading import in_chunks
 from embedstore.vectors import Indices
 
@@ -61,6 +53,7 @@ class Planner:
         self,
         catalog: Catalog,
         link_checker: LinkChecker,
+        cuts: CutPlanner,
         *,
         label_by_folder: bool = False,
         refresh: bool = False,
@@ -70,6 +63,10 @@ class Planner:
 
         If `paths` is given, the planner notes each listed uri's path in it, and takes no row from its source.
         """
+        self.cuts = cuts
+        self.cut_files: set[str] = set()  # the uris of stored rows whose file is now cut into fragments
+        self._sources: dict[str, Source] = {}  # by root, and by uri for a listed file whose row is another source's
+        self._manifest_uris: dict[Source, list[Indices]] = defaultdict(list)  # the hashes of what each has listed
         self._refresh = refresh
         self._catalog = catalog
         self._link_checker = link_checker
@@ -80,6 +77,7 @@ class Planner:
 
     def plan(self, source: Source) -> Iterator[Plan]:
         """Yields a plan for each chunk of a source's listing, or a single one for a container that must be read."""
+        self._sources[source.root] = source
         listing = self._stored_listing(source) if source.is_container else source.list()
         if not listing:
             yield Plan(source, unopened_bytes=source.size() + 1)  # never 0, so that an empty file is read too
@@ -90,31 +88,101 @@ class Planner:
     def compare(self, source: Source, entries: Sequence[Item | Failure]) -> Plan:
         """Marks some entries of a source as listed, and returns the plan for them."""
         plan = Plan(source)
-        items = _set_failures_aside(entries, plan)
+        items = set_failures_aside(entries, plan.failures, plan.skipped)
         with self._lock:
             if plan.failures:
                 plan.failures = self._mark_failures_listed(plan.failures)
             rows = self._catalog.mark_listed([item.uri for item in items])
+        if source.kind == "manifest":
+            self._manifest_uris[source].append(hashes(item.uri for item in items))
+        has_links = source.kind == "manifest" and any(item.version == UNVERSIONED for item in items)
+        checks_links = has_links and self._link_checker.start_check(source)
+        if finished := self._finished(source, items, rows, checks_links=checks_links):
+            self._add_fragments(list(chain.from_iterable(finished.values())), plan)
+            is_left = np.isin(np.arange(len(items)), list(finished), invert=True)
+            items, rows = _select(items, is_left), rows[is_left]
+
+        new_items = self._compare_listed(items, rows, plan, checks_links=checks_links)
+        if not source.is_container:
+            new_items = sorted(only_images(new_items, plan.skipped, source.kinds))
+        plan.to_encode += new_items
+        plan.listed += len(new_items)
+        if not source.is_container:
+            set_pointers_aside(plan.to_encode, plan.failures)
+        if len(self._catalog.fragments):
+            non_images = [entry for entry in plan.skipped if is_unreadable_picture(entry.error)]
+            self.keep_fragments([entry.uri for entry in [*plan.failures, *non_images]])
+        return plan
+
+    def count_among(self, manifest: Source, uris: Collection[str]) -> int:
+        """Returns how many of these uris a manifest has listed."""
+        listed = np.concatenate([NOTHING, *self._manifest_uris[manifest]])
+        return int(np.isin(hashes(uris), listed).sum())
+
+    def compare_fragments(self, fragments: Sequence[Item]) -> list[Plan]:
+        """Marks as listed the fragments that a worker has cut, and returns a plan for each of their sources."""
+        by_source = defaultdict(list)
+        for fragment in fragments:
+            source = self._sources[fragment.source or split_name(fragment.uri)[0]]
+            by_source[source].append(fragment._replace(source=source.root))
+        plans = [Plan(source) for source in by_source]
+        for plan in plans:
+            self._add_fragments(by_source[plan.source], plan)
+        return plans
+
+    def keep_fragments(self, file_uris: Sequence[str]) -> None:
+        """Marks as listed the stored fragments of files that could not be looked at, so that they keep their rows."""
+        for position, fragments in self._catalog.fragments.of(file_uris).items():
+            with self._lock:
+                self._catalog.mark_listed([f"{file_uris[position]}#{fragment.name}" for fragment in fragments])
+
+    def note_cut(self, file_uris: Sequence[str]) -> None:
+        """Notes that these files are no longer stored whole."""
+        self.cut_files.update(compress(file_uris, self._catalog.find(file_uris) != ABSENT))
+
+    def _finished(
+        self, source: Source, items: list[Item], rows: Indices, *, checks_links: bool
+    ) -> dict[int, list[Item]]:
+        """Returns by position the stored fragments of the listed files that need not be cut again."""
+        if not len(self._catalog.fragments):
+            return {}
+        finished = {
+            position: stored for position, stored in self.cuts.finished(items).items() if rows[position] != REPEATED
+        }
+        positions = [position for position in finished if checks_links and items[position].version == UNVERSIONED]
+        if positions:  # a file's first fragment speaks for it
+            links = [finished[n][0]._replace(link=items[n].link or items[n].uri) for n in positions]
+            is_stale = self._link_checker.stale(source, links, self._catalog.find([link.uri for link in links]))
+            for position in compress(positions, is_stale):
+                del finished[position]
+        return finished
+
+    def _add_fragments(self, fragments: list[Item], plan: Plan) -> None:
+        """Marks fragments as listed, and fills in the plan for them."""
+        with self._lock:
+            rows = self._catalog.mark_listed([fragment.uri for fragment in fragments])
+        self.note_cut(list({split_name(fragment.uri)[0] for fragment in fragments}))
+        new_fragments = self._compare_listed(fragments, rows, plan, are_files=False)
+        plan.to_encode += new_fragments
+        plan.listed += len(new_fragments)
+
+    def _compare_listed(
+        self, items: list[Item], rows: Indices, plan: Plan, *, checks_links: bool = False, are_files: bool = True
+    ) -> list[Item]:
+        """Fills in the plan for those of the items that have been stored or listed before. Returns the others."""
         if self._label_by_folder:
             items = _with_folder_labels(items)
         if self._paths is not None:
             self._paths.update((item.uri, item.path) for item in items)
-
-        has_links = source.kind == "manifest" and any(item.version == UNVERSIONED for item in items)
-        checks_links = has_links and self._link_checker.start_check(source)
         is_stored = rows >= 0
         if is_stored.any():
-            self._compare_stored(_select(items, is_stored), rows[is_stored], plan, checks_links=checks_links)
-
+            stored_items = _select(items, is_stored)
+            boxes = self.cuts.boxes_of(stored_items) if are_files else {}
+            to_cut = [position for position in boxes if boxes[position]]
+            self._compare_stored(stored_items, rows[is_stored], plan, to_cut, checks_links=checks_links)
         is_new = rows == ABSENT
-        new_items = _select(items, is_new)
-        if not source.is_container:
-            new_items = sorted(_only_images(new_items, plan.skipped))
-        plan.to_encode += new_items
-        if not source.is_container:
-            _set_pointers_aside(plan)
-        plan.listed = len(new_items) + int((~is_new).sum())
-        return plan
+        plan.listed += int((~is_new).sum())
+        return _select(items, is_new)
 
     def _mark_failures_listed(self, failures: list[Failure]) -> list[Failure]:
         """Marks failures as listed, and returns those that are new to this run or that hide images.
@@ -124,12 +192,15 @@ class Planner:
         rows = self._catalog.mark_listed([failure.uri for failure in failures])
         return [failure for failure, row in zip(failures, rows, strict=True) if row != REPEATED or failure.hides_images]
 
-    def _compare_stored(self, items: list[Item], rows: Indices, plan: Plan, *, checks_links: bool) -> None:
-        """Fills in the plan for items that the store has already, in those `rows` of the catalog."""
+    def _compare_stored(
+        self, items: list[Item], rows: Indices, plan: Plan, to_cut: list[int], *, checks_links: bool
+    ) -> None:
+        """Fills in the plan for items that are stored in those `rows`. Those at the positions `to_cut` have boxes."""
         listed = dict(zip(Item._fields, zip(*items, strict=True), strict=True))  # a tuple of values for each field
         stored = self._catalog.rows[rows]
         has_same_stamp = stored["stamp"] == stamps(listed["size"], listed["version"])
         is_unchanged = has_same_stamp & ~stored["outdated"]
+        is_unchanged[to_cut] = False
         if self._refresh:
             is_unchanged[:] = False
         elif checks_links:
@@ -137,9 +208,9 @@ class Planner:
             is_stale = self._link_checker.stale(plan.source, _select(items, is_link), rows[is_link])
             is_unchanged[is_link] = np.logical_not(is_stale)
         labels = _compare_labels(listed["label"], listed["origin"], stored)
-        plan.unchanged = int(is_unchanged.sum())
-        plan.relabelled = int((is_unchanged & labels.has_new_label).sum())
-        plan.overruled = labels.overruled
+        plan.unchanged += int(is_unchanged.sum())
+        plan.relabelled += int((is_unchanged & labels.has_new_label).sum())
+        plan.overruled += labels.overruled
 
         # Only the exceptions are handled one by one.
         has_other_source = stored["source"] != self._catalog.source_code(plan.source.root)
@@ -152,6 +223,7 @@ class Planner:
                     edit = {"source": item.source, "path": item.path}
                 elif not is_unchanged[position]:
                     item = item._replace(source="")  # so that its row keeps its source and path
+                    self._sources[item.uri] = plan.source
 
             if not is_unchanged[position]:
                 plan.to_encode.append(item)
@@ -183,13 +255,15 @@ class Planner:
         rows = self._catalog.rows_of(source.root, item_columns + other_columns)
         rows = rows.filter(~requirements.outdated(rows))
 
-        stamp = containers.finished_version(source.root, rows["version"].to_pylist(), source.columns)
-        if not stamp:
+        items = list(map(Item, *(rows[name].to_pylist() for name in item_columns)))
+        if len(self._catalog.fragments):
+            items = list(dict.fromkeys(map(file_of, items)))
+
+        stamp = containers.finished_version(source.root, [item.version for item in items], source.columns, source.kinds)
+        members = [item for item in items if item.version.partition("/")[0] == stamp]
+        if not stamp or not self.cuts.are_finished(members):
             return None
-        values_by_column = [rows[name].to_pylist() for name in item_columns]
-        items = map(Item, *values_by_column)
-        current_items = (item for item in items if item.version.partition("/")[0] == stamp)
-        return PathFilter(source.root, source.exclude).sift(current_items, is_container=True)
+        return PathFilter(source.root, source.exclude).sift(iter(members), is_container=True)
 
 
 @dataclass(frozen=True)
@@ -235,64 +309,3 @@ def _with_folder_labels(items: list[Item]) -> list[Item]:
             item = tuple.__new__(Item, (*item[:5], label, origin, *item[7:]))
         labelled.append(item)
     return labelled
-
-
-def _set_failures_aside(entries: Sequence[Item | Failure], plan: Plan) -> list[Item]:
-    """Returns the items among the entries, and adds the rest to the plan's failures or skipped files.
-
-    An image also fails if Parquet's UTF-8 cannot hold its name.
-    """
-    items = []
-    for entry in entries:
-        if not entry.uri.isascii() and (printable_uri := _printable(entry.uri)) != entry.uri:
-            if named_as_image(printable_uri):
-                failure = Failure(printable_uri, _printable(entry.path), "its name is not UTF-8: rename it")
-                plan.failures.append(failure)
-        elif isinstance(entry, Item):
-            items.append(entry)
-        elif isinstance(entry, Skipped):
-            plan.skipped.append(entry)
-        else:
-            plan.failures.append(entry)
-    return items
-
-
-def _printable(name: str) -> str:
-    """Returns the name with backslash escapes for whatever is not UTF-8."""
-    return name.encode(errors="backslashreplace").decode()
-
-
-def _only_images(items: list[Item], skipped: list[Skipped]) -> list[Item]:
-    """Returns the items whose name or first bytes show them to be images, and adds the others to `skipped`."""
-    doubtful = [item.uri for item in items if not named_as_image(item.uri) and item.version != UNVERSIONED]
-    non_images = set()
-    for uri, head in zip(doubtful, request_each(_read_head, doubtful, doubtful), strict=True):
-        if not begins_as_image(head):
-            non_images.add(uri)
-            skipped.append(skipped_file(uri, unreadable_format(head)))
-    if not non_images:
-        return items
-    return [item for item in items if item.uri not in non_images]
-
-
-def _set_pointers_aside(plan: Plan) -> None:
-    """Moves the files that only point to an image from the plan's work to its failures, so that their rows stay."""
-    tiny_items = [item for item in plan.to_encode if 0 < item.size <= MAX_POINTER_BYTES]
-    uris = [item.uri for item in tiny_items]
-    pointers = set()
-    for item, head in zip(tiny_items, request_each(_read_head, uris, uris), strict=True):
-        if error := pointer_error(head):
-            pointers.add(item.uri)
-            plan.failures.append(Failure(item.uri, item.path, error))
-    if pointers:
-        plan.to_encode = [item for item in plan.to_encode if item.uri not in pointers]
-
-
-def _read_head(uri: str) -> bytes:
-    """Returns a file's first bytes. There are none if it cannot be read, or if its name rules out an image."""
-    if not may_be_image(uri):
-        return b""
-    try:
-        return storage_for(uri).read(uri, HEAD_BYTES)
-    except OSError:
-        return b""

@@ -10,6 +10,7 @@ from embedstore.encoding.addresses import update_addresses
 from embedstore.encoding.annotations import COMMAND, join_manifests, label_by_sources, label_from_file
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.coordinator import Coordinator, Progress, Workers
+from embedstore.encoding.cuts import CutPlanner, remember_options
 from embedstore.encoding.extras import default_extras, required_extras
 from embedstore.encoding.link_checks import LinkChecker
 from embedstore.encoding.messages import Settings
@@ -19,6 +20,7 @@ from embedstore.encoding.placeholders import drop_placeholders
 from embedstore.encoding.plan import Planner
 from embedstore.encoding.prune import prune_failures, prune_rows
 from embedstore.encoding.relocation import warn_of_copied_sources
+from embedstore.encoding.superseded import replace_superseded
 from embedstore.encoding.unread import read_unread_rows
 from embedstore.encoding.workers.devices import local_workers
 from embedstore.errors import EmbedstoreError, a_few
@@ -27,7 +29,8 @@ from embedstore.formats.store.folding import fold, writing
 from embedstore.formats.store.restore import restore_work
 from embedstore.formats.store.rows import VectorRequirements
 from embedstore.formats.store.writer import Writer
-from embedstore.sources.items import is_unreadable_picture
+from embedstore.sources.boxes import BoxFile
+from embedstore.sources.items import is_unreadable_picture, option_hint
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
 from embedstore.sources.source import Source, no_image_error
 from embedstore.sources.splits import record_splits
@@ -65,6 +68,7 @@ class Run:
     device: str
     ray: str | None = None
     labels: Labels | None = None
+    boxes: BoxFile | None = None
     prune: bool = False
     strict: bool = False
     refresh: bool = False
@@ -72,17 +76,13 @@ class Run:
 
     def __call__(self, progress: Progress | None, paths: dict[str, str] | None = None) -> EncodeSummary:
         """Carries out the run. `paths` is as for `Planner`, and afterwards has only the images that did not fail."""
-        requirements = VectorRequirements(self.settings.fast, required_extras(self.root, self.settings))
         with writing(self.root, self.settings.space) as writer:
-            catalog, moved_rows = update_addresses(self.sources, writer, requirements)
-            catalog = read_unread_rows(self.sources, catalog, writer)
-            if paths is None:  # and not for `predict`, which shares one store among all folders
-                warn_of_copied_sources(self.sources, catalog)
+            remember_options(self.settings.cuts, writer)
+            catalog, moved_rows = self._catalog(writer, is_for_predict=paths is not None)
             pending = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources))
             failures = FailureLog(writer)
-            label_by_folder = isinstance(self.labels, FolderLabels)
             link_checker = LinkChecker(catalog, writer)
-            planner = Planner(catalog, link_checker, label_by_folder=label_by_folder, refresh=self.refresh, paths=paths)
+            planner = self._planner(catalog, link_checker, paths)
 
             with self._workers(self._worker_settings(catalog)) as workers:
                 coordinator = Coordinator(planner, pending, failures, workers)
@@ -96,9 +96,12 @@ class Run:
             if pending.counts["redirected"]:
                 coordinator.record_failures(drop_placeholders(writer, catalog, pending, failures.errors))
             prune_failures(failures, [*self._fully_read_roots(coordinator), *moved_rows], coordinator, catalog)
+            has_new_rows = pending.counts["encoded"] + pending.counts["reused"] > 0
+            replace_superseded(writer, catalog, planner.cut_files, has_new_rows=has_new_rows)
             pruned = prune_rows(self.sources, coordinator, catalog, writer) if self.prune else 0
             edited_uris = restore_work(writer, fold, ends_run=True)
-            self._annotate(writer, catalog, pending, coordinator)
+            self._apply_labels(writer, catalog, pending)
+            join_manifests(writer, self._manifest_counts(planner, coordinator))
 
         if paths:
             for uri in coordinator.failed:
@@ -106,19 +109,25 @@ class Run:
         _warn_of_kept_labels(pending.counts["overruled"], edited_uris)
         _log_omissions(coordinator, pending)
         _warn_of_stubs(coordinator)
-        summary = EncodeSummary(
-            encoded=pending.counts["encoded"],
-            unchanged=pending.counts["unchanged"],
-            reused=pending.counts["reused"],
-            failed=len(coordinator.failed),
-            relabelled=pending.counts["relabelled"],
-            moved=pending.counts["moved"] + sum(moved_rows.values()),
-            pruned=pruned,
-            seconds=dict(coordinator.seconds),
-            skipped=dict(coordinator.skipped.most_common()),
-        )
+        planner.cuts.report(coordinator.box_counts)
+        summary = _summary(pending, coordinator, moved=sum(moved_rows.values()), pruned=pruned)
         self._check_outcome(summary, coordinator)
         return summary
+
+    def _catalog(self, writer: Writer, *, is_for_predict: bool) -> tuple[Catalog, dict[str, int]]:
+        """Brings the stored rows' addresses and hashes up to date. Returns what `update_addresses` does."""
+        extras = required_extras(self.root, self.settings)
+        requirements = VectorRequirements(self.settings.fast, extras, self.settings.cuts.pages)
+        catalog, moved_rows = update_addresses(self.sources, writer, requirements)
+        catalog = read_unread_rows(self.sources, catalog, writer)
+        if not is_for_predict:  # which shares one store among all folders
+            warn_of_copied_sources(self.sources, catalog)
+        return catalog, moved_rows
+
+    def _planner(self, catalog: Catalog, link_checker: LinkChecker, paths: dict[str, str] | None) -> Planner:
+        cuts = CutPlanner(catalog, self.settings.cuts, self.boxes, refresh=self.refresh)
+        label_by_folder = isinstance(self.labels, FolderLabels)
+        return Planner(catalog, link_checker, cuts, label_by_folder=label_by_folder, refresh=self.refresh, paths=paths)
 
     def _worker_settings(self, catalog: Catalog) -> Settings:
         """Returns the settings with every kind of extra vectors that this run makes."""
@@ -147,15 +156,21 @@ class Run:
                 roots.append(source.root)
         return roots
 
-    def _annotate(self, writer: Writer, catalog: Catalog, pending: PendingWrites, coordinator: Coordinator) -> None:
-        """Applies the splits, the labels of the sources and of the label file, and the manifests' other columns."""
+    def _apply_labels(self, writer: Writer, catalog: Catalog, pending: PendingWrites) -> None:
+        """Applies the splits, and the labels of the sources and of the label file."""
         if isinstance(self.labels, FolderLabels):
             record_splits(writer, COMMAND, [source.root for source in self.sources])
         label_by_sources(writer, pending.offers)
         if isinstance(self.labels, FileLabels):
             pending.counts.update(label_from_file(writer, self.labels, catalog))
-        image_counts = {source: coordinator.listed[source] - len(coordinator.failed) for source in self.sources}
-        join_manifests(writer, image_counts)
+
+    def _manifest_counts(self, planner: Planner, coordinator: Coordinator) -> dict[Source, int]:
+        """Returns how many of each manifest's images are stored."""
+        counts = {}
+        for source in self.sources:
+            if source.kind == "manifest":
+                counts[source] = coordinator.listed[source] - planner.count_among(source, coordinator.failed)
+        return counts
 
     def _check_outcome(self, summary: EncodeSummary, coordinator: Coordinator) -> None:
         """Raises if no image is stored, or if a strict run has missed any. Otherwise warns of what was missed."""
@@ -178,6 +193,21 @@ class Run:
         empty = [source.root for source in self.sources if source.kind != "file" and not coordinator.listed[source]]
         if empty:
             log.warning("No image in %s.", a_few(empty))
+
+
+def _summary(pending: PendingWrites, coordinator: Coordinator, *, moved: int, pruned: int) -> EncodeSummary:
+    """Sums up a run. `moved` counts the rows of the sources that moved as a whole."""
+    return EncodeSummary(
+        encoded=pending.counts["encoded"],
+        unchanged=pending.counts["unchanged"],
+        reused=pending.counts["reused"],
+        failed=len(coordinator.failed),
+        relabelled=pending.counts["relabelled"],
+        moved=pending.counts["moved"] + moved,
+        pruned=pruned,
+        seconds=dict(coordinator.seconds),
+        skipped=dict(coordinator.skipped.most_common()),
+    )
 
 
 def _warn_of_kept_labels(overruled: int, edited_uris: list[str]) -> None:
@@ -203,9 +233,10 @@ def _log_omissions(coordinator: Coordinator, pending: PendingWrites) -> None:
     """Logs what the store does not hold as the sources had it: skipped files, column names and further pages."""
     if coordinator.skipped:
         kinds = [f"{kind} ({count:,})" for kind, count in coordinator.skipped.most_common(MAX_SKIPPED_KINDS)]
-        log.info("Skipped: %s.", ", ".join(kinds))
+        log.info("Skipped: %s.%s", ", ".join(kinds), option_hint(coordinator.skipped))
     renamed = [f"{old} is {new}" for old, new in pending.column_names.items() if old.lower() != new.lower()]
     if renamed:
         log.warning("Columns that are named like embedstore's own are renamed: %s.", ", ".join(renamed))
     if count := pending.counts["pages"]:
-        log.warning("%d files have more than one page. Only the first page of each was encoded.", count)
+        message = "%d files have more than one page. Only the first page of each was encoded. For all, add --pages."
+        log.warning(message, count)

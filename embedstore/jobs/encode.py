@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 from embedstore.encoding.coordinator import Progress
+from embedstore.encoding.cuts import cut_options
 from embedstore.encoding.messages import Settings
 from embedstore.encoding.run import EncodeSummary, Run
-from embedstore.errors import check_choice
+from embedstore.errors import EmbedstoreError, check_choice
 from embedstore.formats.footer import Space
 from embedstore.formats.store.extras import LAYERS, REGIONS
 from embedstore.formats.store.reader import Store
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import DEFAULT_MODEL, checkpoint_for, open_checkpoint
+from embedstore.sources.boxes import BoxFile
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels, Labels, open_labels
 from embedstore.sources.source import Source, find_sources, no_image_error
@@ -37,6 +40,11 @@ def encode_images(
     fast: bool = False,
     regions: bool = False,
     layers: bool | None = None,
+    video: bool | None = None,
+    fps: float | None = None,
+    pages: bool | None = None,
+    boxes: TableInput | None = None,
+    min_confidence: float | None = None,
     compile: bool | None = None,
     ray: str | None = None,
     prune: bool = False,
@@ -55,10 +63,19 @@ def encode_images(
     With `regions`, a few regions of each image get vectors too, from which `tag` and `search` find small things.
     A new store also keeps a vector from the middle of the network, from which `refine` learns with fewer labels.
     `layers=True` encodes again the stored images that lack it, and `layers=False` makes none.
+    With `video`, a video gets a row for each frame that differs, or for `fps` frames a second. With `pages`, a PDF or
+    a TIFF gets a row for each page. The store remembers these three. With `boxes`, a detector's or a labelling tool's
+    file, an image gets a row for each box of at least `min_confidence`. `labels="boxes"` labels them by category.
     With `refresh`, every file and URL is read and hashed again, and only those that differ are encoded.
     After an error or an interrupt, what was encoded is kept, and the same call resumes.
     """
     labels = as_file(labels)
+    boxes = as_file(boxes)
+    if boxes is None and (labels == "boxes" or min_confidence is not None):
+        raise EmbedstoreError("--labels boxes and --min-confidence are about the boxes of --boxes FILE. Add that.")
+    labels_boxes = boxes is not None and labels in ("boxes", boxes)
+    if labels_boxes:
+        labels = None
     check_choice("precision", precision, PRECISIONS)
     columns = ColumnNames(path_column, label_column, image_column)
     root = absolute(out)
@@ -66,10 +83,13 @@ def encode_images(
     has_label_file = labels not in (None, "folders")
     source_columns = ColumnNames(image=image_column) if has_label_file else columns
     image_sources = find_sources(listed(sources), source_columns, listed(exclude))
+    cuts = cut_options(root, video, fps, pages)
+    image_sources = [replace(source, kinds=cuts.kinds) for source in image_sources]
+    folders = [_folder_of(source) for source in image_sources[:MAX_LABEL_FOLDERS]]
+    box_file = None if boxes is None else BoxFile(boxes, folders, min_confidence, as_labels=labels_boxes)
 
     label_source: Labels | None
     if labels is not None and has_label_file:
-        folders = [_folder_of(source) for source in image_sources[:MAX_LABEL_FOLDERS]]
         label_source = FileLabels(labels, columns, folders)
     else:
         label_source = open_labels(labels)
@@ -80,17 +100,18 @@ def encode_images(
     run = Run(
         image_sources,
         root,
-        Settings(space, precision, fast, compile, extras),
+        Settings(space, precision, fast, compile, extras, cuts),
         device,
         ray=ray,
         labels=label_source,
+        boxes=box_file,
         prune=prune,
         strict=strict,
         refresh=refresh,
         only_required_extras=layers is False,
     )
     summary = run(progress)
-    if summary.encoded and not label_source:
+    if summary.encoded and not label_source and not box_file:
         _hint_at_labels(image_sources)
     return summary
 

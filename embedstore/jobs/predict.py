@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -10,7 +11,8 @@ from embedstore.classification.batch import answered, columns_for, rows_by_uri
 from embedstore.classification.questions import Questions
 from embedstore.classification.ranker import Ranker
 from embedstore.encoding.coordinator import Progress
-from embedstore.encoding.messages import Settings
+from embedstore.encoding.cuts import cut_options
+from embedstore.encoding.messages import CutOptions, Settings
 from embedstore.encoding.run import Run
 from embedstore.errors import Locked, check_fraction
 from embedstore.formats import questions
@@ -18,6 +20,7 @@ from embedstore.formats.index import Index, read_indexes
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import RECORDS, Output
 from embedstore.formats.store.extras import LAYERS
+from embedstore.formats.store.fragments import FILE_URI
 from embedstore.formats.store.reader import Store
 from embedstore.models.checkpoint import checkpoint_for, choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
@@ -48,6 +51,8 @@ def predict(
     user_labels: bool = True,
     model: Location | None = None,
     fast: bool = False,
+    video: bool | None = None,
+    pages: bool | None = None,
     device: str = "auto",
     group_by: str | None = None,
     overwrite: bool = False,
@@ -59,11 +64,15 @@ def predict(
     default one in the cache, so no image is encoded twice. `out` is a .csv or .jsonl file to save the rows in.
     `fast` is that of both `build_prototypes` and `encode_images`. With several indexes, there are the columns
     QUESTION and QUESTION_probability for each.
+    `video` and `pages` are as for `encode_images`. Videos are read by default, except into a `store` that has none.
     """
     classes = as_file(classes)
     prompts = Prompts.unless(index, classes, templates, template, background, allow_none)
     output = Output.claim(out, overwrite, RECORDS) if out else None
-    image_sources = find_sources(listed(sources))
+    cuts = CutOptions(video is not False, None, bool(pages))
+    if store and Store.find(store):
+        cuts = cut_options(absolute(store), video, None, pages)
+    image_sources = [replace(source, kinds=cuts.kinds) for source in find_sources(listed(sources))]
     if not any(source.has_files() for source in image_sources):
         raise no_image_error(image_sources)
     existing = Store.find(store) if store else None
@@ -82,7 +91,7 @@ def predict(
     if model:
         space = checkpoint_for(space, model, holder=root).space
     extras = frozenset(LAYERS for question_index in indexes if question_index.layered)
-    settings = Settings(space, "auto", fast, None, extras)
+    settings = Settings(space, "auto", fast, None, extras, cuts)
     paths = _encode_when_unlocked(Run(image_sources, root, settings, device), progress)
 
     opened = Store.open(root)
@@ -142,5 +151,8 @@ def _drop_other_runs_columns(table: pa.Table, store: Store, indexes: list[Index]
     needed = {group_by}
     if len(indexes) > 1:
         needed.update(index.question for index in indexes)
-    optional = [name for name in store.user_columns if name in table.column_names and name not in needed]
+    if FILE_URI in table.column_names and FILE_URI not in needed and table[FILE_URI].equals(table["uri"]):
+        table = table.drop_columns(FILE_URI)
+    other_columns = [*store.fragment_columns, *store.user_columns]
+    optional = [name for name in other_columns if name in table.column_names and name not in needed]
     return table.drop_columns([name for name in optional if table[name].null_count == len(table)])

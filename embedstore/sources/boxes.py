@@ -14,12 +14,12 @@ import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError, check_fraction
 from embedstore.formats.store.hash_index import ABSENT
+from embedstore.sources.annotation_files import read_annotations
 from embedstore.sources.annotations import SHARES, Annotations, Box, Layout, distinct_names, edges_of, parse_coco
 from embedstore.sources.choices import read_json
 from embedstore.sources.columns import USUAL
 from embedstore.sources.items import Item, suffix
 from embedstore.sources.names import NameMatcher, spelled
-from embedstore.sources.truth import read_annotations
 from embedstore.storage.locations import Location, absolute, storage_for
 from embedstore.tables.in_memory import open_in_memory
 from embedstore.tables.reading import Column, NoHeader, nfc, read_table

@@ -30,6 +30,10 @@ class Item(NamedTuple):
     columns: dict[str, Any] | None = None  # what else a container says about the image
     frame_seconds: float | None = None  # how long a video's frame stands for
 
+    def fragment(self, name: str, version: str) -> "Item":
+        """Returns the item of one of this file's fragments, such as `t=12.5`."""
+        return self._replace(uri=f"{self.uri}#{name}", path=f"{self.path}#{name}", version=version, data=None)
+
 
 @dataclass(frozen=True)
 class Failure:

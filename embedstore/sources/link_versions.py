@@ -7,6 +7,7 @@ validator, if any. A listing gives only UNVERSIONED, so that listing a manifest 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedstore.formats.store.fragments import file_version
 from embedstore.sources.items import UNVERSIONED
 from embedstore.storage.http_response import Revision
 
@@ -23,7 +24,7 @@ def link_version(revision: Revision) -> str:
 
 def revision_in(version: str) -> Revision:
     """Returns what a stored version says of its download."""
-    address, _, validator = version.partition("\t")
+    address, _, validator = file_version(version).partition("\t")
     redirected_to = address.partition(" ")[2]
     return Revision(redirected_to or None, validator or None)
 

@@ -5,7 +5,6 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,17 +14,14 @@ from embedstore.formats.answers import TEXTS
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import NONE_OF_THESE
-from embedstore.sources.annotations import YAML_SUFFIXES, Annotations, distinct_names, parse_coco, read_yolo
-from embedstore.sources.choices import read_json
+from embedstore.sources.annotation_files import read_annotations
+from embedstore.sources.annotations import Annotations, distinct_names
 from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.names import NameMatcher, spelled
 from embedstore.sources.tag_tables import TagTable
-from embedstore.sources.voc import is_image_set, read_voc
 from embedstore.storage.locations import Location, absolute
 
 log = logging.getLogger(__name__)
-
-DARKNET_SUFFIXES = (".names", ".data")  # such a file stands for the YOLO data set in its folder
 
 
 class TrueTags:
@@ -138,34 +134,3 @@ class TrueTags:
                 absent_classes = filter(None, map(self._class_of, row.absent))
                 self._absent_by_image[spelled(row.name), ""].update(absent_classes)
         return name_heading
-
-
-def read_annotations(file: str) -> list[Annotations]:
-    """Reads COCO, YOLO or Pascal VOC files. Returns none for a table, or for Label Studio's JSON, which is a list."""
-    path = Path(file)
-    if path.suffix.lower() == ".json":
-        data = read_json(file)
-        return [parse_coco(data, file)] if isinstance(data, dict) else []
-    if path.suffix.lower() == ".xml" or is_image_set(path):
-        if voc := read_voc(path):
-            return [voc]
-        raise EmbedstoreError(f"{file} is not Pascal VOC, which has an <annotation> file for each image.")
-    if not path.is_dir() and path.suffix.lower() not in (*YAML_SUFFIXES, *DARKNET_SUFFIXES):
-        return []
-    coco_sets = _read_coco_files(path)
-    has_yolo_labels = any(path.rglob("labels/**/*.txt"))
-    if coco_sets and not has_yolo_labels:
-        return coco_sets
-    if path.is_dir() and not has_yolo_labels and (voc := read_voc(path)):
-        return [voc]
-    return [read_yolo(path.parent if path.suffix in DARKNET_SUFFIXES else path)]
-
-
-def _read_coco_files(folder: Path) -> list[Annotations]:
-    """Reads the COCO files in a folder and in its subfolders one level down. Other JSON files are ignored."""
-    annotation_sets = []
-    for file in sorted([*folder.glob("*.json"), *folder.glob("*/*.json")]):
-        data = read_json(str(file))
-        if isinstance(data, dict) and "images" in data and "categories" in data:
-            annotation_sets.append(parse_coco(data, str(file)))
-    return annotation_sets

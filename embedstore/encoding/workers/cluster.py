@@ -12,7 +12,7 @@ from logging.handlers import QueueHandler
 from typing import Any
 
 from embedstore.encoding.backlog import Backlog
-from embedstore.encoding.messages import Encoded, Read, Settings, ShardRange, WorkerLost, slots_for
+from embedstore.encoding.messages import Cut, Encoded, Read, Settings, ShardRange, WorkerLost, slots_for
 from embedstore.encoding.workers.local import LocalWorker
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.sources.items import Item
@@ -151,6 +151,10 @@ class RemoteWorker:
 
     def read(self, slot: int, images: Sequence[Item] | ShardRange) -> Read:
         read: Read = self._get(self._actor.call.remote("read", slot, images))
+        return read
+
+    def cut(self, slot: int, cuts: Sequence[Cut], count: int) -> Read:
+        read: Read = self._get(self._actor.call.remote("cut", slot, cuts, count))
         return read
 
     def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:

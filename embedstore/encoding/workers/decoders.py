@@ -42,18 +42,21 @@ class CpuDecoder:
 
     def decode(self, slot: Slot, spans: Sequence[Span]) -> Decoded:
         outcomes, seconds = self._loaders.decode(slot, spans)
-        file_in_row: list[int] = []  # a file that does not decode takes no row of the slot
-        rows_by_shape = defaultdict(list)
-        for file, outcome in enumerate(outcomes):
-            if not isinstance(outcome, str):
-                _width, _height, _decoder, shape, _exif = outcome
-                rows_by_shape[shape].append(len(file_in_row))
-                file_in_row.append(file)
+        picture_count = sum(not isinstance(outcome, str) for outcome in outcomes)
+        return self.from_rows(slot, outcomes, range(picture_count), seconds)
+
+    def from_rows(self, slot: Slot, outcomes: list[Outcome], rows: Sequence[int], seconds: float) -> Decoded:
+        """Gathers pictures that lie in these rows of the slot, which rise. A file that did not decode has no row."""
+        pictures = [(file, outcome) for file, outcome in enumerate(outcomes) if not isinstance(outcome, str)]
+        row_of_file_by_shape: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
+        for (file, (_width, _height, _decoder, shape, _exif)), row in zip(pictures, rows, strict=True):
+            row_of_file_by_shape[shape][file] = row
 
         batches: list[tuple[list[int], Pixels | Tensor]] = []
-        for shape, rows in rows_by_shape.items():
-            selection = slice(len(rows)) if len(rows_by_shape) == 1 else rows  # a slice makes no copy
+        for shape, row_of_file in row_of_file_by_shape.items():
+            shape_rows = list(row_of_file.values())
+            is_from_the_top = shape_rows[-1] == len(shape_rows) - 1
+            selection = slice(len(shape_rows)) if is_from_the_top else shape_rows  # a slice makes no copy
             pixels = self._map_pixels(slot)[selection, : math.prod(shape)]
-            files = [file_in_row[row] for row in rows]
-            batches.append((files, pixels.reshape(-1, *shape)))
+            batches.append((list(row_of_file), pixels.reshape(-1, *shape)))
         return Decoded(outcomes, batches, seconds)

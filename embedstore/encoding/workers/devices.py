@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
-from embedstore.encoding.messages import Encoded, Read, Settings, ShardRange, Worker
+from embedstore.encoding.messages import Cut, Encoded, Read, Settings, ShardRange, Worker
 from embedstore.encoding.workers.children import Child, ChildDied
 from embedstore.encoding.workers.local import LocalWorker
 from embedstore.errors import EmbedstoreError
@@ -50,6 +50,10 @@ class ProcessWorker:
 
     def read(self, slot: int, images: Sequence[Item] | ShardRange) -> Read:
         read: Read = self._call("read", slot, images)
+        return read
+
+    def cut(self, slot: int, cuts: Sequence[Cut], count: int) -> Read:
+        read: Read = self._call("cut", slot, cuts, count)
         return read
 
     def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:

@@ -4,14 +4,17 @@ import math
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from embedstore.encoding.messages import Read, ShardRange, slots_for
+from embedstore.encoding.messages import Cut, Read, ShardRange, slots_for
 from embedstore.encoding.workers.children import Child, ChildDied
-from embedstore.encoding.workers.loader import Loader, Outcome
+from embedstore.encoding.workers.loader import ImageInfo, Loader, Outcome
 from embedstore.encoding.workers.slots import Slot, Span
+from embedstore.formats.store.fragments import Kind
 from embedstore.images.plain_jpegs import PlainJpeg
 from embedstore.images.preprocess import Preprocess
 from embedstore.resources import usable_cores, usable_memory
@@ -39,10 +42,22 @@ def affordable_cores(cores: int, model_bytes: int) -> int:
     return max(1, min(cores, bytes_for_loaders // BYTES_PER_CORE))
 
 
+@dataclass
+class FilesToCut:
+    """The files of one slot that have yet to be cut to their end, each with its span and its hash."""
+
+    waiting: deque[tuple[Cut, Span, str]]
+    loader: Child | None = None  # which has begun the first of them
+
+
 class Loaders:
     """A thread-safe pool of loader processes, and the slots that they share with the worker."""
 
-    def __init__(self, preprocess: Preprocess, *, exact: bool, cores: int, model_bytes: int) -> None:
+    def __init__(
+        self, preprocess: Preprocess, *, exact: bool, cores: int, model_bytes: int, kinds: frozenset[Kind] = frozenset()
+    ) -> None:
+        """`kinds` are as for `Loader`."""
+        self._kinds = kinds
         self.slots = [Slot.create(preprocess) for _ in range(slots_for(cores))]
         self._preprocess = preprocess
         self._exact = exact
@@ -102,6 +117,21 @@ class Loaders:
                 outcomes = self._decode_one_by_one(slot, spans)
             return outcomes, time.perf_counter() - started
 
+    def cut(self, slot: Slot, files: FilesToCut, count: int) -> tuple[Read, list[ImageInfo]]:
+        """Cuts up to `count` further fragments into the slot's rows. A file that crashes its loader is a failure."""
+        read = Read()
+        infos: list[ImageInfo] = []
+        with self._counted_as_decoding(), self._decode_permits:
+            started = time.perf_counter()
+            while files.waiting and len(infos) < count:
+                file_read, file_infos = self._cut_first(slot, files, len(infos), count - len(infos))
+                read.extend(file_read)
+                infos += file_infos
+                if not file_read.has_ended:
+                    break
+                files.waiting.popleft()
+            return replace(read, has_ended=not files.waiting, seconds=time.perf_counter() - started), infos
+
     def inspect(self, slot: Slot, spans: Sequence[Span]) -> list[PlainJpeg | None]:
         """Returns the header of each file that a GPU could decode, and None for the others.
 
@@ -140,9 +170,7 @@ class Loaders:
             except ChildDied as death:
                 read.failures.append(Failure(item.uri, item.path, str(death)))
                 continue
-            read.items.extend(file_read.items)
-            read.content_hashes.extend(file_read.content_hashes)
-            read.failures.extend(file_read.failures)
+            read.extend(file_read)
             spans += file_spans
             offset += sum(size for _, size in file_spans)
         return read, spans
@@ -161,6 +189,25 @@ class Loaders:
                 row += 1
         return outcomes
 
+    def _cut_first(self, slot: Slot, files: FilesToCut, row: int, count: int) -> tuple[Read, list[ImageInfo]]:
+        """Goes on with the first of the files. Its loader serves nothing else until that has ended."""
+        cut, span, file_hash = files.waiting[0]
+        try:
+            if files.loader is None:
+                with self._lock:
+                    files.loader = self._take_loader()
+                files.loader.call("start_cutting", slot, cut, span, file_hash, timeout=TIMEOUT)
+            read, infos = files.loader.call("cut", slot, row, count, timeout=TIMEOUT)
+        except ChildDied as death:
+            files.loader = None
+            failure = Failure(cut.file.uri, cut.file.path, str(death), hides_images=True)
+            return Read(failures=[failure], has_ended=True), []
+        if read.has_ended:
+            with self._lock:
+                self._idle.append(files.loader)
+            files.loader = None
+        return read, infos
+
     def _call(self, method: str, *arguments: object, timeout: float) -> Any:
         """Calls a method of any free loader. One that dies does not go back to the pool."""
         with self._lock:
@@ -178,7 +225,9 @@ class Loaders:
             return self._idle.pop()
         environment = LOADER_ENVIRONMENT | {PROCESSES: str(self._cores)}
         descriptors = [slot.descriptor for slot in self.slots]
-        loader = Child(Loader, self._preprocess, self._exact, descriptors=descriptors, environment=environment)
+        loader = Child(
+            Loader, self._preprocess, self._exact, self._kinds, descriptors=descriptors, environment=environment
+        )
         self._all.add(loader)
         return loader
 

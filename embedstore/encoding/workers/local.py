@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from embedstore.encoding.messages import Encoded, Read, Settings, ShardRange
+from embedstore.encoding.messages import Cut, Encoded, Read, Settings, ShardRange
 from embedstore.encoding.workers.decoders import CpuDecoder, Decoded, Decoder
-from embedstore.encoding.workers.loader import ImageInfo
-from embedstore.encoding.workers.loaders import Loaders
+from embedstore.encoding.workers.loader import ImageInfo, Outcome
+from embedstore.encoding.workers.loaders import FilesToCut, Loaders
 from embedstore.encoding.workers.slots import Span
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.extras import Extra
+from embedstore.formats.store.fragments import split_name
 from embedstore.formats.store.rows import content_table, encoder_name
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.sources.items import Item
@@ -47,6 +48,21 @@ class ModelOutput:
     extras: dict[Extra, dict[int, bytes]] = field(default_factory=dict)  # the stored values of each kind that is made
 
 
+@dataclass
+class SlotContents:
+    """What a slot holds: the files that were read, and later the latest fragments that were cut from them."""
+
+    read: Read
+    spans: list[Span]  # of the files
+    is_loose: bool  # they are no members of a container
+    files_to_cut: FilesToCut | None = None
+    fragments: list[ImageInfo] = field(default_factory=list)
+
+    def file_uri(self, position: int) -> str:
+        uri = self.read.items[position].uri
+        return split_name(uri)[0] if self.files_to_cut else uri
+
+
 class LocalWorker:
     """A `Worker` that runs the model in this process, and reads and decodes in loader processes."""
 
@@ -60,10 +76,12 @@ class LocalWorker:
             raise EmbedstoreError("--fast is for models whose image tower is a plain ViT. Run this model without it.")
         model_bytes = sum(file.stat().st_size for file in checkpoint.weights)
         is_exact = settings.precision == "float32"
-        self._loaders = Loaders(checkpoint.preprocess, exact=is_exact, cores=cores, model_bytes=model_bytes)
-        self._decoder: Decoder = CpuDecoder(self._loaders)
-        self._spans: dict[int, list[Span]] = {}  # by slot
-        self._uris: dict[int, list[str]] = {}  # by slot, those of its loose files
+        self._loaders = Loaders(
+            checkpoint.preprocess, exact=is_exact, cores=cores, model_bytes=model_bytes, kinds=settings.cuts.kinds
+        )
+        self._cpu_decoder = CpuDecoder(self._loaders)
+        self._decoder: Decoder = self._cpu_decoder
+        self._contents: dict[int, SlotContents] = {}  # by slot
         self._load_lock = threading.Lock()
         self._encoder: ImageEncoder | None = None
         # In the latest batches. The zero holds off compiling until TIMED_BATCHES have been timed.
@@ -79,14 +97,28 @@ class LocalWorker:
             read, spans = self._loaders.read_shard_range(memory, images)
         else:
             read, spans = self._loaders.read_files(memory, images)
-        self._spans[slot] = spans
-        self._uris[slot] = [] if isinstance(images, ShardRange) else [item.uri for item in read.items]
+        self._contents[slot] = SlotContents(read, spans, is_loose=not isinstance(images, ShardRange))
         return read
+
+    def cut(self, slot: int, cuts: Sequence[Cut], count: int) -> Read:
+        """Starts or goes on to cut files of a slot, and leaves the fragments' pictures in it."""
+        contents = self._contents[slot]
+        if cuts:
+            files = ((cut, contents.spans[cut.position], contents.read.content_hashes[cut.position]) for cut in cuts)
+            contents.files_to_cut = FilesToCut(deque(files))
+        assert contents.files_to_cut
+        contents.read, contents.fragments = self._loaders.cut(self._loaders.slots[slot], contents.files_to_cut, count)
+        return contents.read
 
     def encode(self, slot: int, positions: Sequence[int], images_left: int) -> Encoded:
         """Decodes the images at these positions of a slot, and runs the model on those that have a picture."""
-        spans = [self._spans[slot][position] for position in positions]
-        decoded = self._decoder.decode(self._loaders.slots[slot], spans)
+        contents = self._contents[slot]
+        memory = self._loaders.slots[slot]
+        if contents.files_to_cut:
+            outcomes: list[Outcome] = [contents.fragments[position] for position in positions]
+            decoded = self._cpu_decoder.from_rows(memory, outcomes, positions, contents.read.seconds)
+        else:
+            decoded = self._decoder.decode(memory, [contents.spans[position] for position in positions])
         seconds = {"decode": decoded.seconds, "model": 0.0}
         output = self._run_model(decoded, images_left, seconds)
         if self._encoder and output.engines:
@@ -100,7 +132,7 @@ class LocalWorker:
             else:
                 pictures[file] = outcome
         encoded_positions = [positions[file] for file in pictures]
-        uris = [self._uris[slot][position] for position in encoded_positions] if self._uris.get(slot) else []
+        uris = [contents.file_uri(position) for position in encoded_positions] if contents.is_loose else []
         return Encoded(encoded_positions, self._columns(pictures, output, uris), errors, seconds)
 
     def close(self) -> None:

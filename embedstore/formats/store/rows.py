@@ -89,6 +89,7 @@ class VectorRequirements:
 
     fast: bool = False  # vectors made with --fast are good enough
     extras: frozenset[Extra] = frozenset()  # the extra vectors that an image must have too
+    pages: bool = False  # the first page of a TIFF does not stand for all of them
 
     @property
     def columns(self) -> list[str]:
@@ -106,10 +107,12 @@ class VectorRequirements:
 
     def needs_vector(self, rows: pa.Table) -> NDArray[np.bool_]:
         """Returns whether each row's vector is too approximate for this run, or is of a misread image."""
-        if self.fast:
-            return is_misread(rows)
-        is_fast = pc.ends_with(rows["encoder"], FAST).to_numpy()
-        return np.asarray(is_fast | is_misread(rows), bool)
+        needs_vector = is_misread(rows)
+        if not self.fast:
+            needs_vector = needs_vector | pc.ends_with(rows["encoder"], FAST).to_numpy()
+        if self.pages:
+            needs_vector = needs_vector | pc.match_substring(rows["encoder"], PAGES).to_numpy()
+        return np.asarray(needs_vector, bool)
 
 
 def nfc_column(texts: pa.ChunkedArray) -> pa.ChunkedArray:
