@@ -76,9 +76,11 @@ class Run:
 
     def __call__(self, progress: Progress | None, paths: dict[str, str] | None = None) -> EncodeSummary:
         """Carries out the run. `paths` is as for `Planner`, and afterwards has only the images that did not fail."""
+        extras = required_extras(self.root, self.settings)
+        requirements = VectorRequirements(self.settings.fast, extras, self.settings.cuts.pages)
         with writing(self.root, self.settings.space) as writer:
             remember_options(self.settings.cuts, writer)
-            catalog, moved_rows = self._catalog(writer, is_for_predict=paths is not None)
+            catalog, moved_rows = self._catalog(writer, requirements, is_for_predict=paths is not None)
             pending = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources))
             failures = FailureLog(writer)
             link_checker = LinkChecker(catalog, writer)
@@ -114,10 +116,10 @@ class Run:
         self._check_outcome(summary, coordinator)
         return summary
 
-    def _catalog(self, writer: Writer, *, is_for_predict: bool) -> tuple[Catalog, dict[str, int]]:
+    def _catalog(
+        self, writer: Writer, requirements: VectorRequirements, *, is_for_predict: bool
+    ) -> tuple[Catalog, dict[str, int]]:
         """Brings the stored rows' addresses and hashes up to date. Returns what `update_addresses` does."""
-        extras = required_extras(self.root, self.settings)
-        requirements = VectorRequirements(self.settings.fast, extras, self.settings.cuts.pages)
         catalog, moved_rows = update_addresses(self.sources, writer, requirements)
         catalog = read_unread_rows(self.sources, catalog, writer)
         if not is_for_predict:  # which shares one store among all folders
