@@ -1,5 +1,9 @@
 """Embeds a few images as the model's own library would, in as little memory as the model allows."""
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
@@ -22,14 +26,17 @@ class ReferenceEncoder:
         else:
             self._tower = LoadedModel(checkpoint, device=device, precision="float32")
 
-    def embed(self, image: bytes | Image.Image) -> Vectors | None:
-        """Returns an image's unit vector, or None if it cannot be decoded."""
+    def embed(self, images: Sequence[bytes | Image.Image]) -> list[Vectors | None]:
+        """Returns each image's unit vector, or None if it cannot be decoded."""
         if isinstance(self._tower, LoadedModel):
-            vectors, _, errors = self._tower.images([image])
-            return None if errors else vectors[0]
-        try:
-            pixels = decode(image, self._preprocess, exact=True).pixels
-        except Undecodable:
-            return None
-        with threadpool_limits(usable_cores(), "blas"):  # BLAS knows nothing of a container's CPU quota
-            return unit(self._tower(pixels))
+            vectors, _, errors = self._tower.images(images)
+            return [None if position in errors else vector for position, vector in enumerate(vectors)]
+
+        pixels = {}  # by position
+        for position, image in enumerate(images):
+            with suppress(Undecodable):
+                pixels[position] = decode(image, self._preprocess, exact=True).pixels
+        # Each thread takes whole images. BLAS's own threads would wait for each other whenever the machine is busy.
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(usable_cores(), "reference") as threads:
+            embedded = dict(zip(pixels, threads.map(self._tower, pixels.values()), strict=True))
+        return [unit(embedded[position]) if position in embedded else None for position in range(len(images))]

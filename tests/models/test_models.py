@@ -49,8 +49,8 @@ def test_both_towers_agree_with_transformers(family, precision, build_model, pic
         expected = model(**text, **tf.AutoImageProcessor.from_pretrained(folder)(pictures, return_tensors="pt"))
 
     reference = ReferenceEncoder(open_checkpoint(str(folder)), "cpu")
-    assert cosines(np.stack([reference.embed(image) for image in pictures]), expected.image_embeds).min() > 0.9999
-    assert reference.embed(b"not an image") is None
+    assert cosines(np.stack(reference.embed(pictures)), expected.image_embeds).min() > 0.9999
+    assert reference.embed([b"not an image"]) == [None]
 
     images, texts, temperature = embed_with_embedstore(folder, tmp_path, precision)
     floor = 0.999999 if precision == "float32" else 0.999

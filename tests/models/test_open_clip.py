@@ -90,7 +90,7 @@ def test_each_architecture_gives_open_clips_vectors(kind, tmp_path):
     assert cosines(ours.images(pictures), images).min() > 0.99999
     assert cosines(ours.texts(PROMPTS), texts).min() > 0.99999
     reference = ReferenceEncoder(open_checkpoint(str(folder)), "cpu")
-    assert cosines(np.stack([reference.embed(image) for image in pictures]), images).min() > 0.99999
+    assert cosines(np.stack(reference.embed(pictures)), images).min() > 0.99999
 
 
 def test_timms_architectures_have_the_settings_that_we_assume():

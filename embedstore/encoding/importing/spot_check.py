@@ -165,8 +165,8 @@ def _encode_readable(samples: list[Sample], model: ReferenceEncoder) -> dict[Sam
     images: dict[Sample, CheckedImage] = {}
     for round_number in range(ROUNDS):
         by_uri = {sample.uri: sample for sample in reversed(samples) if sample.round == round_number}
-        for uri, data in fetch(list(reversed(by_uri))):
-            vector = model.embed(data)
+        files = dict(fetch(list(reversed(by_uri))))
+        for (uri, data), vector in zip(files.items(), model.embed(list(files.values())), strict=True):
             if vector is not None:
                 images[by_uri[uri]] = CheckedImage(data, vector)
         if len(images) >= ENOUGH_IMAGES:
@@ -214,7 +214,7 @@ def _as_stored(data: bytes, model: ReferenceEncoder) -> Vectors | None:
     except (OSError, ValueError):
         return None
     pixels.info.clear()  # which holds the EXIF rotation and a transparent colour
-    return model.embed(pixels)
+    return model.embed([pixels])[0]
 
 
 def _evenly_spaced(count: int, wanted: int) -> list[int]:
