@@ -62,7 +62,8 @@ class Collection:
         return name if question is self.questions[0] else f"{name}:{question.name}"
 
     def filterable_columns(self, store: Store) -> list[str]:
-        return [*self._answer_columns, *store.metadata.names, "path", "label", "width", "height", "uri"]
+        stored = [*store.metadata.names, *store.fragment_columns, "path", "label", "width", "height", "uri"]
+        return [*self._answer_columns, *stored]
 
     def fresh(self, read: Callable[[Store], Result]) -> Result:
         """Calls `read` on the store as it is now, and again if a writer replaces a part meanwhile."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from embedstore.formats.store.fragments import FILE_URI, split_row
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.value_types import MAX_EXACT_INTEGER
 from embedstore.tables.writing import jsonable, with_short_floats
@@ -27,7 +28,10 @@ def make_cards(site: Site, results: Results, start: int, end: int, store: Store)
     """Returns a card for each image in a range of the list that is still in the store."""
     located = site.collection.locate(store, results.keys[start:end])
     field_names = visitor.visible_columns([*store.user_columns, *_recorded_columns(store)])
-    table = site.collection.table(store, located.rows, [*CARD_COLUMNS, "source", *field_names])
+    names = [*CARD_COLUMNS, "source", *field_names]
+    if store.fragment_kinds:
+        names.append("version")
+    table = site.collection.table(store, located.rows, names)
     site.pictures.prefetch(table)
 
     cards = []
@@ -35,6 +39,8 @@ def make_cards(site: Site, results: Results, start: int, end: int, store: Store)
     for position, row, answers in zip(located.positions, rows, _answers(site.collection, located, store), strict=True):
         card = {"position": start + int(position), **{name: row[name] for name in CARD_COLUMNS}, "answers": answers}
         card["fields"] = [(name, _for_javascript(row[name])) for name in field_names if row[name] is not None]
+        if store.fragment_kinds:
+            card |= _describe_fragment(row["uri"], row["version"], store)
         if results.ranking:
             rank = results.ranks[card["position"]]
             card["strength"] = float(results.ranking.strengths[rank])
@@ -55,11 +61,12 @@ def exported(collection: Collection, keys: Indices) -> Iterator[pa.Table]:
     If one has left the store, that is raised before the first table.
     """
     collection.fresh(partial(collection.locate_all, keys))
-    user_columns = collection.store.now().user_columns  # They are fixed now, since the headings come first.
+    first_snapshot = collection.store.now()  # It fixes the columns, since the headings come first.
+    other_columns = [*first_snapshot.fragment_columns, *first_snapshot.user_columns]
 
     def read(some_keys: Indices, store: Store) -> pa.Table:
         located = collection.locate_all(some_keys, store)
-        return _exported_rows(collection, located, user_columns, store).take(np.argsort(located.positions))
+        return _exported_rows(collection, located, other_columns, store).take(np.argsort(located.positions))
 
     for start in range(0, max(1, len(keys)), ROWS_LOCATED_AT_ONCE):
         table = visitor.visible(collection.fresh(partial(read, keys[start : start + ROWS_LOCATED_AT_ONCE])))
@@ -67,9 +74,9 @@ def exported(collection: Collection, keys: Indices) -> Iterator[pa.Table]:
             yield table.slice(offset, ROWS_WRITTEN_AT_ONCE)
 
 
-def _exported_rows(collection: Collection, located: Located, user_columns: list[str], store: Store) -> pa.Table:
-    """Returns rows with the first question's answers, those of the later ones, and the user's columns."""
-    stored = collection.table(store, located.rows, ["uri", "path", "label", *user_columns])
+def _exported_rows(collection: Collection, located: Located, other_columns: list[str], store: Store) -> pa.Table:
+    """Returns rows with the first question's answers, those of the later ones, and some stored columns."""
+    stored = collection.table(store, located.rows, ["uri", "path", "label", *other_columns])
     first_question, *later_questions = collection.questions
     if not first_question.index:
         return stored
@@ -77,7 +84,7 @@ def _exported_rows(collection: Collection, located: Located, user_columns: list[
     answers = collection.gather(store, located.rows, partial(first_question.answers, store))
     after_answered_by = answers.column_names.index("answered_by") + 1
     table = answers.add_column(after_answered_by, "uri", stored["uri"]).add_column(0, "path", stored["path"])
-    columns = {name: stored[name] for name in user_columns}
+    columns = {name: stored[name] for name in other_columns}
     for question in later_questions:
         answers = collection.gather(store, located.rows, partial(question.answers, store))
         columns[question.name] = answers["prediction"]
@@ -93,6 +100,13 @@ def _answers(collection: Collection, located: Located, store: Store) -> list[lis
         labels = collection.gather(store, located.rows, partial(question.labels, store))
         by_question.append(with_columns(answers, label=labels["label"]).to_pylist())
     return [list(answers) for answers in zip(*by_question, strict=True)]
+
+
+def _describe_fragment(uri: str, version: str, store: Store) -> Card:
+    """Returns a row's `fragment`, such as `t=12.5`, and the `file_uri` by which its file's other rows are found."""
+    file_uri, fragment = split_row(uri, version)
+    can_filter = FILE_URI in store.fragment_columns  # A user's column of that name hides it.
+    return {"fragment": fragment, "file_uri": file_uri if can_filter else None}
 
 
 def _recorded_columns(store: Store) -> list[str]:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError
+from embedstore.formats.store.fragments import FILE_URI
 from embedstore.formats.store.metadata import RECORDED
 from embedstore.formats.store.reader import Store
 from embedstore.web.browse.results import Results
@@ -60,13 +61,14 @@ def describe_facets(collection: Collection, store: Store) -> list[dict[str, Any]
     user_columns = [name for name in store.user_columns if name not in question_names]
     recorded = [name for name in RECORDED.names if name in store.metadata.names]
     open_count = 0
-    for name in [*user_columns, *recorded, "width", "height", "path"]:
+    for name in [*user_columns, *store.fragment_columns, *recorded, "width", "height", "path"]:
         kind = _kind_of(collection.part_column(store, store.files[0], name).type)
         may_open = name in user_columns or name in OPEN_RECORDED_COLUMNS
         is_open = may_open and open_count < MAX_OPEN_COLUMNS and _is_worth_opening(collection, store, name, kind)
         open_count += is_open
+        title = "file" if name == FILE_URI and name not in user_columns else name
         if kind:
-            facets.append(_section(name, name, kind, is_open=is_open))
+            facets.append(_section(name, title, kind, is_open=is_open))
 
     for question in collection.questions:
         if question.index:

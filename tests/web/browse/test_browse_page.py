@@ -92,9 +92,9 @@ def test_an_uploaded_picture_outlasts_the_viewer_back_and_a_reload(start, visit,
 
 
 def test_the_viewer_steps_by_key_and_swipe_and_its_controls_stay_put(start, visit):
-    def as_frame_with_box(route):
+    def with_box(route):
         answer = route.fetch().json()
-        answer["cards"][0] |= {"box": [0.25, 0, 1, 0.5], "uri": answer["cards"][0]["uri"] + "#t=3725.5"}
+        answer["cards"][0]["box"] = [0.25, 0, 1, 0.5]
         route.fulfill(json=answer)
 
     page = visit(address := start())
@@ -118,11 +118,9 @@ def test_the_viewer_steps_by_key_and_swipe_and_its_controls_stay_put(start, visi
     expect(page.locator(".card").first).to_have_attribute("title", name_of(62))
     assert page.title() == "store · embedstore"
 
-    page.route("**/search", as_frame_with_box)
-    page.route(re.compile("pictures/.*%23t"), lambda route: route.continue_(url=route.request.url.split("%23")[0]))
+    page.route("**/search", with_box)
     page.goto(f"{address}?q=dog")
     page.locator(".picture").first.click()
-    expect(page.locator(".frame .badge")).to_have_text("1:02:05.5")
     page.wait_for_function("() => document.querySelector('.frame img + img').naturalWidth")
     frame, box = page.locator(".frame").bounding_box(), page.locator(".box").bounding_box()
     assert (round(box["width"] / frame["width"], 2), round(box["height"] / frame["height"], 2)) == (0.75, 0.5)

@@ -49,12 +49,13 @@ export function strengthText(strength, search) {
   return `${percent(Math.max(0, strength))} ${search.is_text ? "match" : "alike"}`;
 }
 
-// Describes the moment of a video or the page of a document that a row is. Returns null for any other row.
-export function partOfFile(uri) {
-  const [, fileUri, kind, number] = uri.match(/^(.*)#(t|page)=([\d.]+)$/s) ?? [];
-  if (!kind) return null;
-  if (kind === "page") return {fileUri, icon: "page", text: `page ${number}`, whole: "All pages of this file"};
-  return {fileUri, icon: "video", text: clockTime(Number(number)), whole: "All moments of this video"};
+// Describes the moment of a video, the page of a document or the box in an image that a card is. Null for a whole file.
+export function partOfFile(card) {
+  if (!card.fragment) return null;
+  const [kind, value] = card.fragment.split("=");
+  if (kind === "t") return {icon: "video", text: clockTime(Number(value)), whole: "All moments of this video"};
+  if (kind === "page") return {icon: "page", text: `page ${value}`, whole: "All pages of this file"};
+  return {icon: "picture", text: "box", whole: "All boxes of this image"};
 }
 
 // Returns 1:02:03 or 2:03.5 for some seconds.

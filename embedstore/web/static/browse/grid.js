@@ -30,7 +30,7 @@ function makeFigure(card, search) {
   const figure = element("figure", {className: "card", title: card.path, card}, open, tick, element("figcaption"));
   figure.style.setProperty("--ratio", Math.min(MAX_RATIO, Math.max(MIN_RATIO, card.width / card.height || 1)));
 
-  const part = partOfFile(card.uri);
+  const part = partOfFile(card);
   if (part) open.append(element("span", {className: "badge part"}, icon(part.icon), part.text));
   if (search) {
     open.append(element("span", {className: "badge strength", textContent: strengthText(card.strength, search)}));

@@ -1,7 +1,7 @@
 // The sidebar: a section for each question and column, with counts that follow the search and the other filters.
 import {$, element, nameOf, requestJson} from "../common.js";
 import {filtersOn} from "./address.js";
-import {columnTitle, readable} from "./format.js";
+import {columnTitle, fileName, readable} from "./format.js";
 import {RangeFacet} from "./range_facet.js";
 import {on, page, questions} from "./state.js";
 import {ValuesFacet} from "./values_facet.js";
@@ -15,7 +15,6 @@ const sections = new Map();
 let pauseTimer;
 
 export function titleOf(column) {
-  if (column === "file_uri") return "file";
   return sections.get(column)?.title ?? columnTitle(column);
 }
 
@@ -26,6 +25,7 @@ export function valueName(column, value) {
   if (question) return nameOf(value, question.names);
   if (value === null) return "no value";
   if (value === "") return "(blank)";
+  if (column === "file_uri") return fileName(`${value}`);
   return Object.hasOwn(FIXED_NAMES, value) ? FIXED_NAMES[value] : readable(value);
 }
 

@@ -2,7 +2,7 @@
 import {$, element} from "../common.js";
 import {amend, filters, navigate, param, setFilters} from "./address.js";
 import {download, downloadText} from "./download.js";
-import {counted, fileName, percent, readable} from "./format.js";
+import {counted, percent, readable} from "./format.js";
 import {titleOf, valueName} from "./sidebar.js";
 import {emit, on, page} from "./state.js";
 import {icon, singleClick} from "./widgets.js";
@@ -72,7 +72,6 @@ function drawList() {
 
 function describe({column, op, value}) {
   if (op === "contains") return `contains “${value}”`;
-  if (column === "file_uri") return fileName(`${value}`);
   const values = op === "in" ? [value].flat().map(item => valueName(column, item)).join(", ") : readable(value);
   return `${OPERATOR_WORDS[op] ?? op}${values}`;
 }

@@ -99,7 +99,7 @@ function makeFrame(list) {
     outline.style.inset = [top, 1 - right, 1 - bottom, left].map(share => `${100 * share}%`).join(" ");
     frame.append(outline);
   }
-  const part = partOfFile(card.uri);
+  const part = partOfFile(card);
   if (part) frame.append(element("span", {className: "badge part"}, icon(part.icon), part.text));
   return frame;
 }
@@ -154,10 +154,10 @@ function drawFields() {
     return [element("dt", {textContent: columnTitle(name)}), element("dd", {textContent: readable(value)})];
   }));
 
-  const part = partOfFile(card.uri);
-  $("#whole-file").hidden = !part;
+  const part = partOfFile(card);
+  $("#whole-file").hidden = !part || !card.file_uri;
   if (!part) return;
-  const filters = JSON.stringify([{column: "file_uri", op: "=", value: part.fileUri}]);
+  const filters = JSON.stringify([{column: "file_uri", op: "in", value: [card.file_uri]}]);
   Object.assign($("#whole-file"), {textContent: part.whole, onclick: () => navigate({...NO_QUERY, filters})});
 }
 
