@@ -97,7 +97,8 @@ def _in_steps(strengths: pa.ChunkedArray) -> Strengths:
 
 def _cut_at_largest_drop(strengths: Strengths) -> float:
     """Returns the strength after which the likeness to a picture falls most. Among very few rows, all are kept."""
-    candidates = strengths[SIMILAR_RANKS]
+    nearer_half = strengths[: len(strengths) // 2]  # The least similar rows lie far apart too.
+    candidates = nearer_half[SIMILAR_RANKS]
     if len(candidates) < 2:
         return float(strengths.min(initial=1))
     drops = -np.diff(candidates)

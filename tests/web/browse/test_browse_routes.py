@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from urllib.parse import urljoin
 
+import numpy as np
 import pytest
 import urllib3
 from catalogue import SIZE, SUPPLIERS, columns_of, name_of, names, records
@@ -13,6 +14,7 @@ from support import given_labels, labels_of, put, wait_for
 from embedstore import classify, export, history, label, remove, search
 from embedstore.errors import Locked
 from embedstore.web import questions
+from embedstore.web.browse import ranking
 
 
 def post(address, route, status=200, **body):
@@ -183,3 +185,8 @@ def test_bad_requests_and_viewers_change_nothing(start, store, monkeypatch):
     monkeypatch.setattr("embedstore.web.browse.results.MAX_KEPT_ROWS", SIZE)
     Listing(address).post("cards")
     listing.post("cards", 410)
+
+
+def test_the_line_of_a_picture_is_not_drawn_among_the_least_similar():
+    strengths = np.r_[np.linspace(0.9, 0.85, 6), np.linspace(0.7, 0.6, 13), 0.1]
+    assert ranking._cut_at_largest_drop(strengths) == 0.85
