@@ -59,8 +59,8 @@ def our_top1(folder: Path, data: dict, index: Path, work: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("coco", type=Path)
-    parser.add_argument("--choose-on", type=int, default=100, help="boxes of train2017, or 0")
-    parser.add_argument("--compare-on", type=int, default=150, help="boxes of val2017, or 0")
+    parser.add_argument("--choose-on", type=int, default=80, help="boxes of train2017, or 0")
+    parser.add_argument("--compare-on", type=int, default=100, help="boxes of val2017, or 0")
     options = parser.parse_args()
 
     print(machine())

@@ -109,7 +109,7 @@ def measure_shots(clips: list[Path], work: Path, films: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clips", type=Path)
-    parser.add_argument("--per-class", type=int, default=24, help="clips of each class to classify, or 0")
+    parser.add_argument("--per-class", type=int, default=18, help="clips of each class to classify, or 0")
     parser.add_argument("--films", type=int, default=3)
     options = parser.parse_args()
 

@@ -29,7 +29,7 @@ HELD_SECONDS = 2  # a single frame that is shown for so long is a shot by itself
 COLOUR_LEVELS = 4  # of each channel, in a histogram
 NEW_COLOURS = 0.25  # a frame starts a shot if this share of its colours is in none of the present shot's frames
 STILL_SECONDS = 5  # whatever moves after so long a rest starts a shot, as when an animal walks up to a camera trap
-FIRST_INTERVAL = 3  # seconds from a shot's first frame until it may give another
+FIRST_INTERVAL = 4  # seconds from a shot's first frame until it may give another
 INTERVAL_GROWTH = 3  # each further interval is this many times as long as the last gap between two of them
 
 

@@ -51,6 +51,7 @@ class Video:
         except av.FFmpegError:
             raise Undecodable("not a video in a known format, or its index is missing") from None
         streams = [stream for stream in self._container.streams.video if not _is_cover(stream)]
+        streams.sort(key=_frame_area, reverse=True)  # a camera may record a small preview too
         if not streams or streams[0].codec_context is None:
             self._container.close()
             raise Undecodable("cannot decode: its codec is not known" if streams else "it has no picture")
@@ -263,6 +264,12 @@ class _Nameless:
             return self._file.seek(offset, whence)
         except (OSError, ValueError):
             return -1
+
+
+def _frame_area(stream: av.VideoStream) -> int:
+    """Returns the pixels of a stream's frames, or 0 if its codec is not known."""
+    codec = stream.codec_context
+    return codec.width * codec.height if codec else 0
 
 
 def _is_cover(stream: av.VideoStream) -> bool:

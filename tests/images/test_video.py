@@ -63,7 +63,7 @@ def test_a_long_scene_costs_a_few_rows_and_a_small_visitor_gets_one():
 
 def test_a_scene_that_never_rests_gives_ever_fewer_frames():
     frames = [(number / 2, np.roll(scene(1), 7 * number, 1)) for number in range(600)]
-    assert chosen(film(frames, rate=2))[0] == [0, 3, 12, 39, 120]
+    assert chosen(film(frames, rate=2))[0] == [0, 4, 16, 52, 160]
 
 
 def test_frames_that_are_held_for_long_are_all_stored():
