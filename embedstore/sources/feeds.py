@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.sources.items import IMAGE_SUFFIXES, named_as_image
+from embedstore.tables.reading import nfc
 from embedstore.vectors import Indices
 
 SEPARATOR = re.compile(r"\s*[,;|\n][\s,;|]*|\s+")
@@ -94,7 +95,7 @@ def with_continuations(columns: Mapping[str, pa.ChunkedArray], key_heading: str)
     rows_by_product = defaultdict(list)
     for row, handle in enumerate(handles.to_pylist()):
         if handle is not None:
-            rows_by_product[handle].append(row)
+            rows_by_product[nfc(str(handle)).casefold()].append(row)
     is_variant = np.zeros(len(handles), bool)
     for heading, column in columns.items():
         if VARIANT_HEADING.fullmatch(heading):

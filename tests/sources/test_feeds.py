@@ -46,6 +46,11 @@ def test_shopifys_continuation_rows_get_their_products_columns(read_feed, store)
     assert rows == [("Bird", "B-1", 4.5, "front"), ("Bird", "B-1", 4.5, None), ("Fox", None, 9, None)]
 
 
+def test_a_handle_is_the_same_in_any_letter_case_and_unicode_form(read_feed, store):
+    read_feed(f"Handle,Title,Image Src\ncaf\u00e9,Bird,{HEN}\ncafe\u0301,,{OWL}\nCAF\u00c9,,{FOX}\n")
+    assert stored(store, "Title") == [("Bird",)] * 3
+
+
 def test_rows_that_may_continue_a_product_stay_empty_and_are_counted(read_feed, store, caplog):
     read_feed(f"sku,path\nA,{HEN}\n,{OWL}\n,{FOX}\n")
     assert stored(store, "sku") == [("A",), (None,), (None,)]
