@@ -9,6 +9,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,12 @@ import pyarrow as pa
 from PIL import Image
 
 import embedstore
+from embedstore.classification.prototype_scores import scores_of
 from embedstore.formats.index import Index, read_index
 from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.labels import Origin
 from embedstore.formats.store.layers import layer_vectors
 from embedstore.formats.store.reader import Store
-from embedstore.learning.linear import Linear
 from embedstore.vectors import to_column
 
 # How many images are taken from each class: as they are, and for the version that is shrunk to 32 pixels, if any.
@@ -36,11 +37,11 @@ SETS = {
     "uc-merced": (20, 0),
     "dogs": (10, 0),
     "coco-objects": (25, 10),
-    "caltech101": (8, 0),
+    "caltech101": (8, 8),
 }
 
 # The package's settings were chosen on these sets alone.
-CHOSEN_ON = ("steel", "dtd", "dtd-32px", "groceries", "imagenette-32px")
+CHOSEN_ON = ("steel", "dtd", "dtd-32px", "groceries", "imagenette-32px", "caltech101-32px")
 
 # Their classes differ by texture or layout, which captions seldom describe.
 SPECIALISED = ("steel", "dtd", "eurosat", "trashnet", "brain-mri", "uc-merced")
@@ -82,8 +83,14 @@ class Collection:
                 "label": pa.array(self.index.ids).take(self.classes[rows]),
                 "origin": np.full(len(rows), Origin.FILE),
                 "embedding": to_column(self.vectors[rows]),
+                LAYERS.column: pa.array(LAYERS.pack(self.layers[rows]), pa.binary()),
             }
         )
+
+    @cached_property
+    def table(self) -> pa.Table:
+        """All rows, as `labelled` gives them."""
+        return self.labelled(np.arange(len(self.classes)))
 
     def accuracy(self, index: Index, excluded_rows: np.ndarray | None = None) -> float:
         """Returns the percentage of these images that `index` classifies correctly."""
@@ -124,8 +131,7 @@ class Collection:
             yield "absent", self.with_sizes(np.where(is_present, largest, 0), random)
 
     def _is_correct(self, index: Index) -> np.ndarray:
-        scores = Linear(index.prototypes, index.bias)(self.vectors)  # [images, classes]
-        return scores.argmax(1) == self.classes
+        return scores_of(index, self.table).argmax(1) == self.classes
 
 
 def load(data: Path, work: Path, name: str, *, degraded: bool = False) -> Collection:

@@ -108,6 +108,11 @@ class Index:
         return unit(self.prototypes)
 
     @property
+    def main_classifier(self) -> "Index | LayerClassifier":
+        """The holder of the prototypes, bias, temperature and threshold that apply to an image with a layer vector."""
+        return self.layered or self
+
+    @property
     def fitted_on(self) -> frozenset[str]:
         """The content hashes of all images whose labels shaped the index."""
         return self.refined_on | self.calibrated_on

@@ -209,7 +209,7 @@ def _has_calibration_of(index: Index | None, old: Index) -> bool:
     """Returns whether `index` carries on the calibration of `old`."""
     if index is None or not old.calibrated_on.issubset(index.calibrated_on):
         return False
-    if old.unrefined and not old.min_probability:
+    if old.unrefined and not old.main_classifier.min_probability:
         return True  # it was refined since its calibration, and has no threshold left to lose
     return index.temperature == old.temperature and index.min_probability == old.min_probability
 

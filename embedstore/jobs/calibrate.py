@@ -9,8 +9,7 @@ from embedstore.errors import check_fraction
 from embedstore.formats.index import open_with_index, write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.suggested import suggested
-from embedstore.learning.calibration import Calibrator
-from embedstore.learning.learner import held_out_scores
+from embedstore.learning.calibration import Target, calibrated, held_out_scores
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels, open_labels
 from embedstore.sources.suggested import suggested_in
@@ -54,7 +53,8 @@ def calibrate(
     check_fraction("min-probability", min_probability)
     opened, before = open_with_index(store, index)
     label_source = open_labels(labels, ColumnNames(path_column, label_column, question=before.question))
-    rows, scores = held_out_scores(opened, before, label_source)
+    held_out = held_out_scores(opened, before, label_source)
+    rows = held_out.rows
     classes = class_numbers(rows, before.class_names, "count as none of them")
     fitted_on = [*rows["content_hash"].to_pylist(), *before.refined_on]
     claim_index(out, overwrite, keeping=fitted_on, store=opened, calibration=True, names=before.names)
@@ -64,8 +64,9 @@ def calibrate(
         save_labels(opened, label_source, "calibrate")
         suggested_hashes |= suggested_in(label_source.file)
 
-    calibrator = Calibrator(opened, before, rows, scores, classes)
-    after = calibrator.calibrated_index(precision, min_probability, suggested_hashes)
+    target = Target(precision, min_probability, suggested_hashes)
+    after, answers = calibrated(opened, before, held_out, classes, target)
     write_index(after, out)
-    coverage = float((calibrator.answers.probabilities >= after.min_probability).mean())
-    return Calibration(len(rows), after.temperature, after.min_probability, coverage, calibrator.answers.trade_off())
+    classifier = after.main_classifier
+    coverage = float((answers.probabilities >= classifier.min_probability).mean())
+    return Calibration(len(rows), classifier.temperature, classifier.min_probability, coverage, answers.trade_off())

@@ -59,6 +59,8 @@ class IndexInfo:
     """Whether it was built with --fast."""
     allow_none: bool = False
     question: str = "label"
+    uses_layers: bool = False
+    """Whether it has a second classifier, for images that have a vector from the middle of the network."""
 
 
 def info(location: Location) -> StoreInfo | IndexInfo:
@@ -116,10 +118,11 @@ def _describe_index(index: Index) -> IndexInfo:
         classes=index.class_ids,
         backgrounds=[name for name, background in zip(index.names, index.background, strict=True) if background],
         templates=index.templates,
-        temperature=index.temperature,
-        min_probability=index.min_probability,
+        temperature=index.main_classifier.temperature,
+        min_probability=index.main_classifier.min_probability,
         fitted_on=len(index.fitted_on),
         approximate=index.approximate,
         allow_none=index.allow_none,
         question=index.question,
+        uses_layers=index.layered is not None,
     )

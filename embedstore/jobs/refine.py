@@ -11,14 +11,13 @@ from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.labels import NONE_OF_THESE
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.suggested import suggested
-from embedstore.learning.changes import report_changes
+from embedstore.learning.changes import report_changes, suggest_layers
 from embedstore.learning.learner import Learner, max_rows, remembered
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels
 from embedstore.sources.suggested import suggested_in
 from embedstore.storage.locations import Location
 from embedstore.tables.in_memory import TableInput, as_file
-from embedstore.vectors import from_column
 
 
 @dataclass(frozen=True)
@@ -66,17 +65,18 @@ def refine(
     if file_labels:
         save_labels(opened, file_labels, "refine")
 
-    vectors = from_column(sample_all(opened, max_rows(before))["embedding"])
-    refined = Learner(before, vectors).refined(labelled)
+    collection = sample_all(opened, max_rows(before))
+    refined = Learner(before, collection).refined(labelled)
     suggested_hashes = suggested(opened) | before.suggested
     if labels:
         suggested_hashes |= suggested_in(labels)
     after = replace(refined.index, suggested=frozenset(suggested_hashes & refined.index.examples.keys()))
     write_index(after, out)
 
-    changed = report_changes(before, after, vectors)
+    changed = report_changes(before, after, collection)
+    suggest_layers(opened, collection, refined)
     return RefineSummary(
-        rows=len(vectors),
+        rows=len(collection),
         labelled=len(after.examples),
         changed=changed,
         accuracy_before=refined.before,

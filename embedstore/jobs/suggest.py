@@ -12,6 +12,7 @@ from embedstore.errors import EmbedstoreError, a_few, check_count
 from embedstore.formats.index import Index, open_with_index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import RECORDS, Output
+from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.labels import LABEL, NONE_OF_THESE
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.suggested import note_suggested
@@ -82,7 +83,7 @@ def _done_condition(store: Store, index: Index) -> pc.Expression:
 
 def _labelling_table(rows: pa.Table, index: Index) -> pa.Table:
     """Returns the rows with the index's answers, and an empty `label` for the user to fill in."""
-    answers = Ranker(index, 1).answers(from_column(rows["embedding"]))
+    answers = Ranker(index, 1).answers(from_column(rows["embedding"]), rows[LAYERS.column])
     columns = {
         "path": rows["path"],
         "label": pa.nulls(len(rows), pa.string()),

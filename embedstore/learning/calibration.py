@@ -1,24 +1,33 @@
 """Fits a temperature that makes an index's probabilities honest, and a threshold that keeps a promised precision."""
 
+import logging
 import math
 from collections.abc import Set
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp, softmax
 
 from embedstore.classification.hierarchy import Hierarchy
 from embedstore.classification.open_set import HINT_ROWS, OpenSetRule, tune_none_rule
-from embedstore.classification.sampling import OTHER, sample_all
+from embedstore.classification.prototype_scores import scores_of
+from embedstore.classification.sampling import OTHER, drop_copies, sample_all, sample_labelled
+from embedstore.errors import NoPromise
 from embedstore.formats.index import Index
 from embedstore.formats.store.reader import Store
-from embedstore.learning.learner import examples_of, refinement_examples
+from embedstore.learning.fits import enough_have_layers, has_layer
+from embedstore.learning.learner import Learner, examples_of, max_rows, refinement_examples, remembered
 from embedstore.learning.thresholds import REJECTED, LabelledAnswers, threshold_with_ancestors
+from embedstore.sources.labels import Labels
 from embedstore.vectors import Indices, Vectors, from_column
 
+log = logging.getLogger(__name__)
+
+ACCEPT_NOTHING = 1.000001  # a threshold that no probability reaches
 MIN_RANDOM_SHARE = 0.9  # if so many of the labels are a random sample, the suggested ones can hardly tilt them
 
 
@@ -38,8 +47,73 @@ def fit_temperature(scores: Vectors, classes: Indices) -> float:
     return math.exp(result.x)
 
 
+@dataclass(frozen=True)
+class HeldOut:
+    """Labelled rows, with their scores [rows, prototypes] from an index that was not refined on them."""
+
+    rows: pa.Table
+    by_embedding: Vectors
+    with_layers: Vectors | None  # None unless the index sees the middle layer, and enough of the rows have it
+
+
+def held_out_scores(store: Store, index: Index, labels: Labels | None) -> HeldOut:
+    """Scores the rows that `labels` names, or else the store's labelled rows and the index's examples."""
+    rows = sample_labelled(store, labels, max_rows(index), index.all_names)
+    examples = remembered(store, index)
+    if not labels:
+        rows = drop_copies(pa.concat_tables([rows, examples]))
+
+    # The first release kept no labels, so the images that it refined on cannot be held out.
+    cannot_hold_out = pa.array(index.refined_on - index.examples.keys(), pa.string())
+    # A label that names an inner class cannot score a leaf.
+    inner_classes = pa.array(list(index.tree.names), pa.string())
+    rows = rows.filter(~pc.field("content_hash").isin(cannot_hold_out) & ~pc.field("label").isin(inner_classes))
+
+    without_layers = replace(index, layered=None)
+    uses_layers = index.layered is not None and enough_have_layers(rows)
+    if not len(examples):
+        return HeldOut(rows, scores_of(without_layers, rows), scores_of(index, rows) if uses_layers else None)
+    refined = Learner(index, sample_all(store, max_rows(index))).refined(examples)
+    uses_layers = uses_layers and refined.index.layered is not None
+    return HeldOut(rows, refined.scores(rows, without_layers), refined.scores(rows, index) if uses_layers else None)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the threshold should be: `min_probability`, or else the lowest one that keeps `precision`."""
+
+    precision: float
+    min_probability: float | None
+    suggested: Set[str]  # the content hashes of the images that were picked for labelling, and so are no random sample
+
+
+def calibrated(
+    store: Store, index: Index, held_out: HeldOut, classes: Indices, target: Target
+) -> tuple[Index, LabelledAnswers]:
+    """Calibrates both classifiers of an index. Returns it with the answers of the one that most images get."""
+    plain = Calibrator(store, index, held_out.rows, held_out.by_embedding, classes)
+    if index.layered is None or held_out.with_layers is None:
+        if index.layered:
+            log.warning("Too few of the labelled images have layer vectors, so the new index does without them.")
+        return replace(plain.calibrated_index(target), layered=None), plain.answers
+
+    is_used = has_layer(held_out.rows)
+    main = Calibrator(store, index, held_out.rows.filter(is_used), held_out.with_layers[is_used], classes[is_used])
+    with_layers = main.calibrated_index(target)
+    try:
+        by_embedding = plain.calibrated_index(target)
+    except NoPromise:
+        log.warning('That accuracy takes the layer vectors. An image that has none will get the answer "not sure".')
+        by_embedding = plain.calibrated_index(replace(target, min_probability=ACCEPT_NOTHING))
+
+    layered = replace(index.layered, temperature=with_layers.temperature, min_probability=with_layers.min_probability)
+    layer_hashes = held_out.rows["content_hash"].filter(is_used).to_pylist()
+    examples = {**by_embedding.examples, **{key: with_layers.examples[key] for key in layer_hashes}}
+    return replace(by_embedding, layered=layered, examples=examples), main.answers
+
+
 class Calibrator:
-    """Calibrates an index on labelled rows. Creating one fits the temperature and gives the rows their `answers`."""
+    """Calibrates one classifier on labelled rows. Creating one fits the temperature and gives the rows their `answers`."""
 
     def __init__(self, store: Store, index: Index, rows: pa.Table, scores: Vectors, classes: Indices) -> None:
         """`scores` [rows, prototypes] are held out. `classes` are the true ones, or OTHER."""
@@ -61,19 +135,16 @@ class Calibrator:
         self._index = index
         self.answers = LabelledAnswers(probabilities, self._scores.argmax(1) == classes)
 
-    def calibrated_index(self, precision: float, min_probability: float | None, suggested: Set[str]) -> Index:
-        """Returns the index with its new temperature, and with `min_probability` or else a threshold for `precision`.
-
-        `suggested` are the content hashes of the images that were picked for labelling, and so are no random sample.
-        """
+    def calibrated_index(self, target: Target) -> Index:
+        """Returns the index with the temperature and the threshold for these scores."""
         content_hashes = self._rows["content_hash"].to_pylist()
-        if min_probability is None:
-            is_representative = ~np.isin(content_hashes, list(suggested))
+        if target.min_probability is None:
+            is_representative = ~np.isin(content_hashes, list(target.suggested))
             if is_representative.mean() >= MIN_RANDOM_SHARE:
                 is_representative[:] = True
-            threshold, accepted = self._choose_threshold(is_representative, precision)
+            threshold, accepted = self._choose_threshold(is_representative, target.precision)
         else:
-            threshold = min_probability
+            threshold = target.min_probability
             accepted = self.answers.probabilities >= threshold
 
         class_ids = self._index.class_ids
@@ -85,7 +156,7 @@ class Calibrator:
             min_probability=threshold,
             calibrated_on=frozenset(content_hashes),
             examples=examples,
-            suggested=frozenset(suggested & examples.keys()),
+            suggested=frozenset(target.suggested & examples.keys()),
         )
 
     def _choose_threshold(

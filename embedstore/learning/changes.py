@@ -3,22 +3,29 @@
 import logging
 
 import numpy as np
+import pyarrow as pa
 
 from embedstore.classification.ranker import Ranker, Ranking
 from embedstore.errors import a_few
 from embedstore.formats.index import Index
-from embedstore.vectors import Indices, Vectors
+from embedstore.formats.store.extras import LAYERS
+from embedstore.formats.store.reader import Store
+from embedstore.learning.fits import enough_have_layers, has_layer
+from embedstore.learning.learner import Refined
+from embedstore.vectors import Indices, from_column
 
 log = logging.getLogger(__name__)
 
 LARGE_LOSS = 0.4  # a class is reported if it loses this share of its images
 MIN_CLASS_SIZE = 8  # but only if it had so many
+GOOD_ENOUGH = 0.95  # from this accuracy on, layer vectors gain too little to encode the images again
 
 
-def report_changes(before: Index, after: Index, vectors: Vectors) -> float:
-    """Logs the warnings, and returns the share of the vectors whose answer changed."""
-    old = Ranker(before, 1)(vectors)
-    new = Ranker(after, 1)(vectors)
+def report_changes(before: Index, after: Index, rows: pa.Table) -> float:
+    """Logs the warnings, and returns the share of the sampled rows whose answer changed."""
+    vectors = from_column(rows["embedding"])
+    old = Ranker(before, 1)(vectors, rows[LAYERS.column])
+    new = Ranker(after, 1)(vectors, rows[LAYERS.column])
     _warn_about_index(before, after, old, new)
     _warn_about_classes(before.class_ids, old.classes[:, 0], new.classes[:, 0])
 
@@ -26,6 +33,21 @@ def report_changes(before: Index, after: Index, vectors: Vectors) -> float:
     if before.allow_none:
         has_changed |= old.is_none != new.is_none
     return float(has_changed.mean())
+
+
+def suggest_layers(store: Store, collection: pa.Table, refined: Refined) -> None:
+    """Names `encode-images --layers` if the sampled images lack layer vectors, and there is room to gain."""
+    if enough_have_layers(collection):
+        return
+    accuracy = refined.after
+    if accuracy is None:  # without labels, the index's own confidence is the only estimate
+        accuracy = float(Ranker(refined.index, 1)(from_column(collection["embedding"])).probabilities.mean())
+    if accuracy < GOOD_ENOUGH:
+        message = (
+            "%.0f%% of the images have no layer vector, which often halves the labels that specialised classes need. "
+            "Encode them once more with `encode-images SOURCE --out %s --layers`, and refine again."
+        )
+        log.warning(message, 100 * (1 - has_layer(collection).mean()), store.root)
 
 
 def _warn_about_index(before: Index, after: Index, old: Ranking, new: Ranking) -> None:
@@ -38,7 +60,7 @@ def _warn_about_index(before: Index, after: Index, old: Ranking, new: Ranking) -
         log.warning("The collection's structure shows nothing better, so the index is unchanged. %s", advice)
     elif before.unrefined and (old.classes == new.classes).all():
         log.warning("The index was refined on all of this already, so it is unchanged. %s", advice)
-    if before.min_probability and not after.min_probability:
+    if before.main_classifier.min_probability and not after.main_classifier.min_probability:
         log.warning("The index's threshold does not hold for the new prototypes, and is dropped. Calibrate last.")
 
 

@@ -11,22 +11,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embedstore.classification.open_set import OpenSetRule, tune_none_rule
-from embedstore.classification.sampling import (
-    COLUMNS,
-    VECTOR_COLUMNS,
-    drop_copies,
-    sample,
-    sample_all,
-    sample_labelled,
-)
+from embedstore.classification.prototype_scores import scores_of
+from embedstore.classification.sampling import COLUMNS, VECTOR_COLUMNS, drop_copies, sample
 from embedstore.formats.index import Example, Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_set_by_user
 from embedstore.formats.store.reader import Store
-from embedstore.learning.few_shot import fit_features, refine_labelled
+from embedstore.learning.fits import Fitter, LayerFitter, enough_have_layers, has_layer
+from embedstore.learning.layer_features import layer_classifier
 from embedstore.learning.linear import Linear
-from embedstore.learning.unlabelled import refine_unlabelled
-from embedstore.sources.labels import Labels
 from embedstore.vectors import Indices, Vectors, from_column, with_columns
 
 log = logging.getLogger(__name__)
@@ -40,16 +33,19 @@ class Refined:
     """A refined index, with an estimate of what it gained."""
 
     index: Index
-    held_out: Vectors  # [examples, prototypes]: each example's scores from a fit without it
+    # [examples, prototypes]: each example's scores from a fit without it, as `classify` would score the image
+    held_out: Vectors
+    held_out_by_embedding: Vectors  # the same, if the image had no layer vector
     before: float | None  # the accuracy on the examples of the index that was never refined
     after: float | None  # the accuracy of `held_out`
 
     def scores(self, rows: pa.Table, index: Index) -> Vectors:
         """Returns scores [rows, prototypes] by `index`. Examples get held-out ones, as an index is too sure of them."""
-        scores = _scores_by(index, rows)
+        scores = scores_of(index, rows)
+        held_out = self.held_out if index.layered else self.held_out_by_embedding
         positions = pc.index_in(rows["content_hash"], pa.array(list(self.index.examples), pa.string()))
         is_example = np.asarray(positions.is_valid())
-        scores[is_example] = self.held_out[positions.drop_null().to_numpy()]
+        scores[is_example] = held_out[positions.drop_null().to_numpy()]
         return scores
 
 
@@ -60,48 +56,49 @@ class Learner:
     Backgrounds take part as classes do, so that what they soak up does not drag a class toward it.
     """
 
-    def __init__(self, index: Index, vectors: Vectors) -> None:
-        """`vectors` are a sample of the collection."""
+    def __init__(self, index: Index, collection: pa.Table) -> None:
+        """`collection` is a sample of the store."""
         self._index = index
-        self._collection = vectors
+        self._collection = collection
+        self._embeddings = from_column(collection["embedding"])
         if index.unrefined:
             self._text_model = Linear(*index.unrefined)
         else:
             self._text_model = Linear(index.prototypes, index.bias) * (1 / index.temperature)
             if index.bias.any() and not index.complements and not index.example_classes:
                 log.warning("An earlier release refined this index. For a sound result, start from build-prototypes.")
+        self._fitter = Fitter(self._text_model, self._embeddings)
+        self._scale = self._text_model.cosine_scale()  # from logits to an index's scores
 
     def refined(self, labelled: pa.Table) -> Refined:
         """Refines the index by `labelled`, which has the columns of a sample.
 
         Of two rows with one content the first counts, and only if its label is a class or (none).
         """
-        index = self._index
-        usable = drop_copies(labelled).filter(pc.field("label").isin([*index.class_ids, NONE_OF_THESE]))
+        usable = drop_copies(labelled).filter(pc.field("label").isin([*self._index.class_ids, NONE_OF_THESE]))
         is_none = np.asarray(pc.equal(usable["label"], NONE_OF_THESE), bool)
         rows = usable.filter(~is_none)
-        classes = pc.index_in(rows["label"], pa.array(index.ids)).to_numpy().astype(np.int64)
+        classes = pc.index_in(rows["label"], pa.array(self._index.ids)).to_numpy().astype(np.int64)
         vectors = from_column(rows["embedding"])
 
-        model, held_out = self._fit(vectors, classes)
+        index, held_out, held_out_by_embedding = self._fit(rows, classes)
         answers = _best_classes(index, held_out)
         beats_backgrounds = held_out.argmax(1) == answers
         examples = examples_of(rows, [index.ids[answer] for answer in answers], beats_backgrounds)
 
         if index.allow_none and is_none.any():
-            index = tune_none_rule(index, from_column(usable["embedding"]), is_none, self._collection)
-            none_examples, none_logits = _answer_none_rows(index, model, usable.filter(is_none))
-            examples |= none_examples
-            held_out = np.concatenate([held_out, none_logits])
+            index = tune_none_rule(index, from_column(usable["embedding"]), is_none, self._embeddings)
+            none_rows = usable.filter(is_none)  # no model was fitted on these, so all their scores are held out
+            none_scores = scores_of(index, none_rows)
+            examples |= _none_examples(index, none_rows, none_scores)
+            held_out = np.concatenate([held_out, none_scores])
+            none_scores_by_embedding = scores_of(replace(index, layered=None), none_rows)
+            held_out_by_embedding = np.concatenate([held_out_by_embedding, none_scores_by_embedding])
 
         without_examples = index.refined_on - index.examples.keys()
         index = replace(index, examples=examples, refined_on=without_examples | examples.keys())
-        scale = self._text_model.cosine_scale()
-        if model is not self._text_model or index.unrefined:
-            index = self._with_model(index, model, scale)
-
         before = _accuracy(_best_classes(index, self._text_model(vectors)), classes)
-        return Refined(index, held_out * np.float32(scale), before, _accuracy(answers, classes))
+        return Refined(index, held_out, held_out_by_embedding, before, _accuracy(answers, classes))
 
     def suspects(self, store: Store, refined: Refined, count: int, but: Sequence[str] = ()) -> pa.Table:
         """Returns the images whose labels are most probably wrong, as a sample with the column `prediction`.
@@ -130,35 +127,36 @@ class Learner:
         widest_first = pa.concat_tables(tables).sort_by([("gap", "descending")])
         return drop_copies(widest_first)[:count].drop_columns("gap")
 
-    def _fit(self, vectors: Vectors, classes: Indices) -> tuple[Linear, Vectors]:
-        """Returns the model for these labels, which may be none, and their held-out logits."""
-        if not len(vectors):
-            return self._unlabelled_model, self._text_model(vectors)
-        return refine_labelled(self._text_model, self._unlabelled_model, self._features, vectors, classes)
+    def _fit(self, rows: pa.Table, classes: Indices) -> tuple[Index, Vectors, Vectors]:
+        """Returns the index with new classifiers, and the rows' held-out scores with and without the middle layer."""
+        fit = self._fitter.fit(from_column(rows["embedding"]), classes)
+        held_out_by_embedding = fit.held_out * np.float32(self._scale)
+        held_out = held_out_by_embedding.copy()
 
-    def _with_model(self, index: Index, model: Linear, scale: float) -> Index:
-        """Puts the model into the index. A threshold for the old prototypes does not hold for it, and is dropped."""
-        scaled = model * scale
-        return replace(
-            index,
+        layered = None
+        if enough_have_layers(self._collection) and enough_have_layers(rows):
+            is_used = has_layer(rows)
+            if layer_fit := self._layer_fitter.fit(rows.filter(is_used), classes[is_used]):
+                layered = layer_classifier(layer_fit.model, self._layer_fitter.transform, self._scale)
+                held_out[is_used] = layer_fit.held_out * np.float32(self._scale)
+
+        if fit.model is self._text_model and not layered and not self._index.unrefined and not len(rows):
+            return self._index, held_out, held_out_by_embedding
+        scaled = fit.model * self._scale
+        index = replace(
+            self._index,
             prototypes=scaled.weights,
             bias=scaled.bias,
+            layered=layered,
             unrefined=(self._text_model.weights, self._text_model.bias),
-            temperature=scale,
-            min_probability=0.0,
+            temperature=self._scale,
+            min_probability=0.0,  # a threshold for the old prototypes does not hold for these
         )
+        return index, held_out, held_out_by_embedding
 
     @cached_property
-    def _unlabelled_model(self) -> Linear:
-        return refine_unlabelled(self._text_model, self._collection)
-
-    @cached_property
-    def _features(self) -> Linear:
-        return fit_features(self._collection)
-
-
-def _scores_by(index: Index, rows: pa.Table) -> Vectors:
-    return Linear(index.prototypes, index.bias)(from_column(rows["embedding"]))
+    def _layer_fitter(self) -> LayerFitter:
+        return LayerFitter(self._text_model, self._collection.filter(has_layer(self._collection)))
 
 
 def _best_classes(index: Index, scores: Vectors) -> Indices:
@@ -170,13 +168,11 @@ def _accuracy(answers: Indices, classes: Indices) -> float | None:
     return float((answers == classes).mean()) if len(classes) else None
 
 
-def _answer_none_rows(index: Index, model: Linear, rows: pa.Table) -> tuple[dict[str, Example], Vectors]:
-    """Returns the examples and the logits of images labelled (none), which the model was not fitted on."""
-    vectors = from_column(rows["embedding"])
-    logits = model(vectors)
-    predictions = [index.ids[answer] for answer in _best_classes(index, logits)]
-    accepted = ~OpenSetRule(index).is_none(vectors)
-    return examples_of(rows, predictions, accepted), logits
+def _none_examples(index: Index, rows: pa.Table, scores: Vectors) -> dict[str, Example]:
+    """Returns the examples for images that are labelled (none)."""
+    predictions = [index.ids[answer] for answer in _best_classes(index, scores)]
+    accepted = ~OpenSetRule(index).is_none(from_column(rows["embedding"]))
+    return examples_of(rows, predictions, accepted)
 
 
 def examples_of(rows: pa.Table, predictions: list[str], accepted: NDArray[np.bool_]) -> dict[str, Example]:
@@ -215,22 +211,3 @@ def remembered(store: Store, index: Index) -> pa.Table:
     if missing := len(examples) - len(rows):
         log.warning("%d of the images that the index was refined on are not in this store, and are left out.", missing)
     return rows
-
-
-def held_out_scores(store: Store, index: Index, labels: Labels | None) -> tuple[pa.Table, Vectors]:
-    """Returns the labelled rows, and their scores [rows, prototypes] from an index that was not refined on them."""
-    rows = sample_labelled(store, labels, max_rows(index), index.all_names)
-    examples = remembered(store, index)
-    if not labels:
-        rows = drop_copies(pa.concat_tables([rows, examples]))
-
-    # The first release kept no labels, so the images that it refined on cannot be held out.
-    cannot_hold_out = pa.array(index.refined_on - index.examples.keys(), pa.string())
-    # A label that names an inner class cannot score a leaf.
-    inner_classes = pa.array(list(index.tree.names), pa.string())
-    rows = rows.filter(~pc.field("content_hash").isin(cannot_hold_out) & ~pc.field("label").isin(inner_classes))
-
-    if not len(examples):
-        return rows, _scores_by(index, rows)
-    collection = from_column(sample_all(store, max_rows(index))["embedding"])
-    return rows, Learner(index, collection).refined(examples).scores(rows, index)

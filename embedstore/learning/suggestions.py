@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import Index
+from embedstore.formats.store.extras import LAYERS
 from embedstore.learning.pca import reduced_directions
 from embedstore.vectors import Indices, Vectors, from_column
 
@@ -31,7 +32,7 @@ def suggest_rows(index: Index, pool: pa.Table, done: pa.Table, count: int) -> In
     labelled = from_column(done["embedding"])
     if not len(candidates):
         return np.empty(0, np.int64)
-    confidence = Ranker(index, 1)(candidates).probabilities[:, 0]
+    confidence = Ranker(index, 1)(candidates, pool[LAYERS.column]).probabilities[:, 0]
     doubt = (1 - confidence).clip(min=1e-6) ** DOUBT_POWER
     candidate_directions, labelled_directions = _joint_directions(candidates, labelled)
     similarity = _similarity(candidate_directions, candidate_directions)

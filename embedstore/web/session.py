@@ -47,7 +47,7 @@ class ReviewSession:
         self._out = out
         self._lock = threading.RLock()
         self._pool = sample_all(self._store, POOL)  # the rows that suggestions are picked from
-        self._learner = Learner(index, from_column(self._pool["embedding"]))
+        self._learner = Learner(index, self._pool)
         self._index = index
         self._read_earlier_examples()
         self._skipped: set[str] = set()  # content hashes that were skipped, or labelled by another program

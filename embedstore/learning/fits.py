@@ -1,0 +1,82 @@
+"""Fits the two models of an index to a collection: one on embeddings, and one that sees the middle layer too."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from embedstore.formats.layer_classifier import LayerTransform
+from embedstore.formats.store.extras import LAYERS
+from embedstore.formats.store.layers import layer_vectors
+from embedstore.learning.few_shot import fit_features, refine_labelled
+from embedstore.learning.layer_features import fit_layer_transform, widened
+from embedstore.learning.linear import Linear
+from embedstore.learning.unlabelled import refine_unlabelled
+from embedstore.vectors import Indices, Vectors, from_column
+
+# Layer vectors are used if this share of the images has one. A fit to fewer would ignore too many of the labels.
+MIN_LAYER_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A model, and its answers to the labelled images that it was fitted on."""
+
+    model: Linear
+    held_out: Vectors  # [labelled images, prototypes]: each image's logits from a fit without it
+
+
+class Fitter:
+    """Fits a model to a collection's vectors. What does not depend on the labels is worked out once."""
+
+    def __init__(self, text: Linear, collection: Vectors) -> None:
+        """`text` is the model from the class names alone."""
+        self.text = text
+        self._collection = collection
+
+    def fit(self, vectors: Vectors, classes: Indices) -> Fit:
+        """Fits the model to these labelled vectors, which may be none. It is `text` itself if nothing is better."""
+        if not len(vectors):
+            return Fit(self._unlabelled_model, self.text(vectors))
+        return Fit(*refine_labelled(self.text, self._unlabelled_model, self._features, vectors, classes))
+
+    @cached_property
+    def _unlabelled_model(self) -> Linear:
+        return refine_unlabelled(self.text, self._collection)
+
+    @cached_property
+    def _features(self) -> Linear:
+        return fit_features(self._collection)
+
+
+class LayerFitter:
+    """Fits a model to embeddings that are joined with features from the middle layer."""
+
+    def __init__(self, text: Linear, collection: pa.Table) -> None:
+        """Every row of `collection` must have a layer vector."""
+        layers, _ = layer_vectors(collection[LAYERS.column])
+        self.transform = fit_layer_transform(from_column(collection["embedding"]), layers)
+        self._fitter = Fitter(widened(text, self.transform), joined_vectors(self.transform, collection))
+
+    def fit(self, rows: pa.Table, classes: Indices) -> Fit | None:
+        """Fits the model to these labelled rows, which may be none. Returns None if the names alone are as good."""
+        fit = self._fitter.fit(joined_vectors(self.transform, rows), classes)
+        return None if fit.model is self._fitter.text else fit
+
+
+def joined_vectors(transform: LayerTransform, rows: pa.Table) -> Vectors:
+    """Returns each row's embedding followed by its layer features. Every row must have a layer vector."""
+    layers, _ = layer_vectors(rows[LAYERS.column])
+    return transform.joined(from_column(rows["embedding"]), layers.reshape(len(rows), len(transform.centre)))
+
+
+def has_layer(rows: pa.Table) -> NDArray[np.bool_]:
+    """Returns whether each row has a layer vector."""
+    return np.asarray(rows[LAYERS.column].is_valid(), bool)
+
+
+def enough_have_layers(rows: pa.Table) -> bool:
+    """Returns whether so many of the rows have a layer vector that a fit may leave out the others."""
+    return bool(has_layer(rows).sum() >= MIN_LAYER_SHARE * len(rows))
