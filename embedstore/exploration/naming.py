@@ -12,7 +12,7 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.exploration.clusters import sum_by_group
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
-from embedstore.learning.few_shot import fit_features, refine_labelled
+from embedstore.learning.few_shot import fit_prior, refine_labelled
 from embedstore.learning.linear import Linear
 from embedstore.vectors import Indices, Vectors, unit
 
@@ -109,5 +109,5 @@ def _fit_merged_groups(index: Index, new_positions: Indices, count: int, vectors
     groups = new_positions[old_groups]
     means = unit(sum_by_group(vectors, groups, count) + sum_by_group(index.text_prototypes, new_positions))
     start = Linear(means, np.zeros(count, np.float32)) * (1 / index.temperature)
-    model, _ = refine_labelled(start, start, fit_features(vectors), vectors, groups)
+    model, _ = refine_labelled(fit_prior(start, start, vectors), vectors, groups, vectors)
     return model

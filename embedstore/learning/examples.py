@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embedstore.learning.few_shot import fit_features
+from embedstore.learning.features import FeatureSettings, fit_features
 from embedstore.learning.linear import Linear, whitening
 from embedstore.vectors import Vectors
 
+FEATURES = FeatureSettings(neighbours=10, shrinkage=0.3, cluster_power=0.2)  # a whole cluster should stand out
 SHRINKAGE = 20  # of the collection's covariance, so that only its strongest directions are damped: see `whitening`
 BOUNDARY = 0.45  # the share of a typical member's score from which an image is of the class
 SLOPE = 8.0  # logits between the collection's centre and a typical member
@@ -30,7 +31,7 @@ def contrast_features(collection: Vectors) -> Linear:
     A few directions, such as land against water, make up most of a collection's variance. They would put half of the
     images on the side of any class, so they are damped.
     """
-    with_constant = fit_features(collection)
+    with_constant = fit_features(collection, FEATURES)
     features = Linear(with_constant.weights[:-1], with_constant.bias[:-1])
     values = features(collection)
     whiten = whitening(values.T @ values / len(values), SHRINKAGE)

@@ -1,28 +1,33 @@
 """Corrects prototypes by a few labels.
 
 One ridge regression learns where the prototypes go wrong: each label minus the probabilities that its image was given.
-An image that was answered rightly and surely teaches it nothing, so a class without labels keeps its prototype. A
-second one learns the labels themselves, and takes over where they are many and the prototypes poor. Ridge regression
-has its leave-one-out answers in closed form. They set the blend of the three, and accuracy is estimated from them.
+An image that was answered rightly and surely teaches it nothing. A second one learns the labels themselves, and takes
+over where they are many and the prototypes poor. It starts from the prototypes' answers to the whole collection, so a
+class without labels is at no disadvantage. Ridge regression has its leave-one-out answers in closed form. They set the
+blend of the three, and accuracy is estimated from them.
 
 A few labels, or labels of images that are much alike, vouch for each other and look better than they are. So the
-prototypes keep a share that no label can take away, and that fades as labels of different images come in. It
-is smaller where the names get most of the labels wrong, and so have little to lose.
+prototypes keep a share that no label can take away. It fades as each class gets labels of different images, and it is
+smaller where the names get most of the labels wrong, and so have little to lose.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from embedstore.learning.linear import Linear, whitening
-from embedstore.learning.neighbours import nearest_neighbours
+from embedstore.learning.features import FeatureSettings, fit_features
+from embedstore.learning.linear import Linear
 from embedstore.vectors import Indices, Vectors
 
-# The features and the regressions
-SHRINKAGE = 0.3  # of the covariance among neighbours: see `whitening`
-CLUSTER_POWER = 0.2  # a direction is scaled by the variance between neighbourhoods, to this power
-INTERCEPT = 0.1  # the value of the constant feature
+# The constants were chosen on the sets that `pipelines.public_sets.CHOSEN_ON` names.
+
+# The regressions
+FEATURES = FeatureSettings(neighbours=4, shrinkage=1.0, cluster_power=0)  # fine classes differ within a cluster
 RIDGE = 0.1  # the penalty on the coefficients
+COLLECTION_RIDGE = 1.0  # the same, where the targets are the prototypes' answers
+RESIDUAL_TEMPERATURE = 2  # softens the probabilities, so that a narrow win still teaches the first regression
 
 # The blend
 DEFAULT_WEIGHTS = np.array([1.0, 8.0, 3.0])  # of the prototypes, and of the two regressions
@@ -33,85 +38,89 @@ MAX_LOGITS = 1_000_000  # that the weights are chosen on
 # The share that no label can take away
 TEXT_PRIOR_WEIGHT = 0.5  # the weight of the prototypes that come from the names
 START_PRIOR_WEIGHT = 0.25  # the weight of the prototypes as they were refined without labels
-FEW_LABELS = 3  # the share is kept in full up to this many labels a class
+HALVING_LABELS = 1.2  # the share is halved once each class has so many labels
 ALIKE_COSINE = 0.95  # images that are this close count as one label
 MAX_COMPARED = 256  # labels of one class that are compared for that
 GOOD_NAME_ACCURACY = 0.6  # names with this accuracy on the labels keep all of their share
 
 
-def fit_features(vectors: Vectors) -> Linear:
-    """Learns a map from vectors to features, from a sample of the collection and no labels.
+@dataclass(frozen=True)
+class Prior:
+    """What is known about a collection before any label."""
 
-    Directions in which neighbours differ are noise, and shrink. Those in which neighbourhoods differ grow.
-    """
-    centre = vectors.mean(0)
-    centred = vectors - centre
-    neighbours = nearest_neighbours(centred)
-    local_means = np.zeros_like(centred)
-    for column in neighbours.T:
-        local_means += centred[column] / neighbours.shape[1]
-
-    noise_covariance = (centred - local_means).T @ (centred - local_means) / len(centred)
-    whiten = whitening(noise_covariance, SHRINKAGE)
-    variances, axes = np.linalg.eigh(whiten.T @ (local_means.T @ local_means) @ whiten)
-    scales = (variances.clip(min=0) + 0.1 * variances.mean() + 1e-9) ** CLUSTER_POWER
-    projection = whiten @ axes * scales
-    mean_squared_length = ((centred.T @ centred) @ projection * projection).sum() / len(centred)
-    projection /= np.sqrt(mean_squared_length) + 1e-9
-
-    # The last feature is constant.
-    weights = np.vstack([projection.T, np.zeros_like(centre)])
-    bias = np.append(-centre @ projection, np.float32(INTERCEPT))
-    return Linear(weights, bias)
+    text: Linear  # the model from the class names alone
+    start: Linear  # the model to correct
+    features: Linear  # from vectors to the inputs of the regressions
+    coefficients: Vectors  # [classes, features] of a regression on the probabilities that `start` gives
+    class_shares: Vectors  # [classes]: the share of the collection that `start` puts in each class
 
 
-def refine_labelled(
-    text: Linear, start: Linear, features: Linear, vectors: Vectors, classes: Indices
-) -> tuple[Linear, Vectors]:
+def fit_prior(text: Linear, start: Linear, collection: Vectors) -> Prior:
+    """Works out the prior from a sample of the collection."""
+    features = fit_features(collection, FEATURES)
+    logits = start(collection)
+    coefficients = softmax(logits, axis=1).T @ _ridge_solution(features(collection), COLLECTION_RIDGE)
+    class_shares = np.bincount(logits.argmax(1), minlength=logits.shape[1]) / len(logits)
+    return Prior(text, start, features, coefficients, class_shares.astype(np.float32))
+
+
+def refine_labelled(prior: Prior, vectors: Vectors, classes: Indices, embeddings: Vectors) -> tuple[Linear, Vectors]:
     """Returns the corrected model, and each labelled row's logits [rows, classes] from a fit without that row.
 
-    `text` is the model from the class names alone, and `start` is the model to correct.
+    `embeddings` are the rows' `vectors` without any layer features. They tell which images are alike.
     """
-    logits = start(vectors)
-    inputs = features(vectors)
+    logits = prior.start(vectors)
+    inputs = prior.features(vectors)
     one_hot = np.zeros_like(logits)
     one_hot[np.arange(len(classes)), classes] = 1
+    mistakes = one_hot - softmax(logits / RESIDUAL_TEMPERATURE, axis=1)
 
-    gram = (inputs.T @ inputs).astype(np.float64) + RIDGE * np.eye(inputs.shape[1])
-    solved = inputs @ np.linalg.inv(gram).astype(np.float32)
-    leverage = (solved * inputs).sum(1, keepdims=True)
-    models = [start]
+    solution = _ridge_solution(inputs, RIDGE)
+    leverage = (solution * inputs).sum(1, keepdims=True)
+    models = [prior.start]
     held_out = [logits]
-    for targets in (one_hot - softmax(logits, axis=1), one_hot):
-        coefficients = targets.T @ solved
-        models.append(Linear(coefficients @ features.weights, coefficients @ features.bias))
+    for targets, initial in ((mistakes, np.zeros_like(prior.coefficients)), (one_hot, prior.coefficients)):
+        coefficients = initial + (targets - inputs @ initial.T).T @ solution
+        models.append(Linear(coefficients @ prior.features.weights, coefficients @ prior.features.bias))
         held_out.append((inputs @ coefficients.T - leverage * targets) / (1 - leverage))
 
     terms = np.stack(held_out, -1)  # [rows, classes, 3]
     weights = _blend_weights(terms, classes)
-    kept = _kept_share(text, start, vectors, classes)
+    kept_weight = _kept_weight(prior, vectors, classes, embeddings)
+    kept = (prior.text * TEXT_PRIOR_WEIGHT + prior.start * START_PRIOR_WEIGHT) * kept_weight
     blend = kept
     for model, weight in zip(models, weights, strict=True):
         blend = blend + model * weight
     return blend, terms @ weights + kept(vectors)
 
 
-def _kept_share(text: Linear, start: Linear, vectors: Vectors, classes: Indices) -> Linear:
-    """Returns the part of the prototypes that no label can take away."""
-    name_accuracy = (text(vectors).argmax(1) == classes).mean()
-    name_quality = min(1, name_accuracy / GOOD_NAME_ACCURACY)
-    scarcity = min(1, FEW_LABELS / _distinct_labels_per_class(vectors, classes))
-    return (text * TEXT_PRIOR_WEIGHT + start * START_PRIOR_WEIGHT) * float(name_quality * scarcity) ** 2
+def _ridge_solution(inputs: Vectors, penalty: float) -> Vectors:
+    """Returns S [rows, features], such that `targets.T @ S` are the coefficients of a ridge regression."""
+    rows, features = inputs.shape
+    if rows < features:  # the same result, from the smaller of the two Gram matrices
+        gram = (inputs @ inputs.T).astype(np.float64) + penalty * np.eye(rows)
+        return np.asarray(np.linalg.inv(gram).astype(np.float32) @ inputs)
+    gram = (inputs.T @ inputs).astype(np.float64) + penalty * np.eye(features)
+    return np.asarray(inputs @ np.linalg.inv(gram).astype(np.float32))
 
 
-def _distinct_labels_per_class(vectors: Vectors, classes: Indices) -> float:
-    """Returns the mean number of labels of a labelled class, where images that are alike count as one."""
-    counts = []
+def _kept_weight(prior: Prior, vectors: Vectors, classes: Indices, embeddings: Vectors) -> float:
+    """Returns how much of their share the prototypes keep, from 0 to 1."""
+    name_accuracy = (prior.text(vectors).argmax(1) == classes).mean()
+    name_quality = min(1, name_accuracy / GOOD_NAME_ACCURACY) ** 2
+    label_counts = _distinct_label_counts(embeddings, classes, len(prior.class_shares))
+    scarcities = 1 / (1 + (label_counts / HALVING_LABELS) ** 2)
+    return float(name_quality * (scarcities @ prior.class_shares))
+
+
+def _distinct_label_counts(embeddings: Vectors, classes: Indices, class_count: int) -> Vectors:
+    """Returns the number of labels of each class, where images that are alike count as one."""
+    counts = np.zeros(class_count, np.float32)
     for class_number in np.unique(classes):
-        members = vectors[classes == class_number][:MAX_COMPARED]
+        members = embeddings[classes == class_number][:MAX_COMPARED]
         alike_counts = (members @ members.T >= ALIKE_COSINE).sum(1)
-        counts.append((1 / alike_counts).sum())
-    return float(np.mean(counts))
+        counts[class_number] = (1 / alike_counts).sum()
+    return counts
 
 
 def _blend_weights(terms: Vectors, classes: Indices) -> Vectors:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from embedstore.formats.layer_classifier import LayerTransform
 from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.layers import layer_vectors
-from embedstore.learning.few_shot import fit_features, refine_labelled
+from embedstore.learning.few_shot import Prior, fit_prior, refine_labelled
 from embedstore.learning.layer_features import fit_layer_transform, widened
 from embedstore.learning.linear import Linear
 from embedstore.learning.unlabelled import refine_unlabelled
@@ -18,6 +18,10 @@ from embedstore.vectors import Indices, Vectors, from_column
 
 # Layer vectors are used if this share of the images has one. A fit to fewer would ignore too many of the labels.
 MIN_LAYER_SHARE = 0.9
+
+# The names stay if, in cross-validation, they get this many more of the labelled images right than the fit does.
+# A lead of one is mostly chance.
+MIN_NAMES_LEAD = 2
 
 
 @dataclass(frozen=True)
@@ -36,19 +40,24 @@ class Fitter:
         self.text = text
         self._collection = collection
 
-    def fit(self, vectors: Vectors, classes: Indices) -> Fit:
-        """Fits the model to these labelled vectors, which may be none. It is `text` itself if nothing is better."""
+    def fit(self, vectors: Vectors, classes: Indices, embeddings: Vectors) -> Fit:
+        """Fits the model to these labelled rows, which may be none. It is `text` itself if nothing is better."""
+        text_logits = self.text(vectors)
         if not len(vectors):
-            return Fit(self._unlabelled_model, self.text(vectors))
-        return Fit(*refine_labelled(self.text, self._unlabelled_model, self._features, vectors, classes))
+            return Fit(self._unlabelled_model, text_logits)
+        model, held_out = refine_labelled(self._prior, vectors, classes, embeddings)
+        names_lead = (text_logits.argmax(1) == classes).sum() - (held_out.argmax(1) == classes).sum()
+        if names_lead >= MIN_NAMES_LEAD:
+            return Fit(self.text, text_logits)
+        return Fit(model, held_out)
 
     @cached_property
     def _unlabelled_model(self) -> Linear:
         return refine_unlabelled(self.text, self._collection)
 
     @cached_property
-    def _features(self) -> Linear:
-        return fit_features(self._collection)
+    def _prior(self) -> Prior:
+        return fit_prior(self.text, self._unlabelled_model, self._collection)
 
 
 class LayerFitter:
@@ -62,7 +71,7 @@ class LayerFitter:
 
     def fit(self, rows: pa.Table, classes: Indices) -> Fit | None:
         """Fits the model to these labelled rows, which may be none. Returns None if the names alone are as good."""
-        fit = self._fitter.fit(joined_vectors(self.transform, rows), classes)
+        fit = self._fitter.fit(joined_vectors(self.transform, rows), classes, from_column(rows["embedding"]))
         return None if fit.model is self._fitter.text else fit
 
 

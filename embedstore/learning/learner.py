@@ -129,7 +129,8 @@ class Learner:
 
     def _fit(self, rows: pa.Table, classes: Indices) -> tuple[Index, Vectors, Vectors]:
         """Returns the index with new classifiers, and the rows' held-out scores with and without the middle layer."""
-        fit = self._fitter.fit(from_column(rows["embedding"]), classes)
+        embeddings = from_column(rows["embedding"])
+        fit = self._fitter.fit(embeddings, classes, embeddings)
         held_out_by_embedding = fit.held_out * np.float32(self._scale)
         held_out = held_out_by_embedding.copy()
 

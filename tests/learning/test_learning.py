@@ -74,7 +74,8 @@ def test_a_few_labels_help_are_left_out_and_spare_the_other_classes(tmp_path):
 def test_one_confident_mistake_among_a_few_labels_does_not_discredit_the_prototypes():
     random, text = np.random.default_rng(0), Linear(40 * np.eye(10, 32, dtype=np.float32), np.zeros(10, np.float32))
     vectors = unit(np.eye(10, 32)[classes := np.arange(500) % 10] + random.normal(0, 0.1, (500, 32)))
-    model, _ = few_shot.refine_labelled(text, text, few_shot.fit_features(vectors), vectors[:4], np.array([0, 1, 2, 9]))
+    prior = few_shot.fit_prior(text, text, vectors)
+    model, _ = few_shot.refine_labelled(prior, vectors[:4], np.array([0, 1, 2, 9]), vectors[:4])
     others = (classes != 3) & (classes != 9)
     assert (model(vectors).argmax(1) == classes)[others].all()
     assert np.linalg.norm(model.weights[5]) > 30
@@ -182,16 +183,15 @@ def test_one_set_of_labels_serves_refine_calibrate_and_evaluate(tmp_path):
 
 def test_held_out_answers_are_those_of_a_fit_without_the_row(tmp_path, monkeypatch):
     monkeypatch.setattr(few_shot, "_blend_weights", lambda *_: [0.5, 4, 2])
-    monkeypatch.setattr(few_shot, "_distinct_labels_per_class", lambda *_: 4)
+    monkeypatch.setattr(few_shot, "_kept_weight", lambda *_: 0.5)
     world = World(tmp_path, [30] * 3)
-    start, features = (
-        Linear(10 * prototypes(world.index), np.zeros(3, np.float32)),
-        few_shot.fit_features(world.vectors),
-    )
+    start = Linear(10 * prototypes(world.index), np.zeros(3, np.float32))
+    prior = few_shot.fit_prior(start, start, world.vectors)
     vectors, classes = world.vectors[::9], world.classes[::9]
-    _, held_out = few_shot.refine_labelled(start, start, features, vectors, classes)
+    _, held_out = few_shot.refine_labelled(prior, vectors, classes, vectors)
     for n in range(len(classes)):
-        without, _ = few_shot.refine_labelled(start, start, features, np.delete(vectors, n, 0), np.delete(classes, n))
+        others = np.delete(vectors, n, 0)
+        without, _ = few_shot.refine_labelled(prior, others, np.delete(classes, n), others)
         assert held_out[n] == pytest.approx(without(vectors[n]), abs=1e-2)
 
 
