@@ -43,9 +43,6 @@ SETS = {
 # The package's settings were chosen on these sets alone.
 CHOSEN_ON = ("steel", "dtd", "dtd-32px", "groceries", "imagenette-32px", "caltech101-32px")
 
-# Their classes differ by texture or layout, which captions seldom describe.
-SPECIALISED = ("steel", "dtd", "eurosat", "trashnet", "brain-mri", "uc-merced")
-
 # An object of COCO is cut out only if it has this many pixels on both sides.
 MIN_OBJECT_SIDE = 48
 

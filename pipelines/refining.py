@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from contextlib import suppress
-from itertools import cycle, islice
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -19,8 +19,7 @@ from embedstore.formats.index import read_index
 from embedstore.formats.store.reader import Store
 from embedstore.learning.learner import MAX_LEARNED_ROWS, Learner
 from embedstore.learning.suggestions import suggest_rows
-from embedstore.vectors import from_column
-from pipelines.public_sets import CHOSEN_ON, Collection, load, make_parser, sets_in
+from pipelines.public_sets import CHOSEN_ON, Collection, load, load_all, make_parser, sets_in
 from pipelines.report import BLUE, GREY, one_decimal, print_table
 
 NO_ROWS = np.empty(0, int)
@@ -44,25 +43,24 @@ FIRST_LABELS = 3
 LABELS_QUERY = "SELECT path, label FROM embeddings ORDER BY path"
 
 
-def load_all(options: argparse.Namespace) -> dict[str, Collection]:
-    """Returns each set at both sizes, by its title. A dagger marks the sets on which settings were chosen."""
+def titled_sets(options: argparse.Namespace) -> dict[str, Collection]:
+    """Returns each set by its title. A dagger marks the sets on which settings were chosen."""
     collections = {}
-    for name in sets_in(options.data):
-        for degraded in (False, True):
-            title = f"{name}, 32 px" if degraded else name
-            if name in CHOSEN_ON:
-                title += " †"
-            collections[title] = load(options.data, options.work, name, degraded=degraded)
+    for name, collection in load_all(options.data, options.work):
+        title = name.replace("-32px", ", 32 px")
+        if name in CHOSEN_ON:
+            title += " †"
+        collections[title] = collection
     return collections
 
 
 def measure_without_labels(options: argparse.Namespace) -> None:
     """Prints the accuracy that `refine` gains without any labels, on each kind of sample of each set."""
     rows = []
-    for title, collection in load_all(options).items():
+    for title, collection in titled_sets(options).items():
         gains_by_kind = defaultdict(list)
         for kind, sample in collection.variants(DRAWS):
-            refined = Learner(sample.index, sample.vectors).refined(sample.labelled(NO_ROWS)).index
+            refined = Learner(sample.index, sample.table).refined(sample.labelled(NO_ROWS)).index
             gains_by_kind[kind].append(sample.accuracy(refined) - sample.accuracy(sample.index))
         before = collection.accuracy(collection.index)
         mean_gains = [f"{np.mean(gains):+.1f}" for gains in gains_by_kind.values()]
@@ -72,6 +70,30 @@ def measure_without_labels(options: argparse.Namespace) -> None:
     print_table(["Set", "Before", *kinds, "Worst draw"], rows)
 
 
+def measure_layers(options: argparse.Namespace) -> None:
+    """Prints the accuracy after random labels, with the middle layer and on embeddings alone."""
+    counts = (0, 2, 4, 10)
+    rows = []
+    for title, collection in titled_sets(options).items():
+        learner = Learner(collection.index, collection.table)
+        size = len(collection.classes)
+        cells = []
+        for count in counts:
+            label_count = count * collection.class_count
+            if 2 * label_count > size:
+                cells.append("")
+                continue
+            accuracies = []
+            for seed in range(DRAWS if count else 1):
+                labelled_rows = np.random.default_rng(seed).permutation(size)[:label_count]
+                index = learner.refined(collection.table.take(labelled_rows)).index
+                indexes = (index, replace(index, layered=None))
+                accuracies.append([collection.accuracy(version, labelled_rows) for version in indexes])
+            cells.append(" / ".join(one_decimal(np.mean(accuracies, axis=0))))
+        rows.append([title, f"{collection.accuracy(collection.index):.1f}", *cells])
+    print_table(["With layers / without", "Names", *(f"{count} a class" for count in counts)], rows)
+
+
 def learning_curves(pool: Collection, unseen: Collection, random: np.random.Generator) -> np.ndarray:
     """Returns accuracies as [3 strategies, LABELS_PER_CLASS, 2 test sets], with NaN where the pool is too small.
 
@@ -79,7 +101,7 @@ def learning_curves(pool: Collection, unseen: Collection, random: np.random.Gene
     `pool` that stays unlabelled. It gains from each hard image that a pick takes out of it. The second, `unseen`, does
     not.
     """
-    learner = Learner(pool.index, pool.vectors)
+    learner = Learner(pool.index, pool.table)
     pool_size = len(pool.classes)
 
     def accuracies_after(labelled_rows: np.ndarray) -> tuple[float, float]:
@@ -87,7 +109,7 @@ def learning_curves(pool: Collection, unseen: Collection, random: np.random.Gene
         return pool.accuracy(index, excluded_rows=labelled_rows), unseen.accuracy(index)
 
     counts = [int(per_class * pool.class_count) for per_class in LABELS_PER_CLASS]
-    candidates = pool.labelled(np.arange(pool_size))
+    candidates = pool.table
     suggested_rows = suggest_rows(pool.index, candidates, pool.labelled(NO_ROWS), counts[-1])
     random_rows = random.permutation(pool_size)
 
@@ -100,9 +122,9 @@ def learning_curves(pool: Collection, unseen: Collection, random: np.random.Gene
     return curves
 
 
-def mean_learning_curves(samples: list[Collection], random: np.random.Generator) -> np.ndarray:
-    """Averages `learning_curves` over DRAWS random splits, taking the samples in turn."""
-    splits = [sample.split(0.8, random) for sample in islice(cycle(samples), DRAWS)]
+def mean_learning_curves(collection: Collection, random: np.random.Generator) -> np.ndarray:
+    """Averages `learning_curves` over DRAWS random splits."""
+    splits = [collection.split(0.8, random) for _ in range(DRAWS)]
     return np.mean([learning_curves(pool, unseen, random) for pool, unseen in splits], axis=0)
 
 
@@ -110,18 +132,15 @@ def measure_with_labels(options: argparse.Namespace) -> None:
     """Prints the accuracy after suggested labels and after random ones."""
     random = np.random.default_rng(0)
     curves_by_title = {}
-    for title, collection in load_all(options).items():
-        curves_by_title[title] = mean_learning_curves([collection], random)
-        if "px" not in title:
-            skewed = [sample for kind, sample in collection.variants(DRAWS) if kind == "skewed"]
-            curves_by_title[f"{title}, skewed"] = mean_learning_curves(skewed, random)
+    for title, collection in titled_sets(options).items():
+        curves_by_title[title] = mean_learning_curves(collection, random)
 
     on_rest = {title: curves[..., 0] for title, curves in curves_by_title.items()}
     on_unseen = {title: curves[..., 1] for title, curves in curves_by_title.items()}
     print_curves("The unlabelled rest", on_rest)
     print_curves("Unseen images", on_unseen)
     if options.chart:
-        charted = ("eurosat †", "trashnet", "coco-objects")
+        charted = ("eurosat", "trashnet", "dogs")
         draw_curves({title: on_rest[title] for title in charted}, options.chart)
 
 
@@ -190,7 +209,7 @@ def measure_flipped_labels(options: argparse.Namespace) -> None:
 
             store = Store.open(store_copy)
             labelled = sample_labelled(store, None, MAX_LEARNED_ROWS, index.class_names)
-            learner = Learner(index, from_column(labelled["embedding"]))
+            learner = Learner(index, labelled)
             refined = learner.refined(labelled)
             suspects = learner.suspects(store, refined, 50)["path"].to_pylist()
             real_flips = sum(path in flipped_paths for path in suspects)
@@ -249,7 +268,7 @@ def gains_from_first_labels(sample: Collection) -> list[float]:
 
     It returns both figures twice: first with nothing kept of the starting prototypes, and then with the defaults.
     """
-    learner = Learner(sample.index, sample.vectors)
+    learner = Learner(sample.index, sample.table)
     is_labelled = np.arange(len(sample.classes)) % CLASS_SIZE < FIRST_LABELS
     labels = sample.labelled(np.flatnonzero(is_labelled))
     with mock.patch.multiple("embedstore.learning.few_shot", TEXT_PRIOR_WEIGHT=0, START_PRIOR_WEIGHT=0):
@@ -270,7 +289,7 @@ def measure_first_labels(options: argparse.Namespace) -> None:
     """Prints the gain from three labels for each class: the first three by name, or three that are much alike."""
     random = np.random.default_rng(1)
     rows = []
-    for name in ("eurosat", "trashnet", "caltech101", "imagenette"):
+    for name in ("eurosat", "trashnet", "uc-merced", "imagenette"):
         collection = load(options.data, options.work, name)
         first_rows = [class_rows[:CLASS_SIZE] for class_rows in collection.rows_by_class()]
         samples_by_kind = {
@@ -285,6 +304,7 @@ def measure_first_labels(options: argparse.Namespace) -> None:
 
 PARTS = {
     "unlabelled": measure_without_labels,
+    "layers": measure_layers,
     "labelled": measure_with_labels,
     "first": measure_first_labels,
     "flips": measure_flipped_labels,

@@ -1,6 +1,6 @@
 """Scores images by an index's prototypes: those that see the middle layer if an image has it, and else the others."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.layers import layer_vectors
 from embedstore.vectors import Indices, Vectors, from_column
 
-LayerColumn = pa.Array | pa.ChunkedArray  # layer vectors as the store holds them, with a null where there is none
+LayerColumn: TypeAlias = pa.Array | pa.ChunkedArray  # layer vectors as the store holds them, null where there is none
 
 
 class LayerDirections:

@@ -19,7 +19,7 @@ from embedstore.classification.sampling import OTHER, drop_copies, sample_all, s
 from embedstore.errors import NoPromise
 from embedstore.formats.index import Index
 from embedstore.formats.store.reader import Store
-from embedstore.learning.fits import enough_have_layers, has_layer
+from embedstore.learning.layer_features import enough_have_layers, has_layer
 from embedstore.learning.learner import Learner, examples_of, max_rows, refinement_examples, remembered
 from embedstore.learning.thresholds import REJECTED, LabelledAnswers, threshold_with_ancestors
 from embedstore.sources.labels import Labels
@@ -113,7 +113,7 @@ def calibrated(
 
 
 class Calibrator:
-    """Calibrates one classifier on labelled rows. Creating one fits the temperature and gives the rows their `answers`."""
+    """Calibrates one classifier. Creating one fits the temperature and gives the labelled rows their `answers`."""
 
     def __init__(self, store: Store, index: Index, rows: pa.Table, scores: Vectors, classes: Indices) -> None:
         """`scores` [rows, prototypes] are held out. `classes` are the true ones, or OTHER."""

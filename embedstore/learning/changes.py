@@ -10,7 +10,7 @@ from embedstore.errors import a_few
 from embedstore.formats.index import Index
 from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.reader import Store
-from embedstore.learning.fits import enough_have_layers, has_layer
+from embedstore.learning.layer_features import enough_have_layers, has_layer
 from embedstore.learning.learner import Refined
 from embedstore.vectors import Indices, from_column
 

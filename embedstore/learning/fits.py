@@ -3,21 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from embedstore.formats.layer_classifier import LayerTransform
-from embedstore.formats.store.extras import LAYERS
-from embedstore.formats.store.layers import layer_vectors
 from embedstore.learning.few_shot import Prior, fit_prior, refine_labelled
-from embedstore.learning.layer_features import fit_layer_transform, widened
+from embedstore.learning.layer_features import joined_vectors, transform_for, widened
 from embedstore.learning.linear import Linear
 from embedstore.learning.unlabelled import refine_unlabelled
 from embedstore.vectors import Indices, Vectors, from_column
-
-# Layer vectors are used if this share of the images has one. A fit to fewer would ignore too many of the labels.
-MIN_LAYER_SHARE = 0.9
 
 # The names stay if, in cross-validation, they get this many more of the labelled images right than the fit does.
 # A lead of one is mostly chance.
@@ -65,27 +57,10 @@ class LayerFitter:
 
     def __init__(self, text: Linear, collection: pa.Table) -> None:
         """Every row of `collection` must have a layer vector."""
-        layers, _ = layer_vectors(collection[LAYERS.column])
-        self.transform = fit_layer_transform(from_column(collection["embedding"]), layers)
+        self.transform = transform_for(collection)
         self._fitter = Fitter(widened(text, self.transform), joined_vectors(self.transform, collection))
 
     def fit(self, rows: pa.Table, classes: Indices) -> Fit | None:
         """Fits the model to these labelled rows, which may be none. Returns None if the names alone are as good."""
         fit = self._fitter.fit(joined_vectors(self.transform, rows), classes, from_column(rows["embedding"]))
         return None if fit.model is self._fitter.text else fit
-
-
-def joined_vectors(transform: LayerTransform, rows: pa.Table) -> Vectors:
-    """Returns each row's embedding followed by its layer features. Every row must have a layer vector."""
-    layers, _ = layer_vectors(rows[LAYERS.column])
-    return transform.joined(from_column(rows["embedding"]), layers.reshape(len(rows), len(transform.centre)))
-
-
-def has_layer(rows: pa.Table) -> NDArray[np.bool_]:
-    """Returns whether each row has a layer vector."""
-    return np.asarray(rows[LAYERS.column].is_valid(), bool)
-
-
-def enough_have_layers(rows: pa.Table) -> bool:
-    """Returns whether so many of the rows have a layer vector that a fit may leave out the others."""
-    return bool(has_layer(rows).sum() >= MIN_LAYER_SHARE * len(rows))

@@ -5,15 +5,23 @@ classes apart. But its channels have scales of their own, and no text points int
 """
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
+from embedstore.classification.prototype_scores import LayerDirections
 from embedstore.formats.layer_classifier import LayerClassifier, LayerTransform
+from embedstore.formats.store.extras import LAYERS
+from embedstore.formats.store.layers import layer_vectors
 from embedstore.learning.linear import Linear
 from embedstore.learning.pca import principal_axes
-from embedstore.vectors import Vectors
+from embedstore.vectors import Vectors, from_column
 
 MAX_FEATURES = 256  # that the middle layer is reduced to
 SPREAD = 1.0  # of the features, as a multiple of the embeddings' own
 MIN_DEVIATION = 0.1  # of a channel, as a share of the median one, so that rounding noise is not magnified
+
+# Layer vectors are used if this share of the images has one. A fit to fewer would ignore too many of the labels.
+MIN_LAYER_SHARE = 0.9
 
 
 def fit_layer_transform(embeddings: Vectors, layers: Vectors) -> LayerTransform:
@@ -27,6 +35,29 @@ def fit_layer_transform(embeddings: Vectors, layers: Vectors) -> LayerTransform:
     axes = principal_axes(directions - directions.mean(0), min(MAX_FEATURES, len(layers)))
     gain = SPREAD * _spread(embeddings) / (_spread(directions @ axes) + 1e-9)
     return LayerTransform(standardiser.centre, scale, axes * np.float32(gain))
+
+
+def has_layer(rows: pa.Table) -> NDArray[np.bool_]:
+    """Returns whether each row of a sample has a layer vector."""
+    return np.asarray(rows[LAYERS.column].is_valid(), bool)
+
+
+def enough_have_layers(rows: pa.Table) -> bool:
+    """Returns whether so many of the rows have a layer vector that a fit may leave out the others."""
+    return bool(has_layer(rows).sum() >= MIN_LAYER_SHARE * len(rows))
+
+
+def transform_for(rows: pa.Table) -> LayerTransform:
+    """Fits the transform to those rows of a sample that have a layer vector."""
+    rows = rows.filter(has_layer(rows))
+    layers, _ = layer_vectors(rows[LAYERS.column])
+    return fit_layer_transform(from_column(rows["embedding"]), layers)
+
+
+def joined_vectors(transform: LayerTransform, rows: pa.Table) -> Vectors:
+    """Returns each row's embedding followed by its layer features, which are zeros if it has no layer vector."""
+    directions = LayerDirections(rows[LAYERS.column], transform)[:]
+    return np.hstack([from_column(rows["embedding"]), directions @ transform.axes])
 
 
 def widened(model: Linear, transform: LayerTransform) -> Linear:

@@ -17,8 +17,8 @@ from embedstore.formats.index import Example, Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_set_by_user
 from embedstore.formats.store.reader import Store
-from embedstore.learning.fits import Fitter, LayerFitter, enough_have_layers, has_layer
-from embedstore.learning.layer_features import layer_classifier
+from embedstore.learning.fits import Fitter, LayerFitter
+from embedstore.learning.layer_features import enough_have_layers, has_layer, layer_classifier
 from embedstore.learning.linear import Linear
 from embedstore.vectors import Indices, Vectors, from_column, with_columns
 

@@ -11,8 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.classification.ranker import Ranker
+from embedstore.classification.sampling import VECTOR_COLUMNS
 from embedstore.formats.index import Index
 from embedstore.formats.store.extras import LAYERS
+from embedstore.learning.layer_features import enough_have_layers, joined_vectors, transform_for
 from embedstore.learning.pca import reduced_directions
 from embedstore.vectors import Indices, Vectors, from_column
 
@@ -20,7 +22,6 @@ POOL = 6000  # candidates that are compared with each other
 NEAR_COPY_COSINE = 0.97  # an image with this cosine to a labelled or picked one is not picked
 DIMENSIONS = 128  # in which images are compared
 SIMILARITY_POWER = 2  # similarity is the cosine about the collection's centre, to this power
-DOUBT_POWER = 0.5  # doubt is the probability that the best class is wrong, to this power
 
 
 def suggest_rows(index: Index, pool: pa.Table, done: pa.Table, count: int) -> Indices:
@@ -33,8 +34,8 @@ def suggest_rows(index: Index, pool: pa.Table, done: pa.Table, count: int) -> In
     if not len(candidates):
         return np.empty(0, np.int64)
     confidence = Ranker(index, 1)(candidates, pool[LAYERS.column]).probabilities[:, 0]
-    doubt = (1 - confidence).clip(min=1e-6) ** DOUBT_POWER
-    candidate_directions, labelled_directions = _joint_directions(candidates, labelled)
+    doubt = (1 - confidence).clip(min=1e-6)
+    candidate_directions, labelled_directions = _joint_directions(index, pool, done)
     similarity = _similarity(candidate_directions, candidate_directions)
     settled = _similarity(candidate_directions, labelled_directions).max(1, initial=0)
 
@@ -59,9 +60,13 @@ def suggest_rows(index: Index, pool: pa.Table, done: pa.Table, count: int) -> In
     return np.array(picks, np.int64)
 
 
-def _joint_directions(candidates: Vectors, labelled: Vectors) -> tuple[Vectors, Vectors]:
-    """Reduces both sets of vectors by the same PCA."""
-    vectors = np.concatenate([candidates, labelled])
+def _joint_directions(index: Index, candidates: pa.Table, labelled: pa.Table) -> tuple[Vectors, Vectors]:
+    """Reduces the vectors of both sets by the same PCA. Layer features take part if the images have them."""
+    rows = pa.concat_tables([candidates.select(VECTOR_COLUMNS), labelled.select(VECTOR_COLUMNS)])
+    if enough_have_layers(rows):
+        vectors = joined_vectors(index.layered.transform if index.layered else transform_for(rows), rows)
+    else:
+        vectors = from_column(rows["embedding"])
     directions = reduced_directions(vectors, vectors.mean(0), DIMENSIONS)
     return directions[: len(candidates)], directions[len(candidates) :]
 
