@@ -80,14 +80,18 @@ components:
   schemas:
     Filters:
       type: array
-      maxItems: 16
+      maxItems: 64
       items:
         type: object
         required: [column, op, value]
         properties:
           column: {type: string}
-          op: {enum: ["=", "!=", "<", "<=", ">", ">=", contains]}
-          value: {type: [string, number, boolean, "null"]}
+          op: {enum: ["=", "!=", "<", "<=", ">", ">=", contains, in]}
+          value:
+            description: A list for the op `in`, and one value for any other.
+            type: [string, number, boolean, "null", array]
+            items: {type: [string, number, boolean, "null"]}
+            maxItems: 1000
     Hit:
       type: object
       properties:

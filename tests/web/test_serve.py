@@ -14,6 +14,7 @@ from support import COMMAND, HOSTILE, column, given_labels, image_bytes, put, wa
 
 from embedstore import Classifier, Embedder, Searcher, label
 from embedstore.models.image_encoder import ImageEncoder
+from embedstore.web.filters import MAX_FILTERS, OPERATORS
 
 JSON = {"Content-Type": "application/json"}
 
@@ -36,9 +37,10 @@ def test_the_api_gives_what_the_python_classes_give(start, store, index, photos)
     assert hits[0]["price"] == 1 and sorted(hit["price"] for hit in hits) == [0, 1, 2]
     as_text = call(address, "api/search", fields={"q": str(photos / f"{HOSTILE}1.jpg")}).json()
     assert as_text[0]["score"] < 0.9
-    assert {"/health", "/api/search", "/api/classify", "/api/tag"} == call(address, "openapi.json").json()[
-        "paths"
-    ].keys()
+    description = call(address, "openapi.json").json()
+    assert description["paths"].keys() == {"/health", "/api/search", "/api/classify", "/api/tag"}
+    filters = description["components"]["schemas"]["Filters"]
+    assert (filters["maxItems"], filters["items"]["properties"]["op"]["enum"]) == (MAX_FILTERS, list(OPERATORS))
 
 
 def test_what_is_not_allowed_is_refused(start, store, tmp_path, monkeypatch):

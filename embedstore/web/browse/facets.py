@@ -22,7 +22,9 @@ from embedstore.web.filters import MAX_CHOICES, ColumnFilter, as_days, contains
 HISTOGRAM_BARS = 28
 MAX_OPEN_COLUMNS = 10  # The sidebar starts with so many columns unfolded, beside the questions.
 MAX_FIND_LENGTH = 1000
-MIN_DISTINCT_IDS = 20  # A column with more values, most of them on one row, is taken for ids and starts folded.
+# A column with more values than this, and fewer rows for each, is taken for ids such as SKUs. It starts folded.
+MIN_DISTINCT_IDS = 30
+ROWS_PER_ID = 5
 OPEN_RECORDED_COLUMNS = ("taken", "camera")
 
 
@@ -127,7 +129,7 @@ def _is_worth_opening(collection: Collection, store: Store, name: str, kind: str
     for part in store.files:
         cells = collection.part_column(store, part, name).drop_null()
         if len(cells) and cells.type == pa.string():
-            return len(cells.unique()) <= max(MIN_DISTINCT_IDS, len(cells) // 2)
+            return len(cells.unique()) <= max(MIN_DISTINCT_IDS, len(cells) // ROWS_PER_ID)
         if len(cells):
             return kind is not None
     return False

@@ -180,5 +180,7 @@ def test_errors_are_shown_and_a_late_answer_is_not(start, visit):
     expect(page.locator(".card")).to_have_count(60)
 
     page.goto(f'{address}?filters=[{{"column":"pri')
+    page.route(re.compile(f"pictures/.*{name_of(0)}"), lambda route: route.fulfill(status=404))
     page.get_by_text("Show all images").click()
     expect(page.locator("#message")).to_have_text(f"{SIZE} images")
+    expect(page.locator(".picture").first).to_have_text(f"Cannot show {name_of(0)}")

@@ -23,6 +23,7 @@ const endWatcher = new IntersectionObserver(entries => entries.at(-1).isIntersec
 function makeFigure(card, search) {
   const picture = element("img", {loading: "lazy", draggable: false, alt: card.path});
   picture.src = pictureUrl(card.uri, THUMBNAIL_SIDE);
+  picture.onerror = () => picture.replaceWith(element("small", {textContent: `Cannot show ${fileName(card.path)}`}));
   const open = element("button", {className: "picture"}, picture);
   open.onclick = singleClick(event => onPictureClick(card, event));
   const tick = element("button", {className: "tick", ariaLabel: "Select", tabIndex: -1}, icon("check"));
