@@ -291,7 +291,7 @@ def test_a_store_with_layer_vectors_does_not_encode_imported_rows_for_theirs(bri
     assert sum(pq.read_metadata(file).num_rows for file in store.glob("layers/*.parquet")) == 7
 
 
-def test_imported_rows_have_near_duplicates_and_can_get_extra_vectors(bring, foreign, photos, store, tiny_model, encode):
+def test_imported_rows_have_near_duplicates_and_get_extra_vectors(bring, foreign, photos, store, tiny_model, encode):
     large = picture(50, (400, 300))
     large.save(photos / "a-large.png")
     large.resize((200, 150)).save(photos / "a-small.png")
