@@ -1,14 +1,18 @@
 """Measures --allow-none, --group-by and `discover` on the sets of `public_sets`."""
 
 import argparse
+import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from sklearn.cluster import KMeans
 
 import embedstore
 from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import read_index
-from pipelines.public_sets import Collection, load, make_parser
+from pipelines.public_sets import CHOSEN_ON, Collection, load, load_all, make_parser
 from pipelines.report import one_decimal, print_table
 
 # The set that gives the classes, and the set whose images belong to none of them.
@@ -94,24 +98,39 @@ def purity(clusters: np.ndarray, truth: np.ndarray) -> float:
     return 100 * sum(majorities) / len(truth)
 
 
+def discovered_groups(store: Path, index: Path) -> tuple[pa.Table, np.ndarray]:
+    """Returns the table of `discover`, and the group that `classify` then gives each image."""
+    found = embedstore.discover(store, out=index, overwrite=True)
+    answers = embedstore.Store(store).classify(index).sort_by("path")
+    return found, np.array(answers["prediction"].to_pylist())
+
+
 def measure_discover(options: argparse.Namespace) -> None:
     """Prints the purity of `discover`'s groups, and that of k-means when it is told the number of classes."""
-    index = options.work / "groups"
     rows = []
-    for name in ("imagenette", "trashnet", "caltech101", "eurosat"):
-        collection = load(options.data, options.work, name)
-        group_names = embedstore.discover(options.work / name / "store", out=index)["name"].to_pylist()
-        ranker = Ranker(read_index(index), 1)
-        groups = ranker(collection.vectors).classes[:, 0]
+    for name, collection in load_all(options.data, options.work):
+        with tempfile.TemporaryDirectory() as folder:
+            store = options.work / name / "store"
+            found, groups = discovered_groups(store, Path(folder, "groups"))
+            shutil.copytree(store, Path(folder, "store"), ignore=shutil.ignore_patterns("layers"))
+            plain_found, plain_groups = discovered_groups(Path(folder, "store"), Path(folder, "groups"))
 
         k_means_purities = []
         for seed in range(5):
             clusters = KMeans(collection.class_count, random_state=seed).fit_predict(collection.vectors)
             k_means_purities.append(purity(clusters, collection.classes))
 
-        purities = one_decimal([purity(groups, collection.classes), np.mean(k_means_purities)])
-        rows.append([name, collection.class_count, len(group_names), *purities, ", ".join(group_names[:12])])
-    print_table(["Set", "Classes", "Groups", "Purity", "k-means, given the count", "First names"], rows)
+        rows.append(
+            [
+                f"{name} †" if name in CHOSEN_ON else name,
+                collection.class_count,
+                f"{np.mean(k_means_purities):.1f}",
+                f"{purity(groups, collection.classes):.1f} in {len(found)}",
+                f"{purity(plain_groups, collection.classes):.1f} in {len(plain_found)}",
+                "; ".join(", ".join(words) for words in found["words"].to_pylist()[:3]),
+            ]
+        )
+    print_table(["Set", "Classes", "k-means", "discover", "Without layer vectors", "The first words"], rows)
 
 
 PARTS = {"none": measure_allow_none, "groups": measure_group_by, "discover": measure_discover}

@@ -186,9 +186,10 @@ def stored_count(store):
     )
 
 
-def make_store(root, embeddings, labels=None, *, space=None, sources=None):
-    """A store of given vectors, whose nth image is `{n:06}.jpg`."""
+def make_store(root, embeddings, labels=None, *, space=None, sources=None, layers=None):
+    """A store of given vectors, whose nth image is `{n:06}.jpg`. Any of the `layers` may be None."""
     from embedstore.formats.footer import Space
+    from embedstore.formats.store.extras import LAYERS
     from embedstore.formats.store.rows import to_table
     from embedstore.formats.store.writer import Writer, lock_store
 
@@ -201,6 +202,8 @@ def make_store(root, embeddings, labels=None, *, space=None, sources=None):
             | {"embedding": vector, "size": 1, "version": "1", "content_hash": f"{n:016x}" * 4}
             | {"width": 1, "height": 1, "encoder": "test"}
         )
+        if layers is not None and layers[n] is not None:
+            [records[-1][LAYERS.column]] = LAYERS.pack(np.asarray(layers[n])[None])
     with lock_store(str(root)) as lock, Writer(str(root), space, lock) as writer:
         writer.append(to_table(records, writer.schema))
     return root

@@ -1,4 +1,10 @@
-"""Clusters a sample of vectors, without having to be told the number of groups."""
+"""Clusters a sample of vectors, without having to be told the number of groups.
+
+The constants were chosen on steel defects, textures, groceries and small photos. `pipelines.piles` measures them on
+other sets.
+"""
+
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +20,19 @@ KMEANS_ROUNDS = 8  # on all the rows, starting from the tree's groups
 
 # Choosing the number of groups
 MAX_GROUPS = 250
-ROWS_PER_GROUP = 12  # a small sample gets fewer groups, so that they have this mean size
-COUNT_PENALTY = 0.03  # is taken from the silhouette for each factor of e in the number of groups
+ROWS_PER_GROUP = 5  # a small sample gets fewer groups, so that they have at least this mean size
+COUNT_PENALTY = 0.02  # is taken from the silhouette for each factor of e in the number of groups
 # Most collections split into two or three best, which tells nobody anything. So few groups must stand well apart.
 FEW_GROUPS = 8  # fewer than this are few
 WELL_APART = 0.25  # the silhouette that they then need
+# Two groups are easier to merge than one is to split. So a much finer cut wins if it is nearly as good, and clear.
+MUCH_FINER = 1.25  # times as many groups
+NEARLY_AS_GOOD = 0.02  # of silhouette may be lost
+CLEAR = 0.2  # the silhouette that it needs
 
 
-def cluster_centres(vectors: Vectors, count: int | None) -> Vectors:
-    """Returns unit-length centres [groups, dim], largest group first.
+def cluster(vectors: Vectors, count: int | None) -> tuple[Vectors, Indices]:
+    """Returns unit-length centres [groups, dim], largest group first, and each row's group. No group is empty.
 
     Ward's tree is cut into `count` groups, or else where the silhouette is best. Then k-means refines them.
     """
@@ -38,7 +48,7 @@ def cluster_centres(vectors: Vectors, count: int | None) -> Vectors:
         groups = (vectors @ centres.T).argmax(1)
     sizes = np.bincount(groups, minlength=len(centres))
     largest_first = np.argsort(-sizes, kind="stable")
-    return centres[largest_first[: np.count_nonzero(sizes)]]
+    return centres[largest_first[: np.count_nonzero(sizes)]], largest_first.argsort()[groups]
 
 
 def sum_by_group(rows: Vectors, groups: Indices, count: int = 0) -> Vectors:
@@ -60,14 +70,16 @@ def _cut(tree: NDArray[np.float64], count: int) -> Indices:
 
 
 def _best_count(tree: NDArray[np.float64], distances: Vectors) -> int:
-    """Returns the number of groups with the best silhouette, by a coarse search and then a fine one."""
+    """Returns the number of groups with the best silhouette, or a much higher number that is nearly as good."""
+
+    @cache
+    def silhouette(count: int) -> float:
+        return _silhouette(distances, _cut(tree, count))
 
     def merit(count: int) -> float:
-        groups = _cut(tree, count)
-        group_count = groups.max() + 1
-        silhouette = _silhouette(distances, groups)
-        score = float(silhouette - COUNT_PENALTY * np.log(group_count))
-        if group_count < FEW_GROUPS and silhouette < WELL_APART:
+        group_count = _cut(tree, count).max() + 1
+        score = float(silhouette(count) - COUNT_PENALTY * np.log(group_count))
+        if group_count < FEW_GROUPS and silhouette(count) < WELL_APART:
             score -= 1
         return score
 
@@ -76,7 +88,11 @@ def _best_count(tree: NDArray[np.float64], distances: Vectors) -> int:
     coarse_counts = np.unique(np.geomspace(2, max_count, 40).round().astype(int))
     rough_count = max(coarse_counts, key=merit)
     fine_counts = range(max(2, rough_count - 5), min(max_count, rough_count + 5) + 1)
-    return max(fine_counts, key=merit)
+    best_count = max(fine_counts, key=merit)
+
+    needed = max(CLEAR, silhouette(best_count) - NEARLY_AS_GOOD)
+    finer_counts = coarse_counts[coarse_counts >= MUCH_FINER * best_count]
+    return max((int(count) for count in finer_counts if silhouette(count) >= needed), default=best_count)
 
 
 def _silhouette(distances: Vectors, groups: Indices) -> float:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embedstore.classification.ranker import Ranker
-from embedstore.exploration.clusters import cluster_centres, typicality
-from embedstore.exploration.naming import name_groups
+from embedstore.classification.prototype_scores import scores_of
+from embedstore.exploration.clusters import cluster, sum_by_group, typicality
+from embedstore.exploration.naming import keywords_of, name_groups, vote_shares
 from embedstore.formats.index import Index
+from embedstore.formats.layer_classifier import LayerClassifier
+from embedstore.formats.store.extras import LAYERS
+from embedstore.formats.store.layers import layer_vectors
 from embedstore.formats.store.reader import Store
-from embedstore.vectors import Indices, Vectors, from_column
+from embedstore.learning.layer_features import fit_layer_transform
+from embedstore.vectors import Indices, Vectors, from_column, unit
 
 log = logging.getLogger(__name__)
 
 TEMPERATURE = 0.02  # of the softmax over the groups
+MIN_LAYER_SHARE = 0.9  # of the images must have a layer vector, because only those are then clustered
+LAYER_WEIGHT = 0.5  # of the layer features. At full weight they group small photos by their looks, not their subjects.
 MIN_TYPICALITY = 0.3  # an image below this fits no group: see `typicality`
 LISTED_PATHS = 3  # of each group, in the table
 PICTURED_MEMBERS = 12  # of each group, on the page
@@ -27,14 +33,29 @@ PICTURED_OUTLIERS = 48  # of the images that fit no group, on the page
 
 
 def cluster_index(
-    store: Store, vectors: Vectors, count: int | None, words: Sequence[str], word_vectors: Vectors
+    store: Store, sample: pa.Table, count: int | None, words: Sequence[str], word_vectors: Vectors
 ) -> Index:
     """Clusters a sample of the store, and returns an index with a class for each group, named by one of `words`."""
-    centres = cluster_centres(vectors, count)
-    names = name_groups(centres, words, word_vectors)
+    embeddings = from_column(sample["embedding"])
+    layers, has_layer = layer_vectors(sample[LAYERS.column])
+    layered = None
+    if has_layer.mean() >= MIN_LAYER_SHARE and has_layer.sum() >= max(2, count or 0):
+        embeddings = embeddings[has_layer]
+        transform = fit_layer_transform(embeddings, layers[has_layer])
+        transform = replace(transform, axes=transform.axes * np.float32(LAYER_WEIGHT))
+        joined_centres, groups = cluster(transform.joined(embeddings, layers[has_layer]), count)
+        layered = LayerClassifier(transform, joined_centres, np.zeros(len(joined_centres), np.float32), TEMPERATURE)
+        centres = unit(sum_by_group(embeddings, groups))
+    else:
+        centres, groups = cluster(embeddings, count)
+
+    shares = vote_shares(embeddings, groups, word_vectors)
+    names = name_groups(shares, words)
+    keywords = {name: keywords_of(group_shares, words) for name, group_shares in zip(names, shares, strict=True)}
     bias = np.zeros(len(names), np.float32)
     is_background = np.zeros(len(names), bool)
-    return Index(store.space, names, names, centres, bias, is_background, [], TEMPERATURE)
+    index = Index(store.space, names, names, centres, bias, is_background, [], TEMPERATURE)
+    return replace(index, layered=layered, keywords=keywords)
 
 
 @dataclass(frozen=True)
@@ -43,21 +64,24 @@ class GroupSummary:
 
     sample: pa.Table
     sizes: pa.Table  # a row for each group: name, images, share
+    keywords: list[list[str]]  # for each group
     members: list[Indices]  # each group's positions in the sample, the most typical first
     outliers: Indices  # the positions of the images that fit no group, the least typical first
     copies: NDArray[np.float64]  # how often each image of the sample is in the store
     total: int  # the images in the store
 
     def table(self) -> pa.Table:
-        """Returns `sizes` with the column `typical`, which has some paths."""
+        """Returns `sizes` with the columns `typical`, which has some paths, and `words`."""
         paths = [self.sample["path"].take(positions[:LISTED_PATHS]).to_pylist() for positions in self.members]
-        return self.sizes.append_column("typical", [paths])
+        table = self.sizes.append_column("typical", [paths])
+        return table.append_column("words", pa.array(self.keywords, pa.list_(pa.string())))
 
     def page_contents(self) -> dict[str, Any]:
         """Returns what the page shows: each group's size and some of its images, and the same for the outliers."""
         images = self.sample.select(["path", "uri"])
         groups = self.sizes.to_pylist()
-        for group, positions in zip(groups, self.members, strict=True):
+        for group, positions, words in zip(groups, self.members, self.keywords, strict=True):
+            group["words"] = words
             group["pictured"] = images.take(positions[:PICTURED_MEMBERS]).to_pylist()
         sampled = self.copies.sum()
         return {
@@ -72,7 +96,7 @@ class GroupSummary:
 def summarise_groups(store: Store, index: Index, sample: pa.Table, where: str | None) -> GroupSummary:
     """Puts a sample into the index's groups, and estimates their sizes in the whole store from it."""
     vectors = from_column(sample["embedding"])
-    groups = Ranker(index, 1)(vectors).classes[:, 0]
+    groups = scores_of(index, sample).argmax(1)
     copies, total = _count_copies(store, sample, where)
     shares = np.bincount(groups, weights=copies, minlength=len(index.ids)) / copies.sum()
     sizes = pa.table({"name": index.ids, "images": (shares * total).round().astype(int), "share": shares.round(4)})
@@ -84,7 +108,8 @@ def summarise_groups(store: Store, index: Index, sample: pa.Table, where: str | 
     if len(outliers):
         percentage = 100 * len(outliers) / len(sample)
         log.info("%.1f%% of the images fit no group well. They count toward the nearest.", percentage)
-    return GroupSummary(sample, sizes, members, outliers, copies, total)
+    keywords = [index.keywords.get(group_id, []) for group_id in index.ids]
+    return GroupSummary(sample, sizes, keywords, members, outliers, copies, total)
 
 
 def _count_copies(store: Store, sample: pa.Table, where: str | None) -> tuple[NDArray[np.float64], int]:

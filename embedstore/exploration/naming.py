@@ -1,44 +1,58 @@
-"""Names groups of images, and applies a user's changes to those names."""
+"""Names groups of images by the words that their images match best."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.special import softmax
 
-from embedstore.classification.ranker import Ranker
-from embedstore.errors import EmbedstoreError, a_few
-from embedstore.exploration.clusters import sum_by_group
-from embedstore.formats.index import Index
-from embedstore.formats.matching import ClassMatcher
-from embedstore.learning.few_shot import fit_prior, refine_labelled
-from embedstore.learning.linear import Linear
-from embedstore.vectors import Indices, Vectors, unit
+from embedstore.vectors import Indices, Vectors
 
-COMMON_WORD_PENALTY = 0.5  # this share of a word's mean fit to all the groups is taken from its fit to each
+COMMON_WORD_PENALTY = 0.5  # this share of a word's mean fit to all the images is taken from its fit to each
+VOTERS = 200  # of each group's images vote on its words
+VOTE_TEMPERATURE = 0.005  # of the softmax by which an image splits its vote among words that fit about as well
+MIN_KEYWORDS = 2  # for each group
+MAX_KEYWORDS = 3
+MIN_VOTE_SHARE = 0.05  # that any word beyond the minimum needs
 
 
-def name_groups(centres: Vectors, words: Sequence[str], word_vectors: Vectors) -> list[str]:
-    """Gives each group a word, by the best assignment in which no two groups share one.
+def vote_shares(vectors: Vectors, groups: Indices, word_vectors: Vectors) -> Vectors:
+    """Returns [groups, words]: the share of each group's images that each word fits best.
 
-    If the words run out, they are used again with a number, as in "dog 2".
+    The words nearest to a group's mean would be "dog, goat, cat" for dogs alone. Votes show what is really in it.
     """
-    cosines = centres @ word_vectors.T
-    fits = cosines - COMMON_WORD_PENALTY * cosines.mean(0)
-    repeats = math.ceil(len(centres) / len(words))
-    _, columns = linear_sum_assignment(np.tile(fits, repeats), maximize=True)
+    common_fits = COMMON_WORD_PENALTY * (word_vectors @ vectors.mean(0))
+    shares = []
+    for group in range(groups.max() + 1):
+        fits = vectors[groups == group][:VOTERS] @ word_vectors.T - common_fits
+        shares.append(softmax(fits / VOTE_TEMPERATURE, axis=1).mean(0))
+    return np.stack(shares)
 
-    vocabulary = {word.casefold() for word in words}
-    used: set[str] = set()
-    names = []
-    for column in columns:
-        name = words[column % len(words)]
-        if name.casefold() in used:
-            name = _numbered(name, vocabulary | used)
-        used.add(name.casefold())
-        names.append(name)
-    return names
+
+def keywords_of(shares: Vectors, words: Sequence[str]) -> list[str]:
+    """Returns the two or three words with the most votes, from one group's `shares`."""
+    best = np.argsort(-shares, kind="stable")[:MAX_KEYWORDS]
+    count = max(MIN_KEYWORDS, np.count_nonzero(shares[best] >= MIN_VOTE_SHARE))
+    return [words[position] for position in best[:count]]
+
+
+def name_groups(shares: Vectors, words: Sequence[str]) -> list[str]:
+    """Gives each group a word, by the assignment with the most votes in which no two groups share one.
+
+    A group whose best words are all taken gets one of them with a number, as in "dog 2".
+    """
+    assigned_groups, columns = linear_sum_assignment(shares, maximize=True)
+    names = {}
+    for group, column in zip(assigned_groups, columns, strict=True):
+        if words[column] in keywords_of(shares[group], words):
+            names[group] = words[column]
+
+    taken = {word.casefold() for word in words}
+    for group in range(len(shares)):
+        if group not in names:
+            names[group] = _numbered(words[shares[group].argmax()], taken)
+            taken.add(names[group].casefold())
+    return [names[group] for group in range(len(shares))]
 
 
 def _numbered(word: str, taken: set[str]) -> str:
@@ -47,67 +61,3 @@ def _numbered(word: str, taken: set[str]) -> str:
     while f"{word} {number}".casefold() in taken:
         number += 1
     return f"{word} {number}"
-
-
-def parse_rename(change: str) -> tuple[str, str]:
-    """Splits OLD=NEW into its two names."""
-    old, _, new = change.partition("=")
-    return old.strip(), new.strip()
-
-
-def rename_groups(index: Index, changes: Sequence[str], vectors: Vectors) -> Index:
-    """Applies changes of the form OLD=NEW. Groups that end up with one name are merged.
-
-    A group keeps its old names as further names, so that the labels that use them still mean it.
-    """
-    if index.templates or index.fitted_on:
-        raise EmbedstoreError("--index must be one that discover wrote, before any refine or calibrate.")
-    new_ids = _new_ids(index, changes)
-    aliases = {new_id: [new_id] for new_id in new_ids}
-    for new_id, old_names in zip(new_ids, index.names, strict=True):
-        aliases[new_id] += [name for name in old_names.split("|") if name not in aliases[new_id]]
-    ids = list(aliases)
-    names = ["|".join(group_names) for group_names in aliases.values()]
-    if len(ids) == len(index.ids):
-        return replace(index, ids=ids, names=names)
-
-    new_positions = np.array([ids.index(new_id) for new_id in new_ids])
-    model = _fit_merged_groups(index, new_positions, len(ids), vectors)
-    scale = model.cosine_scale()
-    scaled = model * scale
-    return replace(
-        index,
-        ids=ids,
-        names=names,
-        prototypes=scaled.weights,
-        bias=scaled.bias,
-        temperature=scale,
-        background=np.zeros(len(ids), bool),
-        unrefined=(model.weights, model.bias),
-    )
-
-
-def _new_ids(index: Index, changes: Sequence[str]) -> list[str]:
-    """Returns each group's id after the changes. Ids that differ only in case are all spelled like the first."""
-    new_by_old = {group_id: group_id for group_id in index.ids}
-    for change in changes:
-        old, new = parse_rename(change)
-        group_id = ClassMatcher(index.class_names).ids([old]).get(old)
-        if group_id is None or group_id not in new_by_old or not new or "|" in new:
-            expected = f"Expected OLD=NEW, where OLD is one of {a_few(index.ids, 8)}."
-            raise EmbedstoreError(f"--rename is {change!r}. {expected}")
-        new_by_old[group_id] = new
-    spellings: dict[str, str] = {}
-    for new in new_by_old.values():
-        spellings.setdefault(new.casefold(), new)
-    return [spellings[new.casefold()] for new in new_by_old.values()]
-
-
-def _fit_merged_groups(index: Index, new_positions: Indices, count: int, vectors: Vectors) -> Linear:
-    """Fits a model by which `count` merged groups keep their images. `new_positions` maps old groups to those."""
-    old_groups = Ranker(index, 1)(vectors).classes[:, 0]
-    groups = new_positions[old_groups]
-    means = unit(sum_by_group(vectors, groups, count) + sum_by_group(index.text_prototypes, new_positions))
-    start = Linear(means, np.zeros(count, np.float32)) * (1 / index.temperature)
-    model, _ = refine_labelled(fit_prior(start, start, vectors), vectors, groups, vectors)
-    return model

@@ -86,6 +86,7 @@ class Index:
     example_classes: ExampleClasses | None = None  # these rows are no text's prototype either
     # For images that have a middle-layer vector, this replaces the prototypes, bias, temperature and threshold.
     layered: LayerClassifier | None = None
+    keywords: Mapping[str, list[str]] = field(default_factory=dict)  # by id: what `discover` saw in each group
     checksum: str = ""  # of the file that it was read from
 
     @property
@@ -167,6 +168,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         complements=_decode_complements(footer.get("complements", "{}")),
         example_classes=ExampleClasses.of(table, footer),
         layered=LayerClassifier.of(table, footer),
+        keywords=json.loads(footer.get("keywords", "{}")),
         checksum=hashlib.sha256(data).hexdigest(),
     )
 
@@ -232,6 +234,7 @@ def _classes_table(index: Index) -> pa.Table:
         question=index.question,
         suggested=" ".join(sorted(index.suggested)),
         complements=_encode_complements(index.complements),
+        keywords=json.dumps(index.keywords),
         **index.tree.footer(),
     )
     columns = {

@@ -7,7 +7,7 @@ import pyarrow as pa
 from embedstore.classification.sampling import sample_all
 from embedstore.errors import EmbedstoreError
 from embedstore.exploration.discovery import cluster_index, summarise_groups
-from embedstore.exploration.naming import parse_rename, rename_groups
+from embedstore.exploration.merging import parse_rename, rename_groups
 from embedstore.formats.index import read_index, write_index
 from embedstore.formats.outputs import PAGES, Output, claim_index
 from embedstore.formats.store.reader import Store
@@ -16,7 +16,6 @@ from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import gather_classes
 from embedstore.prompts.vocabulary import WORDS, embed_vocabulary
 from embedstore.storage.locations import Location, listed
-from embedstore.vectors import from_column
 
 MAX_ROWS = 10_000  # images that are sampled
 MAX_COUNT = 1000  # groups that a user may ask for
@@ -36,11 +35,11 @@ def discover(
     device: str = "auto",
     overwrite: bool = False,
 ) -> pa.Table:
-    """Write the store's groups as the index `out`, and return a row for each: name, images, share, typical.
+    """Write the store's groups as the index `out`, and return a row for each: name, images, share, typical, words.
 
-    `typical` has some paths. On a large store, `images` is estimated from a sample. `vocabulary` is a file of names to
-    choose from. Each `rename` is "OLD=NEW", and groups with the same name are merged. With `index`, the groups are
-    those of an earlier run.
+    `typical` has some paths, and `words` the two or three that fit most of the group's images. On a large store,
+    `images` is estimated from a sample. `vocabulary` is a file of words to choose from. Each `rename` is "OLD=NEW", and
+    groups with the same name are merged. With `index`, the groups are those of an earlier run.
     """
     if index and (count is not None or vocabulary):
         raise EmbedstoreError("--index takes the groups as they are. Leave out --count and --vocabulary.")
@@ -55,13 +54,12 @@ def discover(
     sample = sample_all(opened, MAX_ROWS, where)
     _check_group_count(count, len(sample))
 
-    vectors = from_column(sample["embedding"])
     if earlier:
         groups = earlier
     else:
         encoder = PromptEncoder(checkpoint_for(opened.space, model, holder=opened.root), device=device)
-        groups = cluster_index(opened, vectors, count, words, embed_vocabulary(encoder, words))
-    groups = rename_groups(groups, changes, vectors)
+        groups = cluster_index(opened, sample, count, words, embed_vocabulary(encoder, words))
+    groups = rename_groups(groups, changes, sample)
     write_index(groups, out)
 
     summary = summarise_groups(opened, groups, sample, where)
