@@ -9,6 +9,7 @@ from embedstore.classification.tagger import PROBABILITIES
 from embedstore.formats.answers import TEXTS
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import NONE_OF_THESE
+from embedstore.prompts.complements import pure_negations
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.truth import TrueTags
 from embedstore.storage.locations import Location
@@ -125,7 +126,8 @@ class TagScoring(Scoring):
     def _create_views(self, labels: Location | None, columns: ColumnNames) -> None:
         self._unknown_labels: dict[str, int] = {}
         if labels:
-            truth = TrueTags(labels, self.runs[0].classes, columns)
+            classes = self.runs[0].classes
+            truth = TrueTags(labels, classes, columns, pure_negations(classes))
             self._add_true_tags(truth)
             truth.report()
             self._unknown_labels = dict(truth.unknown.most_common())
@@ -175,7 +177,7 @@ class TagScoring(Scoring):
 
     def _count(self) -> tuple[dict[str, int], dict[str, int]]:
         counts = self.tally()
-        self._note_left_out(counts, fit="were used to fit the thresholds")
+        self._note_left_out(counts, fit="were used to fit the tags")
         self._note_unverified()
         for n in range(len(self.runs)):
             self._note_unranked(n)

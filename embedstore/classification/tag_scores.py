@@ -13,6 +13,7 @@ The constants were chosen on the 254 photos of coco128. `pipelines.tagging` meas
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +45,8 @@ class TagScores(NamedTuple):
     standardised: Vectors  # [rows, classes]
     cosines: Vectors  # [rows, classes]: the best among the whole image and its regions
     best_regions: Indices  # [rows that have regions, classes]
+    # For each negated class, by its position: how clearly each image lacks the things, whatever else it shows.
+    absences: Mapping[int, Vectors] = {}
 
     def put(self, classes: list[int] | NDArray[np.bool_], scores: "TagScores") -> None:
         """Fills the columns of these classes."""
@@ -94,9 +97,11 @@ class TagScorer:
         if self._examples:
             scores.put(self._is_by_examples, _score_by_examples(self._examples, vectors, regions))
         plain_scores = scores.standardised[:, self._is_plain]
+        absences = {}
         for position, scorer in self._negated.items():
-            scores.put([position], scorer.score(vectors, regions, plain_scores))
-        return scores
+            class_scores, absences[position] = scorer.score(vectors, regions, plain_scores)
+            scores.put([position], class_scores)
+        return scores._replace(absences=absences)
 
     def leads_and_spreads(self, vectors: Vectors) -> tuple[Vectors, Vectors]:
         """Returns leads [rows, classes] and spreads [rows, 1]. A positive score is at most their quotient."""
@@ -125,16 +130,21 @@ class _ComplementScorer:
         self._subject = None if complement.subject is None else _ThingScorer(complement.subject[None], 1, vocabulary)
         self._is_opposite = (plain_classes @ complement.absent.T).max(1) > SAME_TEXT_COSINE  # [plain classes]
 
-    def score(self, vectors: Vectors, regions: pa.ChunkedArray | None, plain_scores: Vectors) -> TagScores:
-        """Returns scores with one column. `plain_scores` keep an image from getting both "dog" and "no dog"."""
+    def score(
+        self, vectors: Vectors, regions: pa.ChunkedArray | None, plain_scores: Vectors
+    ) -> tuple[TagScores, Vectors]:
+        """Returns scores with one column, and the scores [rows] for the absence of the things alone.
+
+        `plain_scores` keep an image from getting both "dog" and "no dog".
+        """
         things = [scorer.score(vectors, regions) for scorer in self._absent]
         presence = np.hstack([plain_scores[:, self._is_opposite], *(thing.standardised for thing in things)])
         absence = 2 * THRESHOLD - presence.max(1, keepdims=True)
         if self._subject:
             subject = self._subject.score(vectors, regions)
-            return subject._replace(standardised=np.minimum(subject.standardised, absence))
+            return subject._replace(standardised=np.minimum(subject.standardised, absence)), absence[:, 0]
         cosines = np.max([thing.cosines for thing in things], axis=0)
-        return TagScores(absence, -cosines, things[0].best_regions)
+        return TagScores(absence, -cosines, things[0].best_regions), absence[:, 0]
 
 
 class _ThingScorer:

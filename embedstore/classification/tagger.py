@@ -1,6 +1,7 @@
 """Multi-label tagging: an image may have several classes, each with its own probability.
 
-`tag_scores.py` gives each class a standardised score, and a logistic function turns that into a probability.
+`tag_scores.py` gives each class a standardised score, and a logistic function turns that into a probability. True
+tags may correct the logits in between: see `learning/true_tags.py`.
 
 The constants were chosen on the 254 photos of coco128. `pipelines.tagging` measures them on others.
 """
@@ -13,16 +14,18 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embedstore.classification.group_by import GroupVectors, match_per_group, per_image
+from embedstore.classification.prototype_scores import LayerColumn
 from embedstore.classification.ranker import candidate_lists, top_k
-from embedstore.classification.sampling import sample
-from embedstore.classification.tag_scores import SLOPE, THRESHOLD, TagScorer
-from embedstore.errors import EmbedstoreError, check_count, check_fraction
+from embedstore.classification.tag_corrections import Correction, LayerCorrection
+from embedstore.classification.tag_scores import SLOPE, THRESHOLD, TagScorer, TagScores
+from embedstore.errors import check_count, check_fraction
 from embedstore.formats.answers import TAGS, TEXTS
 from embedstore.formats.index import Index
+from embedstore.formats.store.extras import EXTRA_COLUMNS, LAYERS
 from embedstore.formats.store.reader import Store
 from embedstore.formats.store.regions import boxes_in, records_of
 from embedstore.sources.truth import TrueTags
-from embedstore.vectors import Indices, Vectors, from_column, with_columns
+from embedstore.vectors import Indices, Vectors, with_columns
 
 USUAL_CLASSES = 100  # an image shows only so many things, so with more classes than this each is less likely
 SCORES_AT_ONCE = 1 << 19  # in memory
@@ -32,13 +35,6 @@ PROBABILITIES = "probabilities"  # the column that holds them
 CLASS_PROBABILITY = pa.struct({"position": pa.int32(), "probability": pa.float32()})  # position among the classes
 MIN_KEPT_CLASSES = 100  # for each image, however many images there are
 MAX_KEPT_PROBABILITIES = 1 << 23  # in a file that keeps more classes than that: about 50 MB
-
-MAX_FIT_ROWS = 20_000  # that --labels fits on
-MAX_FIT_SCORES = 1 << 23  # rows x classes, likewise
-SLOPE_SPREAD = 0.5  # how far labels are expected to move the slope
-SHARED_OFFSET_SPREAD = 1.0  # and the offset of all the classes, in logits
-CLASS_OFFSET_SPREAD = 0.6  # and each class's offset, in logits
-MIN_SLOPE = 0.1  # a higher score always means a higher probability
 
 
 class Tagger:
@@ -54,14 +50,16 @@ class Tagger:
         self.layer_columns: list[str] = []
         self._truth: TrueTags | None = None
         self._ids = pa.array(index.class_ids, pa.string())
+        self.is_negated = np.isin(np.flatnonzero(~index.background), list(index.complements))  # [classes]
         self.k = min(k, len(self._ids))
         self._kept_classes = min(MIN_KEPT_CLASSES, len(self._ids))
 
         self._scorer = TagScorer(index, vocabulary)
         self._min_logit = math.log(min_probability / (1 - min_probability))
-        self._slope = np.float32(SLOPE)
         rarity = math.log(max(1, self._scorer.prototype_count / USUAL_CLASSES))
-        self._offsets = np.full(len(self._ids), -SLOPE * THRESHOLD - rarity, np.float32)
+        self._offset = np.float32(-SLOPE * THRESHOLD - rarity)
+        self._correction: Correction | None = None
+        self._layer_correction: LayerCorrection | None = None
 
     def size_for(self, store: Store) -> None:
         """Keeps the probabilities of as many classes as a file with a row for each stored image has room for."""
@@ -77,12 +75,12 @@ class Tagger:
         starts: Indices | None = None,
         regions: pa.ChunkedArray | None = None,
         *,
+        layers: LayerColumn | None = None,
         with_probabilities: bool = False,
     ) -> pa.Table:
         """Returns a row of answer columns for each vector or, given `starts`, for each group.
 
-        In a group, a class scores as it does in the best image. Without groups, `regions` add the column `boxes`.
-        `with_probabilities` adds the column PROBABILITIES.
+        Without groups, `regions` add the column `boxes`. `with_probabilities` adds the column PROBABILITIES.
         """
         edges = np.arange(len(vectors) + 1) if starts is None else np.append(starts, len(vectors))
         row_count = len(edges) - 1
@@ -93,23 +91,29 @@ class Tagger:
             span = slice(block_edges[0], block_edges[-1])
             block_starts = None if starts is None else block_edges[:-1] - block_edges[0]
             block_regions = None if regions is None else regions[span]
-            tables.append(self._answer_block(vectors[span], block_starts, block_regions, with_probabilities))
+            block_layers = None if layers is None else layers[span]
+            block = self._answer_block(vectors[span], block_starts, block_regions, block_layers, with_probabilities)
+            tables.append(block)
         return pa.concat_tables(tables)
 
     def may_tag(self, vectors: Vectors) -> NDArray[np.bool_]:
         """Returns False only for images that surely get no tag. It takes a tenth of the work of finding out."""
+        if self._correction:
+            return np.ones(len(vectors), bool)
         leads, spreads = self._scorer.leads_and_spreads(vectors)
-        needed_scores = (self._min_logit - self._offsets) / self._slope - 0.01
-        is_possible = (leads >= needed_scores * spreads) | (needed_scores <= 0)
+        needed_score = (self._min_logit - self._offset) / SLOPE - 0.01
+        is_possible = (leads >= needed_score * spreads) | (needed_score <= 0)
         return np.asarray(is_possible.any(1))
 
     def rows(self, stored: pa.Table, vectors: GroupVectors, starts: Indices | None = None) -> pa.Table:
         """Returns `stored` with the answer columns. Each row has one vector or, given `starts`, several."""
         regions = per_image(stored, "regions")
-        answers = self.answers(vectors, starts, regions, with_probabilities=self.k < self._kept_classes)
-        user_tags = match_per_group(stored, self._truth.of) if self._truth else pa.nulls(len(stored), TEXTS)
-        if regions is not None:
-            stored = stored.drop_columns("regions")
+        layers = per_image(stored, LAYERS.column)
+        answers = self.answers(vectors, starts, regions, layers=layers, with_probabilities=self.k < self._kept_classes)
+        user_tags = pa.nulls(len(stored), TEXTS)
+        if self._truth:
+            user_tags = self._truth.verdicts(match_per_group(stored, self._truth.entries))["tags"]
+        stored = stored.drop_columns([name for name in EXTRA_COLUMNS if name in stored.column_names])
         return with_columns(
             stored,
             **dict(zip(answers.column_names, answers.columns, strict=True)),
@@ -117,65 +121,34 @@ class Tagger:
             user_tags=user_tags,
         )
 
-    def learn(self, store: Store, truth: TrueTags) -> None:
-        """Fits the probabilities to a sample of the stored images whose true tags are known."""
+    def name_logits(self, vectors: Vectors, regions: pa.ChunkedArray | None) -> Vectors:
+        """Returns the logits [rows, classes] that the class names give, without any correction."""
+        step = max(1, SCORES_AT_ONCE // len(self._scorer.texts))
+        blocks = []
+        for start in range(0, len(vectors), step):
+            block_regions = None if regions is None else regions[start : start + step]
+            blocks.append(self._scorer.score(vectors[start : start + step], block_regions).standardised)
+        return np.asarray(np.concatenate(blocks) * SLOPE + self._offset)
 
-        def labelled_rows(part: pa.Table) -> pa.Table:
-            verdicts = truth.verdicts(truth.entries(part))
-            part = with_columns(part, truth=verdicts["tags"], verified=verdicts["verified"])
-            return part.filter(part["truth"].is_valid())
-
-        limit = min(MAX_FIT_ROWS, MAX_FIT_SCORES // len(self._ids))
-        rows = sample(store, limit, labelled_rows, regions=bool(store.regions))
-        truth.report()
-        if not len(rows):
-            raise EmbedstoreError(f"{truth.file} names no image of {store.root}.")
-
-        is_shown = self._as_matrix(rows["truth"].combine_chunks())
-        verified = rows["verified"].combine_chunks()
-        is_known = self._as_matrix(verified)
-        is_known[np.asarray(verified.is_null())] = True
-        self.fit(from_column(rows["embedding"]), is_shown, per_image(rows, "regions"), is_known)
-        self._truth = truth
-        self.fitted = rows["content_hash"].combine_chunks()
-
-    def fit(
-        self,
-        vectors: Vectors,
-        truth: NDArray[np.bool_],
-        regions: pa.ChunkedArray | None = None,
-        is_known: NDArray[np.bool_] | bool = True,
+    def correct(
+        self, correction: Correction, layer_correction: LayerCorrection | None, truth: TrueTags, fitted: pa.Array
     ) -> None:
-        """Fits a logistic regression to truth [rows, classes]: one slope, one shared offset and one for each class.
+        """Applies from now on what `truth` has taught about the images with the content hashes `fitted`."""
+        self._correction = correction
+        self._layer_correction = layer_correction
+        self.layer_columns = [LAYERS.column] if layer_correction else []
+        self._truth = truth
+        self.fitted = fitted
 
-        Each is drawn toward its default, so a class with one or two examples moves only a little.
-        Only the truth where `is_known` [rows, classes] counts.
-        """
-        from scipy.optimize import minimize  # SciPy takes half a second to import, and a search does not fit
-
-        scores = self._scorer.score(vectors, regions).standardised - np.float32(THRESHOLD)
-        default_offsets = self._offsets + SLOPE * THRESHOLD
-        # The parameters are the changes to the slope, to the shared offset, and to each class's offset.
-        spreads = np.r_[SLOPE_SPREAD, SHARED_OFFSET_SPREAD, np.full(len(default_offsets), CLASS_OFFSET_SPREAD)]
-
-        def loss_and_gradient(change: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-            logits = (SLOPE + change[0]) * scores + default_offsets + change[1] + change[2:]
-            errors = (sigmoid(logits) - truth) * is_known
-            cross_entropy = (np.logaddexp(0, logits) - truth * logits).sum(where=is_known)
-            penalty = ((change / spreads) ** 2).sum() / 2
-            gradient = np.r_[(errors * scores).sum(), errors.sum(), errors.sum(0)]
-            return cross_entropy + penalty, gradient + change / spreads**2
-
-        bounds = [(MIN_SLOPE - SLOPE, None)] + [(None, None)] * (len(spreads) - 1)
-        change = minimize(loss_and_gradient, np.zeros(len(spreads)), jac=True, method="L-BFGS-B", bounds=bounds).x
-        self._slope = np.float32(SLOPE + change[0])
-        self._offsets = (default_offsets + change[1] + change[2:] - self._slope * THRESHOLD).astype(np.float32)
-
-    def _as_matrix(self, class_lists: pa.ListArray) -> NDArray[np.bool_]:
-        """Returns [rows, classes], which says whether each row's list has the class."""
-        is_listed = np.zeros((len(class_lists), len(self._ids)), bool)
-        is_listed[pc.list_parent_indices(class_lists), pc.index_in(class_lists.flatten(), self._ids)] = True
-        return is_listed
+    def _corrected(self, name_logits: Vectors, vectors: Vectors, layers: LayerColumn | None) -> Vectors:
+        """Returns the logits as any true tags have corrected them."""
+        if not self._correction:
+            return name_logits
+        logits = self._correction(name_logits, vectors)
+        if self._layer_correction and layers is not None:
+            has_layer = np.asarray(layers.is_valid(), bool)
+            logits[has_layer] = self._layer_correction(name_logits, vectors, layers)[has_layer]
+        return logits
 
     def _kept_probabilities(self, logits: Vectors) -> pa.ListArray:
         """Builds the column PROBABILITIES from logits [rows, classes]: every class, or each row's likeliest."""
@@ -188,14 +161,19 @@ class Tagger:
         return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(fields, fields=list(CLASS_PROBABILITY)))
 
     def _answer_block(
-        self, vectors: Vectors, starts: Indices | None, regions: pa.ChunkedArray | None, with_probabilities: bool
+        self,
+        vectors: Vectors,
+        starts: Indices | None,
+        regions: pa.ChunkedArray | None,
+        layers: LayerColumn | None,
+        with_probabilities: bool,
     ) -> pa.Table:
         """Does the work of `answers` for vectors whose scores fit in memory."""
-        scores, cosines, best_regions = self._scorer.score(vectors, regions)
-        logits = scores * self._slope + self._offsets
+        scores = self._scorer.score(vectors, regions)
+        logits = self._corrected(scores.standardised * SLOPE + self._offset, vectors, layers)
+        cosines = scores.cosines
         if starts is not None:
-            logits = np.maximum.reduceat(logits, starts)
-            cosines = np.maximum.reduceat(cosines, starts)
+            logits, cosines = _of_groups(logits, scores, starts)
         top_logits, top_classes = top_k(logits, self.k)
         top_cosines = np.take_along_axis(cosines, top_classes, 1)
         candidates = candidate_lists(self._ids, top_classes, top_cosines, sigmoid(top_logits))
@@ -213,11 +191,26 @@ class Tagger:
             return table
 
         has_regions = np.asarray(regions.is_valid())
-        has_box = has_regions[rows]
+        has_box = has_regions[rows] & ~self.is_negated[classes]  # what is absent has no place
         record_numbers = (has_regions.cumsum() - 1)[rows[has_box]]  # only images with regions have a record
-        region_numbers = best_regions[record_numbers, classes[has_box]]
+        region_numbers = scores.best_regions[record_numbers, classes[has_box]]
         boxes = boxes_in(records_of(regions, vectors.shape[1])[record_numbers, region_numbers], has_box)
         return table.append_column("boxes", pa.ListArray.from_arrays(offsets, boxes))
+
+
+def _of_groups(logits: Vectors, scores: TagScores, starts: Indices) -> tuple[Vectors, Vectors]:
+    """Returns the logits and cosines [groups, classes]. A group shows whatever any of its images shows.
+
+    So a class scores as it does in the best image, but "a street without cars" fails if any image shows a car.
+    """
+    group_logits = np.maximum.reduceat(logits, starts)
+    cosines = np.maximum.reduceat(scores.cosines, starts)
+    for position, absence in scores.absences.items():
+        absence_logits = logits[:, position] + SLOPE * (absence - scores.standardised[:, position])
+        least_absence = np.minimum.reduceat(absence_logits, starts)
+        group_logits[:, position] = np.minimum(group_logits[:, position], least_absence)
+        cosines[:, position] = np.minimum.reduceat(scores.cosines[:, position], starts)
+    return group_logits, cosines
 
 
 def sigmoid(logits: NDArray[np.floating]) -> NDArray[np.floating]:

@@ -14,6 +14,7 @@ from embedstore.formats.outputs import Output
 from embedstore.formats.store.reader import Progress, Store
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
+from embedstore.prompts.complements import pure_negations
 from embedstore.prompts.vocabulary import vocabulary_of
 from embedstore.sources.columns import USUAL, ColumnNames
 from embedstore.sources.truth import TrueTags
@@ -51,8 +52,8 @@ def tag(
 ) -> TagSummary:
     """Write to `out` each image's tags: all the classes with a probability of at least `min_probability`.
 
-    `labels` gives the true tags of some images, as for `evaluate`. Each class's threshold is fitted on those images,
-    which become `used_for_fit`. `model` is needed only for an index of the first release whose model has moved.
+    `labels` gives the true tags of some images, as for `evaluate`. Each class is learned from those images, which
+    become `used_for_fit`. `model` is needed only for an index of the first release whose model has moved.
     With `group_by`, each value of that column gets the tags that any of its images has.
     `column` is as for `classify`.
     """
@@ -84,7 +85,10 @@ def fitted_tagger(
     tagger = Tagger(index, vocabulary_of(index, load_encoder), top_k, min_probability)
     tagger.size_for(store)
     if labels:
-        tagger.learn(store, TrueTags(labels, index.class_names, columns))
+        from embedstore.learning.true_tags import learn_tags  # SciPy takes half a second to import
+
+        truth = TrueTags(labels, index.class_names, columns, pure_negations(index.class_names))
+        learn_tags(tagger, store, truth)
     return tagger
 
 

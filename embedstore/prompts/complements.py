@@ -5,7 +5,7 @@ linear in the image's vector, so classifying is still a search for the nearest p
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +30,16 @@ def negation_of(class_: Class) -> Negation | None:
         return None
     absent = [ARTICLE.sub("", thing) for negation in negations for thing in negation.absent]
     return Negation(ARTICLE.sub("", negations[0].subject), tuple(dict.fromkeys(absent)))
+
+
+def pure_negations(class_names: Mapping[str, str]) -> list[str]:
+    """Returns the ids of the classes that only say what is absent: "no dog", but not "a street without cars"."""
+    ids = []
+    for class_id, names in class_names.items():
+        negation = negation_of(Class(class_id, tuple(names.split("|"))))
+        if negation and not negation.subject:
+            ids.append(class_id)
+    return ids
 
 
 class Complements:

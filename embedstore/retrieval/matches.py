@@ -77,15 +77,18 @@ def find_matches(store: Store, tagger: Tagger, where: "Condition | None", group_
                 yield part.filter(tagger.may_tag(from_column(part["embedding"])))
 
     no_rows = store.read(store.parts[-1], columns)[:0]  # gives the columns' types if nothing is scanned
+    # One matching image makes its group a match, but a negation has to hold for all of the group's images.
+    whole_groups = group_by if tagger.is_negated.any() else None
     tables = []
-    for rows in answered(likely_rows(), tagger):
+    for rows in answered(likely_rows(), tagger, whole_groups):
         has_tag = pc.list_value_length(rows["tags"]).cast(pa.bool_())
         tables.append(rows.filter(has_tag))
     matches = pa.concat_tables(tables or answered([no_rows], tagger))
 
     probabilities = pc.list_flatten(matches["tag_probabilities"]).to_numpy()
     matches = matches.take(np.argsort(-probabilities, kind="stable"))
-    if group_by:
+    is_grouped = bool(whole_groups and tables)
+    if group_by and not is_grouped:
         return _group_matches(matches, tagger, group_by)
     return matches
 
@@ -124,6 +127,7 @@ def add_probabilities_and_boxes(hits: pa.Table, queries: Vectors, taggers: Itera
     query_numbers = hits["query"].to_numpy()
     regions = hits["regions"] if "regions" in hits.column_names else None
     probabilities = np.full(len(hits), np.nan, np.float32)
+    is_negated = np.zeros(len(hits), bool)
     for query_number, tagger in taggers:
         start, end = query_numbers.searchsorted([query_number, query_number + 1])
         if start == end:
@@ -133,16 +137,17 @@ def add_probabilities_and_boxes(hits: pa.Table, queries: Vectors, taggers: Itera
         row_regions = None if regions is None else regions.take(rows)
         best = tagger.answers(vectors, None, row_regions)["top_k"]
         probabilities[rows] = pc.struct_field(pc.list_flatten(best), "probability")
+        is_negated[rows] = tagger.is_negated.any()
 
     table = hits.select(range(len(LEADING_COLUMNS)))
     table = with_columns(table, probability=pa.array(probabilities, mask=np.isnan(probabilities)))
     if regions is not None:
-        records = records_of(regions, queries.shape[1])
-        has_regions = np.asarray(regions.is_valid(), bool)
+        has_box = np.asarray(regions.is_valid(), bool) & ~is_negated
+        records = records_of(regions.filter(has_box), queries.shape[1])
         # [hits, regions, dim] x [hits, dim] -> [hits, regions]
-        scores = np.einsum("rcd,rd->rc", vectors_in(records), queries[query_numbers[has_regions]])
+        scores = np.einsum("rcd,rd->rc", vectors_in(records), queries[query_numbers[has_box]])
         best_records = records[np.arange(len(records)), scores.argmax(1)]
-        table = with_columns(table, box=boxes_in(best_records, has_regions))
+        table = with_columns(table, box=boxes_in(best_records, has_box))
 
     later_names = hits.column_names[len(LEADING_COLUMNS) :]
     return with_columns(table, **{name: hits[name] for name in later_names if name not in VECTOR_COLUMNS})

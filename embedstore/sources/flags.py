@@ -14,6 +14,11 @@ VECTOR_ITEM = re.compile(r"(-1|0|1)(\.0*)?|true|false", re.IGNORECASE)
 VECTOR_PUNCTUATION = re.compile(r"""[\s,;|\[\]()'"]+""")
 
 
+def is_flag(cell: str) -> bool:
+    """Returns whether a cell says yes, no or unknown."""
+    return any(pattern.fullmatch(cell) for pattern in (YES, NO, UNSURE))
+
+
 def flag_meanings(cells: Collection[str], file: str) -> dict[str, bool | None]:
     """Returns what each of a table's distinct flags says: present, absent, or None for unknown.
 

@@ -12,7 +12,7 @@ from embedstore.errors import a_few
 from embedstore.formats.matching import ClassMatcher
 from embedstore.sources.choices import ZERO, choices_in, read_choices_with_flags
 from embedstore.sources.columns import ColumnNames
-from embedstore.sources.flags import are_vectors, flag_meanings, vector_in, vector_order
+from embedstore.sources.flags import are_vectors, flag_meanings, is_flag, vector_in, vector_order
 from embedstore.sources.items import suffix
 from embedstore.tables.parquet import open_parquet
 from embedstore.tables.reading import NoHeader, is_parquet, read_all, read_rows
@@ -62,9 +62,19 @@ class TagTable:
                 return name_heading, self._flagged_rows(rows, flags)
             if tag_heading == "labelname":
                 log.warning("%s verifies no class as absent, so every class without a row is taken to be.", self._file)
+        if self._are_answers(rows):
+            answers = [(name, [cell]) for name, cell, _ in rows if cell]
+            return name_heading, self._rows_of_flags(answers, list(self._class_of.classes))
         if are_vectors([cell for _, cell, _ in rows if cell], self._class_of.classes, self._file):
             return name_heading, self._vector_rows(rows)
         return name_heading, self._listed_rows(rows, is_plural=tag_heading in PLURAL_HEADINGS)
+
+    def _are_answers(self, rows: Sequence[Row]) -> bool:
+        """Returns whether the cells say yes or no, in words, to the only class."""
+        cells = {cell for _, cell, _ in rows if cell}
+        if len(self._class_of.classes) != 1 or any(map(self._class_of, cells)):
+            return False
+        return any(cell.isalpha() for cell in cells) and all(map(is_flag, cells))
 
     def _read_class_columns(self) -> tuple[str, Iterable[TagRow]] | None:
         """Reads a table with a column of flags for each class. Returns None if no column is named like a class."""

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import islice
 
 import numpy as np
@@ -27,12 +27,20 @@ log = logging.getLogger(__name__)
 class TrueTags:
     """The classes that each image shows, from a table, a Label Studio export, or COCO, YOLO or Pascal VOC files."""
 
-    def __init__(self, location: Location, classes: Mapping[str, str], columns: ColumnNames = USUAL) -> None:
+    def __init__(
+        self,
+        location: Location,
+        classes: Mapping[str, str],
+        columns: ColumnNames = USUAL,
+        absences: Collection[str] = (),
+    ) -> None:
+        """`absences` are the ids of classes such as "no dog", which a group loses if any image lacks them."""
         if location == "folders":
             raise EmbedstoreError("A folder gives an image one class. Give its tags in a table, COCO, YOLO or VOC.")
         self.file = absolute(location)
         self.unknown = Counter[str]()  # the tags that are not classes, with their numbers of images
         self._class_of = ClassMatcher(classes)
+        self._absences = absences
         # Each image's classes as an ordered set, by its name and the file where it should lie.
         self._classes_by_image: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         # The classes that an image is said not to show, if the file leaves its other classes unknown.
@@ -56,11 +64,6 @@ class TrueTags:
         self._tags = pa.array(map(list, self._classes_by_image.values()), TEXTS)
         self._verified = pa.array(map(self._verified_classes, self._classes_by_image), TEXTS)
 
-    def of(self, rows: pa.Table) -> pa.ListArray:
-        """Returns the tags of each row, or null for an image that the file does not name."""
-        file_rows = self._names.match(rows)
-        return self._tags.take(pa.array(file_rows, mask=file_rows == ABSENT))
-
     def entries(self, rows: pa.Table) -> pa.ListArray:
         """Returns a list for each row with its position in the file, or null. `verdicts` looks such lists up."""
         positions = self._names.match(rows)
@@ -79,10 +82,11 @@ class TrueTags:
         for image_count in entries.value_lengths().fill_null(0).to_pylist():
             members = list(islice(images, image_count))
             shown = list(dict.fromkeys(tag for image_tags, _ in members for tag in image_tags))
-            tags.append(shown if members else None)
+            refuted = [tag for tag in self._absences if any(_lacks(tag, *member) for member in members)]
+            tags.append([tag for tag in shown if tag not in refuted] if members else None)
             # A class is absent from a group only if it is absent from each image.
             partly_known = [set(classes) for _, classes in members if classes is not None]
-            verified.append(sorted(set.intersection(*partly_known).union(shown)) if partly_known else None)
+            verified.append(sorted(set.intersection(*partly_known).union(shown, refuted)) if partly_known else None)
         return pa.table({"tags": pa.array(tags, TEXTS), "verified": pa.array(verified, TEXTS)})
 
     def report(self) -> None:
@@ -134,3 +138,8 @@ class TrueTags:
                 absent_classes = filter(None, map(self._class_of, row.absent))
                 self._absent_by_image[spelled(row.name), ""].update(absent_classes)
         return name_heading
+
+
+def _lacks(tag: str, tags: list[str], verified: list[str] | None) -> bool:
+    """Returns whether an image is known not to have the tag."""
+    return tag not in tags and (verified is None or tag in verified)

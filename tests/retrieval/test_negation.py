@@ -3,11 +3,22 @@
 import logging
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import make_store, unit
+from support import make_store, put, unit
 
-from embedstore import EmbedstoreError, Searcher, build_prototypes, classify, compare_templates, search, tag
+from embedstore import (
+    EmbedstoreError,
+    Searcher,
+    attach,
+    build_prototypes,
+    classify,
+    compare_templates,
+    evaluate,
+    search,
+    tag,
+)
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.negation import Negation, parse_negation
@@ -106,6 +117,58 @@ def test_a_kind_of_dog_is_not_tagged_as_no_dog(scenes):
     assert rows["tags"][0] == ["spaniel"]
 
 
+@pytest.fixture
+def albums(scenes):
+    """The scenes in three albums, of which only the second has no dog."""
+    albums = ["spaniel, church", "spaniel, church", "beach", "beach dog, parking", "beach dog, parking"]
+    attach(scenes, pa.table({"path": [f"{n:06}.jpg" for n in range(5)], "album": albums}))
+    return scenes
+
+
+def test_a_group_has_no_dog_only_if_none_of_its_images_has_one(albums, tmp_path):
+    classes = ["dog", "no dog", "church without a dog", "beach without a church"]
+    build_prototypes(out=tmp_path / "index", store=albums, classes=classes, templates="single")
+    tag(albums, index=tmp_path / "index", out=tmp_path / "tags.parquet", group_by="album")
+    rows = pq.read_table(tmp_path / "tags.parquet").to_pylist()
+    assert {row["album"]: set(row["tags"]) for row in rows} == {
+        "spaniel, church": {"dog"},
+        "beach": {"no dog", "beach without a church"},
+        "beach dog, parking": {"dog", "beach without a church"},
+    }
+
+    searcher = Searcher(albums)
+    assert searcher.all_matches("no dog", group_by="album")["album"].to_pylist() == ["beach"]
+    assert len(searcher.all_matches("a church without a dog", group_by="album")) == 0
+    assert len(searcher.all_matches("no dog", where="label = 'none'", group_by="album")) == 0
+    # An image that --where leaves out has no say.
+    matches = searcher.all_matches("no dog", where="label != 'spaniel'", group_by="album")
+    assert sorted(matches["album"].to_pylist()) == ["beach", "spaniel, church"]
+
+
+def test_the_true_tags_of_a_group_follow_the_same_rule(albums, tmp_path):
+    lines = [f"{n:06}.jpg,{label}\n" for n, label in enumerate(["dog", "no dog", "no dog", "dog", "no dog"])]
+    truth = put(tmp_path / "truth.csv", "path,label\n" + "".join(lines))
+    build_prototypes(out=tmp_path / "index", store=albums, classes=["dog", "no dog"], templates="single")
+    options = {"index": tmp_path / "index", "out": tmp_path / "tags.parquet", "group_by": "album"}
+    tag(albums, **options)
+    assert evaluate(tmp_path / "tags.parquet", labels=truth).overall["micro_f1"].to_pylist() == [1]
+    tag(albums, labels=truth, **options)
+    rows = pq.read_table(tmp_path / "tags.parquet").sort_by("album")
+    assert rows["user_tags"].to_pylist() == [["no dog"], ["dog"], ["dog"]]
+
+
+def test_what_is_absent_has_no_box(encode, photos, store, tmp_path):
+    encode(photos, regions=True)
+    searcher = Searcher(store)
+    assert searcher.search(["no dog", "dog"])["box"].is_valid().to_pylist() == [False] * 3 + [True] * 3
+    assert searcher.all_matches("no dog", 1e-6)["box"].to_pylist() == [None] * 3
+    build_prototypes(out=tmp_path / "index", store=store, classes=["no dog", "hen"], templates="single")
+    tag(store, index=tmp_path / "index", out=tmp_path / "tags.parquet", min_probability=1e-6)
+    for row in pq.read_table(tmp_path / "tags.parquet").to_pylist():
+        has_box = {name: box is not None for name, box in zip(row["tags"], row["boxes"], strict=True)}
+        assert has_box == {"no dog": False, "hen": True}
+
+
 def test_a_negated_search_ranks_by_the_whole_image(encode, photos, store):
     encode(photos, regions=True)
     searcher = Searcher(store)
@@ -123,4 +186,4 @@ def test_all_refuses_predictions_without_a_condition(scenes, tmp_path):
 def test_comparing_templates_leaves_a_negated_class_out(scenes, caplog):
     comparison = compare_templates(scenes, classes=["church", "beach", "no dog"])
     assert set(comparison.sets["accuracy"].to_pylist()) == {1}
-    assert "are left out: no dog" in caplog.text
+    assert "are left out: 'no dog'" in caplog.text

@@ -13,11 +13,16 @@ from embedstore.sources.truth import TrueTags
 CLASSES = {"0": "garbage truck", "1": "parachute"}
 
 
+def tags_of(truth, rows):
+    return truth.verdicts(truth.entries(rows))["tags"].to_pylist()
+
+
 def shown(truth, source, classes=CLASSES):
     """The classes' names for each image below `source`, by its path."""
     files = sorted(source.rglob("*.jpg"))
     paths = [str(file.relative_to(source)) for file in files]
-    tags = (opened := TrueTags(truth, classes)).of(pa.table({"uri": list(map(str, files)), "path": paths})).to_pylist()
+    opened = TrueTags(truth, classes)
+    tags = tags_of(opened, pa.table({"uri": list(map(str, files)), "path": paths}))
     opened.report()
     return {path: each and [classes[key] for key in each] for path, each in zip(paths, tags, strict=True)}
 
@@ -74,7 +79,7 @@ def test_a_table_also_labels_a_copy_of_its_folder_but_not_a_namesake(heading, tm
     file = put(tmp_path / "monday/l.csv", f"{heading},label\n1.jpg,parachute")
     assert shown(file, tmp_path / "tuesday") == {"1.jpg": ["parachute"]}
     both = pa.table({"uri": [f"{tmp_path}/{name}/1.jpg" for name in ("tuesday", "monday")], "path": ["1.jpg"] * 2})
-    assert TrueTags(file, CLASSES).of(both).to_pylist() == [None, ["1"]]
+    assert tags_of(TrueTags(file, CLASSES), both) == [None, ["1"]]
 
 
 @pytest.mark.parametrize("truth", ["data.yaml", "coco.json", "labels"])
