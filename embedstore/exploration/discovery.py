@@ -15,16 +15,13 @@ from embedstore.exploration.clusters import cluster, sum_by_group, typicality
 from embedstore.exploration.naming import keywords_of, name_groups, vote_shares
 from embedstore.formats.index import Index
 from embedstore.formats.layer_classifier import LayerClassifier
-from embedstore.formats.store.extras import LAYERS
-from embedstore.formats.store.layers import layer_vectors
 from embedstore.formats.store.reader import Store
-from embedstore.learning.layer_features import fit_layer_transform
+from embedstore.learning.layer_features import enough_have_layers, has_layer, joined_vectors, transform_for
 from embedstore.vectors import Indices, Vectors, from_column, unit
 
 log = logging.getLogger(__name__)
 
 TEMPERATURE = 0.02  # of the softmax over the groups
-MIN_LAYER_SHARE = 0.9  # of the images must have a layer vector, because only those are then clustered
 LAYER_WEIGHT = 0.5  # of the layer features. At full weight they group small photos by their looks, not their subjects.
 MIN_TYPICALITY = 0.3  # an image below this fits no group: see `typicality`
 LISTED_PATHS = 3  # of each group, in the table
@@ -36,17 +33,17 @@ def cluster_index(
     store: Store, sample: pa.Table, count: int | None, words: Sequence[str], word_vectors: Vectors
 ) -> Index:
     """Clusters a sample of the store, and returns an index with a class for each group, named by one of `words`."""
-    embeddings = from_column(sample["embedding"])
-    layers, has_layer = layer_vectors(sample[LAYERS.column])
     layered = None
-    if has_layer.mean() >= MIN_LAYER_SHARE and has_layer.sum() >= max(2, count or 0):
-        embeddings = embeddings[has_layer]
-        transform = fit_layer_transform(embeddings, layers[has_layer])
+    if enough_have_layers(sample) and has_layer(sample).sum() >= (count or 0):
+        sample = sample.filter(has_layer(sample))
+        embeddings = from_column(sample["embedding"])
+        transform = transform_for(sample)
         transform = replace(transform, axes=transform.axes * np.float32(LAYER_WEIGHT))
-        joined_centres, groups = cluster(transform.joined(embeddings, layers[has_layer]), count)
+        joined_centres, groups = cluster(joined_vectors(transform, sample), count)
         layered = LayerClassifier(transform, joined_centres, np.zeros(len(joined_centres), np.float32), TEMPERATURE)
         centres = unit(sum_by_group(embeddings, groups))
     else:
+        embeddings = from_column(sample["embedding"])
         centres, groups = cluster(embeddings, count)
 
     shares = vote_shares(embeddings, groups, word_vectors)

@@ -13,10 +13,8 @@ from embedstore.exploration.clusters import sum_by_group
 from embedstore.exploration.naming import MAX_KEYWORDS
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
-from embedstore.formats.store.extras import LAYERS
-from embedstore.formats.store.layers import layer_vectors
-from embedstore.learning.few_shot import fit_features, refine_labelled
-from embedstore.learning.layer_features import layer_classifier
+from embedstore.learning.few_shot import fit_prior, refine_labelled
+from embedstore.learning.layer_features import has_layer, joined_vectors, layer_classifier
 from embedstore.learning.linear import Linear
 from embedstore.vectors import Indices, Vectors, from_column, unit
 
@@ -85,12 +83,12 @@ def _with_merged_groups(index: Index, new_positions: Indices, sample: pa.Table) 
     scaled = model * scale
 
     layered = None
-    layers, has_layer = layer_vectors(sample[LAYERS.column])
-    if index.layered and has_layer.any():
+    is_usable = has_layer(sample)
+    if index.layered and is_usable.any():
         transform = index.layered.transform
-        joined = transform.joined(vectors[has_layer], layers[has_layer])
+        joined = joined_vectors(transform, sample.filter(is_usable))
         old_centres = sum_by_group(unit(index.layered.prototypes), new_positions)
-        layer_model = _fit_groups(joined, groups[has_layer], old_centres, index.layered.temperature)
+        layer_model = _fit_groups(joined, groups[is_usable], old_centres, index.layered.temperature)
         layered = layer_classifier(layer_model, transform, layer_model.cosine_scale())
     return replace(
         index,
@@ -108,5 +106,5 @@ def _fit_groups(vectors: Vectors, groups: Indices, old_centres: Vectors, tempera
     count = len(old_centres)
     means = unit(sum_by_group(vectors, groups, count) + old_centres)
     start = Linear(means, np.zeros(count, np.float32)) * (1 / temperature)
-    model, _ = refine_labelled(start, start, fit_features(vectors), vectors, groups)
+    model, _ = refine_labelled(fit_prior(start, start, vectors), vectors, groups, vectors)
     return model

@@ -13,11 +13,9 @@ from embedstore.classification.tag_corrections import Correction, LayerCorrectio
 from embedstore.classification.tagger import Tagger
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.layer_classifier import LayerTransform
-from embedstore.formats.store.extras import LAYERS
-from embedstore.formats.store.layers import layer_vectors
 from embedstore.formats.store.reader import Store
 from embedstore.learning.examples import fit_examples
-from embedstore.learning.layer_features import fit_layer_transform
+from embedstore.learning.layer_features import enough_have_layers, has_layer, joined_vectors, transform_for
 from embedstore.learning.regressions import Mask
 from embedstore.learning.tag_regression import Images, fit_tags
 from embedstore.sources.truth import TrueTags
@@ -28,7 +26,6 @@ log = logging.getLogger(__name__)
 MAX_LABELLED_ROWS = 20_000  # that are learned from
 MAX_COLLECTION_ROWS = 5000  # that the features are fitted to
 MAX_LOGITS = 1 << 22  # rows x classes, which lowers both limits where there are hundreds of classes
-MIN_LAYER_SHARE = 0.9  # of the labelled images must have a layer vector, or too many labels would go unused
 
 # A class that no image is said to lack is learned as from --examples, unless its name does well.
 MIN_EXAMPLES = 5  # with fewer, it keeps its name
@@ -45,16 +42,14 @@ class _Sample:
 
     def with_layers(self) -> "_Sample":
         """Returns the images that have a layer vector."""
-        has_layer = np.asarray(self.rows[LAYERS.column].is_valid(), bool)
-        return _Sample(self.rows.filter(has_layer), self.logits[has_layer])
+        is_usable = has_layer(self.rows)
+        return _Sample(self.rows.filter(is_usable), self.logits[is_usable])
 
     def vectors(self, transform: LayerTransform | None = None) -> Vectors:
         """Returns the embeddings, joined with the layer vectors if there is a transform."""
-        embeddings = from_column(self.rows["embedding"])
-        if not transform:
-            return embeddings
-        layers, _ = layer_vectors(self.rows[LAYERS.column])
-        return transform.joined(embeddings, layers)
+        if transform:
+            return joined_vectors(transform, self.rows)
+        return from_column(self.rows["embedding"])
 
 
 def learn_tags(tagger: Tagger, store: Store, truth: TrueTags) -> None:
@@ -88,13 +83,11 @@ def learn_tags(tagger: Tagger, store: Store, truth: TrueTags) -> None:
 
 def _fit_with_layers(labelled: _Sample, collection: _Sample, ids: list[str]) -> LayerCorrection | None:
     """Fits the correction for images with a layer vector, if nearly all labelled images have one."""
-    usable = labelled.with_layers()
     collection = collection.with_layers()
-    if len(usable.rows) < MIN_LAYER_SHARE * len(labelled.rows) or not len(collection.rows):
+    if not enough_have_layers(labelled.rows) or not len(collection.rows):
         return None
-    layers, _ = layer_vectors(collection.rows[LAYERS.column])
-    transform = fit_layer_transform(collection.vectors(), layers)
-    return LayerCorrection(transform, _fit(usable, collection, ids, transform))
+    transform = transform_for(collection.rows)
+    return LayerCorrection(transform, _fit(labelled.with_layers(), collection, ids, transform))
 
 
 def _fit(labelled: _Sample, collection: _Sample, ids: list[str], transform: LayerTransform | None) -> Correction:
