@@ -37,5 +37,6 @@ def _follows(copies: pa.Table, named: pa.Table) -> Mask:
     """Returns for each row whether it has the bytes of a named row, and no other label that a user gave it."""
     originals = pc.index_in(copies["content_hash"], named["content_hash"].combine_chunks())
     has_same_label = are_equal(copies["label"], named["label"].take(originals))
-    may_change: Mask = has_same_label | ~is_set_by_user(copies["origin"])
-    return np.asarray(originals.is_valid(), bool) & may_change
+    may_change = has_same_label | ~is_set_by_user(copies["origin"])
+    follows: Mask = np.asarray(originals.is_valid(), bool) & may_change
+    return follows
