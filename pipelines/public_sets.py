@@ -34,14 +34,13 @@ SETS = {
     "eurosat": (60, 0),
     "trashnet": (80, 0),
     "brain-mri": (60, 0),
-    "uc-merced": (20, 0),
     "dogs": (10, 0),
     "coco-objects": (25, 10),
     "caltech101": (8, 8),
 }
 
 # The package's settings were chosen on these sets alone.
-CHOSEN_ON = ("steel", "dtd", "dtd-32px", "groceries", "imagenette-32px", "caltech101-32px")
+CHOSEN_ON = ("steel", "dtd", "dtd-32px", "groceries", "dogs", "imagenette-32px", "caltech101-32px")
 
 # An object of COCO is cut out only if it has this many pixels on both sides.
 MIN_OBJECT_SIDE = 48

@@ -289,7 +289,7 @@ def measure_first_labels(options: argparse.Namespace) -> None:
     """Prints the gain from three labels for each class: the first three by name, or three that are much alike."""
     random = np.random.default_rng(1)
     rows = []
-    for name in ("eurosat", "trashnet", "uc-merced", "imagenette"):
+    for name in ("eurosat", "trashnet", "steel", "imagenette"):
         collection = load(options.data, options.work, name)
         first_rows = [class_rows[:CLASS_SIZE] for class_rows in collection.rows_by_class()]
         samples_by_kind = {

@@ -58,10 +58,20 @@ def _warn_about_index(before: Index, after: Index, old: Ranking, new: Ranking) -
         log.warning(message, 100 * new.is_none.mean(), 100 * old.is_none.mean())
     elif not after.unrefined:
         log.warning("The collection's structure shows nothing better, so the index is unchanged. %s", advice)
+    elif after.examples and _has_only_names(after):
+        log.warning("Cross-validation shows no gain over the class names, so their prototypes stay. Label more images.")
     elif before.unrefined and (old.classes == new.classes).all():
         log.warning("The index was refined on all of this already, so it is unchanged. %s", advice)
     if before.main_classifier.min_probability and not after.main_classifier.min_probability:
         log.warning("The index's threshold does not hold for the new prototypes, and is dropped. Calibrate last.")
+
+
+def _has_only_names(index: Index) -> bool:
+    """Returns whether a refined index scores images just as its names do."""
+    if index.layered or not index.unrefined:
+        return False
+    weights, _ = index.unrefined
+    return np.allclose(index.prototypes, weights * index.temperature)
 
 
 def _warn_about_classes(class_ids: list[str], old: Indices, new: Indices) -> None:

@@ -4,7 +4,7 @@ One ridge regression learns where the prototypes go wrong: each label minus the 
 An image that was answered rightly and surely teaches it nothing. A second one learns the labels themselves, and takes
 over where they are many and the prototypes poor. It starts from the prototypes' answers to the whole collection, so a
 class without labels is at no disadvantage. Ridge regression has its leave-one-out answers in closed form. They set the
-blend of the three, and accuracy is estimated from them.
+blend, and accuracy is estimated from them.
 
 A few labels, or labels of images that are much alike, vouch for each other and look better than they are. So the
 prototypes keep a share that no label can take away. It fades as each class gets labels of different images, and it is
@@ -30,7 +30,7 @@ COLLECTION_RIDGE = 1.0  # the same, where the targets are the prototypes' answer
 RESIDUAL_TEMPERATURE = 2  # softens the probabilities, so that a narrow win still teaches the first regression
 
 # The blend
-DEFAULT_WEIGHTS = np.array([1.0, 8.0, 3.0])  # of the prototypes, and of the two regressions
+DEFAULT_WEIGHTS = np.array([0.3, 0.7, 8.0, 3.0])  # of the names, the model to correct, and the two regressions
 LABELS_PER_FACTOR = 12  # each weight may move by a factor of e for every so many labels
 LIKELIHOOD_FLOOR = 0.001  # without it, one confident mistake among five labels would discredit the prototypes
 MAX_LOGITS = 1_000_000  # that the weights are chosen on
@@ -77,14 +77,14 @@ def refine_labelled(prior: Prior, vectors: Vectors, classes: Indices, embeddings
 
     solution = _ridge_solution(inputs, RIDGE)
     leverage = (solution * inputs).sum(1, keepdims=True)
-    models = [prior.start]
-    held_out = [logits]
+    models = [prior.text, prior.start]
+    held_out = [prior.text(vectors), logits]
     for targets, initial in ((mistakes, np.zeros_like(prior.coefficients)), (one_hot, prior.coefficients)):
         coefficients = initial + (targets - inputs @ initial.T).T @ solution
         models.append(Linear(coefficients @ prior.features.weights, coefficients @ prior.features.bias))
         held_out.append((inputs @ coefficients.T - leverage * targets) / (1 - leverage))
 
-    terms = np.stack(held_out, -1)  # [rows, classes, 3]
+    terms = np.stack(held_out, -1)  # [rows, classes, 4]
     weights = _blend_weights(terms, classes)
     kept_weight = _kept_weight(prior, vectors, classes, embeddings)
     kept = (prior.text * TEXT_PRIOR_WEIGHT + prior.start * START_PRIOR_WEIGHT) * kept_weight
@@ -124,7 +124,7 @@ def _distinct_label_counts(embeddings: Vectors, classes: Indices, class_count: i
 
 
 def _blend_weights(terms: Vectors, classes: Indices) -> Vectors:
-    """Returns the weights of terms [rows, classes, 3] under which the labels are likeliest."""
+    """Returns the weights of terms [rows, classes, 4] under which the labels are likeliest."""
     rows = np.random.default_rng(0).permutation(len(classes))[: MAX_LOGITS // terms.shape[1]]
     terms = terms[rows]
     true_cells = (np.arange(len(rows)), classes[rows])
@@ -136,7 +136,7 @@ def _blend_weights(terms: Vectors, classes: Indices) -> Vectors:
         weights = weights_after(log_change)
         probabilities = softmax(terms @ weights, axis=1)
         likelihoods = probabilities[true_cells] + LIKELIHOOD_FLOOR
-        expected_terms = (probabilities[:, None] @ terms)[:, 0]  # [rows, 3]
+        expected_terms = (probabilities[:, None] @ terms)[:, 0]  # [rows, 4]
         slopes = (probabilities[true_cells] / likelihoods) @ (expected_terms - terms[true_cells])
         loss = log_change @ log_change - np.log(likelihoods).sum()
         return loss, slopes * weights + 2 * log_change

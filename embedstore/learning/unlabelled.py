@@ -19,26 +19,25 @@ from embedstore.vectors import Indices, Vectors
 MIN_ROWS = 100  # with fewer it still gains on average, but too often loses several points
 ROUNDS = 6  # of answering and fitting
 
-NEIGHBOUR_WEIGHT = (
-    0.009  # of each mutual neighbour in a row's logits. With much more, large classes swallow small ones.
-)
-SHARPNESS = 2.5  # logits are multiplied by this when the answers are taken as labels
-HELD_OUT_SHARE = 0.25  # of a row's next label that comes from Gaussians without it, so that it can leave a small class
+NEIGHBOUR_WEIGHT = 0.014  # of each mutual neighbour in a row's logits. With much more, large classes absorb small ones.
+SHARPNESS = 3  # logits are multiplied by this when the answers are taken as labels
+HELD_OUT_SHARE = 0.27  # of a row's next label that comes from Gaussians without it, so that it can leave a small class
 
 # The Gaussians have few dimensions. With more, they would just memorise the answers.
-BASE_DIMENSIONS = 12
-DIMENSIONS_PER_CLASS = 1.3
+BASE_DIMENSIONS = 18
+DIMENSIONS_PER_CLASS = 1.5
 MAX_DIMENSIONS = 128
 ROWS_PER_DIMENSION = 3.3  # at least
-SHRINKAGE = 0.17  # of the covariance: see `whitening`
-PRIOR_ROWS = 0.25  # a class's mean starts at the collection's, with the weight of this many rows
+SHRINKAGE = 0.1  # of the covariance: see `whitening`
+PRIOR_ROWS = 0.38  # a class's mean starts at the collection's, with the weight of this many rows
 
-GAUSSIAN_WEIGHT = 0.29  # of the Gaussians' logits, where the text's have a weight of 1
-SIZE_WEIGHT = 1.1  # of the logarithm of a class's size
-LEAD_WEIGHT = 0.8  # the share of a name's constant lead that is taken away
+GAUSSIAN_WEIGHT = 0.4  # of the Gaussians' logits, where the text's have a weight of 1
+SIZE_WEIGHT = 1.15  # of the logarithm of a class's size
+LEAD_WEIGHT = 0.72  # the share of a name's constant lead that is taken away
 
 TRUST_NEIGHBOURS = 3  # trust depends on how often a row's answer agrees with those of so many closest neighbours
 AGREEMENT_RANGE = (0.02, 0.23)  # trust grows from 0 to 1 over this range of agreement
+CLASS_SIZE_RANGE = (2, 5)  # and over this range of the size of a typical row's class
 RESPONSE_RANGE = (0.5, 1.0)  # and over this range of `_response`
 HALF_TRUSTED_ROWS = 17  # a collection of this size would get half of that trust
 
@@ -98,9 +97,11 @@ def _soft_labels(logits: Vectors, graph: csr_array) -> Vectors:
 
 def _trust(text_logits: Vectors, neighbours: Indices) -> float:
     """Returns a trust from 0 to 1 in the structure that the names see in the collection."""
-    agreement = np.interp(_agreement(text_logits.argmax(1), neighbours), AGREEMENT_RANGE, (0, 1))
+    answers = text_logits.argmax(1)
+    agreement = np.interp(_agreement(answers, neighbours), AGREEMENT_RANGE, (0, 1))
+    support = np.interp(np.bincount(answers)[answers].mean(), CLASS_SIZE_RANGE, (0, 1))
     response = np.interp(_response(text_logits), RESPONSE_RANGE, (0, 1))
-    return float(agreement * response) * len(neighbours) / (len(neighbours) + HALF_TRUSTED_ROWS)
+    return float(agreement * support * response) * len(neighbours) / (len(neighbours) + HALF_TRUSTED_ROWS)
 
 
 def _agreement(answers: Indices, neighbours: Indices) -> float:

@@ -182,7 +182,7 @@ def test_one_set_of_labels_serves_refine_calibrate_and_evaluate(tmp_path):
 
 
 def test_held_out_answers_are_those_of_a_fit_without_the_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(few_shot, "_blend_weights", lambda *_: [0.5, 4, 2])
+    monkeypatch.setattr(few_shot, "_blend_weights", lambda *_: [0.2, 0.3, 4, 2])
     monkeypatch.setattr(few_shot, "_kept_weight", lambda *_: 0.5)
     world = World(tmp_path, [30] * 3)
     start = Linear(10 * prototypes(world.index), np.zeros(3, np.float32))
