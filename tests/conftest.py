@@ -118,8 +118,8 @@ def visit(browser):
     """Opens an address with no cookies. The test fails if a script throws, or a page asks another host for anything."""
     requests, errors = [], []
 
-    def visit(address, width=1280):
-        page = browser.new_page(viewport={"width": width, "height": 900})
+    def visit(address, width=1280, height=900):
+        page = browser.new_page(viewport={"width": width, "height": height})
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(address)

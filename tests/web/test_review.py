@@ -141,7 +141,7 @@ def test_doubtful_labels_are_kept_unless_changed(store, start, visit, photos, tm
 
 @pytest.mark.parametrize("width", [390, 800])
 def test_a_narrow_window_shows_pictures_and_confirms_none_that_it_has_not_shown(width, store, start, visit):
-    page = settled(visit(start("review"), width))
+    page = settled(visit(start("review"), width, 700))
     assert page.locator("figure img").first.bounding_box()["width"] >= 100 and not page.evaluate(CUT)
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     press(page, "Enter")

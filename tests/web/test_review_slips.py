@@ -73,8 +73,7 @@ def test_a_double_click_or_a_repeated_key_labels_one_image_with_the_class_that_w
 
 
 def test_nothing_out_of_view_is_confirmed_or_corrected(store, start, visit):
-    page = visit(start("review"), 800)
-    page.set_viewport_size({"width": 800, "height": 1100})
+    page = visit(start("review"), 800, 600)
     names = paths(settled(page))
     assert not page.evaluate(SMALL_TARGETS)
     # In one task, so that a slow machine cannot put a pause between the keys.
@@ -93,6 +92,17 @@ def test_nothing_out_of_view_is_confirmed_or_corrected(store, start, visit):
     press(page, "0")
     expect(page.locator("figure.saved")).to_have_count(1)
     assert given_labels(store) == {selected: "(none)"} and selected != names[0]
+
+
+def test_a_tall_window_shows_a_whole_screen_and_a_double_enter_confirms_only_that(store, start, visit):
+    page = visit(start("review"), 800, 1100)
+    names = paths(settled(page))
+    expect(page.locator("figure").last).to_be_in_viewport(ratio=0.7)
+    held = hold_saves(page)
+    press(page, "Enter", "Enter")
+    next_save(page, held).continue_()
+    expect(page.locator("#status")).to_contain_text("24 labelled images")
+    assert given_labels(settled(page) and store).keys() == set(names) and not held
 
 
 def test_a_failed_save_is_seen_and_is_all_that_undo_takes_back(store, start, visit):
