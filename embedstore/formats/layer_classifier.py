@@ -25,7 +25,7 @@ class LayerTransform:
         """Standardises each channel, and scales each row to length 1. All that follows this step is linear."""
         standardised = layers - self.centre
         standardised *= self.scale
-        lengths = np.sqrt(np.einsum("rw,rw->r", standardised, standardised))
+        lengths = np.sqrt(np.vecdot(standardised, standardised))
         standardised /= lengths.clip(min=1e-9)[:, None]
         return standardised
 

@@ -205,6 +205,8 @@ def main(options: argparse.Namespace) -> None:
     all_images = link_images(paths, options.work / f"images-{len(paths)}")
 
     names = list(options.only or DEFAULT_CONTENDERS)
+    if options.baseline not in names:
+        names.insert(0, options.baseline)
     if options.clip_retrieval:
         inputs.save_as_open_clip(options.model, options.work / "trunk.pt")
         names.append("clip-retrieval")

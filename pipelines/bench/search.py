@@ -260,7 +260,7 @@ def main(options: argparse.Namespace) -> None:
         results.extend(measure_peer(name, store, queries, truths[UNFILTERED], options.work))
     print_results(results, options.rows or len(real_rows))
     if options.chart:
-        draw(results, options.chart, f"{options.rows:,} rows")
+        draw(results, options.chart, f"{options.rows or len(real_rows):,} rows")
 
 
 if __name__ == "__main__":
