@@ -52,7 +52,7 @@ def unquantised(folder: Path, encoder: ImageEncoder, model: str) -> tuple[Vector
 
 def few_shot_accuracy(vectors: Vectors, labels: np.ndarray) -> float:
     """Returns the top-1, in percent, of the nearest mean of a few standardised vectors of each class."""
-    features = unit((vectors - vectors.mean(0)) / vectors.std(0))
+    features = unit((vectors - vectors.mean(0)) / vectors.std(0).clip(min=1e-9))
     names, classes = np.unique(labels, return_inverse=True)
     members = [np.flatnonzero(classes == number) for number in range(len(names))]
     random = np.random.default_rng(0)
