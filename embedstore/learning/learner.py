@@ -103,8 +103,8 @@ class Learner:
     def suspects(self, store: Store, refined: Refined, count: int, but: Sequence[str] = ()) -> pa.Table:
         """Returns the images whose labels are most probably wrong, as a sample with the column `prediction`.
 
-        A label is suspect if a fit that never saw it much prefers another class. One that a user has set or kept in
-        review is settled. `but` are content hashes to leave out.
+        A label is suspect if a fit that never saw it much prefers another class. One that review has doubted and a
+        user has kept is settled. `but` are content hashes to leave out.
         """
         index = refined.index
         ids = pa.array(self._index.ids)
@@ -112,7 +112,7 @@ class Learner:
         is_candidate = (
             pc.field("label").isin(index.class_ids)
             & ~pc.field("content_hash").isin(pa.array(but, pa.string()))
-            & (pc.field("origin") != Origin.CORRECTION.value)
+            & (pc.field("origin") != Origin.KEPT.value)
         )
 
         tables = []
