@@ -153,6 +153,8 @@ def _redundant_columns(table: Any, *, has_several_questions: bool) -> list[str]:
     redundant = []
     if len(table["path"].unique()) == len(table):
         redundant.append("uri")
+        if "file_uri" in table.column_names and "images" not in table.column_names:  # it is not what is grouped by
+            redundant.append("file_uri")
     if has_several_questions:
         return redundant
     if table["name"].equals(table["prediction"]):

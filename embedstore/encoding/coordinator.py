@@ -160,10 +160,10 @@ class Coordinator:
             plan = self._planner.compare(job.shard_range.source, [*result.read.items, *result.read.failures])
             self._record_plan(plan)
             planned = plan.to_encode
-        self._images_done += len(planned)
-        if result.cut_uris:
-            planned = [item for item in planned if item.uri not in result.cut_uris]
-        self._record_outcomes(result, planned)
+        wholes = [item for item in planned if item.uri not in result.cut_uris] if result.cut_uris else planned
+        self._images_planned -= len(planned) - len(wholes)  # a file's fragments are counted in its place
+        self._images_done += len(wholes)
+        self._record_outcomes(result, wholes)
 
     def _record_fragments(self, result: JobResult) -> None:
         """Takes over one batch of the fragments that a job's files are cut into."""

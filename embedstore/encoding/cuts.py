@@ -30,7 +30,7 @@ from embedstore.formats.store.writer import Writer
 from embedstore.images.crops import MARGIN
 from embedstore.sources.annotations import Box
 from embedstore.sources.boxes import BoxFile
-from embedstore.sources.items import UNVERSIONED, Item, kind_of_file
+from embedstore.sources.items import UNVERSIONED, Item, kind_of_file, named_as_image
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +66,11 @@ class CutPlanner:
         boxes_by_file = self.boxes_of(files)
         finished = {}
         for position, stored in stored_by_file.items():
+            file = files[position]
             for last in stored:
-                if not last.total or not self._is_wanted(last.recipe, boxes_by_file.get(position)):
+                if not last.total or not self._is_wanted(file, last.recipe, boxes_by_file.get(position)):
                     continue
-                fragments = self._current(files[position], [other for other in stored if other.recipe == last.recipe])
+                fragments = self._current(file, [other for other in stored if other.recipe == last.recipe])
                 if len(fragments) == last.total and last.name in fragments:
                     finished[position] = list(fragments.values())
         return finished
@@ -141,7 +142,7 @@ class CutPlanner:
             self._count("without boxes")
         return None
 
-    def _is_wanted(self, recipe: str, boxes: tuple[Box, ...] | None) -> bool:
+    def _is_wanted(self, file: Item, recipe: str, boxes: tuple[Box, ...] | None) -> bool:
         """Returns whether fragments that were cut by a recipe will do. They do unless this run asks for others."""
         if boxes:
             wanted = self._box_recipe(boxes)
@@ -149,7 +150,9 @@ class CutPlanner:
         kind = kind_of(recipe)
         if kind is Kind.BOXES:
             return boxes is None
-        return kind not in self._options.kinds or recipe == self._options.recipe(kind)
+        if kind in self._options.kinds:
+            return recipe == self._options.recipe(kind)
+        return not named_as_image(file.uri)  # a TIFF goes back to its first page
 
     def _current(self, file: Item, stored: list[StoredFragment]) -> dict[str, Item]:
         """Returns by name those stored fragments that are of the file as it is now, and that have good vectors."""

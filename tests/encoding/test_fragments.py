@@ -112,6 +112,10 @@ def test_frames_and_pages_are_ordinary_rows(encode, store, tiny_model, tmp_path,
     assert set(encode(folder, prune=True)) == {"unchanged", "pruned"}
     assert len(rows(store)) == 10 and not failures_of(store)
 
+    # Without the options, a TIFF is one picture again, and the files that are skipped keep their rows.
+    assert encode(folder, video=False, pages=False, prune=True)["encoded"] == 1
+    assert labels_of(store)["b/fax.tif"] == "fax" and len(rows(store)) == 9
+
 
 def test_a_video_that_moves_or_changes_keeps_its_work(encode, store, tmp_path):
     folder = tmp_path / "clips"

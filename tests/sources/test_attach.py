@@ -144,6 +144,17 @@ def test_a_manifests_columns_are_for_its_own_images(encode, store, tmp_path, cap
     assert "two columns called 'sku'" in caplog.text
 
 
+def test_a_mended_image_gets_its_columns_whatever_fails_in_another_source(encode, store, photos, tmp_path):
+    put(tmp_path / "a.jpg", 7)
+    put(tmp_path / "b.jpg", b"broken")
+    manifest = put(tmp_path / "list.csv", "path,sku\na.jpg,A\nb.jpg,B\n")
+    encode(manifest, photos)
+    put(tmp_path / "b.jpg", 8)
+    put(photos / "bad.jpg", b"broken")
+    encode(manifest, photos)
+    assert sql("SELECT sku FROM embeddings WHERE path = 'b.jpg'", store=store)[0].to_pylist() == ["B"]
+
+
 def test_odd_values_are_kept_and_no_credential_is(encode, store, tmp_path):
     link, day = "https://example.org/a.jpg", datetime.date(2025, 4, 3)
     odd = {"at": pa.array([1001], pa.timestamp("ns")), "id": [Decimal("1" * 20)], "url": [f"{link}?X-Amz-Signature=S"]}
