@@ -218,9 +218,11 @@ def cut_options(root: str, video: bool | None, fps: float | None, pages: bool | 
     return CutOptions(video, state.fps if fps is None else fps or None, state.pages if pages is None else pages)
 
 
-def remember_options(options: CutOptions, writer: Writer) -> None:
+def remember_options(options: CutOptions, writer: Writer, *, may_turn_off: bool) -> None:
     """Records the options in the store before any work is done, so that a run that is killed leaves them too."""
     state = writer.state
+    if not may_turn_off:
+        options = CutOptions(options.video or state.video, state.fps, options.pages or state.pages)
     if options != CutOptions(state.video, state.fps, state.pages):
         state.video = options.video
         state.fps = options.fps

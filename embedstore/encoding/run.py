@@ -79,7 +79,7 @@ class Run:
         extras = required_extras(self.root, self.settings)
         requirements = VectorRequirements(self.settings.fast, extras, self.settings.cuts.pages)
         with writing(self.root, self.settings.space) as writer:
-            remember_options(self.settings.cuts, writer)
+            remember_options(self.settings.cuts, writer, may_turn_off=paths is None)
             catalog, moved_rows = self._catalog(writer, requirements, is_for_predict=paths is not None)
             pending = PendingWrites(writer, catalog, MoveDetector(catalog, self.sources))
             failures = FailureLog(writer)

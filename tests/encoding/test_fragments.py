@@ -5,12 +5,15 @@ import logging
 import shutil
 import subprocess
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
+from examples import code_blocks
 from films import document, film, put_film, scene, shots, shows
 from PIL import Image
 from support import (
+    ROOT,
     column,
     command_with_checkpoints,
     cosines,
@@ -91,6 +94,9 @@ def test_frames_and_pages_are_ordinary_rows(encode, store, tiny_model, tmp_path,
         ("b/scan.pdf#page=2", "b", None, None, 2, f"{folder}/b/scan.pdf"),
     ]
     assert not verify(store).faults
+    [plain_query] = [block for block in code_blocks((ROOT / "docs/formats.md").read_text(), "sql") if "xywh" in block]
+    plain_rows = duckdb.sql(plain_query.replace("'store/", f"'{store}/")).fetchall()
+    assert {(f"{folder}/a/clip.mp4", 4, None), (f"{folder}/b/scan.pdf", None, 2)} < set(plain_rows)
 
     # Each row's picture can be had again, is the right one, and is the one that was encoded.
     pictures = dict(fetch(column(store, "uri")))
@@ -198,6 +204,10 @@ def test_predict_takes_videos(tiny_model, tmp_path):
     assert predict(tmp_path / "clips", **options)["time"].to_pylist() == [0, 3]
     [answer] = predict(tmp_path / "clips", group_by="file_uri", **options).to_pylist()
     assert (answer["file_uri"], answer["images"]) == (f"{tmp_path}/clips/a.mp4", 2)
+
+    put(tmp_path / "clips/b.tif", document("TIFF", 3, 4))
+    assert predict(tmp_path / "clips", pages=True, video=False, **options)["page"].to_pylist() == [1, 2]
+    assert predict(tmp_path / "clips", **options)["path"].to_pylist() == ["a.mp4#t=0", "a.mp4#t=3", "b.tif"]
 
 
 @pytest.mark.parametrize("group_by", [None, "file_uri"])
