@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import av
+from PIL import Image
 
 from pipelines.bench import inputs
 from pipelines.bench.processes import Measured, compare, measure, measure_command
@@ -64,9 +65,9 @@ def repeat(short: Path, film: Path) -> None:
                         output.mux(packet)
 
 
-def encode(film: Path, model: Path) -> Measured:
+def encode(file: Path, model: Path) -> Measured:
     with tempfile.TemporaryDirectory() as store:
-        return measure_command("encode-images", film, "--video", "--out", store, "--model", model, "--device", "cpu")
+        return measure_command("encode-images", file, "--video", "--out", store, "--model", model, "--device", "cpu")
 
 
 def main() -> None:
@@ -86,7 +87,11 @@ def main() -> None:
         write_shots(clips, options.work / "shots.mp4", options.keyframe_interval)
         repeat(options.work / "shots.mp4", film)
 
+    photo = options.work / "photo.jpg"  # shows what the command takes without a video, which is mostly PyTorch
+    Image.new("RGB", (500, 375)).save(photo)
+
     programs = {"embedstore, the whole command": partial(encode, film, model)}
+    programs["The same command on one photo"] = partial(encode, photo, model)
     programs["A plain PyAV loop"] = partial(measure, "-c", PLAIN_LOOP, film, "SLICE")  # which is PyAV's default
     if options.threads:
         programs["The same with frame threads"] = partial(measure, "-c", PLAIN_LOOP, film, "AUTO")

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 MAX_SECONDS = 5.0  # after which a call returns what it has, so that it is saved and the loader is known to be alive
 CHUNK_BYTES = 1 << 20  # of a video that are hashed at a time
 MAX_VIDEO_DOWNLOAD_BYTES = 32 << 30  # from a web address, which may be a live stream that never ends
-MAX_VIDEO_THREADS = 4  # each further one holds another frame in memory
+VIDEO_THREADS = 6  # more than a small machine has cores, since a skipped frame uses up a thread's turn too
 MIN_FRAME_SECONDS = 0.001
 CLIPPING_TOLERANCE = 1.5  # pixels by which a box may reach beyond its image through rounding alone
 
@@ -147,7 +147,7 @@ class Cutter:
         from embedstore.images.video import Video
 
         _, _, rate = self._cut.recipe.partition(":")
-        with Video(video_file, min(usable_cores(), MAX_VIDEO_THREADS)) as video:
+        with Video(video_file, VIDEO_THREADS if usable_cores() > 1 else 1) as video:
             exif = video_pixels.exif_of_video(video.metadata)
             latest: tuple[float, Picture] | None = None
             for frame, is_chosen in shots.looked_at(video, float(rate) if rate else None):
