@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import pyarrow as pa
 
 from embedstore.formats.footer import Space
 from embedstore.formats.store.extras import Extra
 from embedstore.formats.store.fragments import Kind
-from embedstore.sources.annotations import Box
 from embedstore.sources.items import Failure, Item
 from embedstore.sources.source import Source
+
+if TYPE_CHECKING:  # every loader imports this module, and most never meet a box
+    from embedstore.sources.annotations import Box
 
 MAX_BATCH = 256  # images. A slot has room for the pixels of this many.
 MAX_SLOTS = 128  # batches in flight for one worker, however many cores it has
@@ -42,7 +44,7 @@ class Cut:
     file: Item
     position: int  # in `Read.items`
     recipe: str
-    boxes: tuple[Box, ...] = ()
+    boxes: tuple["Box", ...] = ()
     box_columns: tuple[str, ...] = ()  # the names for a box's category and confidence
     labels_boxes: bool = False  # a box's category is its label too
 

@@ -12,7 +12,6 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, cast
 
 from embedstore.encoding.messages import Cut, Read, ShardRange
-from embedstore.encoding.workers.cutter import Cutter
 from embedstore.encoding.workers.slots import Slot, Span
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.fragments import Kind
@@ -36,6 +35,7 @@ from embedstore.sources.link_versions import link_version
 from embedstore.storage.locations import request_each, storage_for
 
 if TYPE_CHECKING:
+    from embedstore.encoding.workers.cutter import Cutter
     from embedstore.storage.http import Web
 
 MAX_DOWNLOAD_BYTES = 100 << 20  # from a web address, whose size is not known beforehand
@@ -96,6 +96,8 @@ class Loader:
 
     def start_cutting(self, slot: Slot, cut: Cut, span: Span, file_hash: str) -> None:
         """Begins to cut a file that lies in the slot."""
+        from embedstore.encoding.workers.cutter import Cutter  # a loader of still images starts sooner without it
+
         self._cutter = Cutter(cut, slot.read(span), file_hash, self._preprocess, self._exact)
 
     def cut(self, slot: Slot, row: int, count: int) -> tuple[Read, list[ImageInfo]]:
