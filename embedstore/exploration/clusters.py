@@ -1,7 +1,7 @@
 """Clusters a sample of vectors, without having to be told the number of groups.
 
-The constants were chosen on steel defects, textures, groceries and small photos. `pipelines.piles` measures them on
-other sets.
+The constants were chosen on steel defects, textures, groceries and small photos, and CLEARER on dog breeds.
+`pipelines.piles` measures them on other sets too.
 """
 
 from functools import cache
@@ -27,8 +27,10 @@ FEW_GROUPS = 8  # fewer than this are few
 WELL_APART = 0.25  # the silhouette that they then need
 # Two groups are easier to merge than one is to split. So a much finer cut wins if it is nearly as good, and clear.
 MUCH_FINER = 1.25  # times as many groups
-NEARLY_AS_GOOD = 0.02  # of silhouette may be lost
-CLEAR = 0.2  # the silhouette that it needs
+NEARLY_AS_GOOD = 0.03  # of silhouette may be lost
+CLEAR = 0.2  # the silhouette that it needs,
+CLEARER = 1.5  # or this many times the best of COARSE_CUTS, as among dog breeds, which all overlap
+COARSE_CUTS = (8, 12, 16)
 
 
 def cluster(vectors: Vectors, count: int | None) -> tuple[Vectors, Indices]:
@@ -90,7 +92,8 @@ def _best_count(tree: NDArray[np.float64], distances: Vectors) -> int:
     fine_counts = range(max(2, rough_count - 5), min(max_count, rough_count + 5) + 1)
     best_count = max(fine_counts, key=merit)
 
-    needed = max(CLEAR, silhouette(best_count) - NEARLY_AS_GOOD)
+    clear = min(CLEAR, CLEARER * max(map(silhouette, COARSE_CUTS)))
+    needed = max(clear, silhouette(best_count) - NEARLY_AS_GOOD)
     finer_counts = coarse_counts[coarse_counts >= MUCH_FINER * best_count]
     return max((int(count) for count in finer_counts if silhouette(count) >= needed), default=best_count)
 

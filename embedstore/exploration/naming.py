@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from embedstore.vectors import Indices, Vectors
 
-COMMON_WORD_PENALTY = 0.5  # this share of a word's mean fit to all the images is taken from its fit to each
+COMMON_WORD_PENALTY = 0.25  # this share of a word's mean fit to all the images is taken from its fit to each
 VOTERS = 200  # of each group's images vote on its words
 VOTE_TEMPERATURE = 0.005  # of the softmax by which an image splits its vote among words that fit about as well
 MIN_KEYWORDS = 2  # for each group
