@@ -15,13 +15,24 @@ from embedstore.formats.index import read_index
 from pipelines.public_sets import CHOSEN_ON, Collection, load, load_all, make_parser
 from pipelines.report import one_decimal, print_table
 
-# The set that gives the classes, and the set whose images belong to none of them.
+# The set that gives the classes, the set whose images belong to none of them, and any of its classes that do belong.
 PAIRS = [
-    ("imagenette", "imagenette"),
-    ("trashnet", "imagenette"),
-    ("eurosat", "imagenette"),
-    ("imagenette", "coco-objects"),
-    ("caltech101", "trashnet"),
+    ("imagenette", "imagenette", ()),
+    ("imagenette", "coco-objects", ()),
+    ("trashnet", "imagenette", ()),
+    ("eurosat", "imagenette", ()),
+    ("caltech101", "trashnet", ()),
+    ("dogs", "trashnet", ()),
+    ("dogs", "coco-objects-32px", ("dog",)),
+    ("dogs", "caltech101-32px", ("dalmatian",)),
+    ("brain-mri", "coco-objects-32px", ()),
+    ("eurosat", "coco-objects-32px", ()),
+    ("trashnet", "caltech101-32px", ()),
+    ("dogs", "imagenette-32px", ("English springer",)),
+    ("dogs", "dtd-32px", ()),
+    ("groceries", "caltech101-32px", ("strawberry",)),
+    ("caltech101", "eurosat", ()),
+    ("brain-mri", "trashnet", ()),
 ]
 
 
@@ -31,11 +42,12 @@ def percent_accepted(ranker: Ranker, collection: Collection) -> float:
 
 def measure_allow_none(options: argparse.Namespace) -> None:
     """Prints how many images of the classes are kept, and how many other images are turned away."""
+    collections = dict(load_all(options.data, options.work))
     rows = []
-    results = []
-    for known_name, other_name in PAIRS:
-        known = load(options.data, options.work, known_name)
-        others = load(options.data, options.work, other_name)
+    for known_name, other_name, related in PAIRS:
+        known = collections[known_name]
+        others = collections[other_name]
+        others = others.subset(~np.isin(others.index.ids, related)[others.classes])
         class_count = known.class_count
         if known_name == other_name:  # the first half of the classes is known, and the second half is not
             class_count //= 2
@@ -43,15 +55,14 @@ def measure_allow_none(options: argparse.Namespace) -> None:
             others = others.subset(others.classes >= class_count)
 
         store = options.work / known_name / "store"
-        index = options.work / "none"
-        embedstore.build_prototypes(store=store, classes=known.index.names[:class_count], allow_none=True, out=index)
-        ranker = Ranker(read_index(index), 1)
+        classes = known.index.names[:class_count]
+        with tempfile.TemporaryDirectory() as folder:
+            embedstore.build_prototypes(store=store, classes=classes, allow_none=True, out=Path(folder, "index"))
+            ranker = Ranker(read_index(Path(folder, "index")), 1)
         kept = percent_accepted(ranker, known)
         turned_away = 100 - percent_accepted(ranker, others)
-        results.append([kept, turned_away])
-        rows.append([known_name, other_name, *one_decimal([kept, turned_away])])
-    rows.append(["Mean", "", *one_decimal(np.mean(results, axis=0))])
-    print_table(["Classes", "Others", "Kept", "Turned away"], rows)
+        rows.append([known_name, class_count, other_name, *one_decimal([kept, turned_away])])
+    print_table(["The classes of", "Classes", "Others", "Kept", "Turned away"], rows)
 
 
 def draw_triples(collection: Collection, random: np.random.Generator) -> np.ndarray:

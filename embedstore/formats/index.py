@@ -46,6 +46,7 @@ class NoneRule(NamedTuple):
     weight: float
     default_threshold: float  # the threshold without labels
     threshold: float  # as any labels have adjusted it
+    contrast: float = 0.0  # the weight of the classes' mean logit, which is subtracted. Earlier releases had none.
 
 
 class Complement(NamedTuple):

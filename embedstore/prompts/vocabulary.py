@@ -38,8 +38,8 @@ def encode_words(encoder: PromptEncoder, words: list[str]) -> NDArray[np.float16
 
 def with_vocabulary(index: Index, encoder: PromptEncoder, *, allow_none: bool) -> Index:
     """Returns the index with the vocabulary's vectors, so that neither `tag` nor `classify` needs the model."""
-    rule = none_rule(encoder.temperature, encoder.offset, len(index.class_ids))
-    return replace(index, vocabulary=embed_vocabulary(encoder), none_rule=rule, allow_none=allow_none)
+    index = replace(index, vocabulary=embed_vocabulary(encoder), allow_none=allow_none)
+    return replace(index, none_rule=none_rule(index, encoder.temperature, encoder.offset))
 
 
 def vocabulary_of(index: Index, encoder: Callable[[], PromptEncoder]) -> Vectors:

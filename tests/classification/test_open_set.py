@@ -16,9 +16,9 @@ from embedstore import (
     refine,
     report,
 )
-from embedstore.classification.open_set import none_rule
+from embedstore.classification.open_set import OpenSetRule, none_rule
 from embedstore.classification.tagger import Tagger
-from embedstore.formats.index import read_index, write_index
+from embedstore.formats.index import NoneRule, read_index, write_index
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def pile(tmp_path):
     random, things = np.random.default_rng(0), np.eye(32, dtype=np.float32)
     make_store(tmp_path / "store", unit(things[np.arange(300) // 100] + random.normal(0, 0.08, (300, 32))))
     index = read_index(make_index(tmp_path / "plain", things[:2], temperature=0.05))
-    index = replace(index, vocabulary=things[[0, *range(2, 32)]], none_rule=none_rule(0.05, None, 2))
+    index = replace(index, vocabulary=things[[0, *range(2, 32)]], none_rule=none_rule(index, 0.05, None))
     write_index(index, tmp_path / "plain")
     write_index(replace(index, allow_none=True), tmp_path / "index")
     return tmp_path
@@ -98,6 +98,43 @@ def test_every_way_of_naming_classes_takes_it(photos, tiny_model, encode, store,
     build_prototypes(out=tmp_path / "index", **options | {"allow_none": False})
     with pytest.raises(EmbedstoreError, match="built without"):
         predict(photos, index=tmp_path / "index", allow_none=True)
+
+
+@pytest.fixture
+def breeds(tmp_path):
+    """A hundred classes that share the vocabulary's first word, for a model with SigLIP's temperature and bias."""
+    axes = np.eye(304, dtype=np.float32)
+    words = unit(3 * axes[0] + axes[1:201])
+    prototypes = unit(3 * axes[0] + axes[1] + axes[201:301])
+    index = replace(read_index(make_index(tmp_path, prototypes)), vocabulary=words)
+    return replace(index, none_rule=none_rule(index, 1 / 112, -16.8))
+
+
+def image_with(weights):
+    """A unit vector with these weights by axis. The rest of its length is in a direction that no text has."""
+    vector = np.zeros(304, np.float32)
+    vector[list(weights)] = list(weights.values())
+    vector[-1] = np.sqrt(1 - vector @ vector)
+    return vector
+
+
+def test_an_image_that_fits_every_text_a_little_is_none_of_a_hundred_classes(breeds):
+    beagle, blur, cat = image_with({0: 0.03, 1: 0.15, 201: 0.2}), image_with({0: 0.1}), image_with({0: 0.03, 2: 0.3})
+    images = np.stack([beagle, blur, cat])
+    assert OpenSetRule(breeds).is_none(images).tolist() == [False, True, True]
+
+
+def test_the_rule_of_an_earlier_release_scores_as_it_did(breeds):
+    image = image_with({0: 0.06, 201: 0.1})
+    class_logits, word_logits = breeds.prototypes @ image * 100, breeds.vocabulary @ image * 100
+    expected = np.logaddexp.reduce(class_logits) - np.logaddexp.reduce(word_logits) + class_logits.max()
+    earlier = replace(breeds, none_rule=NoneRule(*[0.01, 1.0, 2.4, 2.4]))
+    assert OpenSetRule(earlier).scores(image[None]) == pytest.approx([expected], abs=1e-3)
+
+
+def test_more_is_asked_of_specific_names_than_of_vague_ones(breeds):
+    vague = replace(breeds, prototypes=breeds.vocabulary[:100])
+    assert none_rule(vague, 1 / 112, -16.8).threshold < breeds.none_rule.threshold - 0.5
 
 
 def test_the_quick_look_never_drops_an_image_that_gets_a_tag(tmp_path):
