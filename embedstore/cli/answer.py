@@ -95,7 +95,7 @@ def classify(style: str, **options: Any) -> None:
     "--out", metavar="TAGS.parquet", required=True, help="The file to write. A .csv or .jsonl is written as by export."
 )
 @top_k_option
-@fit_options("True tags of some images, to fit each class's threshold on.")
+@fit_options("True tags of some images, to learn each class from.")
 @click.option(
     "--min-probability",
     default=0.5,
