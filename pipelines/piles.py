@@ -12,7 +12,7 @@ from sklearn.cluster import KMeans
 import embedstore
 from embedstore.classification.ranker import Ranker
 from embedstore.formats.index import read_index
-from pipelines.public_sets import CHOSEN_ON, Collection, load, load_all, make_parser
+from pipelines.public_sets import Collection, load, load_all, make_parser
 from pipelines.report import one_decimal, print_table
 
 # The set that gives the classes, the set whose images belong to none of them, and any of its classes that do belong.
@@ -133,7 +133,7 @@ def measure_discover(options: argparse.Namespace) -> None:
 
         rows.append(
             [
-                f"{name} †" if name in CHOSEN_ON else name,
+                name,
                 collection.class_count,
                 f"{np.mean(k_means_purities):.1f}",
                 f"{purity(groups, collection.classes):.1f} in {len(found)}",

@@ -14,6 +14,7 @@ VOTE_TEMPERATURE = 0.005  # of the softmax by which an image splits its vote amo
 MIN_KEYWORDS = 2  # for each group
 MAX_KEYWORDS = 3
 MIN_VOTE_SHARE = 0.05  # that any word beyond the minimum needs
+MIN_NAME_VOTES = 0.5  # a name needs this share of the votes of its group's best word
 
 
 def vote_shares(vectors: Vectors, groups: Indices, word_vectors: Vectors) -> Vectors:
@@ -39,12 +40,13 @@ def keywords_of(shares: Vectors, words: Sequence[str]) -> list[str]:
 def name_groups(shares: Vectors, words: Sequence[str]) -> list[str]:
     """Gives each group a word, by the assignment with the most votes in which no two groups share one.
 
-    A group whose best words are all taken gets one of them with a number, as in "dog 2".
+    A group for which only poor words are left gets its best word with a number, as in "dog 2".
     """
     assigned_groups, columns = linear_sum_assignment(shares, maximize=True)
     names = {}
     for group, column in zip(assigned_groups, columns, strict=True):
-        if words[column] in keywords_of(shares[group], words):
+        is_keyword = words[column] in keywords_of(shares[group], words)
+        if is_keyword and shares[group, column] >= MIN_NAME_VOTES * shares[group].max():
             names[group] = words[column]
 
     taken = {word.casefold() for word in words}

@@ -74,7 +74,7 @@ def test_a_groups_words_are_those_of_its_images():
     assert keywords_of(shares[0], words) == ["dog", "wolf"]
     names = name_groups(shares, words)
     assert names[1] == "glass bottle"
-    assert sorted(names) == ["dog", "dog 2", "dog 3", "glass bottle", "wolf"]
+    assert sorted(names) == ["dog", "dog 2", "dog 3", "dog 4", "glass bottle"]
 
 
 @pytest.mark.parametrize("without_layer", [0, 6])
