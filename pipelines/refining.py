@@ -17,6 +17,7 @@ import embedstore
 from embedstore.classification.sampling import sample_labelled
 from embedstore.formats.index import read_index
 from embedstore.formats.store.reader import Store
+from embedstore.learning.examples import fit_examples
 from embedstore.learning.learner import MAX_LEARNED_ROWS, Learner
 from embedstore.learning.suggestions import suggest_rows
 from pipelines.public_sets import CHOSEN_ON, Collection, load, load_all, make_parser, sets_in
@@ -302,11 +303,29 @@ def measure_first_labels(options: argparse.Namespace) -> None:
     print_table(["Set", "Labels", "Gain, with nothing kept", "Worst class's loss", "Gain", "Worst class's loss"], rows)
 
 
+def measure_examples(options: argparse.Namespace) -> None:
+    """Prints the accuracy on the other images when each class is defined by a few random examples, and no name."""
+    counts = (1, 3, 5)
+    random = np.random.default_rng(0)
+    rows = []
+    for name in ("trashnet", "brain-mri", "steel", "groceries", "caltech101"):
+        collection = load(options.data, options.work, name)
+        accuracies = np.empty((len(counts), DRAWS))
+        for point, draw in np.ndindex(accuracies.shape):
+            example_rows = [random.permutation(members)[: counts[point]] for members in collection.rows_by_class()]
+            others = collection.subset(np.setdiff1d(np.arange(len(collection.classes)), example_rows))
+            model = fit_examples([collection.vectors[members] for members in example_rows], others.vectors)
+            accuracies[point, draw] = 100 * np.mean(model(others.vectors).argmax(1) == others.classes)
+        rows.append([name, *one_decimal([collection.accuracy(collection.index), *accuracies.mean(1)])])
+    print_table(["Set", "Names", *(f"{count} examples" for count in counts)], rows)
+
+
 PARTS = {
     "unlabelled": measure_without_labels,
     "layers": measure_layers,
     "labelled": measure_with_labels,
     "first": measure_first_labels,
+    "examples": measure_examples,
     "flips": measure_flipped_labels,
     "promises": measure_promises,
 }

@@ -3,7 +3,7 @@
 The collection stands in for those. A class's direction leads from the collection's centre to the mean of its examples,
 and an image is of the class if it has come about half of that way.
 
-The constants were chosen on EuroSAT and Imagenette. `pipelines.piles` measures them on other sets.
+The constants were chosen on EuroSAT and Imagenette. `pipelines.refining` measures them on other sets.
 """
 
 from collections.abc import Sequence

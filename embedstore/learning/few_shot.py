@@ -39,6 +39,7 @@ MAX_LOGITS = 1_000_000  # that the weights are chosen on
 TEXT_PRIOR_WEIGHT = 0.5  # the weight of the prototypes that come from the names
 START_PRIOR_WEIGHT = 0.25  # the weight of the prototypes as they were refined without labels
 HALVING_LABELS = 1.2  # the share is halved once each class has so many labels
+ABUNDANT_LABELS = 20  # or once the labelled classes have so many, so that unlabelled ones cannot block a correction
 ALIKE_COSINE = 0.95  # images that are this close count as one label
 MAX_COMPARED = 256  # labels of one class that are compared for that
 GOOD_NAME_ACCURACY = 0.6  # names with this accuracy on the labels keep all of their share
@@ -110,7 +111,9 @@ def _kept_weight(prior: Prior, vectors: Vectors, classes: Indices, embeddings: V
     name_quality = min(1, name_accuracy / GOOD_NAME_ACCURACY) ** 2
     label_counts = _distinct_label_counts(embeddings, classes, len(prior.class_shares))
     scarcities = 1 / (1 + (label_counts / HALVING_LABELS) ** 2)
-    return float(name_quality * (scarcities @ prior.class_shares))
+    typical_count = label_counts[label_counts > 0].mean()
+    abundance = 1 + (typical_count / ABUNDANT_LABELS) ** 2
+    return float(name_quality * (scarcities @ prior.class_shares) / abundance)
 
 
 def _distinct_label_counts(embeddings: Vectors, classes: Indices, class_count: int) -> Vectors:
