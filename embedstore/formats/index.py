@@ -87,6 +87,7 @@ class Index:
     example_classes: ExampleClasses | None = None  # these rows are no text's prototype either
     # For images that have a middle-layer vector, this replaces the prototypes, bias, temperature and threshold.
     layered: LayerClassifier | None = None
+    descriptions: Mapping[str, str] = field(default_factory=dict)  # by id, so that the classes can be built again
     keywords: Mapping[str, list[str]] = field(default_factory=dict)  # by id: what `discover` saw in each group
     checksum: str = ""  # of the file that it was read from
 
@@ -169,6 +170,7 @@ def read_index(location: Location, store: Store | None = None) -> Index:
         complements=_decode_complements(footer.get("complements", "{}")),
         example_classes=ExampleClasses.of(table, footer),
         layered=LayerClassifier.of(table, footer),
+        descriptions=json.loads(footer.get("descriptions", "{}")),
         keywords=json.loads(footer.get("keywords", "{}")),
         checksum=hashlib.sha256(data).hexdigest(),
     )
@@ -235,6 +237,7 @@ def _classes_table(index: Index) -> pa.Table:
         question=index.question,
         suggested=" ".join(sorted(index.suggested)),
         complements=_encode_complements(index.complements),
+        descriptions=json.dumps(index.descriptions),
         keywords=json.dumps(index.keywords),
         **index.tree.footer(),
     )

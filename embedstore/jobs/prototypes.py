@@ -94,7 +94,7 @@ def build_prototypes(
     if first_prompts := prompts.first_prompts():
         log.info("Prompts such as %s", a_few(first_prompts))
     ensemble = Ensemble(encoder, average == "raw", progress)
-    index = prompts.index(checkpoint.space, ensemble, fast=fast)
+    index = prompts.text_index(checkpoint.space, ensemble, fast=fast)
     index = replace(index, question=question)
     if example_count:
         from embedstore.prompts.example_prototypes import with_example_classes  # SciPy takes half a second to import

@@ -111,7 +111,14 @@ class Prompts:
         return prompts_of(Complements(first_rows).to_encode[:1], [template])
 
     def index(self, space: Space, ensemble: Ensemble, *, fast: bool = False) -> Index:
-        """Encodes the prompts, and returns an index with the `text_rows`."""
+        """Returns an index that is ready to classify. No class may have examples."""
+        index = self.text_index(space, ensemble, fast=fast)
+        if self.allow_none:
+            return with_vocabulary(index, ensemble.encoder, allow_none=True)
+        return index
+
+    def text_index(self, space: Space, ensemble: Ensemble, *, fast: bool = False) -> Index:
+        """Encodes the prompts, and returns an index with the `text_rows` and no rule for "none of these"."""
         rows = self.text_rows
         complements = Complements([described(row) for row in rows])
         approximate = fast and can_approximate(complements.to_encode, self.templates)
@@ -130,8 +137,6 @@ class Prompts:
             temperature=ensemble.encoder.temperature,
             approximate=approximate,
             tree=self.tree,
+            descriptions={class_.id: class_.description for class_ in self.classes if class_.description},
         )
-        index = complements.apply(index, lambda: embed_vocabulary(ensemble.encoder))
-        if self.allow_none:
-            return with_vocabulary(index, ensemble.encoder, allow_none=True)
-        return index
+        return complements.apply(index, lambda: embed_vocabulary(ensemble.encoder))

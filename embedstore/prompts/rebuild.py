@@ -27,8 +27,11 @@ def index_named_as(classes: Classes | None) -> Index | None:
 def classes_of(index: Index) -> list[Class]:
     """Returns an index's classes, with the inner ones of its tree."""
     parents = index.tree.parents
-    rows = [row for row in range(len(index.ids)) if not index.background[row]]
-    leaves = [Class(index.ids[row], _names_of(index, row), parents.get(index.ids[row], "")) for row in rows]
+    leaves = [
+        Class(class_id, _names_of(index, row), parents.get(class_id, ""), index.descriptions.get(class_id, ""))
+        for row, class_id in enumerate(index.ids)
+        if not index.background[row]
+    ]
     inner = [
         Class(class_id, tuple(names.split("|")), parents.get(class_id, ""))
         for class_id, names in index.tree.names.items()
