@@ -63,8 +63,7 @@ def held_out_scores(store: Store, index: Index, labels: Labels | None) -> HeldOu
     if not labels:
         rows = drop_copies(pa.concat_tables([rows, examples]))
 
-    # The first release kept no labels, so the images that it refined on cannot be held out.
-    cannot_hold_out = pa.array(index.refined_on - index.examples.keys(), pa.string())
+    cannot_hold_out = pa.array(_always_fitted(index), pa.string())
     # A label that names an inner class cannot score a leaf.
     inner_classes = pa.array(list(index.tree.names), pa.string())
     rows = rows.filter(~pc.field("content_hash").isin(cannot_hold_out) & ~pc.field("label").isin(inner_classes))
@@ -76,6 +75,17 @@ def held_out_scores(store: Store, index: Index, labels: Labels | None) -> HeldOu
     refined = Learner(index, sample_all(store, max_rows(index))).refined(examples)
     uses_layers = uses_layers and refined.index.layered is not None
     return HeldOut(rows, refined.scores(rows, without_layers), refined.scores(rows, index) if uses_layers else None)
+
+
+def _always_fitted(index: Index) -> frozenset[str]:
+    """Returns the content hashes of the images that no fit can leave out.
+
+    The first release kept no labels for those that it refined on, and every fit starts from a class's example images.
+    """
+    content_hashes = index.refined_on.difference(index.examples)
+    if index.example_classes:
+        content_hashes |= index.example_classes.content_hashes
+    return content_hashes
 
 
 @dataclass(frozen=True)

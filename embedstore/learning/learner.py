@@ -141,7 +141,8 @@ class Learner:
                 layered = layer_classifier(layer_fit.model, self._layer_fitter.transform, self._scale)
                 held_out[is_used] = layer_fit.held_out * np.float32(self._scale)
 
-        if fit.model is self._text_model and not layered and not self._index.unrefined and not len(rows):
+        has_learned = len(rows) > 0 or layered is not None or fit.model is not self._text_model
+        if not has_learned and not self._index.unrefined:
             return self._index, held_out, held_out_by_embedding
         scaled = fit.model * self._scale
         index = replace(

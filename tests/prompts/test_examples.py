@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from support import make_store, prototypes, put, unit
 
-from embedstore import EmbedstoreError, build_prototypes, classify, export, refine, tag
+from embedstore import EmbedstoreError, build_prototypes, calibrate, classify, export, refine, tag
 from embedstore.cli import run
 from embedstore.formats.index import read_index
 from embedstore.models.checkpoint import open_checkpoint
@@ -27,6 +27,9 @@ def test_a_description_shapes_the_prototype_and_is_not_exported(encode, photos, 
     export(tmp_path / "p.parquet", out=tmp_path / "p.csv")
     assert read_index(tmp_path / "index").class_names == {"A": "hen", "B": "fox", "C": "7", "D": "fox"}
     assert "brown" not in (tmp_path / "p.csv").read_text()
+
+    build_prototypes(store=store, classes=tmp_path / "index", out=tmp_path / "rebuilt")
+    assert prototypes(tmp_path / "rebuilt") == pytest.approx(prototypes(tmp_path / "names"), abs=1e-6)
 
 
 class Kinds:
@@ -72,6 +75,23 @@ def test_examples_alone_define_classes_for_classify_tag_and_allow_none(kinds):
     assert answers["prediction"][:80] == ["Fido"] * 40 + ["Rex"] * 40
     assert answers["accepted"] == [True] * 80 + [False] * 80
     assert kinds.answers(tag)["tags"] == [["Fido"]] * 40 + [["Rex"]] * 40 + [[]] * 80
+
+
+def test_an_index_of_examples_with_allow_none_can_be_built_again(kinds):
+    kinds.build(allow_none=True)
+    kinds.build(classes=kinds.root / "index")
+    assert kinds.answers()["accepted"] == [True] * 80 + [False] * 80
+
+
+def test_calibrate_leaves_the_examples_out_even_after_refine_has_had_their_labels(encode, photos, store, tmp_path):
+    put(photos / "foxes/cub.jpg", 3)
+    encode(photos, labels="folders")
+    example = put(tmp_path / "foxes/fox.jpg", (photos / "foxes/fox.jpg").read_bytes())
+    index = tmp_path / "index"
+    build_prototypes(store=store, classes=["birds"], examples=example.parent, templates="bare", out=index)
+    assert refine(store, index=index, store_labels=True, out=index).labelled == 4
+    assert calibrate(store, index=index, min_probability=0.5, out=index).rows == 3
+    assert hashlib.sha256(example.read_bytes()).hexdigest() not in read_index(index).calibrated_on
 
 
 def test_they_compete_with_named_classes_and_take_their_names_from_the_table(kinds, caplog):
