@@ -35,6 +35,7 @@ EXPORT_COLUMNS = {"uri", "content_hash"}
 STORED_COLUMNS = ("uri", "source", "path", "label", "content_hash")
 # A table with these columns holds whole rows of a store, so only the user's columns in it can be new.
 WHOLE_ROW_COLUMNS = {"uri", "content_hash", "version", "encoder"}
+BUILT_IN_COLUMNS = (*PART_COLUMNS, *RECORDED.names, FILE_URI)  # those of such a table that are not the user's
 
 
 class Attachment:
@@ -61,7 +62,7 @@ class Attachment:
         if self._lists_duplicates:
             without = [heading for heading in lower_headings if heading != "keep"]
         elif WHOLE_ROW_COLUMNS.issubset(lower_headings):
-            without = [*without, *PART_COLUMNS, *RECORDED.names, FILE_URI]
+            without = [*without, *BUILT_IN_COLUMNS]
         elif EXPORT_COLUMNS.issubset(lower_headings):
             without = [*without, *STORED_COLUMNS]
 

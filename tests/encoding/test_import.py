@@ -250,6 +250,16 @@ def test_unread_rows_can_be_relocated_and_give_their_work_to_another_store(bring
     assert encode(listing()) == {"unchanged": 12}
 
 
+def test_the_rows_of_another_store_bring_only_the_users_columns(bring, photos, store, encode):
+    encode(photos, out="old")
+    old = embedstore.Store("old")
+    old.attach(pa.table({"path": NAMES, "price": range(12)}))
+    assert bring(pa.concat_tables(old.batches())).columns == ["price"]
+    embedstore.relocate(store, shutil.copytree(photos, "copy"))
+    rows = embedstore.Store(store).to_arrow()
+    assert rows["file_uri"].to_pylist() == [os.path.abspath(f"copy/{path}") for path in rows["path"].to_pylist()]
+
+
 def test_members_of_a_shard_and_links_are_not_encoded_again(bring, foreign, store, encode, site, tmp_path):
     write_tar(tmp_path / "shard.tar", {name: image_bytes(seed) for seed, name in enumerate(NAMES[:6])})
     assert bring(npy(foreign[:6]), listing(NAMES[:6], "shard.tar#")).checked == 6

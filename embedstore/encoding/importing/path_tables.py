@@ -8,10 +8,9 @@ import pyarrow.compute as pc
 
 from embedstore.encoding.importing.matrices import BATCH_ROWS
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.formats.store.metadata import RECORDED
-from embedstore.formats.store.rows import PART_COLUMNS
 from embedstore.formats.store.value_types import converted
 from embedstore.sources.attachments import (
+    BUILT_IN_COLUMNS,
     WHOLE_ROW_COLUMNS,
     read_text_columns,
     refuse_repeated_headings,
@@ -56,7 +55,7 @@ class PathTable:
         if columns.label and not self.label_heading:
             raise EmbedstoreError(f"{file} has no column {columns.label!r}. It has {a_few(headings, 6)}.")
         if WHOLE_ROW_COLUMNS.issubset(headings):  # rows of another store, whose own columns are not the user's
-            others = [heading for heading in others if heading not in (*PART_COLUMNS, *RECORDED.names)]
+            others = [heading for heading in others if heading not in BUILT_IN_COLUMNS]
         self.other_headings = [heading for heading in others if heading != self.label_heading]
 
     def batches(self, *, only_paths: bool) -> Iterator[pa.Table]:
