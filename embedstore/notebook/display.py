@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from embedstore.analysis.html_pages import thumbnails
 from embedstore.errors import EmbedstoreError, a_few, check_count
+from embedstore.formats.questions import SUFFIXES
 from embedstore.formats.store.reader import Store as Snapshot
 from embedstore.sources.fetch import recall_credentials
 from embedstore.storage.credentials import redacted
@@ -97,11 +98,26 @@ def _first_rows(table: Tabular, count: int) -> pa.Table:
 def _caption(row: dict[str, object], columns: Sequence[str] | None) -> list[tuple[str, str]]:
     """Returns the name and the text of each value that goes under a row's picture."""
     if columns is None:
-        scores = [name for name in SCORE_COLUMNS if row.get(name) is not None]
-        columns = [name for name in CAPTION_COLUMNS if row.get(name) is not None] + scores[:1]
-        if row.get("accepted") is False:
-            columns.append("accepted")
+        columns = _default_caption_columns(row)
     return [(name, _text(name, row[name])) for name in columns]
+
+
+def _default_caption_columns(row: dict[str, object]) -> list[str]:
+    """Returns the columns with a row's path, label and answer, or with its answer to each of several questions."""
+    columns = [name for name in CAPTION_COLUMNS if row.get(name) is not None]
+    scores = [name for name in SCORE_COLUMNS if row.get(name) is not None]
+    columns += scores[:1]
+    if row.get("accepted") is False:
+        columns.append("accepted")
+
+    for question in row:
+        probability = question + SUFFIXES["probability"]
+        accepted = question + SUFFIXES["accepted"]
+        if probability in row:
+            columns += [question, probability]
+        if row.get(accepted) is False:
+            columns.append(accepted)
+    return list(dict.fromkeys(columns))
 
 
 def _text(column: str, value: object) -> str:

@@ -186,6 +186,15 @@ def test_a_notebook_shows_pictures_and_keeps_text_as_text(frame, store, tmp_path
     assert "&lt;img" in html and HOSTILE not in html
 
 
+def test_the_captions_have_the_answer_to_each_of_several_questions(store, tmp_path):
+    make_store(store, np.eye(2, dtype=np.float32)[:1])
+    kind = make_index(tmp_path / "kind", np.eye(2, dtype=np.float32), ["boot", "hat"], question="kind")
+    colour = make_index(tmp_path / "colour", np.eye(2, dtype=np.float32), ["red", "blue"], question="colour")
+    html = embedstore.show(Store(store).classify([kind, colour])).html
+    text = " ".join(re.sub("<[^>]*>", " ", html).split())
+    assert "kind boot kind_probability 1.000 colour red colour_probability 1.000" in text
+
+
 def test_a_notebook_shows_a_summary_of_a_view(store):
     html = Store(make_store(store, MATRIX, [HOSTILE] * 3 + [None] * 7)).where("path < '000008'")._repr_html_()
     assert "8, of which 3 are labelled" in html
