@@ -28,6 +28,16 @@ LISTED_PATHS = 3  # of each group, in the table
 PICTURED_MEMBERS = 12  # of each group, on the page
 PICTURED_OUTLIERS = 48  # of the images that fit no group, on the page
 
+GROUPS = pa.schema(
+    {
+        "name": pa.string(),
+        "images": pa.int64(),
+        "share": pa.float64(),
+        "typical": pa.list_(pa.string()),
+        "words": pa.list_(pa.string()),
+    }
+)
+
 
 def cluster_index(
     store: Store, sample: pa.Table, count: int | None, words: Sequence[str], word_vectors: Vectors
@@ -70,8 +80,7 @@ class GroupSummary:
     def table(self) -> pa.Table:
         """Returns `sizes` with the columns `typical`, which has some paths, and `words`."""
         paths = [self.sample["path"].take(positions[:LISTED_PATHS]).to_pylist() for positions in self.members]
-        table = self.sizes.append_column("typical", [paths])
-        return table.append_column("words", pa.array(self.keywords, pa.list_(pa.string())))
+        return pa.table([*self.sizes.columns, paths, self.keywords], schema=GROUPS)
 
     def page_contents(self) -> dict[str, Any]:
         """Returns what the page shows: each group's size and some of its images, and the same for the outliers."""

@@ -1,12 +1,13 @@
 """discover: finds and names the groups in a store, and writes them as an index."""
 
+import logging
 from collections.abc import Sequence
 
 import pyarrow as pa
 
-from embedstore.classification.sampling import sample_all
+from embedstore.classification.sampling import sample
 from embedstore.errors import EmbedstoreError
-from embedstore.exploration.discovery import cluster_index, summarise_groups
+from embedstore.exploration.discovery import GROUPS, cluster_index, summarise_groups
 from embedstore.exploration.merging import parse_rename, rename_groups
 from embedstore.formats.index import read_index, write_index
 from embedstore.formats.outputs import PAGES, Output, claim_index
@@ -16,6 +17,8 @@ from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import gather_classes
 from embedstore.prompts.vocabulary import WORDS, embed_vocabulary
 from embedstore.storage.locations import Location, listed
+
+log = logging.getLogger(__name__)
 
 MAX_ROWS = 10_000  # images that are sampled
 MAX_COUNT = 1000  # groups that a user may ask for
@@ -51,18 +54,23 @@ def discover(
     new_names = [new for _, new in map(parse_rename, changes)]
     claim_index(out, overwrite, names=[*earlier_names, *new_names])
     words = _candidate_words(vocabulary)
-    sample = sample_all(opened, MAX_ROWS, where)
-    _check_group_count(count, len(sample))
+    rows = sample(opened, MAX_ROWS, where=where)
+    if not len(rows):
+        if where is None:
+            raise opened.no_image()
+        log.warning("No image meets --where %r, so there are no groups, and nothing is written.", where)
+        return GROUPS.empty_table()
 
     if earlier:
         groups = earlier
     else:
+        _check_group_count(count, len(rows))
         encoder = PromptEncoder(checkpoint_for(opened.space, model, holder=opened.root), device=device)
-        groups = cluster_index(opened, sample, count, words, embed_vocabulary(encoder, words))
-    groups = rename_groups(groups, changes, sample)
+        groups = cluster_index(opened, rows, count, words, embed_vocabulary(encoder, words))
+    groups = rename_groups(groups, changes, rows)
     write_index(groups, out)
 
-    summary = summarise_groups(opened, groups, sample, where)
+    summary = summarise_groups(opened, groups, rows, where)
     if page:
         from embedstore.analysis.html_pages import write_groups
 

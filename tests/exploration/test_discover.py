@@ -54,6 +54,11 @@ def test_groups_are_named_used_renamed_and_merged(tiny_model, tmp_path):
     found = discover(store, out=out, count=6, vocabulary=words, where="path < '000060'", overwrite=True)
     assert sum(found["images"].to_pylist()) == 60 and len({name.lower() for name in info(out).classes}) == 6
 
+    nothing = discover(store, out=tmp_path / "none", where="false", html=tmp_path / "none.html")
+    assert nothing == found[:0] and not list(tmp_path.glob("none*"))
+    one = discover(store, index=out, out=tmp_path / "one", where="path = '000000.jpg'")
+    assert sorted(one["images"].to_pylist()) == [0, 0, 0, 0, 0, 1]
+
 
 def test_groups_that_stand_apart_within_two_families_are_not_merged():
     random, truth = np.random.default_rng(0), np.arange(600) % 30
