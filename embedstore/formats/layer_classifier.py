@@ -19,7 +19,7 @@ class LayerTransform:
 
     centre: Vectors  # [width]
     scale: Vectors  # [width]
-    axes: Vectors  # [width, features]
+    axes: Vectors  # [width, features]. An image's features are its `directions` times these.
 
     def directions(self, layers: Vectors) -> Vectors:
         """Standardises each channel, and scales each row to length 1. All that follows this step is linear."""
@@ -29,14 +29,10 @@ class LayerTransform:
         standardised /= lengths.clip(min=1e-9)[:, None]
         return standardised
 
-    def joined(self, embeddings: Vectors, layers: Vectors) -> Vectors:
-        """Returns each image's embedding followed by its features, as [rows, dim + features]."""
-        return np.hstack([embeddings, self.directions(layers) @ self.axes])
-
 
 @dataclass(frozen=True)
 class LayerClassifier:
-    """Prototypes for the vectors of `LayerTransform.joined`, with one row for each row of the index."""
+    """Prototypes for an embedding followed by its layer features, with one row for each row of the index."""
 
     transform: LayerTransform
     prototypes: Vectors  # [rows, dim + features]
