@@ -192,7 +192,7 @@ class Ranker:
         if durations is not None:
             weights = np.where(np.isnan(durations), weights, durations).astype(np.float32)
         totals = np.add.reduceat(weights, starts)
-        embeddings: Vectors = group_sums(images.embeddings, starts, weights) / totals[:, None]
+        embeddings = np.asarray(group_sums(images.embeddings, starts, weights) / totals[:, None], np.float32)
 
         layer_totals = np.add.reduceat(weights * images.has_layer, starts)
         directions = None
