@@ -191,7 +191,7 @@ class Ranker:
         weights = np.exp((best_scores - best_in_group) / np.float32(POOLING_SCALE * self.index.temperature))
         if durations is not None:
             weights = np.where(np.isnan(durations), weights, durations).astype(np.float32)
-        totals = np.add.reduceat(weights, starts)
+        totals: Vectors = np.add.reduceat(weights, starts)
         embeddings = np.asarray(group_sums(images.embeddings, starts, weights) / totals[:, None], np.float32)
 
         layer_totals = np.add.reduceat(weights * images.has_layer, starts)
