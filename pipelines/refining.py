@@ -141,7 +141,7 @@ def measure_with_labels(options: argparse.Namespace) -> None:
     print_curves("The unlabelled rest", on_rest)
     print_curves("Unseen images", on_unseen)
     if options.chart:
-        charted = ("eurosat", "trashnet", "dogs")
+        charted = ("eurosat", "trashnet", "brain-mri")
         draw_curves({title: on_rest[title] for title in charted}, options.chart)
 
 
