@@ -22,7 +22,7 @@ from embedstore.formats.index import Index, read_index
 from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.labels import Origin
 from embedstore.formats.store.layers import layer_vectors
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.vectors import to_column
 
 # How many images are taken from each class: as they are, and for the version that is shrunk to 32 pixels, if any.
@@ -141,7 +141,7 @@ def load(data: Path, work: Path, name: str, *, degraded: bool = False) -> Collec
         embedstore.build_prototypes(store=store, templates="openai-7", out=index_folder)
 
     columns = ["path", "label", "embedding", LAYERS.column]
-    rows = pa.concat_tables(Store.open(store).scan(columns)).sort_by("path")
+    rows = pa.concat_tables(Snapshot.open(store).scan(columns)).sort_by("path")
     index = read_index(index_folder)
     vectors = np.stack(rows["embedding"].to_numpy())
     layers, _ = layer_vectors(rows[LAYERS.column])

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import embedstore
 from embedstore.classification.sampling import sample_labelled
 from embedstore.formats.index import read_index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.learning.examples import fit_examples
 from embedstore.learning.learner import MAX_LEARNED_ROWS, Learner
 from embedstore.learning.suggestions import suggest_rows
@@ -208,7 +208,7 @@ def measure_flipped_labels(options: argparse.Namespace) -> None:
             index = read_index(options.work / name / "index")
             flipped_paths = flip_labels(store_copy, index.ids, work, random)
 
-            store = Store.open(store_copy)
+            store = Snapshot.open(store_copy)
             labelled = sample_labelled(store, None, MAX_LEARNED_ROWS, index.class_names)
             learner = Learner(index, labelled)
             refined = learner.refined(labelled)

@@ -121,13 +121,13 @@ def label_on_the_page(store, labels, question="label"):
     from embedstore.formats.store.change import About
     from embedstore.formats.store.labelling import offers_of, set_labels
     from embedstore.formats.store.labels import Cells, Origin, Rule
-    from embedstore.formats.store.reader import Store
+    from embedstore.formats.store.reader import Snapshot
 
     def offer(rows):
         values = pa.array([labels.get(uri) for uri in rows["uri"].to_pylist()], pa.string())
         return Cells(values, np.where(values.is_valid(), Origin.CORRECTION, Origin.NOBODY).astype(np.int8))
 
-    snapshot = Store.open(store).asking(question)
+    snapshot = Snapshot.open(store).asking(question)
     set_labels(snapshot, offers_of(snapshot, offer), Rule.ALWAYS, About("page"))
 
 

@@ -11,7 +11,7 @@ from embedstore.analysis.scoring import Scoring
 from embedstore.analysis.tags import TagScoring
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.answers import AnswersFile
-from embedstore.formats.store.reader import Store, parquet_files
+from embedstore.formats.store.reader import Snapshot, parquet_files
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import Labels
 from embedstore.storage.locations import Location, listed
@@ -34,7 +34,7 @@ def open_scoring(
     return scoring_class(db, runs, labels, columns)
 
 
-def add_store(db: Database, store: Store, labels: Labels | None, query: str, *, pinned: bool = False) -> None:
+def add_store(db: Database, store: Snapshot, labels: Labels | None, query: str, *, pinned: bool = False) -> None:
     """Creates the views `embeddings` and `failures`, for one query.
 
     DuckDB reads the parts itself, and the store's reader supplies what they lack. If `pinned`, the labels come from
@@ -60,7 +60,7 @@ def add_store(db: Database, store: Store, labels: Labels | None, query: str, *, 
         db.read_parquet(failures).create_view("failures")
 
 
-def _current_values(store: Store, part: str, columns: Sequence[str], labels: Labels | None) -> pa.Table:
+def _current_values(store: Snapshot, part: str, columns: Sequence[str], labels: Labels | None) -> pa.Table:
     """Reads a part's uri, label and `columns`. A label from `labels` takes the place of the stored one."""
     rows = store.read(part, ["uri", "path", "label", *columns])
     if labels:

@@ -13,7 +13,7 @@ from embedstore.formats.answers import GPS_COLUMNS, TAGS, AnswerKind
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import Output
-from embedstore.formats.store.reader import Progress, Store
+from embedstore.formats.store.reader import Progress, Snapshot
 from embedstore.formats.store.value_types import conformed
 from embedstore.vectors import Indices, from_column, with_columns
 
@@ -42,7 +42,7 @@ class Answers:
     to_records: Callable[[pa.Table], pa.Table]  # gives a table the columns of a CSV or JSON Lines file
 
 
-def columns_for(store: Store, group_by: str | None, asked: Sequence[str] = ()) -> list[str]:
+def columns_for(store: Snapshot, group_by: str | None, asked: Sequence[str] = ()) -> list[str]:
     """Returns the columns to read. Answers carry the metadata columns along, but the GPS ones only if `asked` for."""
     columns = list(COLUMNS)
     if group_by:
@@ -100,7 +100,7 @@ def without_internal_columns(rows: pa.Table) -> pa.Table:
 
 
 def answer_store(
-    store: Store,
+    store: Snapshot,
     method: Method,
     *,
     where: str | None,
@@ -122,7 +122,7 @@ def answer_store(
 
 
 def answer_matching_rows(
-    store: Store,
+    store: Snapshot,
     columns: Sequence[str],
     where: str | None,
     answer: Callable[[Iterable[pa.Table]], Iterator[pa.Table]],
@@ -155,7 +155,7 @@ def write_answers(out: Output, answers: Answers, count: Callable[[pa.Table], lis
     return [sum(counts) for counts in zip(*table_counts, strict=True)]
 
 
-def rows_by_uri(store: Store, paths: Mapping[str, str], columns: list[str]) -> Iterator[pa.Table]:
+def rows_by_uri(store: Snapshot, paths: Mapping[str, str], columns: list[str]) -> Iterator[pa.Table]:
     """Yields the stored rows whose uri is a key of `paths`, with `path` set to that key's value."""
     uris = pa.array(list(paths), pa.string())
     new_paths = pa.array(paths.values(), pa.string())

@@ -12,7 +12,7 @@ from embedstore.formats import questions
 from embedstore.formats.index import Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import LABEL, Origin, is_set_by_user, origin_column
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.store.value_types import converted
 from embedstore.vectors import with_columns
@@ -23,7 +23,7 @@ class Questions:
 
     def __init__(
         self,
-        store: Store,
+        store: Snapshot,
         indexes: Sequence[Index],
         min_probability: float | None,
         group_by: str | None,

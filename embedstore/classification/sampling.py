@@ -18,7 +18,7 @@ from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.folding import fold_if_unlocked
 from embedstore.formats.store.labelling import offers_of, set_labels
 from embedstore.formats.store.labels import NONE_OF_THESE, Rule, is_set_by_user
-from embedstore.formats.store.reader import Store, condition_of
+from embedstore.formats.store.reader import Snapshot, condition_of
 from embedstore.sources.labels import FileLabels, Labels
 from embedstore.vectors import Indices, with_columns
 
@@ -32,7 +32,7 @@ RowFilter = Callable[[pa.Table], pa.Table]  # a part's rows -> those that may be
 
 
 def sample(
-    store: Store, limit: int, choose: RowFilter | None = None, where: str | None = None, *, regions: bool = False
+    store: Snapshot, limit: int, choose: RowFilter | None = None, where: str | None = None, *, regions: bool = False
 ) -> pa.Table:
     """Returns up to `limit` distinct images, with COLUMNS and VECTOR_COLUMNS.
 
@@ -56,7 +56,7 @@ def sample(
     return sampled.sort_by("sort_key").drop_columns(["sort_key", "part"])
 
 
-def _choose_rows(store: Store, limit: int, choose: RowFilter | None, where: str | None) -> pa.Table:
+def _choose_rows(store: Snapshot, limit: int, choose: RowFilter | None, where: str | None) -> pa.Table:
     """Returns the sample without its vectors, but with each row's `sort_key` and the number of its `part`."""
     condition = condition_of(where)
     candidates: list[pa.Table] = []
@@ -84,7 +84,7 @@ def drop_copies(rows: pa.Table) -> pa.Table:
     return rows.take(pc.index_in(content_hashes.unique(), content_hashes))
 
 
-def sample_all(store: Store, limit: int, where: str | None = None) -> pa.Table:
+def sample_all(store: Snapshot, limit: int, where: str | None = None) -> pa.Table:
     """Samples images whether or not they have labels, and raises an error if there are none."""
     rows = sample(store, limit, where=where)
     if not len(rows):
@@ -92,7 +92,7 @@ def sample_all(store: Store, limit: int, where: str | None = None) -> pa.Table:
     return rows
 
 
-def sample_labelled(store: Store, labels: Labels | None, limit: int, classes: Mapping[str, str]) -> pa.Table:
+def sample_labelled(store: Snapshot, labels: Labels | None, limit: int, classes: Mapping[str, str]) -> pa.Table:
     """Samples the images that have a label. A label that means one of `classes` becomes that class's id.
 
     Given `labels`, those in the store are not used.
@@ -136,7 +136,7 @@ def class_numbers(rows: pa.Table, classes: Mapping[str, str], consequence: str) 
     return np.array([position.get(label, OTHER) for label in labels])
 
 
-def labels_in(store: Store, labels: Labels | None = None) -> list[str]:
+def labels_in(store: Snapshot, labels: Labels | None = None) -> list[str]:
     """Returns every label that an image has in the store or, given `labels`, gets from those."""
     if not labels:
         return store.labels()
@@ -146,7 +146,7 @@ def labels_in(store: Store, labels: Labels | None = None) -> list[str]:
     return sorted(distinct)
 
 
-def save_labels(store: Store, labels: FileLabels, command: str) -> None:
+def save_labels(store: Snapshot, labels: FileLabels, command: str) -> None:
     """Saves in the store the labels that an index is fitted on, for each image that the user has not labelled there."""
     try:
         counts = set_labels(store, offers_of(store, labels.cells), Rule.UNLESS_USERS, About(command, labels.name))

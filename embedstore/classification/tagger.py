@@ -22,7 +22,7 @@ from embedstore.errors import check_count, check_fraction
 from embedstore.formats.answers import TAGS, TEXTS
 from embedstore.formats.index import Index
 from embedstore.formats.store.extras import EXTRA_COLUMNS, LAYERS
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.regions import boxes_in, records_of
 from embedstore.sources.truth import TrueTags
 from embedstore.vectors import Indices, Vectors, with_columns
@@ -61,7 +61,7 @@ class Tagger:
         self._correction: Correction | None = None
         self._layer_correction: LayerCorrection | None = None
 
-    def size_for(self, store: Store) -> None:
+    def size_for(self, store: Snapshot) -> None:
         """Keeps the probabilities of as many classes as a file with a row for each stored image has room for."""
         if len(self._ids) <= MIN_KEPT_CLASSES:
             return

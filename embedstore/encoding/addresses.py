@@ -19,7 +19,7 @@ from embedstore.formats.store.fragments import fragment_hash, split_name, split_
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.identity import file_exists, inode
 from embedstore.formats.store.labels import LABEL, origin_column
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import Row, VectorRequirements
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.source import Source, kind_by_name
@@ -205,7 +205,7 @@ def readdress(part: int, addresses: dict[str, Row], catalog: Catalog, writer: Wr
     return len(edits), len(heirs)
 
 
-def _without_conflicts(store: Store, parts: set[int], heirs: dict[str, str]) -> dict[str, str]:
+def _without_conflicts(store: Snapshot, parts: set[int], heirs: dict[str, str]) -> dict[str, str]:
     """Returns `heirs` without the pairs of rows that conflict. All the rows lie in `parts`."""
     columns = [LABEL, *store.user_columns]
     is_wanted = pc.field("uri").isin([*heirs, *heirs.values()])

@@ -17,7 +17,7 @@ from embedstore.formats.store.folding import fold
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labelling import Offers, offers_of, set_labels
 from embedstore.formats.store.labels import LABEL, Cells, Rule
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.value_types import are_equal
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.attachments import Attachment
@@ -58,7 +58,7 @@ def label_from_file(writer: Writer, labels: FileLabels, catalog: Catalog) -> dic
     return {"relabelled": max(0, counts["changed"] - first_labels), "overruled": counts["overruled"]}
 
 
-def _count_first_labels(store: Store, offers: Offers, catalog: Catalog) -> int:
+def _count_first_labels(store: Snapshot, offers: Offers, catalog: Catalog) -> int:
     """Counts the offers that change the label of a row that this run added. Those do not count as relabelling."""
     count = 0
     for part, offered in offers.items():

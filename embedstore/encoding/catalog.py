@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from embedstore.encoding.stored_fragments import StoredFragments
 from embedstore.formats.store.hash_index import ABSENT, NOTHING, HashIndex, hashes, uri_keys
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import UNREAD, VectorRequirements
 from embedstore.sources.items import UNVERSIONED
 from embedstore.vectors import Indices
@@ -44,7 +44,7 @@ def stamps(sizes: Sequence[int], versions: Sequence[str]) -> Indices:
 class Catalog:
     """An in-memory summary of the store's rows, searchable by uri. Rows are numbered across all parts, in order."""
 
-    def __init__(self, store: Store, requirements: VectorRequirements) -> None:
+    def __init__(self, store: Snapshot, requirements: VectorRequirements) -> None:
         self.store = store
         self.requirements = requirements
         self.sources: list[str] = []  # the roots of the stored sources

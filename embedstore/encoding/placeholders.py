@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from embedstore.encoding.catalog import Catalog
 from embedstore.encoding.pending_writes import PendingWrites
 from embedstore.formats.store.labels import is_set_by_user
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.items import UNVERSIONED, Failure
 from embedstore.sources.link_versions import without_validators
@@ -59,14 +59,14 @@ def drop_placeholders(
     return failures
 
 
-def _read_redirects(store: Store, file: str, columns: list[str]) -> pa.Table:
+def _read_redirects(store: Snapshot, file: str, columns: list[str]) -> pa.Table:
     """Reads a part's rows of redirected links, with versions that hold only the address where each ended."""
     is_redirected = pc.starts_with(pc.field("version"), f"{UNVERSIONED} ")
     rows = store.read(file, columns).filter(is_redirected)
     return with_columns(rows, version=without_validators(rows["version"]))
 
 
-def _find_placeholders(store: Store, earlier_errors: Iterable[str]) -> pa.Table:
+def _find_placeholders(store: Snapshot, earlier_errors: Iterable[str]) -> pa.Table:
     """Returns the `KEYS` of each placeholder. An address that an earlier run's error names is one already."""
     redirects = pa.concat_tables(_read_redirects(store, file, KEYS) for file in store.parts)
     link_counts = redirects.group_by(KEYS).aggregate([([], "count_all")])

@@ -17,7 +17,7 @@ from embedstore.formats.store.commit import Proposal, commit
 from embedstore.formats.store.folding import fold
 from embedstore.formats.store.fragments import FILE_URI, are_fragments, derived_column
 from embedstore.formats.store.labels import LABEL, Cells, Origin, after_offer, is_set_by_user, outranks, rank
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.writer import Writer
 
 FILE_ORIGINS = [Origin.MANIFEST, Origin.FOLDERS, Origin.INHERITED]  # a fragment's value of such an origin is its file's
@@ -49,7 +49,7 @@ def replace_superseded(writer: Writer, catalog: Catalog, cut_files: Collection[s
 class HandingDown:
     """Offers a file's label and columns, as its older rows have them, to the rows that it has got since a time."""
 
-    def __init__(self, store: Store, since: datetime) -> None:
+    def __init__(self, store: Snapshot, since: datetime) -> None:
         tables = (_rows_with_files(store, part, since) for part in store.parts)
         rows = pa.concat_tables(tables)
         new_rows = rows.filter(pc.field("is_new"))
@@ -93,7 +93,7 @@ class HandingDown:
         return wanted
 
 
-def _rows_with_files(store: Store, part: str, since: datetime) -> pa.Table:
+def _rows_with_files(store: Snapshot, part: str, since: datetime) -> pa.Table:
     """Returns each row's keys, part and file, and whether it is a fragment and whether it is new."""
     rows = store.read(part, ["uri", "content_hash", "version", "added"])
     columns = {
@@ -107,7 +107,7 @@ def _rows_with_files(store: Store, part: str, since: datetime) -> pa.Table:
     return pa.table(columns)
 
 
-def _cells_of(store: Store, rows: pa.Table, column: str) -> Cells:
+def _cells_of(store: Snapshot, rows: pa.Table, column: str) -> Cells:
     """Reads a column for some rows of `_rows_with_files`, which are in the order of the parts."""
     values = []
     origins = []

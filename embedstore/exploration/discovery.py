@@ -15,7 +15,7 @@ from embedstore.exploration.clusters import cluster, sum_by_group, typicality
 from embedstore.exploration.naming import keywords_of, name_groups, vote_shares
 from embedstore.formats.index import Index
 from embedstore.formats.layer_classifier import LayerClassifier
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.learning.layer_features import enough_have_layers, has_layer, joined_vectors, transform_for
 from embedstore.vectors import Indices, Vectors, from_column, unit
 
@@ -40,7 +40,7 @@ GROUPS = pa.schema(
 
 
 def cluster_index(
-    store: Store, sample: pa.Table, count: int | None, words: Sequence[str], word_vectors: Vectors
+    store: Snapshot, sample: pa.Table, count: int | None, words: Sequence[str], word_vectors: Vectors
 ) -> Index:
     """Clusters a sample of the store, and returns an index with a class for each group, named by one of `words`."""
     layered = None
@@ -99,7 +99,7 @@ class GroupSummary:
         }
 
 
-def summarise_groups(store: Store, index: Index, sample: pa.Table, where: str | None) -> GroupSummary:
+def summarise_groups(store: Snapshot, index: Index, sample: pa.Table, where: str | None) -> GroupSummary:
     """Puts a sample into the index's groups, and estimates their sizes in the whole store from it."""
     vectors = from_column(sample["embedding"])
     groups = scores_of(index, sample).argmax(1)
@@ -118,7 +118,7 @@ def summarise_groups(store: Store, index: Index, sample: pa.Table, where: str | 
     return GroupSummary(sample, sizes, keywords, members, outliers, copies, total)
 
 
-def _count_copies(store: Store, sample: pa.Table, where: str | None) -> tuple[NDArray[np.float64], int]:
+def _count_copies(store: Snapshot, sample: pa.Table, where: str | None) -> tuple[NDArray[np.float64], int]:
     """Returns how often each sampled image is in the store, and how many images there are in all."""
     copies = np.zeros(len(sample))
     total = 0

@@ -22,7 +22,7 @@ from embedstore.formats.store.fragments import are_fragments
 from embedstore.formats.store.hash_index import digest_keys
 from embedstore.formats.store.identity import file_exists
 from embedstore.formats.store.metadata import PERCEPTUAL_HASH
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import FRAMES, PAGES
 from embedstore.images.decode import Undecodable, decode
 from embedstore.images.perceptual_hash import perceptual_hash
@@ -59,7 +59,7 @@ ORDER BY "group", uri
 """
 
 
-def find_duplicates(store: Store, threshold: float | None, where: str | None = None) -> pa.Table:
+def find_duplicates(store: Snapshot, threshold: float | None, where: str | None = None) -> pa.Table:
     """Returns a row for each image that has a copy. Given a `threshold`, groups of similar images follow."""
     with tempfile.TemporaryFile() as spool:  # so that the vectors need not fit in memory
         parts = []

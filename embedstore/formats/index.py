@@ -19,7 +19,7 @@ from embedstore.formats.example_classes import ExampleClasses
 from embedstore.formats.footer import Space, read_footer, write_footer
 from embedstore.formats.layer_classifier import LayerClassifier
 from embedstore.formats.store.labels import LABEL
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import nfc_column
 from embedstore.formats.tree import Tree
 from embedstore.storage.locations import Location, absolute, listed, storage_for
@@ -129,7 +129,7 @@ def is_index(root: str) -> bool:
     return storage_for(root).exists(f"{root}/classes.parquet")
 
 
-def read_index(location: Location, store: Store | None = None) -> Index:
+def read_index(location: Location, store: Snapshot | None = None) -> Index:
     """Reads an index. If a store is given, both must be of one model."""
     root = absolute(location)
     if not is_index(root):
@@ -176,14 +176,14 @@ def read_index(location: Location, store: Store | None = None) -> Index:
     )
 
 
-def open_with_index(store: Location, index: Location) -> tuple[Store, Index]:
+def open_with_index(store: Location, index: Location) -> tuple[Snapshot, Index]:
     """Opens a store and an index. The store's `label` is the column of the index's question."""
-    opened_store = Store.open(store)
+    opened_store = Snapshot.open(store)
     opened_index = read_index(index, opened_store)
     return opened_store.asking(opened_index.question), opened_index
 
 
-def read_indexes(locations: Location | Sequence[Location], store: Store | None = None) -> list[Index]:
+def read_indexes(locations: Location | Sequence[Location], store: Snapshot | None = None) -> list[Index]:
     """Reads one or more indexes, which must be of one model and must each answer a different question."""
     locations = listed(locations)
     if not locations:

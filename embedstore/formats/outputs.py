@@ -24,7 +24,7 @@ from embedstore.formats.index import Index, read_index
 from embedstore.formats.legacy.outputs import HEAD_BYTES, looks_like_our_parquet, looks_like_our_records
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import is_set_by_user
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.writer import FOLDERS
 from embedstore.storage.disk import sweep
 from embedstore.storage.locations import Location, absolute, storage_for
@@ -168,7 +168,7 @@ def claim_index(
     overwrite: bool,
     *,
     keeping: Collection[str] = (),
-    store: Store | None = None,
+    store: Snapshot | None = None,
     calibration: bool = False,
     made_from: Index | None = None,
     names: Iterable[str] = (),
@@ -222,7 +222,7 @@ def _groups_losing_names(old: Index, new_names: Iterable[str]) -> set[str]:
     return named_groups
 
 
-def _unsaved_labels(index: Index, content_hashes: frozenset[str], store: Store | None) -> frozenset[str]:
+def _unsaved_labels(index: Index, content_hashes: frozenset[str], store: Snapshot | None) -> frozenset[str]:
     """Returns the content hashes for which the store has neither the index's label nor one that the user has set."""
     if not content_hashes or not store:
         return content_hashes

@@ -13,7 +13,7 @@ from embedstore.formats.store.change import About
 from embedstore.formats.store.folding import writing
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.metadata import RECORDED
-from embedstore.formats.store.reader import Store, condition_of
+from embedstore.formats.store.reader import Snapshot, condition_of
 from embedstore.formats.store.suggested import note_suggested, suggested
 from embedstore.formats.store.writer import Writer
 from embedstore.sources.attachments import Attachment
@@ -56,10 +56,10 @@ def attach(
     if file is not None and storage_for(absolute(file)).is_folder(absolute(file)):
         if path_column or drop or clear_empty:
             raise EmbedstoreError("--path-column, --drop and --clear-empty are for a table, and not for a store.")
-        return _attach_store(Store.open(store), Store.open(file), where)
+        return _attach_store(Snapshot.open(store), Snapshot.open(file), where)
     if drop and where is not None:
         raise EmbedstoreError("A column is dropped from every image. Drop it without a condition.")
-    opened = Store.open(store)
+    opened = Snapshot.open(store)
     table = _read_table(file, path_column, clear_empty=clear_empty) if file else None
     if not table and not drop:
         raise EmbedstoreError("Give a FILE, or --drop COLUMN.")
@@ -97,7 +97,7 @@ def _read_table(file: Location, path_column: str | None, *, clear_empty: bool) -
     return table
 
 
-def _attach_store(store: Store, other: Store, where: str | None) -> AttachSummary:
+def _attach_store(store: Snapshot, other: Snapshot, where: str | None) -> AttachSummary:
     """Carries another store's labels and columns over, and its note of which images were picked for labelling."""
     if store.root == other.root:
         raise EmbedstoreError(f"{store.root} cannot be attached to itself. Give the new store, and then the old one.")
@@ -121,7 +121,7 @@ def _attach_store(store: Store, other: Store, where: str | None) -> AttachSummar
     return AttachSummary(carried.images, carried.columns, dropped=[])
 
 
-def _columns_to_drop(store: Store, names: Sequence[str], dropped_before: Sequence[str]) -> list[str]:
+def _columns_to_drop(store: Snapshot, names: Sequence[str], dropped_before: Sequence[str]) -> list[str]:
     """Returns the names as the store spells them, and raises if one cannot be dropped.
 
     A column that is already gone is not an error, so that a command can be repeated.
@@ -133,7 +133,7 @@ def _columns_to_drop(store: Store, names: Sequence[str], dropped_before: Sequenc
     return columns
 
 
-def _match_images(store: Store, table: Attachment, where: str | None, *, clear_empty: bool) -> tuple[Join, int]:
+def _match_images(store: Snapshot, table: Attachment, where: str | None, *, clear_empty: bool) -> tuple[Join, int]:
     """Matches the table's rows to the store's images. Returns the join, and the number of images that it names."""
     rows = dict(zip(store.parts, table.match(store), strict=True))
     table.names.report()

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from embedstore.errors import EmbedstoreError, first_line
-from embedstore.formats.store.reader import Progress, Store
+from embedstore.formats.store.reader import Progress, Snapshot
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.loaded import LoadedModel
 from embedstore.prompts.imagenet import imagenet_names
@@ -22,11 +22,11 @@ def build_search(
     store: Location, *, model: Location | None = None, device: str = "auto", progress: Progress | None = None
 ) -> SearchSummary:
     """Adds new and changed parts to the search index, and measures the recall. `progress(done, total)` counts parts."""
-    snapshot = Store.open(store)
+    snapshot = Snapshot.open(store)
     return update_search_index(snapshot, lambda: _text_queries(snapshot, model, device), progress)
 
 
-def _text_queries(store: Store, model: Location | None, device: str) -> Vectors:
+def _text_queries(store: Snapshot, model: Location | None, device: str) -> Vectors:
     """Embeds 200 of ImageNet's class names, half of them in a sentence. They are cached, like every prompt.
 
     Returns no vectors if the store's model cannot be loaded, unless the user named it.

@@ -14,7 +14,7 @@ from embedstore.formats import questions
 from embedstore.formats.answers import recorded_columns
 from embedstore.formats.index import Index, read_indexes
 from embedstore.formats.outputs import Output
-from embedstore.formats.store.reader import Progress, Store
+from embedstore.formats.store.reader import Progress, Snapshot
 from embedstore.storage.locations import Location
 
 
@@ -53,7 +53,7 @@ def classify(
     With several indexes, there are the columns QUESTION and QUESTION_probability for each, and no `top_k`.
     """
     asked = recorded_columns(column)
-    opened = Store.open(store)
+    opened = Snapshot.open(store)
     indexes = read_indexes(index, opened)
     output = Output.claim(out, overwrite)
     answers = classify_store(
@@ -72,7 +72,7 @@ def classify(
 
 
 def classify_store(
-    store: Store,
+    store: Snapshot,
     indexes: Sequence[Index],
     *,
     top_k: int,

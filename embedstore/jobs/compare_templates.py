@@ -10,7 +10,7 @@ import pyarrow as pa
 from embedstore.analysis.classes import mcnemar
 from embedstore.classification.sampling import OTHER, class_numbers, sample_labelled
 from embedstore.errors import EmbedstoreError, a_few
-from embedstore.formats.store.reader import Progress, Store
+from embedstore.formats.store.reader import Progress, Snapshot
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import Class, described, gather_classes
@@ -58,7 +58,7 @@ def compare_templates(
     """Rank the built-in template sets, each file of `templates`, and those of `template` as one more set."""
     classes = as_file(classes)
     labels = as_file(labels)
-    opened = Store.open(store)
+    opened = Snapshot.open(store)
     columns = ColumnNames(path_column, label_column)
     all_classes = gather_classes(classes, opened, open_labels(labels, columns))
     leaves = _without_negations(arrange(all_classes, listed(template))[0])

@@ -11,7 +11,7 @@ from embedstore.exploration.discovery import GROUPS, cluster_index, summarise_gr
 from embedstore.exploration.merging import parse_rename, rename_groups
 from embedstore.formats.index import read_index, write_index
 from embedstore.formats.outputs import PAGES, Output, claim_index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.classes import gather_classes
@@ -46,7 +46,7 @@ def discover(
     """
     if index and (count is not None or vocabulary):
         raise EmbedstoreError("--index takes the groups as they are. Leave out --count and --vocabulary.")
-    opened = Store.open(store)
+    opened = Snapshot.open(store)
     page = Output.claim(html, overwrite, PAGES) if html else None
     earlier = read_index(index, opened) if index else None
     changes = listed(rename)

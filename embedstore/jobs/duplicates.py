@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from embedstore.errors import EmbedstoreError
 from embedstore.exploration.duplicates import find_duplicates
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.storage.locations import Location
 
 
@@ -19,4 +19,4 @@ def duplicates(store: Location, *, threshold: float | None = None, where: str | 
     """
     if threshold is not None and not 0 < threshold <= 1:
         raise EmbedstoreError(f"threshold is {threshold}. Expected a cosine above 0 and up to 1, such as 0.97.")
-    return find_duplicates(Store.open(store), threshold, where)
+    return find_duplicates(Snapshot.open(store), threshold, where)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.loaded import ImageInput, LoadedModel, as_images
 from embedstore.storage.locations import Location
@@ -20,7 +20,7 @@ class Embedder:
         device: str = "auto",
         precision: str = "auto",
     ) -> None:
-        snapshot = Store.open(store) if store else None
+        snapshot = Snapshot.open(store) if store else None
         checkpoint = choose_checkpoint(model, snapshot)
         self._model = LoadedModel(checkpoint, device=device, precision=precision)
 

@@ -12,7 +12,7 @@ from embedstore.encoding.run import EncodeSummary, Run
 from embedstore.errors import EmbedstoreError, check_choice
 from embedstore.formats.footer import Space
 from embedstore.formats.store.extras import LAYERS, REGIONS
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import DEFAULT_MODEL, checkpoint_for, open_checkpoint
 from embedstore.sources.boxes import BoxFile
@@ -128,7 +128,7 @@ def _space_for(root: str, model: str | None, sources: Sequence[Source]) -> Space
 
     The model is opened only if it may be another than the store's, so that an idle rerun hashes no weights.
     """
-    store = Store.find(root)
+    store = Snapshot.find(root)
     if not store:
         if not any(source.has_files() for source in sources):  # before a download, and before leaving a store behind
             raise no_image_error(sources)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from embedstore.formats.store.folding import writing
 from embedstore.formats.store.history import kept_changes
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.undo import change_to_undo, commit_undo, undone_by
 from embedstore.storage.locations import Location
 
@@ -44,7 +44,7 @@ def history(store: Location) -> pa.Table:
 
     The columns are change, time, user, command, detail, columns, images, undoes and undone_by.
     """
-    changes = [change for change in kept_changes(Store.open(store).root) if change.about.is_listed]
+    changes = [change for change in kept_changes(Snapshot.open(store).root) if change.about.is_listed]
     undos = undone_by(changes)
     rows = [
         {
@@ -65,7 +65,7 @@ def undo(store: Location, change: int | None = None) -> UndoSummary:
 
     A value that a later change has replaced stays as it is. The undo is itself a change, which can be undone.
     """
-    opened = Store.open(store)
+    opened = Snapshot.open(store)
     with writing(opened.root, opened.space) as writer:
         target = change_to_undo(opened.root, change)
         images, changed_since = commit_undo(writer.store, target)

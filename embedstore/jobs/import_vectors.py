@@ -11,7 +11,7 @@ from embedstore.encoding.importing.shards import Shard, ShardFinder
 from embedstore.encoding.importing.spot_check import SpotCheck
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.folding import fold, writing
-from embedstore.formats.store.reader import Progress, Store
+from embedstore.formats.store.reader import Progress, Snapshot
 from embedstore.formats.store.restore import restore_work
 from embedstore.models.checkpoint import checkpoint_for, open_checkpoint
 from embedstore.models.family import Checkpoint
@@ -109,7 +109,7 @@ def _folder_or_archives(source: Location | None) -> tuple[str | None, list[Sourc
 
 def _checkpoint_of(root: str, model: Location | None) -> Checkpoint:
     """Opens the model of the vectors. There is no default, because only the user knows what made them."""
-    if store := Store.find(root):
+    if store := Snapshot.find(root):
         return checkpoint_for(store.space, model, holder=root, growing=True)
     if model is None:
         raise EmbedstoreError("A new store needs --model: the Hugging Face name or the folder of the vectors' model.")

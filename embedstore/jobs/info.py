@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index, is_index, read_index
 from embedstore.formats.store.extras import LAYERS, REGIONS, Extra
-from embedstore.formats.store.reader import Store, parquet_files
+from embedstore.formats.store.reader import Snapshot, parquet_files
 from embedstore.retrieval.maintenance import SearchSummary, summarise_search_index
 from embedstore.retrieval.segment import search_index_folders
 from embedstore.storage.locations import Location, absolute, storage_for
@@ -65,14 +65,14 @@ class IndexInfo:
 
 def info(location: Location) -> StoreInfo | IndexInfo:
     """Describes a store, or an index of classes."""
-    if store := Store.find(location):
+    if store := Snapshot.find(location):
         return _describe_store(store)
     if is_index(absolute(location)):
         return _describe_index(read_index(location))
     raise EmbedstoreError(f"{location} is neither a store nor an index: it has no embeddings/ and no classes.parquet.")
 
 
-def _describe_store(store: Store) -> StoreInfo:
+def _describe_store(store: Snapshot) -> StoreInfo:
     """Counts what the store holds, in a scan of a few small columns."""
     counts: dict[str, Counter[str]] = {"source": Counter(), "label": Counter(), "encoder": Counter()}
     for part in store.scan(list(counts)):
@@ -102,7 +102,7 @@ def _describe_store(store: Store) -> StoreInfo:
     )
 
 
-def _count_images_with(extra: Extra, store: Store) -> int:
+def _count_images_with(extra: Extra, store: Snapshot) -> int:
     if not store.extra_files(extra):
         return 0
     return sum(pc.sum(part[extra.has_column]).as_py() for part in store.scan([extra.has_column]))

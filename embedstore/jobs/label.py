@@ -9,7 +9,7 @@ from embedstore.formats.store.change import About
 from embedstore.formats.store.folding import writing
 from embedstore.formats.store.labelling import Offers, offers_of, set_labels
 from embedstore.formats.store.labels import LABEL, Rule
-from embedstore.formats.store.reader import Store, condition_of
+from embedstore.formats.store.reader import Snapshot, condition_of
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
 from embedstore.sources.splits import SPLIT, record_splits
@@ -45,7 +45,7 @@ def label(
     With `where`, an SQL condition, only the images that meet it are labelled.
     """
     file = as_file(file)
-    opened = Store.open(store)
+    opened = Snapshot.open(store)
     if question is None:
         question = LABEL if file == "folders" else question_in(file)
     columns = ColumnNames(path_column, label_column, question=question)
@@ -73,7 +73,7 @@ def label(
     return LabelSummary(counts["changed"], counts["same"])
 
 
-def _offers_where(store: Store, offers: Offers, where: str) -> Offers:
+def _offers_where(store: Snapshot, offers: Offers, where: str) -> Offers:
     """Keeps the offers to images that meet the condition, and warns of the others."""
     condition = condition_of(where)
     kept = {}

@@ -21,7 +21,7 @@ from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import RECORDS, Output
 from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.fragments import FILE_URI
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.models.checkpoint import checkpoint_for, choose_checkpoint
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.ensemble import Ensemble
@@ -70,12 +70,12 @@ def predict(
     prompts = Prompts.unless(index, classes, templates, template, background, allow_none)
     output = Output.claim(out, overwrite, RECORDS) if out else None
     cuts = CutOptions(video is not False, None, bool(pages))
-    if store and Store.find(store):
+    if store and Snapshot.find(store):
         cuts = cut_options(absolute(store), video, None, pages)
     image_sources = [replace(source, kinds=cuts.kinds) for source in find_sources(listed(sources))]
     if not any(source.has_files() for source in image_sources):
         raise no_image_error(image_sources)
-    existing = Store.find(store) if store else None
+    existing = Snapshot.find(store) if store else None
     if prompts:
         checkpoint = choose_checkpoint(model, existing)
         indexes = [prompts.index(checkpoint.space, Ensemble(PromptEncoder(checkpoint, device=device)), fast=fast)]
@@ -94,7 +94,7 @@ def predict(
     settings = Settings(space, "auto", fast, None, extras, cuts)
     paths = _encode_when_unlocked(Run(image_sources, root, settings, device), progress)
 
-    opened = Store.open(root)
+    opened = Snapshot.open(root)
     group_column = opened.column(group_by) if group_by else None
     table = _answers(opened, paths, indexes, min_probability, group_column, user_labels=user_labels)
     if not store:
@@ -124,7 +124,7 @@ def _encode_when_unlocked(run: Run, progress: Progress | None) -> dict[str, str]
 
 
 def _answers(
-    store: Store,
+    store: Snapshot,
     paths: dict[str, str],
     indexes: list[Index],
     min_probability: float | None,
@@ -146,7 +146,7 @@ def _answers(
     return pa.concat_tables(ranker.kind.delivered(table, matcher, user_labels=user_labels) for table in tables)
 
 
-def _drop_other_runs_columns(table: pa.Table, store: Store, indexes: list[Index], group_by: str | None) -> pa.Table:
+def _drop_other_runs_columns(table: pa.Table, store: Snapshot, indexes: list[Index], group_by: str | None) -> pa.Table:
     """Drops the empty columns that the cache's store has from the sources of other runs."""
     needed = {group_by}
     if len(indexes) > 1:

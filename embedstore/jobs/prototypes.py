@@ -9,7 +9,7 @@ from embedstore.formats.index import write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.labels import LABEL
 from embedstore.formats.store.metadata import question_name
-from embedstore.formats.store.reader import Progress, Store
+from embedstore.formats.store.reader import Progress, Snapshot
 from embedstore.models import PRECISIONS
 from embedstore.models.checkpoint import choose_checkpoint
 from embedstore.models.loaded import LoadedModel
@@ -79,7 +79,7 @@ def build_prototypes(
     if earlier := index_named_as(classes):
         question = earlier.question if question == LABEL else question
         allow_none = allow_none or earlier.allow_none
-    opened = Store.open(store).asking(question) if store else None
+    opened = Snapshot.open(store).asking(question) if store else None
     question = opened.question if opened else question_name(question)
     folders = listed(examples)
     prompts = Prompts.gather(classes, templates, template, background, store=opened, examples=folders, tree=tree)

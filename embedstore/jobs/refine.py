@@ -9,7 +9,7 @@ from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index, open_with_index, write_index
 from embedstore.formats.outputs import claim_index
 from embedstore.formats.store.labels import NONE_OF_THESE
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.suggested import suggested
 from embedstore.learning.changes import report_changes, suggest_layers
 from embedstore.learning.learner import Learner, max_rows, remembered
@@ -85,7 +85,7 @@ def refine(
     )
 
 
-def _gather_labelled(store: Store, index: Index, file_labels: FileLabels | None, store_labels: bool) -> pa.Table:
+def _gather_labelled(store: Snapshot, index: Index, file_labels: FileLabels | None, store_labels: bool) -> pa.Table:
     """Returns the labelled images to learn from. Where an image has several rows, the first one wins."""
     samples = []
     if file_labels:

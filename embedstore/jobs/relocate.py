@@ -8,7 +8,7 @@ from embedstore.encoding.relocation import carry_out, find_moves, refuse_merging
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.failures import FailureLog
 from embedstore.formats.store.folding import fold, writing
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.restore import restore_work
 from embedstore.formats.store.rows import VectorRequirements
 from embedstore.storage.locations import Location, absolute, storage_for
@@ -35,7 +35,7 @@ def relocate(store: Location, place: Location, *, old: Location | None = None) -
     `place` is the source itself, or a folder above it. A source is recognised by a sample of its files. With `old`,
     only the sources at or below that address are looked for. No image is encoded, and labels and columns stay.
     """
-    opened = Store.open(store)
+    opened = Snapshot.open(store)
     new_place = absolute(place)
     if not storage_for(new_place).exists(new_place):
         raise EmbedstoreError(f"{new_place} does not exist. Expected the folder or the archive that holds the images.")

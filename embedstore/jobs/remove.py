@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from embedstore.formats.store.change import About, Draft
 from embedstore.formats.store.commit import publish
 from embedstore.formats.store.folding import fold, writing
-from embedstore.formats.store.reader import Store, condition_of
+from embedstore.formats.store.reader import Snapshot, condition_of
 from embedstore.formats.store.restore import restore_work
 from embedstore.storage.locations import Location
 
@@ -22,7 +22,7 @@ def remove(store: Location, *, where: str) -> RemoveSummary:
 
     Their labels and columns are kept, and come back if the images are encoded again.
     """
-    opened = Store.open(store)
+    opened = Snapshot.open(store)
     condition = condition_of(where or "")
     with writing(opened.root, opened.space) as writer:
         snapshot = writer.store

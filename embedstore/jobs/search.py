@@ -11,7 +11,7 @@ from embedstore.errors import EmbedstoreError, check_count
 from embedstore.formats.answers import AnswersFile
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import PAGES, Output
-from embedstore.formats.store.reader import Store, condition_of
+from embedstore.formats.store.reader import Snapshot, condition_of
 from embedstore.models.loaded import LoadedModel, load_model_for
 from embedstore.prompts.negation import log_reading
 from embedstore.retrieval.filters import Filter, Selection
@@ -48,7 +48,7 @@ class Searcher:
     """
 
     def __init__(self, store: Location, *, model: Location | LoadedModel | None = None, device: str = "auto") -> None:
-        self._store = Store.open(store)
+        self._store = Snapshot.open(store)
         self._nearest = NearestRows(self._store)
         self._model_name = model
         self._device = device

@@ -10,7 +10,7 @@ from embedstore.analysis.classes import ClassScoring
 from embedstore.analysis.scoring import Scoring
 from embedstore.analysis.views import add_store, open_scoring
 from embedstore.errors import EmbedstoreError
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.writer import FOLDERS
 from embedstore.sources.columns import ColumnNames
 from embedstore.sources.labels import open_labels
@@ -86,7 +86,7 @@ def _run(
                 _add_prediction_views(scoring, query)
                 labels_are_tags = not isinstance(scoring, ClassScoring)
             if store:
-                opened = Store.open(store)
+                opened = Snapshot.open(store)
                 store_labels = None if labels_are_tags else open_labels(labels, columns)
                 add_store(db, opened, store_labels, query, pinned=pinned)
             result = db.query(query)

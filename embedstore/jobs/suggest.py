@@ -14,7 +14,7 @@ from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.outputs import RECORDS, Output
 from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.labels import LABEL, NONE_OF_THESE
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.suggested import note_suggested
 from embedstore.learning.learner import MAX_LEARNED_ROWS
 from embedstore.learning.suggestions import POOL, suggest_rows
@@ -71,7 +71,7 @@ def suggest(
     return table
 
 
-def _done_condition(store: Store, index: Index) -> pc.Expression:
+def _done_condition(store: Snapshot, index: Index) -> pc.Expression:
     """Returns the condition that an image needs no label: it has a class or (none), or the index was fitted on it."""
     labels = store.labels()
     known = {NONE_OF_THESE, *ClassMatcher(index.all_names).ids(labels)}

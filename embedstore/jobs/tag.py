@@ -11,7 +11,7 @@ from embedstore.classification.tagger import Tagger
 from embedstore.formats.answers import recorded_columns
 from embedstore.formats.index import Index, open_with_index
 from embedstore.formats.outputs import Output
-from embedstore.formats.store.reader import Progress, Store
+from embedstore.formats.store.reader import Progress, Snapshot
 from embedstore.models.checkpoint import checkpoint_for
 from embedstore.models.text_encoder import PromptEncoder
 from embedstore.prompts.complements import pure_negations
@@ -73,7 +73,7 @@ def tag(
 
 
 def fitted_tagger(
-    store: Store,
+    store: Snapshot,
     index: Index,
     load_encoder: Callable[[], PromptEncoder],
     top_k: int,

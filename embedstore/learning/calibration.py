@@ -18,7 +18,7 @@ from embedstore.classification.prototype_scores import scores_of
 from embedstore.classification.sampling import OTHER, drop_copies, sample_all, sample_labelled
 from embedstore.errors import NoPromise
 from embedstore.formats.index import Index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.learning.layer_features import enough_have_layers, has_layer
 from embedstore.learning.learner import Learner, examples_of, max_rows, refinement_examples, remembered
 from embedstore.learning.thresholds import REJECTED, LabelledAnswers, threshold_with_ancestors
@@ -56,7 +56,7 @@ class HeldOut:
     with_layers: Vectors | None  # None unless the index sees the middle layer, and enough of the rows have it
 
 
-def held_out_scores(store: Store, index: Index, labels: Labels | None) -> HeldOut:
+def held_out_scores(store: Snapshot, index: Index, labels: Labels | None) -> HeldOut:
     """Scores the rows that `labels` names, or else the store's labelled rows and the index's examples."""
     rows = sample_labelled(store, labels, max_rows(index), index.all_names)
     examples = remembered(store, index)
@@ -98,7 +98,7 @@ class Target:
 
 
 def calibrated(
-    store: Store, index: Index, held_out: HeldOut, classes: Indices, target: Target
+    store: Snapshot, index: Index, held_out: HeldOut, classes: Indices, target: Target
 ) -> tuple[Index, LabelledAnswers]:
     """Calibrates both classifiers of an index. Returns it with the answers of the one that most images get."""
     plain = Calibrator(store, index, held_out.rows, held_out.by_embedding, classes)
@@ -125,7 +125,7 @@ def calibrated(
 class Calibrator:
     """Calibrates one classifier. Creating one fits the temperature and gives the labelled rows their `answers`."""
 
-    def __init__(self, store: Store, index: Index, rows: pa.Table, scores: Vectors, classes: Indices) -> None:
+    def __init__(self, store: Snapshot, index: Index, rows: pa.Table, scores: Vectors, classes: Indices) -> None:
         """`scores` [rows, prototypes] are held out. `classes` are the true ones, or OTHER."""
         self._rows = rows
         self._classes = classes

@@ -9,7 +9,7 @@ from embedstore.classification.ranker import Ranker, Ranking
 from embedstore.errors import a_few
 from embedstore.formats.index import Index
 from embedstore.formats.store.extras import LAYERS
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.learning.layer_features import enough_have_layers, has_layer
 from embedstore.learning.learner import Refined
 from embedstore.vectors import Indices, from_column
@@ -35,7 +35,7 @@ def report_changes(before: Index, after: Index, rows: pa.Table) -> float:
     return float(has_changed.mean())
 
 
-def suggest_layers(store: Store, collection: pa.Table, refined: Refined) -> None:
+def suggest_layers(store: Snapshot, collection: pa.Table, refined: Refined) -> None:
     """Names `encode-images --layers` if the sampled images lack layer vectors, and there is room to gain."""
     if enough_have_layers(collection):
         return

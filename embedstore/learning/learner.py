@@ -16,7 +16,7 @@ from embedstore.classification.sampling import COLUMNS, VECTOR_COLUMNS, drop_cop
 from embedstore.formats.index import Example, Index
 from embedstore.formats.matching import ClassMatcher
 from embedstore.formats.store.labels import NONE_OF_THESE, Origin, is_set_by_user
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.learning.fits import Fitter, LayerFitter
 from embedstore.learning.layer_features import enough_have_layers, has_layer, layer_classifier
 from embedstore.learning.linear import Linear
@@ -100,7 +100,7 @@ class Learner:
         before = _accuracy(_best_classes(index, self._text_model(vectors)), classes)
         return Refined(index, held_out, held_out_by_embedding, before, _accuracy(answers, classes))
 
-    def suspects(self, store: Store, refined: Refined, count: int, but: Sequence[str] = ()) -> pa.Table:
+    def suspects(self, store: Snapshot, refined: Refined, count: int, but: Sequence[str] = ()) -> pa.Table:
         """Returns the images whose labels are most probably wrong, as a sample with the column `prediction`.
 
         A label is suspect if a fit that never saw it much prefers another class. One that review has doubted and a
@@ -195,7 +195,7 @@ def max_rows(index: Index) -> int:
     return min(MAX_LEARNED_ROWS, MAX_LOGITS // len(index.ids))
 
 
-def remembered(store: Store, index: Index) -> pa.Table:
+def remembered(store: Snapshot, index: Index) -> pa.Table:
     """Returns the images that `index` was refined on, as a sample with the labels that they had then."""
     examples = refinement_examples(index)
     content_hashes = pa.array(list(examples), pa.string())

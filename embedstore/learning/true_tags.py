@@ -13,7 +13,7 @@ from embedstore.classification.tag_corrections import Correction, LayerCorrectio
 from embedstore.classification.tagger import Tagger
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.layer_classifier import LayerTransform
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.learning.examples import fit_examples
 from embedstore.learning.layer_features import enough_have_layers, has_layer, joined_vectors, transform_for
 from embedstore.learning.regressions import Mask
@@ -52,7 +52,7 @@ class _Sample:
         return from_column(self.rows["embedding"])
 
 
-def learn_tags(tagger: Tagger, store: Store, truth: TrueTags) -> None:
+def learn_tags(tagger: Tagger, store: Snapshot, truth: TrueTags) -> None:
     """Corrects the tagger by a sample of the stored images whose true tags are known."""
 
     def labelled_rows(part: pa.Table) -> pa.Table:

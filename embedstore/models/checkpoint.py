@@ -4,7 +4,7 @@ from pathlib import Path
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.footer import Space
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.models import legacy
 from embedstore.models.families import FAMILIES
 from embedstore.models.family import CONFIG_ERRORS, Checkpoint, Family, read_json
@@ -53,7 +53,7 @@ def checkpoint_for(space: Space, model: Location | None, *, holder: str, growing
     return checkpoint
 
 
-def choose_checkpoint(model: Location | None, store: Store | None) -> Checkpoint:
+def choose_checkpoint(model: Location | None, store: Snapshot | None) -> Checkpoint:
     """Opens the store's model, or else the one named, or else the default one."""
     if store:
         return checkpoint_for(store.space, model, holder=store.root)

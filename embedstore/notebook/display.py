@@ -10,7 +10,7 @@ import pyarrow as pa
 from embedstore.analysis.html_pages import thumbnails
 from embedstore.errors import EmbedstoreError, a_few, check_count
 from embedstore.formats.questions import SUFFIXES
-from embedstore.formats.store.reader import Store as Snapshot
+from embedstore.formats.store.reader import Snapshot
 from embedstore.sources.fetch import recall_credentials
 from embedstore.storage.credentials import redacted
 from embedstore.storage.locations import listed

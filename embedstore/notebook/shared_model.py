@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import embedstore
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index, is_index, read_indexes
-from embedstore.formats.store.reader import Store as Snapshot
+from embedstore.formats.store.reader import Snapshot
 from embedstore.storage.locations import Location, absolute
 from embedstore.tables.in_memory import TableInput, Tabular, as_file
 

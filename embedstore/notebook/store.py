@@ -12,7 +12,7 @@ import pyarrow as pa
 
 import embedstore
 from embedstore.errors import EmbedstoreError, check_count
-from embedstore.formats.store.reader import Store as Snapshot, condition_of
+from embedstore.formats.store.reader import Snapshot, condition_of
 from embedstore.notebook.shared_model import IndexInput, SharedModel
 from embedstore.retrieval.matrix import read_matrix
 from embedstore.storage.locations import Location, listed

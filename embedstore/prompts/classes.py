@@ -11,7 +11,7 @@ from itertools import islice
 from embedstore.classification.sampling import labels_in
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.labels import NONE_OF_THESE
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.prompts.imagenet import wordnet_names
 from embedstore.prompts.negation import parse_negation
 from embedstore.sources.labels import Labels
@@ -43,7 +43,7 @@ class Class:
     examples: tuple[str, ...] = ()  # the uris of images. If there are any, they alone define the class.
 
 
-def gather_classes(specified: Classes | None, store: Store | None, labels: Labels | None = None) -> list[Class]:
+def gather_classes(specified: Classes | None, store: Snapshot | None, labels: Labels | None = None) -> list[Class]:
     """Reads the classes of a file or a list. If there are none, the labels of the store's images become the classes."""
     classes = _from_file_or_list(specified) if specified else []
     if not classes and store:

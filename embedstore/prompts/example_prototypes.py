@@ -16,7 +16,7 @@ from embedstore.classification.sampling import sample
 from embedstore.errors import EmbedstoreError, a_few, first_line
 from embedstore.formats.example_classes import ExampleClasses
 from embedstore.formats.index import Index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.learning.examples import fit_examples
 from embedstore.learning.linear import Linear
 from embedstore.models.loaded import BATCH_SIZE, LoadedModel
@@ -32,7 +32,7 @@ WEIGHT = 3.0  # of the yes-or-no logits, where those of texts have a weight of 1
 Encoded = dict[str, Vectors]  # a class's examples, by content hash
 
 
-def with_example_classes(index: Index, classes: Sequence[Class], model: LoadedModel, store: Store | None) -> Index:
+def with_example_classes(index: Index, classes: Sequence[Class], model: LoadedModel, store: Snapshot | None) -> Index:
     """Takes an index of the `classes` that have no examples, and returns it with all of them, in their order."""
     rows = [row for row, class_ in enumerate(classes) if class_.examples]
     encoded = [_encode(classes[row], model) for row in rows]

@@ -8,7 +8,7 @@ import numpy as np
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Index, is_index, read_index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.tree import Tree
 from embedstore.prompts.classes import Class, described, gather_backgrounds, gather_classes
 from embedstore.prompts.complements import Complements
@@ -40,7 +40,7 @@ class Prompts:
         template: Sequence[str],
         background: Sequence[str],
         *,
-        store: Store | None = None,
+        store: Snapshot | None = None,
         examples: Sequence[Location] = (),
         tree: bool = False,
         allow_none: bool = False,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from embedstore.faiss_library import faiss
-from embedstore.formats.store.reader import Part, Store
+from embedstore.formats.store.reader import Part, Snapshot
 from embedstore.retrieval.segment import Segment, digest_of, vectors_of
 from embedstore.retrieval.tuning import TRUE_NEIGHBOURS, tune_segment
 from embedstore.storage.locations import storage_for
@@ -23,7 +23,9 @@ IMAGE_QUERIES = 200  # The number of stored rows that serve as test queries.
 THREADS_SHARE_A_QUERY = 15  # FAISS's number for that way of scanning. By default each query gets one thread.
 
 
-def build_segment(store: Store, sizes: dict[str, int], text_queries: Vectors, progress: Callable[[], None]) -> Segment:
+def build_segment(
+    store: Snapshot, sizes: dict[str, int], text_queries: Vectors, progress: Callable[[], None]
+) -> Segment:
     """Builds a segment of the files in `sizes`, which gives the number of rows for each uri.
 
     Each file is read as it is when its turn comes. `text_queries` [queries, dim] may be empty.
@@ -61,7 +63,7 @@ def build_segment(store: Store, sizes: dict[str, int], text_queries: Vectors, pr
     return segment
 
 
-def _sample_rows(store: Store, sizes: dict[str, int], count: int) -> Vectors:
+def _sample_rows(store: Snapshot, sizes: dict[str, int], count: int) -> Vectors:
     """Returns about `count` random rows of those files, in random order."""
     share = count / sum(sizes.values())
 
@@ -127,10 +129,10 @@ def _learn_rotation(sample: Vectors, code_count: int) -> Any:
     return rotation
 
 
-def _read_current(store: Store, uri: str) -> tuple[Part, Vectors]:
+def _read_current(store: Snapshot, uri: str) -> tuple[Part, Vectors]:
     """Returns the file's present version and its vectors, and reads again if a writer replaces it meanwhile."""
 
-    def read(snapshot: Store) -> tuple[Part, Vectors]:
+    def read(snapshot: Snapshot) -> tuple[Part, Vectors]:
         part = Part(*storage_for(uri).stat(uri))
         return part, vectors_of(snapshot, part)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from embedstore.formats.store.reader import Part, Store
+from embedstore.formats.store.reader import Part, Snapshot
 from embedstore.tables.reading import in_chunks
 from embedstore.vectors import Indices
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 PARTS_AT_ONCE = 64  # Tested together, unless the condition needs their vectors.
 
 # Takes a snapshot of the store, and returns the rows of each part that a search may find.
-Selection = Callable[[Store], dict[Part, Indices]]
+Selection = Callable[[Snapshot], dict[Part, Indices]]
 
 
 class Filter:
@@ -28,7 +28,7 @@ class Filter:
         self._lock = threading.Lock()
         self._rows_by_version: dict[object, Indices] = {}
 
-    def __call__(self, store: Store) -> dict[Part, Indices]:
+    def __call__(self, store: Snapshot) -> dict[Part, Indices]:
         """Returns the numbers of the rows that meet the condition, for each part."""
         columns = self._condition.needs(store.columns)
         versions = {part: store.version(part, columns) for part in store.files}

@@ -21,7 +21,7 @@ class Hits(NamedTuple):
 
     queries: Indices
     scores: Vectors
-    files: Indices  # positions in `Store.searched`
+    files: Indices  # positions in `Snapshot.searched`
     rows: Indices
 
     @classmethod

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedstore.errors import EmbedstoreError, Locked
-from embedstore.formats.store.reader import Progress, Store
+from embedstore.formats.store.reader import Progress, Snapshot
 from embedstore.formats.store.regions import COUNT, is_regions
 from embedstore.retrieval.build import MIN_ROWS_FOR_CODES, build_segment
 from embedstore.retrieval.segment import Assignment, Segment, Segments, search_index_folders
@@ -40,7 +40,7 @@ class SearchSummary:
     """The images that this run added to the search index."""
 
 
-def summarise_search_index(store: Store, indexed_now: int = 0) -> SearchSummary:
+def summarise_search_index(store: Snapshot, indexed_now: int = 0) -> SearchSummary:
     """Describes the search index as it is now."""
     assignment = _current_assignment(store)
     live_rows = _count_live_rows(assignment)
@@ -55,7 +55,9 @@ def summarise_search_index(store: Store, indexed_now: int = 0) -> SearchSummary:
     )
 
 
-def update_search_index(store: Store, text_queries: Callable[[], Vectors], progress: Progress | None) -> SearchSummary:
+def update_search_index(
+    store: Snapshot, text_queries: Callable[[], Vectors], progress: Progress | None
+) -> SearchSummary:
     """Builds segments for the files that lack a good one, and deletes the segments that are no longer used.
 
     `text_queries` gives the vectors to tune on. It may load a model, so it is called only if they are needed.
@@ -89,7 +91,7 @@ def update_search_index(store: Store, text_queries: Callable[[], Vectors], progr
     return summarise_search_index(store, image_count)
 
 
-def _current_assignment(store: Store) -> Assignment:
+def _current_assignment(store: Snapshot) -> Assignment:
     return store.now().retrying(Segments(store).assign)
 
 
@@ -120,7 +122,7 @@ def _mean_recall(live_rows: dict[Segment, int], kind: str) -> float | None:
 
 
 @contextmanager
-def _lock_writable_folder(store: Store) -> Iterator[str]:
+def _lock_writable_folder(store: Snapshot) -> Iterator[str]:
     """Locks and yields the folder for new segments: the store's, or the cache's if the store is read-only."""
     store_folder, cache_folder = search_index_folders(store)
     with ExitStack() as stack:
@@ -158,7 +160,7 @@ def _group_into_segments(sizes: dict[str, int]) -> list[dict[str, int]]:
     return groups
 
 
-def _remove_unused_segments(store: Store, folder: str) -> None:
+def _remove_unused_segments(store: Snapshot, folder: str) -> None:
     in_use = {segment.name for segment in _current_assignment(store)}
     storage = storage_for(folder)
     for uri, _, _ in storage.files_in(folder):

@@ -13,7 +13,7 @@ from embedstore.classification.group_by import group_numbers, members, one_row_p
 from embedstore.classification.tagger import Tagger
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Complement, Index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.regions import boxes_in, records_of, vectors_in
 from embedstore.formats.store.value_types import conformed
 from embedstore.models.text_encoder import PromptEncoder
@@ -60,7 +60,7 @@ class TextMatcher:
         return Ensemble(self._encoder).exact([Class(name, (name,)) for name in names], self._templates)
 
 
-def find_matches(store: Store, tagger: Tagger, where: "Condition | None", group_by: str | None) -> pa.Table:
+def find_matches(store: Snapshot, tagger: Tagger, where: "Condition | None", group_by: str | None) -> pa.Table:
     """Returns every image or group that gets the tagger's tag, best first, as the rows of a tags file.
 
     Only one part's vectors are in memory at a time.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from embedstore.formats.store.reader import Part, Store
+from embedstore.formats.store.reader import Part, Snapshot
 from embedstore.resources import usable_cores
 from embedstore.retrieval.parquet_pages import read_column
 from embedstore.vectors import Indices, Vectors, from_column
@@ -25,12 +25,12 @@ class _Selection(NamedTuple):
     rows: Indices
 
 
-def read_matrix(store: Store, where: "Condition | None") -> Vectors:
-    """Returns [rows, dim] for the rows that meet the condition, in the order in which `Store.scan` yields them."""
+def read_matrix(store: Snapshot, where: "Condition | None") -> Vectors:
+    """Returns [rows, dim] for the rows that meet the condition, in the order in which `Snapshot.scan` yields them."""
     return store.retrying(partial(_read_matrix, where=where))
 
 
-def _read_matrix(store: Store, where: "Condition | None") -> Vectors:
+def _read_matrix(store: Snapshot, where: "Condition | None") -> Vectors:
     """Counts the rows first, so that threads can read each part straight to its place."""
     selections = [_select(store, part, where) for part in store.files]
     edges = np.cumsum([len(selection.rows) for selection in selections])
@@ -42,12 +42,12 @@ def _read_matrix(store: Store, where: "Condition | None") -> Vectors:
     return matrix
 
 
-def _select(store: Store, part: Part, where: "Condition | None") -> _Selection:
+def _select(store: Snapshot, part: Part, where: "Condition | None") -> _Selection:
     rows = store.read_version(part, where.needs(store.columns) if where else ["size"])
     return _Selection(part, len(rows), where(rows) if where else np.arange(len(rows)))
 
 
-def _fill(store: Store, selection: _Selection, block: Vectors) -> None:
+def _fill(store: Snapshot, selection: _Selection, block: Vectors) -> None:
     """Reads the selected vectors of one part into their block of the matrix."""
     if not len(block):
         return

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from embedstore.classification.ranker import top_k
 from embedstore.errors import EmbedstoreError
-from embedstore.formats.store.reader import Part, PartChanged, Store
+from embedstore.formats.store.reader import Part, PartChanged, Snapshot
 from embedstore.formats.store.regions import COUNT
 from embedstore.retrieval.filters import Selection
 from embedstore.retrieval.hits import NAME_COLUMNS, VECTOR_COLUMNS, Hits, best_hits
@@ -29,7 +29,7 @@ QUERIES_AT_ONCE = 1024  # The queries in one matrix multiplication of a scan.
 class NearestRows:
     """Searches one store by vectors, and keeps its segments in memory between searches. Threads may share one."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Snapshot) -> None:
         self._segments = Segments(store)
         self._segments_lock = threading.Lock()
         self._reader = RowReader()
@@ -38,7 +38,7 @@ class NearestRows:
 
     def search(
         self,
-        store: Store,
+        store: Snapshot,
         queries: Vectors,
         k: int,
         where: Selection | None,
@@ -86,7 +86,7 @@ class NearestRows:
                     self._segments.discard(error)
         raise EmbedstoreError(f"{store.root} changes faster than it can be searched. Try again when it is quiet.")
 
-    def _allowed_rows(self, store: Store, where: Selection | None) -> AllowedRows:
+    def _allowed_rows(self, store: Snapshot, where: Selection | None) -> AllowedRows:
         """Returns the rows that meet the condition. A region is allowed if its image is."""
         if where is None:
             return None
@@ -98,7 +98,7 @@ class NearestRows:
 
     def _scan_uncovered_files(
         self,
-        store: Store,
+        store: Snapshot,
         assignment: Assignment,
         queries: Vectors,
         k: int,
@@ -120,7 +120,7 @@ class NearestRows:
             batches.append(hits._replace(files=np.full(len(hits.rows), position)))
         return batches
 
-    def _scan(self, store: Store, file: Part, queries: Vectors, k: int, rows: Indices | None) -> Hits:
+    def _scan(self, store: Snapshot, file: Part, queries: Vectors, k: int, rows: Indices | None) -> Hits:
         """Returns each query's best among those rows of one file. The caller fills in `files`."""
         if rows is not None and not len(rows):
             return Hits.concatenate([])
@@ -141,20 +141,20 @@ class NearestRows:
             batches.append(Hits(query_numbers, scores.ravel(), np.zeros_like(best_rows), best_rows))
         return Hits.concatenate(batches)
 
-    def _warn_if_slow(self, store: Store, seconds: float) -> None:
+    def _warn_if_slow(self, store: Snapshot, seconds: float) -> None:
         """Suggests build-search after the first slow scan."""
         if seconds > SLOW_SCAN_SECONDS and not self._has_warned:
             self._has_warned = True
             command = f"embedstore build-search {store.root}"
             log.warning("Scanning took %.0f s. To search in milliseconds, run: %s", seconds, command)
 
-    def _regions_to_images(self, store: Store, hits: Hits) -> Hits:
+    def _regions_to_images(self, store: Snapshot, hits: Hits) -> Hits:
         """Turns each hit on a region into one on its image, or drops it if the image has left the part."""
         if not store.regions:
             return hits
         files = hits.files.copy()
         rows = hits.rows.copy()
-        is_region = hits.files >= len(store.files)  # `Store.searched` lists the files of regions after the parts.
+        is_region = hits.files >= len(store.files)  # `Snapshot.searched` lists the files of regions after the parts.
         for position in np.unique(hits.files[is_region]).tolist():
             file = store.searched[position]
             in_file = hits.files == position
@@ -162,7 +162,7 @@ class NearestRows:
             rows[in_file] = self._reader.image_rows(store, file)[hits.rows[in_file] // COUNT]
         return hits._replace(files=files, rows=rows).take(rows >= 0)
 
-    def _to_table(self, store: Store, hits: Hits, columns: list[str]) -> pa.Table:
+    def _to_table(self, store: Snapshot, hits: Hits, columns: list[str]) -> pa.Table:
         """Returns the hits with those columns, which come from the store's reader and never from the search index."""
         hits = hits.take(np.argsort(hits.files, kind="stable"))
         plain_columns = [name for name in columns if name not in VECTOR_COLUMNS]

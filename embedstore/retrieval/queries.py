@@ -14,7 +14,7 @@ from PIL import Image
 
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.fragments import split_name
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.models.loaded import ImageInput, LoadedModel
 from embedstore.prompts.negation import log_reading, parse_negation, unquoted
 from embedstore.prompts.vocabulary import embed_vocabulary
@@ -76,7 +76,7 @@ def has_negation(like: Like) -> bool:
     return any(map(parse_negation, texts))
 
 
-def embed_queries(likes: list[Like], store: Store, get_model: Callable[[], LoadedModel]) -> Vectors:
+def embed_queries(likes: list[Like], store: Snapshot, get_model: Callable[[], LoadedModel]) -> Vectors:
     """Returns unit vectors [queries, dim]. The model is asked for only if a text or a new image needs it."""
     examples: list[Example] = []
     for like in likes:
@@ -112,7 +112,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _embed_examples(
-    examples: list[Any], store: Store, get_model: Callable[[], LoadedModel]
+    examples: list[Any], store: Snapshot, get_model: Callable[[], LoadedModel]
 ) -> tuple[Vectors, list[bool]]:
     """Returns the examples' vectors, and which of them are texts. A stored image is not encoded again."""
     vectors = np.zeros((len(examples), store.space.dimension), np.float32)
@@ -180,7 +180,7 @@ def _to_unit_vector(numbers: Any, dimension: int) -> Vectors:
     raise EmbedstoreError(f"A query of length {len(numbers)} is not a vector of {dimension} finite numbers, not all 0.")
 
 
-def _stored_vectors(names: set[str], store: Store) -> dict[str, Vectors]:
+def _stored_vectors(names: set[str], store: Snapshot) -> dict[str, Vectors]:
     """Returns the vectors of the named images that the store holds.
 
     A file that exists is found by its uri, if it has not changed since. Any other name may be a path or a uri.
@@ -209,7 +209,7 @@ def _stored_vectors(names: set[str], store: Store) -> dict[str, Vectors]:
     return vectors
 
 
-def _find_named_rows(names_by_key: dict[str, str], store: Store) -> dict[str, list[Any]]:
+def _find_named_rows(names_by_key: dict[str, str], store: Snapshot) -> dict[str, list[Any]]:
     """Looks up each key, which is a path or a uri, and returns its rows under the name that the user gave."""
     # A part's vectors are read only if one of its uris contains one of the file names.
     file_names: list[str] = []

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedstore.formats.store.reader import Part, Store
+from embedstore.formats.store.reader import Part, Snapshot
 from embedstore.formats.store.regions import COUNT, vectors_in
 from embedstore.retrieval.parquet_pages import FLOAT_BYTES, read_rows
 from embedstore.retrieval.segment import vectors_of
@@ -56,7 +56,7 @@ class RowReader:
         self._vector_cache = PartCache()
         self._column_cache = PartCache()
 
-    def columns(self, store: Store, part: Part, rows: Indices | None, names: Sequence[str]) -> pa.Table:
+    def columns(self, store: Snapshot, part: Part, rows: Indices | None, names: Sequence[str]) -> pa.Table:
         """Returns the named columns for those rows of a part, or for all of them if `rows` is None."""
         version = (store.version(part, names), *names)
         table = self._column_cache.get(part, version, partial(store.read_version, part, names))
@@ -66,12 +66,12 @@ class RowReader:
             return table.slice(rows[0], 1)  # ten times as quick as `take`
         return table.take(rows)
 
-    def all_vectors(self, store: Store, file: Part) -> Vectors:
+    def all_vectors(self, store: Snapshot, file: Part) -> Vectors:
         """Returns every vector of a file. A file of regions has COUNT rows for each image."""
         vectors: Vectors = self._vector_cache.get(file, file, partial(vectors_of, store, file))
         return vectors
 
-    def vectors(self, store: Store, files: Indices, rows: Indices) -> Vectors:
+    def vectors(self, store: Snapshot, files: Indices, rows: Indices) -> Vectors:
         """Returns [rows, dim] for rows of the files at those positions in `store.searched`, given file by file."""
         dimension = store.space.dimension
         vectors = np.empty((len(rows), dimension), np.float32)
@@ -92,14 +92,14 @@ class RowReader:
                 vectors[start:end] = self.all_vectors(store, file)[rows[start:end]]
         return vectors
 
-    def _region_vectors(self, store: Store, file: Part, rows: list[int]) -> Vectors:
+    def _region_vectors(self, store: Snapshot, file: Part, rows: list[int]) -> Vectors:
         records = np.empty((len(rows), store.space.dimension + BOX_BYTES), np.uint8)
         if read_rows(file, "regions", rows, records.data.cast("B")):
             return vectors_in(records)
         return self.all_vectors(store, file)[rows]
 
-    def regions(self, store: Store, part: Part, rows: Indices) -> pa.Array:
-        """Returns the `regions` column for those rows of a part, as `Store.read` gives it."""
+    def regions(self, store: Snapshot, part: Part, rows: Indices) -> pa.Array:
+        """Returns the `regions` column for those rows of a part, as `Snapshot.read` gives it."""
         file = next((file for file, owner in store.regions.items() if owner == part), None)
         if file is None:
             return pa.nulls(len(rows), pa.binary())
@@ -113,7 +113,7 @@ class RowReader:
         values = pa.array(map(bytes, records), pa.binary())
         return values.take(pc.index_in(positions, present))
 
-    def image_rows(self, store: Store, file: Part) -> Indices:
+    def image_rows(self, store: Snapshot, file: Part) -> Indices:
         """Returns, for each image in a file of regions, its row in the part, or -1 if it has left."""
         part = store.regions[file]
 

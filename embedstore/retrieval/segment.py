@@ -19,7 +19,7 @@ import pyarrow as pa
 from embedstore.errors import EmbedstoreError, first_line
 from embedstore.faiss_library import faiss
 from embedstore.formats.footer import read_footer, write_footer
-from embedstore.formats.store.reader import Part, Store
+from embedstore.formats.store.reader import Part, Snapshot
 from embedstore.formats.store.regions import is_regions, records_of, vectors_in
 from embedstore.retrieval.parquet_pages import local_copy
 from embedstore.storage.cache import Cache, cache_path
@@ -76,7 +76,7 @@ class Segment:
         transform = faiss.downcast_VectorTransform(self.codes.chain.at(0))
         return np.asarray(faiss.vector_to_array(transform.A)).reshape(self.codes.d, -1)
 
-    def write(self, name: str, store: Store) -> None:
+    def write(self, name: str, store: Snapshot) -> None:
         """Writes NAME.faiss, if there are codes, and then NAME.arrow, which commits the segment."""
         storage = storage_for(name)
         codes_bytes = 0
@@ -96,7 +96,7 @@ class Segment:
             pa.ipc.new_file(file, pa.schema([], footer)).close()
 
     @classmethod
-    def read(cls, file: Part, codes_file: Part | None, store: Store) -> "Segment":
+    def read(cls, file: Part, codes_file: Part | None, store: Snapshot) -> "Segment":
         """Reads a segment's .arrow file. The codes are loaded when they are first used."""
         try:
             schema = pa.ipc.open_file(pa.memory_map(local_copy(file))).schema
@@ -120,12 +120,12 @@ class Segment:
         )
 
 
-def _short_name(uri: str, store: Store) -> str:
+def _short_name(uri: str, store: Snapshot) -> str:
     """Returns the name that a segment records: a part's file name, or another file's path within the store."""
     return uri.removeprefix(f"{store.root}/").removeprefix("embeddings/")
 
 
-def _full_uri(short_name: str, store: Store) -> str:
+def _full_uri(short_name: str, store: Snapshot) -> str:
     if "/" in short_name:
         return f"{store.root}/{short_name}"
     return f"{store.root}/embeddings/{short_name}"
@@ -135,7 +135,7 @@ def digest_of(vectors: Vectors) -> str:
     return hashlib.sha256(vectors.data).hexdigest()
 
 
-def vectors_of(store: Store, part: Part) -> Vectors:
+def vectors_of(store: Snapshot, part: Part) -> Vectors:
     """Reads all the vectors of a part, or of a file of regions."""
     if not is_regions(part.uri):
         return from_column(store.read_version(part, ["embedding"])["embedding"])
@@ -158,7 +158,7 @@ class UnusableSegment(Exception):
         self.name = file.rpartition(".")[0]
 
 
-def search_index_folders(store: Store) -> list[str]:
+def search_index_folders(store: Snapshot) -> list[str]:
     """Returns the two folders that may hold segments: one in the store, and one in the cache for a read-only store."""
     return [f"{store.root}/search", str(cache_path("search", store.root))]
 
@@ -170,13 +170,13 @@ Assignment = dict[Segment, dict[int, Part]]
 class Segments:
     """The segments of one store that are on disk. Each is read once."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Snapshot) -> None:
         self._store = store
         self._folders = search_index_folders(store)
         self._by_name: dict[str, Segment | None] = {}  # None marks an unusable one.
         self._digest = functools.lru_cache(1 << 14)(self._load_digest)
 
-    def assign(self, store: Store) -> Assignment:
+    def assign(self, store: Snapshot) -> Assignment:
         """Gives each part to the newest segment that covers it."""
         unassigned = {part.uri: part for part in store.searched}
         assignment: Assignment = {}

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedstore.faiss_library import faiss
-from embedstore.formats.store.reader import Part, Store
+from embedstore.formats.store.reader import Part, Snapshot
 from embedstore.resources import usable_cores
 from embedstore.retrieval.candidates import find_candidates
 from embedstore.retrieval.hits import Hits
@@ -33,7 +33,7 @@ class SegmentView(NamedTuple):
 
     segment: Segment
     mask: Mask
-    files: Indices  # for each of its parts, the position in `Store.searched`, or -1
+    files: Indices  # for each of its parts, the position in `Snapshot.searched`, or -1
 
 
 class SegmentSearch:
@@ -47,7 +47,7 @@ class SegmentSearch:
         self._parallel_pool = ForkSafePool(usable_cores(), "search")
 
     def search(
-        self, store: Store, assignment: Assignment, queries: Vectors, k: int, allowed: AllowedRows
+        self, store: Snapshot, assignment: Assignment, queries: Vectors, k: int, allowed: AllowedRows
     ) -> list[Hits]:
         """Returns scored candidates for each query, or nothing if no segment has an allowed row."""
         views = _segment_views(store, assignment, allowed)
@@ -79,7 +79,7 @@ class SegmentSearch:
             return [answer(0)]
         return list(self._parallel_pool.map(answer, range(len(queries))))
 
-    def _rescore(self, store: Store, candidates: Hits, query: Vectors, k: int) -> Hits:
+    def _rescore(self, store: Snapshot, candidates: Hits, query: Vectors, k: int) -> Hits:
         """Gives candidates their true scores in place of FAISS's estimates, reading as few vectors as it can.
 
         The likeliest are read first. They show how far off an estimate can be, and so which others have a chance.
@@ -105,7 +105,7 @@ class SegmentSearch:
         return Hits.concatenate([likeliest, with_true_scores(others)])
 
 
-def _segment_views(store: Store, assignment: Assignment, allowed: AllowedRows) -> list[SegmentView]:
+def _segment_views(store: Snapshot, assignment: Assignment, allowed: AllowedRows) -> list[SegmentView]:
     """Returns a view of each segment that has a row that may be found."""
     file_positions = {file: position for position, file in enumerate(store.searched)}
     views = []

@@ -13,7 +13,7 @@ from embedstore.errors import EmbedstoreError, a_few
 from embedstore.formats.store.fragments import FILE_URI
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.metadata import RECORDED, stored_name
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import PART_COLUMNS, strip_column_credentials
 from embedstore.formats.store.value_types import column_of, converted, in_microseconds
 from embedstore.sources.cells import infer_type, warn_of_unread_values
@@ -137,7 +137,7 @@ class Attachment:
         if count:
             log.warning("%d rows of %s name no image, and are left out.", count, self.file)
 
-    def match(self, store: Store, *, is_manifest: bool = False) -> list[Indices]:
+    def match(self, store: Snapshot, *, is_manifest: bool = False) -> list[Indices]:
         """Returns, for each image of each part, the row that names it, or ABSENT."""
         rows_by_part = [self._match_part(store, part, is_manifest) for part in store.parts]
         if self._lists_duplicates:
@@ -145,11 +145,11 @@ class Attachment:
             return [np.where(rows == ABSENT, extra_row, rows) for rows in rows_by_part]
         return rows_by_part
 
-    def names_in(self, store: Store) -> dict[str, str]:
+    def names_in(self, store: Snapshot) -> dict[str, str]:
         """Returns the name that each of the table's columns has in the store, by its heading."""
         return stored_names(list(self.columns), store.user_columns, store.fragment_columns)
 
-    def _match_part(self, store: Store, part: str, is_manifest: bool) -> Indices:
+    def _match_part(self, store: Snapshot, part: str, is_manifest: bool) -> Indices:
         images = store.read(part, ["uri", "path", "source"])
         if is_manifest:
             # A manifest's paths say nothing of another source's images, so those can match only by uri.

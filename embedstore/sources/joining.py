@@ -12,7 +12,7 @@ from embedstore.formats.store.change import About
 from embedstore.formats.store.commit import Proposal, commit
 from embedstore.formats.store.hash_index import ABSENT
 from embedstore.formats.store.labels import Cells, Mask, Origin, Rule, after_offer, outranks
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import strip_column_credentials
 from embedstore.formats.store.value_types import are_equal, converted, exact_type
 from embedstore.sources.attachments import Attachment
@@ -32,7 +32,7 @@ class Join:
     clear_empty: bool = False  # whether an empty cell clears the stored value
 
 
-def join(store: Store, about: About, matched: Join | None, drop: Collection[str] = ()) -> int:
+def join(store: Snapshot, about: About, matched: Join | None, drop: Collection[str] = ()) -> int:
     """Drops some columns, then sets the table's. Returns the number of empty cells that left a value as it was."""
     updates: dict[str, ColumnUpdate] = {}
 
@@ -41,7 +41,7 @@ def join(store: Store, about: About, matched: Join | None, drop: Collection[str]
         updated = {name: update.cells(file, rows) for name, update in updates.items()}
         return dropped | updated
 
-    def propose(snapshot: Store) -> Proposal:
+    def propose(snapshot: Snapshot) -> Proposal:
         files = [*snapshot.parts, *snapshot.departed]
         if matched:
             for heading, name in matched.table.names_in(snapshot).items():
@@ -60,7 +60,7 @@ def join(store: Store, about: About, matched: Join | None, drop: Collection[str]
     return sum(update.spared for update in updates.values())
 
 
-def join_manifest(store: Store, table: Attachment, dropped: Collection[str], about: About) -> None:
+def join_manifest(store: Snapshot, table: Attachment, dropped: Collection[str], about: About) -> None:
     """Adds a manifest's columns to the store. It replaces no value of the user's, and revives no dropped column."""
     names = table.names_in(store)
     table.columns = {
@@ -74,7 +74,7 @@ def join_manifest(store: Store, table: Attachment, dropped: Collection[str], abo
 class ColumnUpdate:
     """The change to one column, in a type that fits both the table's values and the stored values that stay."""
 
-    def __init__(self, store: Store, matched: Join, heading: str, name: str, *, starts_empty: bool) -> None:
+    def __init__(self, store: Snapshot, matched: Join, heading: str, name: str, *, starts_empty: bool) -> None:
         """`heading` is what the table calls the column, and `name` is what the store does."""
         if name.lower() != heading.lower():
             log.warning("embedstore has a column %r of its own, so yours is called %r.", heading, name)

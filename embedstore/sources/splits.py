@@ -13,7 +13,7 @@ from embedstore.formats.store.commit import Proposal, commit
 from embedstore.formats.store.folding import fold
 from embedstore.formats.store.labels import LABEL, Cells, Mask, Origin, after_offer
 from embedstore.formats.store.metadata import stored_name
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.value_types import are_equal
 from embedstore.formats.store.writer import Writer
 
@@ -54,7 +54,7 @@ def record_splits(writer: Writer, command: str, roots: Collection[str] | None = 
             log.warning("The folders' splits are not recorded, because your column %r does not hold text.", name)
         return
 
-    def propose(snapshot: Store) -> Proposal:
+    def propose(snapshot: Snapshot) -> Proposal:
         def decide(file: str, rows: pa.Table) -> dict[str, Cells]:
             present = Cells.of(rows, name).as_type(pa.string())
             labels = Cells.of(rows, LABEL).as_type(pa.string())
@@ -70,7 +70,7 @@ def record_splits(writer: Writer, command: str, roots: Collection[str] | None = 
     commit(writer.store, About(command, "splits from folders"), propose)
 
 
-def _has_splits(store: Store, roots: Collection[str] | None) -> bool:
+def _has_splits(store: Snapshot, roots: Collection[str] | None) -> bool:
     """Returns whether any image of these sources lies in the folder of a split."""
     for part in store.parts:
         rows = store.read(part, ["source", "path"])

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import Index
 from embedstore.formats.store.hash_index import NOTHING, HashIndex, hashes
-from embedstore.formats.store.reader import Part, Store
+from embedstore.formats.store.reader import Part, Snapshot
 from embedstore.formats.store.value_types import stacked
 from embedstore.retrieval.rows import RowReader
 from embedstore.vectors import Indices, to_column
@@ -42,7 +42,7 @@ class Collection:
     A method that takes a snapshot raises `PartChanged` if a writer interferes, so call it within `fresh`.
     """
 
-    def __init__(self, store: Store, indexes: Sequence[Index]) -> None:
+    def __init__(self, store: Snapshot, indexes: Sequence[Index]) -> None:
         self._cache = ColumnCache()
         self._vector_reader = RowReader()
         self.questions = [Question(store, index, self._cache) for index in indexes]
@@ -61,18 +61,18 @@ class Collection:
         """Returns what a filter calls a column of answers: `prediction`, or for a later question `prediction:NAME`."""
         return name if question is self.questions[0] else f"{name}:{question.name}"
 
-    def filterable_columns(self, store: Store) -> list[str]:
+    def filterable_columns(self, store: Snapshot) -> list[str]:
         stored = [*store.metadata.names, *store.fragment_columns, "path", "label", "width", "height", "uri"]
         return [*self._answer_columns, *stored]
 
-    def fresh(self, read: Callable[[Store], Result]) -> Result:
+    def fresh(self, read: Callable[[Snapshot], Result]) -> Result:
         """Calls `read` on the store as it is now, and again if a writer replaces a part meanwhile."""
         return self.store.now().retrying(read)
 
     def warm_up(self, stop: threading.Event) -> None:
         """Reads and classifies each part that is not in memory, so that no request waits for that."""
 
-        def warm_part(position: int, store: Store) -> None:
+        def warm_part(position: int, store: Snapshot) -> None:
             part = store.files[position]
             if not self._cache.is_full:
                 self._cache.read(store, part, [*STORED_COLUMNS, *store.metadata.names])
@@ -85,16 +85,16 @@ class Collection:
             if not stop.is_set():
                 self.fresh(partial(warm_part, position))
 
-    def size(self, store: Store) -> int:
+    def size(self, store: Snapshot) -> int:
         """Returns the number of rows."""
         return sum(len(self._cache.lookup(store, part, "uri").keys) for part in store.files)
 
-    def keys(self, store: Store, rows: RowsByPart, column: str = "uri") -> Indices:
+    def keys(self, store: Snapshot, rows: RowsByPart, column: str = "uri") -> Indices:
         """Returns the keys of these rows, or with `column` the hashes of their `content_hash`."""
         by_part = [self._cache.lookup(store, part, column).keys[numbers] for part, numbers in rows.items()]
         return np.concatenate([NOTHING, *by_part])
 
-    def selection(self, filters: Sequence[ColumnFilter], store: Store) -> RowsByPart:
+    def selection(self, filters: Sequence[ColumnFilter], store: Snapshot) -> RowsByPart:
         """Returns the numbers of the rows that pass every filter, for each part."""
         selected = {}
         for part in store.files:
@@ -104,7 +104,7 @@ class Collection:
             selected[part] = np.flatnonzero(passes)
         return selected
 
-    def locate(self, store: Store, keys: Indices, column: str = "uri") -> Located:
+    def locate(self, store: Snapshot, keys: Indices, column: str = "uri") -> Located:
         """Finds the rows with these keys, or with these hashes of `content_hash`."""
         positions_by_key = HashIndex(keys, np.arange(len(keys)))
         rows_by_part = {}
@@ -121,34 +121,34 @@ class Collection:
                 all_positions.append(positions)
         return Located(rows_by_part, np.concatenate(all_positions))
 
-    def locate_all(self, keys: Indices, store: Store) -> Located:
+    def locate_all(self, keys: Indices, store: Snapshot) -> Located:
         """Finds exactly one row for each key, or raises."""
         located = self.locate(store, keys)
         if missing := abs(len(keys) - len(located.positions)):
             raise EmbedstoreError(f"{missing:,} of these images have left the collection. Reload the page.")
         return located
 
-    def part_column(self, store: Store, part: Part, name: str) -> pa.ChunkedArray:
+    def part_column(self, store: Snapshot, part: Part, name: str) -> pa.ChunkedArray:
         """Returns a filterable column of one part."""
         if name in self._answer_columns:
             question, answer_name = self._answer_columns[name]
             return question.answers(store, part)[answer_name]
         return self._cache.read(store, part, [name])[name]
 
-    def column(self, store: Store, name: str, rows: RowsByPart | None = None) -> pa.ChunkedArray:
+    def column(self, store: Snapshot, name: str, rows: RowsByPart | None = None) -> pa.ChunkedArray:
         """Returns a filterable column, for these rows or for all."""
         if rows is None:
             by_part = [self.part_column(store, part, name) for part in store.files]
             return pa.chunked_array([chunk for cells in by_part for chunk in cells.chunks], by_part[0].type)
         return self.gather(store, rows, lambda part: {name: self.part_column(store, part, name)})[name]
 
-    def table(self, store: Store, rows: RowsByPart, names: Sequence[str]) -> pa.Table:
+    def table(self, store: Snapshot, rows: RowsByPart, names: Sequence[str]) -> pa.Table:
         """Returns stored columns of these rows."""
         return self.gather(store, rows, lambda part: self._cache.read(store, part, names))
 
     @staticmethod
     def gather(
-        store: Store, rows: RowsByPart, read: Callable[[Part], Mapping[str, pa.ChunkedArray] | pa.Table]
+        store: Snapshot, rows: RowsByPart, read: Callable[[Part], Mapping[str, pa.ChunkedArray] | pa.Table]
     ) -> pa.Table:
         """Returns these rows of the columns that `read` gives for a whole part."""
         rows = rows or {store.files[-1]: NOTHING}  # Any part gives the columns' types.
@@ -157,7 +157,7 @@ class Collection:
     def find(self, column: str, values: Sequence[str]) -> pa.Table:
         """Returns the rows that now have any of these uris or content hashes, with their vectors."""
 
-        def read(store: Store) -> pa.Table:
+        def read(store: Snapshot) -> pa.Table:
             rows = self.locate(store, np.unique(hashes(values)), column).rows
             rows = {part: np.sort(numbers) for part, numbers in rows.items()}
             files = [np.full(len(numbers), store.files.index(part)) for part, numbers in rows.items()]

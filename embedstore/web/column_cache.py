@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.formats.store.hash_index import HashIndex, hashes
-from embedstore.formats.store.reader import Part, Store
+from embedstore.formats.store.reader import Part, Snapshot
 from embedstore.vectors import Indices
 
 MAX_CACHE_BYTES = 2 << 30  # About seven million rows with ten columns. Any more are read each time.
@@ -36,7 +36,7 @@ class ColumnCache:
         self._lock = threading.Lock()
         self.is_full = False
 
-    def read(self, store: Store, part: Part, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
+    def read(self, store: Snapshot, part: Part, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
         """Returns these columns of a part. Those that are not in memory are read together."""
         columns = {}
         stale_versions = {}
@@ -54,7 +54,7 @@ class ColumnCache:
                 self._keep(_slot(store, part, name), version, table[name])
         return {name: columns[name] for name in names}
 
-    def lookup(self, store: Store, part: Part, name: str) -> Lookup:
+    def lookup(self, store: Snapshot, part: Part, name: str) -> Lookup:
         """Returns the hashes of `uri` or `content_hash`. They are computed once for each version of a part."""
         lookup = self._lookups.get((part.uri, name))
         if lookup is None or lookup.part != part:
@@ -76,7 +76,7 @@ class ColumnCache:
             self._used_bytes += size
 
 
-def _slot(store: Store, part: Part, name: str) -> tuple[str, ...]:
+def _slot(store: Snapshot, part: Part, name: str) -> tuple[str, ...]:
     """Returns the key under which a column is kept."""
     if name in QUESTION_COLUMNS:
         return part.uri, name, store.question

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from embedstore.errors import EmbedstoreError
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.storage.locations import Location, absolute
 from embedstore.web.access import Access
 from embedstore.web.app import application
@@ -45,7 +45,7 @@ def serve(
     """
     token = os.environ.get("EMBEDSTORE_TOKEN") or secrets.token_urlsafe(TOKEN_BYTES)
     access = Access(token)
-    site = Site(Store.open(store), index, read_only=read_only, model=model, device=device)
+    site = Site(Snapshot.open(store), index, read_only=read_only, model=model, device=device)
     app = application(site, "browse")
     with closing(site), listening(access.guard(app), host, port) as (address, run):
         site.warm_up()
@@ -67,7 +67,7 @@ def review(
     """
     if out and absolute(out) == absolute(index):
         raise EmbedstoreError(f"--out is {index} itself. Give the refined index a new name.")
-    site = Site(Store.open(store), index, out=out, overwrite=overwrite)
+    site = Site(Snapshot.open(store), index, out=out, overwrite=overwrite)
     access = Access(secrets.token_urlsafe(TOKEN_BYTES))
     app = application(site, "review")
     app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.formats.store.labels import Mask, is_set_by_user
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.value_types import are_equal
 from embedstore.web.collection import Collection, RowsByPart
 from embedstore.web.questions import Question
 
 
-def with_copies(collection: Collection, question: Question, named: RowsByPart, store: Store) -> dict[str, pa.Table]:
+def with_copies(collection: Collection, question: Question, named: RowsByPart, store: Snapshot) -> dict[str, pa.Table]:
     """Returns the named rows and the copies that follow them, with their labels, by the uri of their part.
 
     A copy stays as it is if someone has given it another label than the named row has.

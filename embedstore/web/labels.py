@@ -15,7 +15,7 @@ from embedstore.formats.store.hash_index import hashes
 from embedstore.formats.store.history import kept_changes
 from embedstore.formats.store.labelling import OFFER, Offers
 from embedstore.formats.store.labels import NONE_OF_THESE, Origin
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import Row
 from embedstore.formats.store.undo import change_to_undo, undone_by
 from embedstore.tables.reading import nfc, valid_text
@@ -89,7 +89,7 @@ class Labels:
             label = nfc(label)
             _check_label(question, label)
 
-        def make_offers(store: Store) -> Offers:
+        def make_offers(store: Snapshot) -> Offers:
             named = self.collection.locate_all(keys, store).rows
             self._check_seen(question, seen, label, store)
             offers = {}
@@ -151,7 +151,7 @@ class Labels:
         if conflicts:
             raise LabelConflict(conflicts)
 
-    def _check_seen(self, question: Question, seen: SeenLabels, label: str | None, store: Store) -> None:
+    def _check_seen(self, question: Question, seen: SeenLabels, label: str | None, store: Snapshot) -> None:
         """Raises if a row has neither the label that the user saw nor the one that it is to get."""
         located = self.collection.locate(store, np.array(list(seen), np.int64))
         rows = self.collection.gather(store, located.rows, partial(question.labelled_rows, store))
@@ -177,7 +177,7 @@ class Labels:
     def _make_offers(self, uris: list[str], changes: dict[str, Change]) -> dict[str, pa.Table]:
         """Returns the labels to write, by part, for these images and their copies. `changes` go by content hash."""
 
-        def read(store: Store) -> dict[str, pa.Table]:
+        def read(store: Snapshot) -> dict[str, pa.Table]:
             named = self.collection.locate(store, hashes(uris)).rows
             return with_copies(self.collection, self.collection.questions[0], named, store)
 

@@ -5,7 +5,7 @@ from functools import cache
 
 import pyarrow as pa
 
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.images.decode import thumbnail
 from embedstore.images.memory import DecodingBudget
 from embedstore.sources.fetch import container_of, fetch, recall_credentials
@@ -16,7 +16,7 @@ MAX_KNOWN_URIS = 100_000  # Beyond this many, they are forgotten and looked up i
 class Pictures:
     """Makes thumbnails, and remembers which uris are rows of the store, since only those may be read."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Snapshot) -> None:
         self._store = store
         self._known_uris: set[str] = set()
         self._known_for_parts = store.files  # The versions of the parts when those uris were rows.

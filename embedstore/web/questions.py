@@ -15,7 +15,7 @@ from embedstore.formats.store.change import KEYS
 from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.files import sidecar_file
 from embedstore.formats.store.labels import LABEL, is_set_by_user
-from embedstore.formats.store.reader import Part, Store
+from embedstore.formats.store.reader import Part, Snapshot
 from embedstore.retrieval.rows import PartCache
 from embedstore.vectors import with_columns
 from embedstore.web.column_cache import QUESTION_COLUMNS, ColumnCache
@@ -26,7 +26,7 @@ PREDICTED_COLUMNS = ("prediction", "probability", "accepted", "user_label", "rea
 class Question:
     """One question of a server, with its index of classes. Without an index, its answers are the labels."""
 
-    def __init__(self, store: Store, index: Index | None, cache: ColumnCache) -> None:
+    def __init__(self, store: Snapshot, index: Index | None, cache: ColumnCache) -> None:
         if index:
             store = store.asking(index.question)
         self.name = store.question
@@ -42,19 +42,19 @@ class Question:
         self._answers = PartCache()
         self._part_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)  # so that no part is classified twice
 
-    def asked(self, store: Store) -> Store:
+    def asked(self, store: Snapshot) -> Snapshot:
         """Returns the snapshot with this question's labels as `label`."""
         return store if store.question == self.name else store.asking(self.name)
 
-    def labels(self, store: Store, part: Part) -> dict[str, pa.ChunkedArray]:
+    def labels(self, store: Snapshot, part: Part) -> dict[str, pa.ChunkedArray]:
         """Returns a part's `label` and `origin` for this question."""
         return self._cache.read(self.asked(store), part, QUESTION_COLUMNS)
 
-    def labelled_rows(self, store: Store, part: Part) -> dict[str, pa.ChunkedArray]:
+    def labelled_rows(self, store: Snapshot, part: Part) -> dict[str, pa.ChunkedArray]:
         """Returns a part's `uri` and `content_hash`, with its labels."""
         return self._cache.read(self.asked(store), part, [*KEYS, *QUESTION_COLUMNS])
 
-    def answers(self, store: Store, part: Part) -> pa.Table:
+    def answers(self, store: Snapshot, part: Part) -> pa.Table:
         """Returns a part's answers in the columns that `export` gives them, such as `prediction` and `answered_by`."""
         store = self.asked(store)
         if not self._ranker:
@@ -63,7 +63,7 @@ class Question:
         with self._part_locks[part.uri]:
             return self._answers.get(part, version, partial(self._final_answers, self._ranker, store, part))
 
-    def _final_answers(self, ranker: Ranker, store: Store, part: Part) -> pa.Table:
+    def _final_answers(self, ranker: Ranker, store: Snapshot, part: Part) -> pa.Table:
         """Lays the user's labels over a part's predictions."""
         # A saved label rewrites its part. The predictions hold for as long as the part has the same pictures.
         pictures = hash(self._cache.lookup(store, part, "content_hash").keys.tobytes())
@@ -78,14 +78,14 @@ class Question:
         return ranker.kind.delivered(rows, self.classes).drop_columns(["path", "uri"])
 
 
-def _layers_file(ranker: Ranker, store: Store, part: Part) -> Part | None:
+def _layers_file(ranker: Ranker, store: Snapshot, part: Part) -> Part | None:
     """Returns the file of a part's layer vectors if the predictions depend on it. It can change without the part."""
     if not ranker.layer_columns:
         return None
     return store.extra_files(LAYERS).get(sidecar_file(part.uri, LAYERS.folder))
 
 
-def _predict(ranker: Ranker, store: Store, part: Part) -> pa.Table:
+def _predict(ranker: Ranker, store: Snapshot, part: Part) -> pa.Table:
     """Classifies a part as `classify` does. `user_label` has only the labels that the index itself remembers."""
     rows = store.read_version(part, [*COLUMNS, *ranker.layer_columns])
     unlabelled = with_columns(rows, label=pa.nulls(len(rows), pa.string()))

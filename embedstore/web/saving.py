@@ -11,7 +11,7 @@ from embedstore.formats.store.folding import fold_if_unlocked
 from embedstore.formats.store.history import changes_after
 from embedstore.formats.store.labelling import Offers, set_labels
 from embedstore.formats.store.labels import Rule
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.undo import commit_undo
 
 log = logging.getLogger(__name__)
@@ -27,14 +27,14 @@ class LabelSaver:
     That thread then calls `warm_up` to read the rewritten parts, with an event that tells it to stop.
     """
 
-    def __init__(self, store: Store, warm_up: Callable[[threading.Event], None]) -> None:
+    def __init__(self, store: Snapshot, warm_up: Callable[[threading.Event], None]) -> None:
         self._store = store
         self._warm_up = warm_up
         self._closing = threading.Event()
         self._recently_saved = threading.Event()
         self._thread = threading.Thread(target=self._fold_when_quiet, name="saver", daemon=True)
 
-    def save(self, store: Store, offers: Offers, detail: str = "") -> Change | None:
+    def save(self, store: Snapshot, offers: Offers, detail: str = "") -> Change | None:
         """Commits labels for the snapshot's question. Returns the change, or None if the rows had those labels."""
         about = About(COMMAND, detail)
         set_labels(store, offers, Rule.ALWAYS, about)

@@ -11,7 +11,7 @@ from PIL import Image
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.index import read_indexes
 from embedstore.formats.outputs import claim_index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.jobs.classifier import Classifier
 from embedstore.jobs.search import Searcher
 from embedstore.models.loaded import LoadedModel, load_model_for
@@ -33,7 +33,7 @@ class Site:
 
     def __init__(
         self,
-        store: Store,
+        store: Snapshot,
         index: Location | Sequence[Location] | None,
         *,
         read_only: bool = False,

@@ -18,7 +18,7 @@ import psutil
 from playwright.sync_api import Browser, Page, sync_playwright
 
 import embedstore
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from pipelines.bench.server_limits import largest_uploads, measure_health, measure_uploads
 from pipelines.bench.serving import running_server, write_store, write_tables
 from pipelines.report import machine, print_table
@@ -58,7 +58,7 @@ def wait(page: Page, condition: str, argument: str | None = None) -> None:
     page.wait_for_function(condition, arg=argument, polling=POLL_MILLISECONDS)
 
 
-def prepare(real: Store, work: Path) -> None:
+def prepare(real: Snapshot, work: Path) -> None:
     """Writes the large store, with its columns and its search index."""
     write_store(real, work / "store")
     write_tables(work / "labels.csv", work / "table.csv")
@@ -131,7 +131,7 @@ def main() -> None:
     options = parser.parse_args()
     work = options.work.resolve()
     if not (work / "store").exists():
-        prepare(Store.open(options.store), work)
+        prepare(Snapshot.open(options.store), work)
     uploads = largest_uploads(work / "uploads")
     if options.only == "inputs":
         return

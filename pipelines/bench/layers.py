@@ -22,7 +22,7 @@ from embedstore.formats.index import Index, write_index
 from embedstore.formats.layer_classifier import LayerClassifier
 from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.layers import layer_vectors
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import to_table
 from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.learning.layer_features import transform_for
@@ -70,7 +70,7 @@ def measure(images: Path, model: str, tokens: int, store: Path) -> None:
     print(f"\n{added_bytes:,.0f} bytes an image on top of {other_bytes:,.0f}: {added_bytes / other_bytes:.1%} more")
 
 
-def write_store(real: Store, root: Path) -> None:
+def write_store(real: Snapshot, root: Path) -> None:
     """Writes CLASSIFIED_ROWS rows, whose vectors are a real store's with some noise."""
     real_rows = sample(real, PART_ROWS)
     embeddings = from_column(real_rows["embedding"])
@@ -87,7 +87,7 @@ def write_store(real: Store, root: Path) -> None:
             writer.append(to_table(rows, writer.schema))
 
 
-def random_index(store: Store, class_count: int) -> Index:
+def random_index(store: Snapshot, class_count: int) -> Index:
     """Returns an index with both classifiers. What they answer makes no difference to the time."""
     transform = transform_for(sample(store, PART_ROWS))
     dimension = store.space.dimension
@@ -102,11 +102,11 @@ def random_index(store: Store, class_count: int) -> Index:
 def measure_classify(real_store: Path, work: Path) -> None:
     """Prints the time of `classify` by an index that sees the middle layer, and by one that does not."""
     store = work / "large"
-    write_store(Store.open(real_store), store)
+    write_store(Snapshot.open(real_store), store)
     classify = partial(embedstore.classify, store, index=work / "index", out=work / "predictions.parquet")
     rows = []
     for class_count in (10, 100, 1000):
-        index = random_index(Store.open(store), class_count)
+        index = random_index(Snapshot.open(store), class_count)
         seconds = []
         for version in (replace(index, layered=None), index):
             write_index(version, work / "index")

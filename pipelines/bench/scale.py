@@ -9,7 +9,7 @@ import numpy as np
 
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Index, write_index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import to_table
 from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.prompts.vocabulary import WORDS
@@ -80,7 +80,7 @@ def measure_each_command(work: Path, name: str, dimension: int, rows: int) -> di
     predictions = work / f"{name}.parquet"
     first_encode = encode_trivially(work, store, dimension, rows)
     prototypes = unit(np.random.default_rng(1).standard_normal((CLASSES, dimension), np.float32))
-    write_made_up_index(index, Store.open(store).space, prototypes)
+    write_made_up_index(index, Snapshot.open(store).space, prototypes)
     return {
         "encode-images": first_encode,
         "encode-images again": encode_trivially(work, store, dimension, rows),
@@ -134,7 +134,7 @@ def write_clustered_store(store: str, space: Space, centres: np.ndarray, random:
 
 def measure_review(store: str, index: Path) -> None:
     """Prints how long `review` takes to suggest a screen of images and to store their labels."""
-    site = Site(Store.open(store), index)
+    site = Site(Snapshot.open(store), index)
     session = site.session()
     seconds = []
     for _ in range(6):

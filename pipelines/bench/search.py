@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import embedstore
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import to_table
 from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.prompts.imagenet import imagenet_names
@@ -89,7 +89,7 @@ def write_store(
     steps = [UNFILTERED, *FILTER_STEPS.values()]
     heaps = {step: faiss.ResultHeap(len(queries), 10, keep_max=True) for step in steps}
     rows_written = 0
-    with lock_store(str(store)) as lock, Writer(str(store), Store.open(real_store).space, lock) as writer:
+    with lock_store(str(store)) as lock, Writer(str(store), Snapshot.open(real_store).space, lock) as writer:
         for block in blocks:
             numbers = np.arange(rows_written, rows_written + len(block))
             rows = [made_up_row(number, vector) for number, vector in zip(numbers.tolist(), block, strict=True)]

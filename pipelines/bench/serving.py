@@ -20,7 +20,7 @@ import urllib3
 
 import embedstore
 from embedstore.formats.index import read_index, write_index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import to_rows, to_table
 from embedstore.formats.store.writer import Writer, lock_store
 from embedstore.vectors import unit
@@ -55,7 +55,7 @@ def made_up_row(number: int, vector: np.ndarray) -> dict:
     }
 
 
-def write_store(real: Store, store: Path) -> None:
+def write_store(real: Snapshot, store: Path) -> None:
     """Writes a store of ROWS rows. The first are real ones, so that the first screen has pictures."""
     real_rows = to_rows(real.read(real.parts[0], ["uri", "source", "path", "size", "content_hash", "embedding"]))
     real_vectors = np.stack([row["embedding"] for row in real_rows])
@@ -143,7 +143,7 @@ def measure_questions(store: Path, index: Path, work: Path) -> None:
 def measure_page_labels(store: Path, index_folder: Path) -> None:
     """Prints the time from a click until its label is stored and read back, without the HTTP around it."""
     index = read_index(index_folder)
-    collection = Collection(Store.open(store), [index])
+    collection = Collection(Snapshot.open(store), [index])
     labels = Labels(collection)
     collection.warm_up(threading.Event())
 
@@ -222,7 +222,7 @@ def measure_server(store: Path, index: Path, photos: list[bytes], seconds: int) 
         measure_load(pool, address, server_pid, photos, seconds)
 
 
-def measure_batch_encoding(real: Store, image_count: int, out: Path) -> None:
+def measure_batch_encoding(real: Snapshot, image_count: int, out: Path) -> None:
     """Prints the rate at which `encode-images` handles the real photos, to compare the server's rate with."""
     source = real.read(real.parts[0], ["source"])["source"][0].as_py()
     shutil.rmtree(out, ignore_errors=True)
@@ -239,7 +239,7 @@ def main() -> None:
     options = parser.parse_args()
     print(machine())
 
-    real = Store.open(options.store)
+    real = Snapshot.open(options.store)
     work = options.work.resolve()
     store = work / "store"
     index = work / "index"

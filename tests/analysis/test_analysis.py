@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 from support import make_index, make_store, put, unit
 
 from embedstore import EmbedstoreError, attach, classify, evaluate, info, sql
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.writer import Writer, lock_store
 
 IDS = ["007", "7", "it's"]
@@ -138,7 +138,7 @@ def test_a_query_sees_the_users_columns_without_naming_them(query, expected, sto
     ],
 )
 def test_a_query_of_the_parts_own_columns_reads_no_others(query, store_with_column, monkeypatch):
-    monkeypatch.delattr(Store, "read")
+    monkeypatch.delattr(Snapshot, "read")
     assert len(sql(query, store=store_with_column)) == 1
 
 
@@ -155,7 +155,7 @@ def test_reading_while_parts_are_rewritten(store):
     finished = threading.Event()
 
     def rewrite():
-        with lock_store(str(store)) as lock, Writer(str(store), Store.open(store).space, lock) as writer:
+        with lock_store(str(store)) as lock, Writer(str(store), Snapshot.open(store).space, lock) as writer:
             n = 0
             while not finished.wait(0.05):
                 writer.edit(0, {"/images/000000.jpg": {"label": "x" * (n := n + 1), "origin": 4}})

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from support import image_bytes, put
 
 from embedstore import encode_images, verify
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.storage.disk import Disk
 
 NAMES = st.sampled_from([f"{folder}/{n}.jpg" for folder in "ab" for n in range(4)])
@@ -101,13 +101,13 @@ class World:
             with crashing_at(crash_at):
                 encode_images(self.root, **options)
         except Crash:
-            assert not Store.find(self.store) or verify(self.store).faults == {}
+            assert not Snapshot.find(self.store) or verify(self.store).faults == {}
         assert encode_images(self.root, **options).failed == 0
         self.check(prune)
 
     def check(self, pruned):
         """Compares the store with the files, and remembers it for the next check."""
-        store = Store.open(self.store)
+        store = Snapshot.open(self.store)
         rows = [row for part in store.parts for row in store.read(part, store.columns).to_pylist()]
         by_path = {row["path"]: row for row in rows}
         assert [row["uri"] for row in rows] == [f"{self.root}/{path}" for path in by_path]  # so no path is there twice
@@ -156,7 +156,7 @@ def test_every_history_leaves_the_store_that_it_should(tiny_model, tmp_path, mon
     for content in range(6):
         put(tmp_path / "all" / f"{content}.jpg", image_bytes(content))
     encode_images(tmp_path / "all", out=tmp_path / "once", model=tiny_model, precision="float32")
-    once = Store.open(tmp_path / "once")
+    once = Snapshot.open(tmp_path / "once")
     expected = {int(row["path"][0]): row["embedding"] for part in once.scan(once.columns) for row in part.to_pylist()}
 
     @settings(

@@ -15,7 +15,7 @@ from support import column, image_bytes, picture, put, vectors, write_tar
 from embedstore import EmbedstoreError, attach, info, label, remove, sql, verify
 from embedstore.formats.store.extras import LAYERS, REGIONS
 from embedstore.formats.store.layers import layer_vectors
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.models.checkpoint import open_checkpoint
 from embedstore.models.engine import Engine
 from embedstore.models.family import Checkpoint
@@ -47,7 +47,7 @@ def encoder_for(folder, engine=None, extras=(LAYERS,), **options):
 
 def stored_layers(store):
     """The stored value of each image, by path."""
-    parts = Store.open(store).scan(["path", LAYERS.column])
+    parts = Snapshot.open(store).scan(["path", LAYERS.column])
     return {row["path"]: row[LAYERS.column] for part in parts for row in part.to_pylist()}
 
 
@@ -187,7 +187,7 @@ def test_an_existing_store_gains_it_only_when_asked(encode, photos, store, tmp_p
     encode(photos, shard, layers=False, precision="bfloat16")
     put(photos / "new.jpg", 20)
     assert encode(photos, shard) == {"unchanged": 5, "encoded": 1}
-    assert not (store / "layers").exists() and not Store.open(store).has_layers
+    assert not (store / "layers").exists() and not Snapshot.open(store).has_layers
     before = vectors(store), column(store, "encoder")
 
     assert encode(shard, layers=True, precision="float32") == {"encoded": 2}

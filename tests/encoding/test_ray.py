@@ -13,7 +13,7 @@ import pytest
 from support import COMMAND, column, command_with_checkpoints, put, stored_count, vectors, wait_for
 
 from embedstore import EmbedstoreError, encode_images, verify
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 
 IMAGES = 200
 # Decoding image n waits until the file `gate` holds a larger number, so each kill lands on work in flight.
@@ -129,8 +129,8 @@ def test_regions_made_on_a_cluster_equal_plain_ones(cluster, tiny_model, store, 
     command = [*COMMAND, "encode-images", tmp_path / "images", "--out", store, "--regions", "--model", tiny_model]
     assert cluster.start(*command, "--precision", "float32", "--ray", cluster.nodes.address).wait(120) == 0
     encode_images(tmp_path / "images", out=tmp_path / "plain", model=tiny_model, precision="float32", regions=True)
-    on_cluster = next(Store.open(store).scan(["path", "regions"]))
-    plain = next(Store.open(tmp_path / "plain").scan(["path", "regions"]))
+    on_cluster = next(Snapshot.open(store).scan(["path", "regions"]))
+    plain = next(Snapshot.open(tmp_path / "plain").scan(["path", "regions"]))
     assert len(on_cluster) == 4 and not on_cluster["regions"].null_count and on_cluster == plain
 
 

@@ -16,7 +16,7 @@ from support import World, label_on_the_page, make_store, put, unit, work_of
 import embedstore
 from embedstore import EmbedstoreError, attach, classify, history, label, remove, sql, undo
 from embedstore.cli import run
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.writer import lock_store
 from embedstore.storage.disk import Disk
 
@@ -203,7 +203,7 @@ def test_floats_and_lists_keep_their_type(suffix, tmp_path):
 def test_a_reader_sees_one_state_whatever_is_written_meanwhile(four, store):
     attach(store, four("price", 10, 10, 10, 10))
     label(store, four("label", *"aaaa"))
-    snapshot = Store.open(store)
+    snapshot = Snapshot.open(store)
     first = snapshot.read(snapshot.parts[0], ["label", "price"])
     attach(store, four("price", *[19.99] * 4))
     label(store, four("label", *"bbbb"))

@@ -8,7 +8,7 @@ from support import World, make_store, put, unit
 
 from embedstore import Classifier, build_prototypes, calibrate, classify, evaluate, info, refine, suggest
 from embedstore.formats.index import read_index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.learning import fits
 from embedstore.learning.linear import Linear
 from embedstore.learning.unlabelled import refine_unlabelled
@@ -128,7 +128,7 @@ def test_new_images_get_the_answers_of_stored_ones(encode, store, tiny_model, tm
 
 def test_review_learns_from_the_layer_vectors_of_images_that_it_never_showed(world, tmp_path):
     store = make_store(tmp_path / "unlabelled", world.vectors, layers=world.layers)
-    site = Site(Store.open(store), index=world.index, out=tmp_path / "reviewed")
+    site = Site(Snapshot.open(store), index=world.index, out=tmp_path / "reviewed")
     site.labels.set([Change(f"/images/{n:06}.jpg", world.true_labels[n], None) for n in FEW])
     site.session().refine()
     site.close()

@@ -19,7 +19,7 @@ from embedstore import (
     tag,
     verify,
 )
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.regions import records_of, vectors_in
 from embedstore.models.networks.regions import boxes, clusters
 
@@ -32,7 +32,7 @@ def many(tmp_path):
 
 
 def regions(store):
-    opened = Store.open(store)
+    opened = Snapshot.open(store)
     return {row["path"]: row["regions"] for part in opened.scan(["path", "regions"]) for row in part.to_pylist()}
 
 
@@ -111,7 +111,7 @@ def test_an_image_is_found_once_by_its_best_region(indexed, encode, many, photos
     encode(many, regions=True)
     if indexed:
         assert build_search(store).indexed == 43 and not info(store).search.stale_parts
-    rows = next(iter(Store.open(store).scan(["path", "regions"], "path = '38.jpg'")))
+    rows = next(iter(Snapshot.open(store).scan(["path", "regions"], "path = '38.jpg'")))
     record = records_of(rows["regions"], vectors(store).shape[1])[0, 0]
     hits = Searcher(store).search(vectors_in(record), top_k=100).to_pylist()
     assert len({hit["path"] for hit in hits}) == len(hits) == 43

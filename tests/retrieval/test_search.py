@@ -13,7 +13,7 @@ from support import column, image_bytes, make_index, make_store, prototypes, put
 
 import embedstore
 from embedstore import Embedder, EmbedstoreError, Like, Searcher, build_search, search
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.retrieval.build import _learn_rotation
 from embedstore.retrieval.parquet_pages import read_rows
 from embedstore.retrieval.segment import SearchParams
@@ -89,7 +89,7 @@ def test_every_vector_is_read_rightly_out_of_its_pages(store):
             file = store / "embeddings/part-000000.parquet"
             pq.write_table(pq.read_table(file), file, compression="none", use_dictionary=False, **options)
         found = np.empty_like(matrix)
-        assert read_rows(Store.open(store).files[0], "embedding", range(2999, -1, -1), found.data.cast("B"))
+        assert read_rows(Snapshot.open(store).files[0], "embedding", range(2999, -1, -1), found.data.cast("B"))
         assert (found == matrix[::-1]).all()
 
 

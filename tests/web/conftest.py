@@ -9,7 +9,7 @@ import pytest
 from support import HOSTILE, put
 
 from embedstore import attach, build_prototypes, encode_images
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.web.access import Access
 from embedstore.web.app import application
 from embedstore.web.server import listening
@@ -58,7 +58,7 @@ def start(store, index):
     with ExitStack() as stack:
 
         def start(home="browse", **options):
-            site = stack.enter_context(closing(Site(Store.open(store), **{"index": index} | options)))
+            site = stack.enter_context(closing(Site(Snapshot.open(store), **{"index": index} | options)))
             app, ready = (access := Access("secret")).guard(application(site, home)), threading.Event()
             address, run = stack.enter_context(listening(app, "127.0.0.1", 0))
             threading.Thread(target=run, args=[ready.set], daemon=True).start()

@@ -10,7 +10,7 @@ from support import COMMAND, HOSTILE, World, given_labels, labels_of, put, wait_
 
 from embedstore import label
 from embedstore.formats.index import read_index
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.writer import lock_store
 from embedstore.web.labels import Change
 from embedstore.web.site import Site
@@ -168,7 +168,7 @@ def test_flipped_labels_are_the_first_suspects_and_undo_restores_them(tmp_path):
     world, flipped = World(tmp_path, [100] * 4), [f"{n:06}.jpg" for n in range(100, 400, 30)]
     put(tmp_path / "flips.csv", "path,label\n" + "".join(f"{path},c0\n" for path in flipped))
     label(world.store, tmp_path / "flips.csv")
-    before, site = labels_of(world.store), Site(Store.open(world.store), world.index)
+    before, site = labels_of(world.store), Site(Snapshot.open(world.store), world.index)
     cards = site.session().suspects()
     assert sorted(card.path for card in cards[:10]) == flipped
     assert all(card.choices[0] == f"c{int(card.path[:6]) // 100}" for card in cards[:10])

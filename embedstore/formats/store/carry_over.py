@@ -19,7 +19,7 @@ from embedstore.formats.store.departed import has_work
 from embedstore.formats.store.identity import are_stand_ins, likeness
 from embedstore.formats.store.labels import LABEL, Cells, Mask, after_offer, origin_column
 from embedstore.formats.store.metadata import DEPARTURE, stored_name
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.restore_rules import MAX_COMPARED, UNPLACED
 from embedstore.formats.store.value_types import are_equal, exact_type, stacked
 from embedstore.vectors import Indices
@@ -37,7 +37,7 @@ class Carried:
     overruled: int  # values that stay, because they outrank the old store's
 
 
-def carry_over(old: Store, new: Store, about: About, wanted: pa.ChunkedArray | None = None) -> Carried:
+def carry_over(old: Snapshot, new: Snapshot, about: About, wanted: pa.ChunkedArray | None = None) -> Carried:
     """Offers each row of `new` its donor's cells with their origins, as one change. `wanted` limits it to some uris."""
     donors, stored_count = _read_donors(old)
     donor_has_work = has_work(donors)
@@ -64,7 +64,7 @@ def carry_over(old: Store, new: Store, about: About, wanted: pa.ChunkedArray | N
     return Carried(images, list(cells_by_name), donors["uri"].filter(is_missing).to_pylist(), overruled)
 
 
-def _read_donors(old: Store) -> tuple[pa.Table, int]:
+def _read_donors(old: Snapshot) -> tuple[pa.Table, int]:
     """Returns the old store's rows and then the departed ones whose work still waits, and how many the first are."""
     columns = [LABEL, *old.user_columns]
     names = [*KEYS, *columns, *map(origin_column, columns)]
@@ -120,7 +120,7 @@ def _most_alike(uri: str, others: dict[int, str]) -> int:
     return max(islice(others, MAX_COMPARED), key=lambda number: likeness(others[number], uri))
 
 
-def _offer(store: Store, about: About, cells_by_name: dict[str, Cells], donors_by_part: dict[str, Indices]) -> int:
+def _offer(store: Snapshot, about: About, cells_by_name: dict[str, Cells], donors_by_part: dict[str, Indices]) -> int:
     """Commits the donors' cells wherever their rank allows it, and returns the number of those that it does not."""
     counts: Counter[str] = Counter()
     typed: dict[str, Cells] = {}
@@ -134,7 +134,7 @@ def _offer(store: Store, about: About, cells_by_name: dict[str, Cells], donors_b
             counts["overruled"] += int((offer.is_set & ~are_equal(wanted[name].values, offer.values)).sum())
         return wanted
 
-    def propose(snapshot: Store) -> Proposal:
+    def propose(snapshot: Snapshot) -> Proposal:
         counts.clear()  # only the last attempt counts
         for name, cells in cells_by_name.items():
             typed[name] = cells.as_type(_type_for_both(snapshot, name, cells))
@@ -144,7 +144,7 @@ def _offer(store: Store, about: About, cells_by_name: dict[str, Cells], donors_b
     return counts["overruled"]
 
 
-def _type_for_both(store: Store, name: str, cells: Cells) -> pa.DataType:
+def _type_for_both(store: Snapshot, name: str, cells: Cells) -> pa.DataType:
     """Returns the type that holds both the store's values of a column and these cells."""
     stored_type = store.type_of(name)
     if stored_type in (cells.values.type, pa.null()):

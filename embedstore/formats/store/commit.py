@@ -10,7 +10,7 @@ from embedstore.formats.store.change import About, Change, Draft, Edit, Types
 from embedstore.formats.store.files import sheet_of
 from embedstore.formats.store.history import change_file, changes_after
 from embedstore.formats.store.labels import Cells
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.storage.locations import storage_for
 
 MAX_ATTEMPTS = 20  # times that a change is worked out, if other changes keep getting in first
@@ -26,7 +26,7 @@ class Proposal:
     files: Collection[str]  # the parts and files of departed rows to decide on. If a type changes, all files are.
 
 
-def commit(store: Store, about: About, propose: Callable[[Store], Proposal]) -> int:
+def commit(store: Snapshot, about: About, propose: Callable[[Snapshot], Proposal]) -> int:
     """Publishes the cells that the proposal changes, if any, and returns the number of their images.
 
     If another change to those columns gets in first, `propose` is called again with a fresh snapshot.
@@ -41,7 +41,7 @@ def commit(store: Store, about: About, propose: Callable[[Store], Proposal]) -> 
     raise EmbedstoreError(f"Nothing was changed, because others keep changing the same columns of {store.root}.")
 
 
-def publish(store: Store, draft: Draft) -> bool:
+def publish(store: Snapshot, draft: Draft) -> bool:
     """Creates the history's next file. Returns False if a change since the snapshot may have made the draft wrong."""
     data = draft.serialised()
     storage = storage_for(store.root)
@@ -62,7 +62,7 @@ def _conflicts(draft: Draft, change: Change) -> bool:
     return draft.changes_a_type or any(change.affects(sheet, draft.types) for sheet in draft.sheets)
 
 
-def _draft_change(store: Store, about: About, proposal: Proposal) -> Draft:
+def _draft_change(store: Snapshot, about: About, proposal: Proposal) -> Draft:
     """Compares the proposal with the snapshot, file by file, and drafts the difference."""
     types = {name: Types(store.type_of(name), new_type) for name, new_type in proposal.types.items()}
     draft = Draft(store.space, about, types)

@@ -16,7 +16,7 @@ class Extra:
     """One kind of extra vectors."""
 
     folder: str
-    column: str  # in its files, and for `Store.read`, where it is null for an image that has none
+    column: str  # in its files, and for `Snapshot.read`, where it is null for an image that has none
     pack: Callable[[Vectors], list[bytes]] = field(compare=False)  # from the model's [images, any] to stored values
 
     @property

@@ -15,7 +15,7 @@ from embedstore.tables.parquet import read_parquet
 
 
 class PartChanged(Exception):
-    """A writer replaced a part whose row numbers were in use. `Store.retrying` starts again from a fresh snapshot."""
+    """A writer replaced a part whose row numbers were in use. `Snapshot.retrying` then starts again."""
 
 
 class Part(NamedTuple):

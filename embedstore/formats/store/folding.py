@@ -19,7 +19,7 @@ from embedstore.formats.store.departed import Status
 from embedstore.formats.store.files import parquet_files, sheet_of
 from embedstore.formats.store.history import changes_after, delete_old_changes
 from embedstore.formats.store.labels import LABEL
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.restore import restore_work
 from embedstore.formats.store.writer import Writer, lock_store
 
@@ -43,7 +43,7 @@ def writing(root: str, space: Space) -> Iterator[Writer]:
 def fold_if_unlocked(root: str) -> bool:
     """Folds in the pending changes if the lock is free. Returns False if they have to wait for the next writer."""
     try:
-        store = Store.open(root)
+        store = Snapshot.open(root)
         if store.log.pending:
             with writing(root, store.space):
                 pass  # entering the block folds them in

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from embedstore.formats.store.change import About
 from embedstore.formats.store.commit import Proposal, commit
 from embedstore.formats.store.labels import LABEL, Cells, Rule, after_offer
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.value_types import are_equal
 
 # For each part, the `uri` of some rows with the `label` and `origin` that each is offered. A null label clears one.
@@ -19,7 +19,7 @@ Offers = Mapping[str, pa.Table]
 OFFER = pa.schema({"uri": pa.string(), LABEL: pa.string(), "origin": pa.int8()})
 
 
-def offers_of(store: Store, offer: Callable[[pa.Table], Cells]) -> Offers:
+def offers_of(store: Snapshot, offer: Callable[[pa.Table], Cells]) -> Offers:
     """Calls `offer` with each part's `uri` and `path`, and collects the cells that are set."""
     offers = {}
     for part in store.parts:
@@ -30,7 +30,7 @@ def offers_of(store: Store, offer: Callable[[pa.Table], Cells]) -> Offers:
     return offers
 
 
-def set_labels(store: Store, offers: Offers, rule: Rule, about: About) -> Counter[str]:
+def set_labels(store: Snapshot, offers: Offers, rule: Rule, about: About) -> Counter[str]:
     """Offers labels for the store's question, as one change.
 
     Returns how many of them were the `same` as before, `changed` a label, or were `overruled` by the present one.
@@ -53,7 +53,7 @@ def set_labels(store: Store, offers: Offers, rule: Rule, about: About) -> Counte
         counts.update(same=same, changed=accepted - same, overruled=offered - accepted)
         return {question: after}
 
-    def propose(snapshot: Store) -> Proposal:
+    def propose(snapshot: Snapshot) -> Proposal:
         counts.clear()  # only the last attempt counts
         return Proposal({snapshot.question: pa.string()}, partial(decide, snapshot.question), offers)
 

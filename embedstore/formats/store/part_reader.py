@@ -17,12 +17,12 @@ from embedstore.formats.store.value_types import conformed
 from embedstore.vectors import with_columns
 
 if TYPE_CHECKING:
-    from embedstore.formats.store.reader import Store
+    from embedstore.formats.store.reader import Snapshot
 
 MAX_READS = 3  # of one part: the first, one more if a row has moved, and one more if a later change needs the keys
 
 
-def read_part(store: "Store", part: str, wanted: set[str]) -> pa.Table:
+def read_part(store: "Snapshot", part: str, wanted: set[str]) -> pa.Table:
     """Reads at least the wanted columns of a part, under the names that they are stored by."""
     extras = [extra for extra in EXTRAS if extra.column in wanted or extra.has_column in wanted]
     names = {column_behind(name) for name in wanted}
@@ -59,13 +59,13 @@ def read_part(store: "Store", part: str, wanted: set[str]) -> pa.Table:
     return _as_of_snapshot(store, rows, sheet, changeable, later)
 
 
-def read_departed(store: "Store", file: str, columns: Collection[str]) -> pa.Table:
+def read_departed(store: "Snapshot", file: str, columns: Collection[str]) -> pa.Table:
     """Reads the keys, the departure and these columns from a file of `departed/`."""
     rows = unpacked(read_store_file(store.root, file, [*KEYS, DEPARTURE, *columns]))
     return _as_of_snapshot(store, rows, sheet_of(file), columns, store.log.later())
 
 
-def _later_changes(store: "Store", sheet: str, columns: set[str]) -> list[Change]:
+def _later_changes(store: "Snapshot", sheet: str, columns: set[str]) -> list[Change]:
     """Returns the changes to these columns that were committed after the snapshot."""
     if not columns:
         return []
@@ -73,7 +73,7 @@ def _later_changes(store: "Store", sheet: str, columns: set[str]) -> list[Change
 
 
 def _as_of_snapshot(
-    store: "Store", rows: pa.Table, sheet: str, columns: Collection[str], later: list[Change]
+    store: "Snapshot", rows: pa.Table, sheet: str, columns: Collection[str], later: list[Change]
 ) -> pa.Table:
     """Brings columns that were just read to the snapshot's state: applies pending changes, and reverts later ones."""
     for change in store.log.affecting(sheet, columns):
@@ -87,7 +87,7 @@ def _as_of_snapshot(
     return rows
 
 
-def _join_metadata(store: "Store", part: str, rows: pa.Table, names: set[str]) -> tuple[pa.Table, bool]:
+def _join_metadata(store: "Snapshot", part: str, rows: pa.Table, names: set[str]) -> tuple[pa.Table, bool]:
     """Adds those of the columns that the part's file in `metadata/` has. Also returns whether it had every row."""
     file = metadata_file(part)
     if not names or file not in store.sidecars:
@@ -99,7 +99,7 @@ def _join_metadata(store: "Store", part: str, rows: pa.Table, names: set[str]) -
     return with_columns(rows, **columns), has_every_row
 
 
-def _join_extra(store: "Store", part: str, rows: pa.Table, extra: Extra, *, with_values: bool) -> pa.Table:
+def _join_extra(store: "Snapshot", part: str, rows: pa.Table, extra: Extra, *, with_values: bool) -> pa.Table:
     """Adds the column that says which rows have this kind of extra vectors, and with `with_values` the vectors too."""
     fields = {"content_hash": pa.string()}
     if with_values:

@@ -1,6 +1,6 @@
 """Reads a store. That needs no lock: each part is whole at every moment, and no row moves between parts.
 
-A `Store` is a snapshot of the user's labels and columns. It applies the changes that are not yet folded into the files,
+A `Snapshot` sees the labels and columns of one moment. It applies the changes that are not yet folded into the files,
 and reverts any later ones. So every change is seen whole or not at all, however long the reading takes.
 """
 
@@ -50,7 +50,7 @@ from embedstore.vectors import with_columns
 if TYPE_CHECKING:
     from embedstore.formats.store.conditions import Condition
 
-__all__ = ["Part", "PartChanged", "Progress", "Store", "condition_of", "parquet_files"]
+__all__ = ["Part", "PartChanged", "Progress", "Snapshot", "condition_of", "parquet_files"]
 
 Progress = Callable[[int, int], None]  # done, total
 Result = TypeVar("Result")
@@ -59,7 +59,7 @@ MAX_ATTEMPTS = 50  # a piece of work is given up once writers have interrupted i
 
 
 @dataclass(frozen=True)
-class Store:
+class Snapshot:
     """A snapshot of a store, for reading."""
 
     root: str
@@ -72,7 +72,7 @@ class Store:
     fragment_kinds: tuple[str, ...] = ()  # the kinds of fragment that it has been given
 
     @classmethod
-    def find(cls, location: Location) -> "Store | None":
+    def find(cls, location: Location) -> "Snapshot | None":
         """Opens the store at a location, or returns None if there is none."""
         root = absolute(location)
         parts = parquet_files(f"{root}/embeddings")
@@ -83,14 +83,14 @@ class Store:
         return cls.snapshot(root, space)
 
     @classmethod
-    def open(cls, location: Location) -> "Store":
+    def open(cls, location: Location) -> "Snapshot":
         """Opens a store that must exist."""
         if store := cls.find(location):
             return store
         raise EmbedstoreError(f"{location} is not a store: it has no embeddings/*.parquet. Run encode-images first.")
 
     @classmethod
-    def snapshot(cls, root: str, space: Space, question: str = LABEL) -> "Store":
+    def snapshot(cls, root: str, space: Space, question: str = LABEL) -> "Snapshot":
         """Takes a snapshot of a store whose space is known."""
         # In this order, each listed file shows all that was folded before, and nothing that is newer than the log.
         inbox = legacy.Inbox(root)
@@ -100,17 +100,17 @@ class Store:
         log = Log(root, state.folded)
         return cls(root, space, files, sidecars, log, inbox, question, tuple(state.fragment_kinds))
 
-    def now(self) -> "Store":
+    def now(self) -> "Snapshot":
         """Takes a fresh snapshot."""
         return self.snapshot(self.root, self.space, self.question)
 
-    def asking(self, question: str) -> "Store":
+    def asking(self, question: str) -> "Snapshot":
         """Returns this snapshot with a question's column as `label` and `origin`. A `where` sees the real ones."""
         if question == LABEL:
             return replace(self, question=LABEL)
         return replace(self, question=question_name(question, self.user_columns, self.fragment_columns))
 
-    def retrying(self, work: Callable[["Store"], Result]) -> Result:
+    def retrying(self, work: Callable[["Snapshot"], Result]) -> Result:
         """Does work that relies on row numbers, and does it again on a fresh snapshot if a writer replaces a part."""
         store = self
         for _ in range(MAX_ATTEMPTS):

@@ -18,7 +18,7 @@ from embedstore.formats.store.departed import DEPARTURE_TYPE, LONG_AGO, Status, 
 from embedstore.formats.store.history import KEPT_FOR
 from embedstore.formats.store.labels import LABEL, Cells, is_set_by_user, rank
 from embedstore.formats.store.metadata import DEPARTURE, work_columns
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.restore_rules import UNPLACED, Candidate, Departure, Inheritance, RestoreRules
 from embedstore.formats.store.value_types import exact_type, stacked
 from embedstore.formats.store.writer import Writer
@@ -60,7 +60,7 @@ def restore_work(writer: Writer, fold: Callable[[Writer], object], *, ends_run: 
     return lent_uris
 
 
-def _listing_digest(store: Store) -> str:
+def _listing_digest(store: Snapshot) -> str:
     """Returns a digest that changes whenever a part or a file of `departed/` does."""
     departed = storage_for(store.root).files_in(f"{store.root}/departed")
     return hashlib.sha256(repr([store.files, departed]).encode()).hexdigest()
@@ -91,7 +91,7 @@ def _group_departures(records: pa.Table) -> list[Departure]:
     return list(departures.values())
 
 
-def _find_candidates(store: Store, records: pa.Table) -> tuple[list[Candidate], pa.Table]:
+def _find_candidates(store: Snapshot, records: pa.Table) -> tuple[list[Candidate], pa.Table]:
     """Returns the rows that may get or lose departed work, and the table of their places."""
     if not len(records):
         return [], records
@@ -115,7 +115,7 @@ def _find_candidates(store: Store, records: pa.Table) -> tuple[list[Candidate], 
     return candidates, places
 
 
-def _find_places(store: Store, records: pa.Table) -> pa.Table:
+def _find_places(store: Snapshot, records: pa.Table) -> pa.Table:
     """Returns the keys and the `part` number of each candidate, ordered by part.
 
     A candidate has a departed row's bytes, the bytes that replaced those, or the bytes that are now at its uri.
@@ -136,7 +136,7 @@ def _find_places(store: Store, records: pa.Table) -> pa.Table:
 class WorkTransfer:
     """Turns the gains and losses that the rules have decided into a proposal for the cells."""
 
-    def __init__(self, store: Store, records: pa.Table, places: pa.Table, inheritance: Inheritance) -> None:
+    def __init__(self, store: Snapshot, records: pa.Table, places: pa.Table, inheritance: Inheritance) -> None:
         gainers, donors = _number_pairs(inheritance.gains)
         losers, lenders = _number_pairs(inheritance.losses)
         statuses = pc.struct_field(records[DEPARTURE], "status")
@@ -204,7 +204,7 @@ def _number_pairs(transfers: list[tuple[Candidate, Departure]]) -> tuple[Indices
     return candidates, records
 
 
-def _type_holding(store: Store, column: str, cells: Cells) -> pa.DataType:
+def _type_holding(store: Snapshot, column: str, cells: Cells) -> pa.DataType:
     """Returns the type that holds both the store's values of a column and these cells."""
     if store.type_of(column) == cells.values.type:
         return cells.values.type

@@ -10,12 +10,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from embedstore.errors import EmbedstoreError
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.storage.cache import cache_path
 from embedstore.storage.locations import storage_for
 
 
-def note_suggested(store: Store, content_hashes: Iterable[str]) -> bool:
+def note_suggested(store: Snapshot, content_hashes: Iterable[str]) -> bool:
     """Notes that these images were picked. Returns False if the store itself could not keep the note."""
     store_folder, cache_folder = _note_folders(store)
     new_hashes = set(content_hashes) - _read_notes(store_folder)
@@ -30,13 +30,13 @@ def note_suggested(store: Store, content_hashes: Iterable[str]) -> bool:
     return True
 
 
-def suggested(store: Store) -> set[str]:
+def suggested(store: Snapshot) -> set[str]:
     """Returns the content hashes of the images that have been picked."""
     store_folder, cache_folder = _note_folders(store)
     return _read_notes(store_folder) | _read_notes(cache_folder)
 
 
-def _note_folders(store: Store) -> tuple[str, str]:
+def _note_folders(store: Snapshot) -> tuple[str, str]:
     """Returns the folder of notes in the store, and its stand-in in the cache."""
     return f"{store.root}/suggested", str(cache_path("suggested", store.root))
 

@@ -15,7 +15,7 @@ from embedstore.formats.store.history import kept_changes
 from embedstore.formats.store.identity import are_stand_ins, likeness
 from embedstore.formats.store.labels import Cells, Mask
 from embedstore.formats.store.metadata import DEPARTURE
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.restore_rules import MAX_COMPARED
 from embedstore.formats.store.value_types import exact_type
 from embedstore.vectors import Indices
@@ -47,11 +47,11 @@ def change_to_undo(root: str, number: int | None) -> Change:
     return choices[-1]
 
 
-def commit_undo(store: Store, change: Change) -> tuple[int, int]:
+def commit_undo(store: Snapshot, change: Change) -> tuple[int, int]:
     """Commits the undo. Returns the number of images that it changed, and of values that had changed again since."""
     counts: Counter[str] = Counter()
 
-    def propose(snapshot: Store) -> Proposal:
+    def propose(snapshot: Snapshot) -> Proposal:
         counts.clear()  # only the last attempt counts
         return Reversal(snapshot, change, counts).proposal()
 
@@ -62,7 +62,7 @@ def commit_undo(store: Store, change: Change) -> tuple[int, int]:
 class Reversal:
     """Works out the undo of a change on one snapshot. It adds the cells that it leaves alone to `counts`."""
 
-    def __init__(self, store: Store, change: Change, counts: Counter[str]) -> None:
+    def __init__(self, store: Snapshot, change: Change, counts: Counter[str]) -> None:
         self._store = store
         self._change = change
         self._counts = counts
@@ -141,7 +141,7 @@ class Reversal:
 class MovedEntries:
     """The entries of a change whose rows have since moved, left, returned or been edited."""
 
-    def __init__(self, store: Store, change: Change) -> None:
+    def __init__(self, store: Snapshot, change: Change) -> None:
         self.entries = _entries_without_row(store, change)
         self.exist = len(self.entries) > 0
         self._uris = self.entries["uri"].to_pylist()
@@ -169,7 +169,7 @@ class MovedEntries:
             positions[number] = choices[int(np.argmax(likenesses))]
         return positions
 
-    def _follow_edits(self, store: Store) -> None:
+    def _follow_edits(self, store: Snapshot) -> None:
         """Counts the new bytes that have a picture's work on loan as that picture."""
         records = [row for file in store.departed for row in store.read_work(file, []).to_pylist()]
         records.sort(key=lambda record: record[DEPARTURE]["time"])  # so that an edit of an edit is followed too
@@ -180,7 +180,7 @@ class MovedEntries:
                 self._by_content[departure["successor"]] += positions
 
 
-def _entries_without_row(store: Store, change: Change) -> pa.Table:
+def _entries_without_row(store: Snapshot, change: Change) -> pa.Table:
     """Returns the entries of a change whose row is no longer in the same part.
 
     The entries for files of `departed/` are all included, since a departed row's work may live on in the store.

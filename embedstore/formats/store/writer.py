@@ -34,7 +34,7 @@ from embedstore.formats.store.history import State, state_file
 from embedstore.formats.store.labels import LABEL, origins_footer
 from embedstore.formats.store.metadata import RECORDED, aligned, unpacked
 from embedstore.formats.store.publisher import Publisher
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import FAILURES, embeddings_schema
 from embedstore.formats.store.sidecars import Sidecars
 from embedstore.formats.store.value_types import conformed, stacked
@@ -74,7 +74,7 @@ class Writer:
         self.parts = parquet_files(f"{root}/embeddings")
 
         if self.parts and check:  # another run may have created the store since the caller looked
-            Store.open(root).space.require(space, ours=root, theirs="the model given", fix="Use a new store.")
+            Snapshot.open(root).space.require(space, ours=root, theirs="the model given", fix="Use a new store.")
         failures_file = f"{root}/failures/failures.parquet"
         if failures_file not in parquet_files(f"{root}/failures"):
             self.write_failures(failures_file, FAILURES.empty_table())
@@ -93,10 +93,10 @@ class Writer:
         self._publisher.wait()
 
     @property
-    def store(self) -> Store:
+    def store(self) -> Snapshot:
         """A snapshot after every write so far, whose parts are numbered as this writer's."""
         self.wait()
-        snapshot = Store.snapshot(self.root, self.space)
+        snapshot = Snapshot.snapshot(self.root, self.space)
         listed = {file.uri: file for file in snapshot.files}
         files = tuple(listed.get(uri) or Part(uri, size=0, version="") for uri in self.parts)
         return replace(snapshot, files=files)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from embedstore.formats.store.fragments import FILE_URI, split_row
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.value_types import MAX_EXACT_INTEGER
 from embedstore.tables.writing import jsonable, with_short_floats
 from embedstore.vectors import Indices, with_columns
@@ -24,7 +24,7 @@ ROWS_WRITTEN_AT_ONCE = 1 << 12
 Card = dict[str, Any]
 
 
-def make_cards(site: Site, results: Results, start: int, end: int, store: Store) -> list[Card]:
+def make_cards(site: Site, results: Results, start: int, end: int, store: Snapshot) -> list[Card]:
     """Returns a card for each image in a range of the list that is still in the store."""
     located = site.collection.locate(store, results.keys[start:end])
     field_names = visitor.visible_columns([*store.user_columns, *_recorded_columns(store)])
@@ -49,7 +49,7 @@ def make_cards(site: Site, results: Results, start: int, end: int, store: Store)
     return sorted(cards, key=lambda card: card["position"])
 
 
-def answers_by_position(collection: Collection, results: Results, end: int, store: Store) -> dict[int, list[Card]]:
+def answers_by_position(collection: Collection, results: Results, end: int, store: Snapshot) -> dict[int, list[Card]]:
     """Returns the present answers of the first images of the list."""
     located = collection.locate(store, results.keys[:end])
     return dict(zip(located.positions.tolist(), _answers(collection, located, store), strict=True))
@@ -64,7 +64,7 @@ def exported(collection: Collection, keys: Indices) -> Iterator[pa.Table]:
     first_snapshot = collection.store.now()  # It fixes the columns, since the headings come first.
     other_columns = [*first_snapshot.fragment_columns, *first_snapshot.user_columns]
 
-    def read(some_keys: Indices, store: Store) -> pa.Table:
+    def read(some_keys: Indices, store: Snapshot) -> pa.Table:
         located = collection.locate_all(some_keys, store)
         return _exported_rows(collection, located, other_columns, store).take(np.argsort(located.positions))
 
@@ -74,7 +74,7 @@ def exported(collection: Collection, keys: Indices) -> Iterator[pa.Table]:
             yield table.slice(offset, ROWS_WRITTEN_AT_ONCE)
 
 
-def _exported_rows(collection: Collection, located: Located, other_columns: list[str], store: Store) -> pa.Table:
+def _exported_rows(collection: Collection, located: Located, other_columns: list[str], store: Snapshot) -> pa.Table:
     """Returns rows with the first question's answers, those of the later ones, and some stored columns."""
     stored = collection.table(store, located.rows, ["uri", "path", "label", *other_columns])
     first_question, *later_questions = collection.questions
@@ -92,7 +92,7 @@ def _exported_rows(collection: Collection, located: Located, other_columns: list
     return with_columns(table, **columns)
 
 
-def _answers(collection: Collection, located: Located, store: Store) -> list[list[Card]]:
+def _answers(collection: Collection, located: Located, store: Snapshot) -> list[list[Card]]:
     """Returns for each row its stored `label` and its answer, for each question in turn."""
     by_question = []
     for question in collection.questions:
@@ -102,14 +102,14 @@ def _answers(collection: Collection, located: Located, store: Store) -> list[lis
     return [list(answers) for answers in zip(*by_question, strict=True)]
 
 
-def _describe_fragment(uri: str, version: str, store: Store) -> Card:
+def _describe_fragment(uri: str, version: str, store: Snapshot) -> Card:
     """Returns a row's `fragment`, such as `t=12.5`, and the `file_uri` by which its file's other rows are found."""
     file_uri, fragment = split_row(uri, version)
     can_filter = FILE_URI in store.fragment_columns  # A user's column of that name hides it.
     return {"fragment": fragment, "file_uri": file_uri if can_filter else None}
 
 
-def _recorded_columns(store: Store) -> list[str]:
+def _recorded_columns(store: Snapshot) -> list[str]:
     return [name for name in store.metadata.names if name not in store.user_columns]
 
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.fragments import FILE_URI
 from embedstore.formats.store.metadata import RECORDED
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.web.browse.results import Results
 from embedstore.web.collection import Collection
 from embedstore.web.filters import MAX_CHOICES, ColumnFilter, as_days, contains
@@ -53,7 +53,7 @@ def parse_requests(raw: object, columns: Container[str]) -> list[FacetRequest]:
     return list(requests.values())
 
 
-def describe_facets(collection: Collection, store: Store) -> list[dict[str, Any]]:
+def describe_facets(collection: Collection, store: Snapshot) -> list[dict[str, Any]]:
     """Returns the sidebar's sections in order: each one's column, title and kind, and whether it starts unfolded."""
     facets = []
     for question in collection.questions:
@@ -83,7 +83,7 @@ def describe_facets(collection: Collection, store: Store) -> list[dict[str, Any]
 
 
 def count_facets(
-    collection: Collection, results: Results, cut: float, requests: Sequence[FacetRequest], store: Store
+    collection: Collection, results: Results, cut: float, requests: Sequence[FacetRequest], store: Snapshot
 ) -> dict[str, dict[str, Any]]:
     """Returns the counts for each requested column. Under a search, only the rows as strong as `cut` count."""
     rows = None
@@ -124,7 +124,7 @@ def _kind_of(column_type: pa.DataType) -> str | None:
     return None
 
 
-def _is_worth_opening(collection: Collection, store: Store, name: str, kind: str | None) -> bool:
+def _is_worth_opening(collection: Collection, store: Snapshot, name: str, kind: str | None) -> bool:
     """Says whether a column has values, and not merely ids, to judge by the first part that has any."""
     for part in store.files:
         cells = collection.part_column(store, part, name).drop_null()

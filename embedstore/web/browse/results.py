@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from embedstore.errors import EmbedstoreError
 from embedstore.formats.store.hash_index import NOTHING
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.vectors import Indices
 from embedstore.web.browse.ranking import Ranking
 from embedstore.web.collection import Collection
@@ -41,7 +41,7 @@ class Results:
 
     @classmethod
     def find(
-        cls, collection: Collection, filters: Sequence[ColumnFilter], ranking: Ranking | None, store: Store
+        cls, collection: Collection, filters: Sequence[ColumnFilter], ranking: Ranking | None, store: Snapshot
     ) -> "Results":
         """Lists the rows that pass the filters, among all or among those of a ranking."""
         passing_keys = collection.keys(store, collection.selection(filters, store))

@@ -9,7 +9,7 @@ import numpy as np
 from flask import Blueprint, Response, abort, stream_with_context
 
 from embedstore.errors import EmbedstoreError
-from embedstore.formats.store.reader import Store
+from embedstore.formats.store.reader import Snapshot
 from embedstore.tables.writing import encode_records
 from embedstore.web import request_params, visitor
 from embedstore.web.browse.cards import answers_by_position, exported, make_cards
@@ -102,7 +102,7 @@ class BrowseRoutes:
         results = self._kept(results_id)
         cut = request_params.number("cut", default=-1.0, minimum=-2.0, maximum=2.0)
 
-        def count(store: Store) -> Any:
+        def count(store: Snapshot) -> Any:
             columns = visitor.visible_columns(self._collection.filterable_columns(store))
             requests = parse_requests(request_params.value("facets"), columns)
             return count_facets(self._collection, results, cut, requests, store)
