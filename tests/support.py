@@ -8,6 +8,7 @@ import sys
 import tarfile
 import time
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -101,7 +102,9 @@ def column(store, name, folder="embeddings"):
 
 
 def labels_of(store):
-    return dict(zip(column(store, "path"), column(store, "label"), strict=True))
+    found = rows(store)
+    assert len({row["uri"] for row in found}) == len(found)
+    return {row["path"]: row["label"] for row in found}
 
 
 def given_labels(store):
@@ -173,11 +176,16 @@ def command_with_checkpoints(seconds):
 
 
 def wait_for(condition, seconds=60):
+    """Returns the first true result. A plain read of a store may fail during a write, and is tried again."""
+    import duckdb
+
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        with suppress(duckdb.Error):
+            if result := condition():
+                return result
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
-    return result
 
 
 def stored_count(store):
