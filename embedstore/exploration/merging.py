@@ -16,6 +16,7 @@ from embedstore.formats.matching import ClassMatcher
 from embedstore.learning.few_shot import fit_prior, refine_labelled
 from embedstore.learning.layer_features import has_layer, joined_vectors, layer_classifier
 from embedstore.learning.linear import Linear
+from embedstore.learning.neighbours import nearest_neighbours
 from embedstore.vectors import Indices, Vectors, from_column, unit
 
 
@@ -106,5 +107,5 @@ def _fit_groups(vectors: Vectors, groups: Indices, old_centres: Vectors, tempera
     count = len(old_centres)
     means = unit(sum_by_group(vectors, groups, count) + old_centres)
     start = Linear(means, np.zeros(count, np.float32)) * (1 / temperature)
-    model, _ = refine_labelled(fit_prior(start, start, vectors), vectors, groups, vectors)
+    model, _ = refine_labelled(fit_prior(start, start, vectors, nearest_neighbours(vectors)), vectors, groups, vectors)
     return model

@@ -12,6 +12,7 @@ import numpy as np
 
 from embedstore.learning.features import FeatureSettings, fit_features
 from embedstore.learning.linear import Linear, whitening
+from embedstore.learning.neighbours import nearest_neighbours
 from embedstore.vectors import Vectors
 
 FEATURES = FeatureSettings(neighbours=10, shrinkage=0.3, cluster_power=0.2)  # a whole cluster should stand out
@@ -31,7 +32,7 @@ def contrast_features(collection: Vectors) -> Linear:
     A few directions, such as land against water, make up most of a collection's variance. They would put half of the
     images on the side of any class, so they are damped.
     """
-    with_constant = fit_features(collection, FEATURES)
+    with_constant = fit_features(collection, nearest_neighbours(collection), FEATURES)
     features = Linear(with_constant.weights[:-1], with_constant.bias[:-1])
     values = features(collection)
     whiten = whitening(values.T @ values / len(values), SHRINKAGE)

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedstore.learning.linear import Linear, whitening
-from embedstore.learning.neighbours import nearest_neighbours
-from embedstore.vectors import Vectors
+from embedstore.vectors import Indices, Vectors
 
 INTERCEPT = 0.1  # the value of the constant feature
 
@@ -19,14 +18,15 @@ class FeatureSettings(NamedTuple):
     cluster_power: float  # a direction is scaled by the variance between neighbourhoods, to this power
 
 
-def fit_features(vectors: Vectors, settings: FeatureSettings) -> Linear:
+def fit_features(vectors: Vectors, neighbours: Indices, settings: FeatureSettings) -> Linear:
     """Returns a map to centred features with a mean square length of 1, and then one constant feature.
 
     Directions in which neighbours differ are noise, and shrink. Those in which neighbourhoods differ may grow.
+    `neighbours` are those of `nearest_neighbours`.
     """
     centre = vectors.mean(0)
     centred = vectors - centre
-    neighbours = nearest_neighbours(centred)[:, : settings.neighbours]
+    neighbours = neighbours[:, : settings.neighbours]
     local_means = np.zeros_like(centred)
     for column in neighbours.T:
         local_means += centred[column] / neighbours.shape[1]

@@ -18,7 +18,7 @@ from scipy.optimize import minimize
 from scipy.special import softmax
 
 from embedstore.learning.features import FeatureSettings, fit_features
-from embedstore.learning.linear import Linear
+from embedstore.learning.linear import Linear, probabilities_of
 from embedstore.vectors import Indices, Vectors
 
 # The constants were chosen on the sets that `pipelines.public_sets.CHOSEN_ON` names.
@@ -56,11 +56,11 @@ class Prior:
     class_shares: Vectors  # [classes]: the share of the collection that `start` puts in each class
 
 
-def fit_prior(text: Linear, start: Linear, collection: Vectors) -> Prior:
-    """Works out the prior from a sample of the collection."""
-    features = fit_features(collection, FEATURES)
+def fit_prior(text: Linear, start: Linear, collection: Vectors, neighbours: Indices) -> Prior:
+    """Works out the prior from a sample of the collection, and its `nearest_neighbours`."""
+    features = fit_features(collection, neighbours, FEATURES)
     logits = start(collection)
-    coefficients = softmax(logits, axis=1).T @ _ridge_solution(features(collection), COLLECTION_RIDGE)
+    coefficients = probabilities_of(logits).T @ _ridge_solution(features(collection), COLLECTION_RIDGE)
     class_shares = np.bincount(logits.argmax(1), minlength=logits.shape[1]) / len(logits)
     return Prior(text, start, features, coefficients, class_shares.astype(np.float32))
 
@@ -72,16 +72,16 @@ def refine_labelled(prior: Prior, vectors: Vectors, classes: Indices, embeddings
     """
     logits = prior.start(vectors)
     inputs = prior.features(vectors)
-    one_hot = np.zeros_like(logits)
+    one_hot: Vectors = np.zeros(logits.shape, np.float32)
     one_hot[np.arange(len(classes)), classes] = 1
-    mistakes = one_hot - softmax(logits / RESIDUAL_TEMPERATURE, axis=1)
+    mistakes = one_hot - probabilities_of(np.divide(logits, RESIDUAL_TEMPERATURE))
 
     solution = _ridge_solution(inputs, RIDGE)
     leverage = (solution * inputs).sum(1, keepdims=True)
     models = [prior.text, prior.start]
     held_out = [prior.text(vectors), logits]
     for targets, initial in ((mistakes, np.zeros_like(prior.coefficients)), (one_hot, prior.coefficients)):
-        coefficients = initial + (targets - inputs @ initial.T).T @ solution
+        coefficients = np.asarray(initial + (targets - inputs @ initial.T).T @ solution, np.float32)
         models.append(Linear(coefficients @ prior.features.weights, coefficients @ prior.features.bias))
         held_out.append((inputs @ coefficients.T - leverage * targets) / (1 - leverage))
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 from embedstore.learning.few_shot import Prior, fit_prior, refine_labelled
 from embedstore.learning.layer_features import joined_vectors, transform_for, widened
 from embedstore.learning.linear import Linear
+from embedstore.learning.neighbours import nearest_neighbours
 from embedstore.learning.unlabelled import refine_unlabelled
 from embedstore.vectors import Indices, Vectors, from_column
 
@@ -44,12 +45,16 @@ class Fitter:
         return Fit(model, held_out)
 
     @cached_property
+    def _neighbours(self) -> Indices:
+        return nearest_neighbours(self._collection)
+
+    @cached_property
     def _unlabelled_model(self) -> Linear:
-        return refine_unlabelled(self.text, self._collection)
+        return refine_unlabelled(self.text, self._collection, self._neighbours)
 
     @cached_property
     def _prior(self) -> Prior:
-        return fit_prior(self.text, self._unlabelled_model, self._collection)
+        return fit_prior(self.text, self._unlabelled_model, self._collection, self._neighbours)
 
 
 class LayerFitter:

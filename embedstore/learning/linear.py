@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import softmax
 
 from embedstore.vectors import Vectors
+
+MIN_PROBABILITY = 1e-6
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ class Linear:
     def cosine_scale(self) -> float:
         """Returns the factor that gives the weights a mean length of 1, and so brings the logits near cosines."""
         return 1 / float(np.linalg.norm(self.weights, axis=1).mean())
+
+
+def probabilities_of(logits: Vectors) -> Vectors:
+    """Returns the softmax of each row. The tiniest values become 0, because a CPU multiplies those very slowly."""
+    probabilities: Vectors = softmax(logits, axis=1)
+    probabilities[probabilities < MIN_PROBABILITY] = 0
+    return probabilities
 
 
 def whitening(covariance: Vectors, shrinkage: float) -> Vectors:

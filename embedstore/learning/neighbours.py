@@ -2,21 +2,24 @@
 
 import numpy as np
 
-from embedstore.faiss_library import faiss
+from embedstore.classification.ranker import top_k
 from embedstore.learning.pca import directions_of
 from embedstore.vectors import Indices, Vectors
 
 NEIGHBOURS = 10  # for each row
+BLOCK_ROWS = 512  # that are compared with all rows at a time
 
 
-def nearest_neighbours(centred: Vectors) -> Indices:
+def nearest_neighbours(vectors: Vectors) -> Indices:
     """Returns [rows, NEIGHBOURS] by the cosine about the collection's centre, or fewer if there are too few rows."""
-    directions = directions_of(centred)
-    count = min(NEIGHBOURS, len(centred) - 1)
-    nearest: Indices = faiss.knn(directions, directions, count + 1, faiss.METRIC_INNER_PRODUCT)[1]
-    if count == 0:
-        return nearest  # a single row is its own neighbour
-    # Among copies, a row is not always its own first result.
-    is_self = nearest == np.arange(len(nearest))[:, None]
-    self_last = is_self.argsort(1, kind="stable")
-    return np.take_along_axis(nearest, self_last[:, :count], 1)
+    if len(vectors) == 1:
+        return np.zeros((1, 1), np.int64)  # a single row is its own neighbour
+    directions = directions_of(vectors - vectors.mean(0))
+    count = min(NEIGHBOURS, len(vectors) - 1)
+    blocks = []
+    for start in range(0, len(vectors), BLOCK_ROWS):
+        cosines = directions[start : start + BLOCK_ROWS] @ directions.T  # NumPy does this faster than `faiss.knn`
+        np.fill_diagonal(cosines[:, start:], -np.inf)
+        _, nearest = top_k(cosines, count)
+        blocks.append(nearest)
+    return np.concatenate(blocks)

@@ -8,10 +8,8 @@ not handed a share of the images. The whole correction is scaled by how far the 
 
 import numpy as np
 from scipy.sparse import csr_array
-from scipy.special import softmax
 
-from embedstore.learning.linear import Linear, discriminant, whitening
-from embedstore.learning.neighbours import nearest_neighbours
+from embedstore.learning.linear import Linear, discriminant, probabilities_of, whitening
 from embedstore.learning.pca import principal_axes
 from embedstore.vectors import Indices, Vectors
 
@@ -42,8 +40,8 @@ RESPONSE_RANGE = (0.5, 1.0)  # and over this range of `_response`
 HALF_TRUSTED_ROWS = 17  # a collection of this size would get half of that trust
 
 
-def refine_unlabelled(text: Linear, vectors: Vectors) -> Linear:
-    """Returns the model `text`, corrected by a sample of the collection.
+def refine_unlabelled(text: Linear, vectors: Vectors, neighbours: Indices) -> Linear:
+    """Returns the model `text`, corrected by a sample of the collection and its `nearest_neighbours`.
 
     Where the collection is too small or too scattered, or the names say too little about it, that is `text` itself.
     """
@@ -52,7 +50,6 @@ def refine_unlabelled(text: Linear, vectors: Vectors) -> Linear:
     centre = vectors.mean(0)
     centred = vectors - centre
     text_logits = text(vectors)
-    neighbours = nearest_neighbours(centred)
     trust = _trust(text_logits, neighbours[:, :TRUST_NEIGHBOURS])
     if trust == 0:
         return text
@@ -90,9 +87,7 @@ def _own_pull(whitened: Vectors, means: Vectors, soft_labels: Vectors) -> Vector
 def _soft_labels(logits: Vectors, graph: csr_array) -> Vectors:
     """Averages each row's logits with its neighbours', and turns them into sharp probabilities."""
     total_weights = 1 + graph.sum(1)[:, None]
-    probabilities: Vectors = softmax(SHARPNESS * (logits + graph @ logits) / total_weights, axis=1)
-    probabilities[probabilities < 1e-6] = 0  # a CPU is very slow on the tiniest floats
-    return probabilities
+    return probabilities_of(SHARPNESS * (logits + graph @ logits) / total_weights)
 
 
 def _trust(text_logits: Vectors, neighbours: Indices) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 
 from embedstore.formats.footer import Space
 from embedstore.formats.index import Index, write_index
+from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.reader import Snapshot
 from embedstore.formats.store.rows import to_table
 from embedstore.formats.store.writer import Writer, lock_store
@@ -116,7 +117,7 @@ def measure_tenfold(work: Path, rounds: int) -> None:
 
 
 def write_clustered_store(store: str, space: Space, centres: np.ndarray, random: np.random.Generator) -> None:
-    """Writes a million rows. Row n has the path n, and a vector near the centre `n % CLASSES`."""
+    """Writes a million rows. Row n has the path n, and vectors near the centre `n % CLASSES`."""
     common_fields = {"source": "/", "width": 500, "height": 375, "encoder": "made-up"}
     with lock_store(store) as lock, Writer(store, space, lock) as writer:
         for first in range(0, 10**6, BLOCK_ROWS):
@@ -124,11 +125,13 @@ def write_clustered_store(store: str, space: Space, centres: np.ndarray, random:
             noise = random.standard_normal((BLOCK_ROWS, DIMENSION), np.float32)
             vectors = unit(centres[numbers % CLASSES] + 0.03 * noise)
             vectors[1] = vectors[0]  # a pair for `duplicates` to find
+            layers = LAYERS.pack(centres[numbers % CLASSES] + 0.03 * noise[::-1])
             rows = []
-            for number, vector in zip(numbers.tolist(), vectors, strict=True):
+            for number, vector, layer in zip(numbers.tolist(), vectors, layers, strict=True):
                 identity = {"uri": f"/{number}", "path": str(number), "content_hash": f"{number:016x}" * 4}
                 perceptual_hash = int(random.integers(1 << 62))
-                rows.append({**common_fields, **identity, "embedding": vector, "perceptual_hash": perceptual_hash})
+                measured = {"embedding": vector, LAYERS.column: layer, "perceptual_hash": perceptual_hash}
+                rows.append(common_fields | identity | measured)
             writer.append(to_table(rows, writer.schema))
 
 

@@ -11,6 +11,7 @@ from embedstore.formats.index import read_index
 from embedstore.formats.store.reader import Snapshot
 from embedstore.learning import fits
 from embedstore.learning.linear import Linear
+from embedstore.learning.neighbours import nearest_neighbours
 from embedstore.learning.unlabelled import refine_unlabelled
 from embedstore.web.labels import Change
 from embedstore.web.site import Site
@@ -139,7 +140,7 @@ def test_review_learns_from_the_layer_vectors_of_images_that_it_never_showed(wor
 
 def test_the_names_stay_where_cross_validation_shows_them_to_be_better(tmp_path, caplog, monkeypatch):
     easy = World(tmp_path, [100] * 3, spread=0.05, amiss=0.05)
-    monkeypatch.setattr(fits, "refine_unlabelled", lambda text, _: text * -50)  # structure that misleads
+    monkeypatch.setattr(fits, "refine_unlabelled", lambda text, *_: text * -50)  # structure that misleads
     summary = refine(easy.store, index=easy.index, out=tmp_path / "refined", labels=easy.labels([0, 100, 200]))
     assert summary.accuracy_after == summary.accuracy_before == 1
     assert summary.changed == 0
@@ -149,7 +150,8 @@ def test_the_names_stay_where_cross_validation_shows_them_to_be_better(tmp_path,
 def test_names_that_barely_respond_to_the_images_are_left_alone(tmp_path):
     world = World(tmp_path, [100] * 4, spread=0.05)
     weights = np.random.default_rng(0).normal(size=(4, 32)).astype(np.float32)
+    neighbours = nearest_neighbours(world.vectors)
     responsive = Linear(10 * weights, np.zeros(4, np.float32))
-    assert refine_unlabelled(responsive, world.vectors) is not responsive
+    assert refine_unlabelled(responsive, world.vectors, neighbours) is not responsive
     deaf = Linear(weights, np.float32([6, 6, -6, -6]) - weights @ world.vectors.mean(0))
-    assert refine_unlabelled(deaf, world.vectors) is deaf
+    assert refine_unlabelled(deaf, world.vectors, neighbours) is deaf

@@ -21,6 +21,7 @@ from embedstore import (
 from embedstore.learning import few_shot
 from embedstore.learning.calibration import fit_temperature
 from embedstore.learning.linear import Linear
+from embedstore.learning.neighbours import nearest_neighbours
 from embedstore.learning.thresholds import RISK, assured_precision
 
 
@@ -74,11 +75,19 @@ def test_a_few_labels_help_are_left_out_and_spare_the_other_classes(tmp_path):
 def test_one_confident_mistake_among_a_few_labels_does_not_discredit_the_prototypes():
     random, text = np.random.default_rng(0), Linear(40 * np.eye(10, 32, dtype=np.float32), np.zeros(10, np.float32))
     vectors = unit(np.eye(10, 32)[classes := np.arange(500) % 10] + random.normal(0, 0.1, (500, 32)))
-    prior = few_shot.fit_prior(text, text, vectors)
+    prior = few_shot.fit_prior(text, text, vectors, nearest_neighbours(vectors))
     model, _ = few_shot.refine_labelled(prior, vectors[:4], np.array([0, 1, 2, 9]), vectors[:4])
     others = (classes != 3) & (classes != 9)
     assert (model(vectors).argmax(1) == classes)[others].all()
     assert np.linalg.norm(model.weights[5]) > 30
+
+
+def test_neighbours_are_the_closest_other_rows_in_every_block():
+    vectors = np.random.default_rng(0).normal(size=(700, 8)).astype(np.float32)
+    directions = unit(vectors - vectors.mean(0))
+    cosines = directions @ directions.T - 9 * np.eye(700)
+    assert (nearest_neighbours(vectors) == np.argsort(-cosines, axis=1)[:, :10]).all()
+    assert nearest_neighbours(np.ones((2, 8), np.float32)).tolist() == [[1], [0]]
 
 
 def test_the_temperature_that_made_the_labels_is_found():
@@ -186,7 +195,7 @@ def test_held_out_answers_are_those_of_a_fit_without_the_row(tmp_path, monkeypat
     monkeypatch.setattr(few_shot, "_kept_weight", lambda *_: 0.5)
     world = World(tmp_path, [30] * 3)
     start = Linear(10 * prototypes(world.index), np.zeros(3, np.float32))
-    prior = few_shot.fit_prior(start, start, world.vectors)
+    prior = few_shot.fit_prior(start, start, world.vectors, nearest_neighbours(world.vectors))
     vectors, classes = world.vectors[::9], world.classes[::9]
     _, held_out = few_shot.refine_labelled(prior, vectors, classes, vectors)
     for n in range(len(classes)):
