@@ -35,6 +35,12 @@ class LayerDirections:
         return directions
 
 
+def with_layer_features(embeddings: Vectors, layers: LayerColumn, transform: LayerTransform) -> Vectors:
+    """Returns joined vectors: each embedding followed by its layer features, or by zeros if it has no layer vector."""
+    features = LayerDirections(layers, transform)[:] @ transform.axes
+    return np.hstack([embeddings, features])
+
+
 class Scores(NamedTuple):
     """Each image's scores, with the settings of the classifier that gave them."""
 

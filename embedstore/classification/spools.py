@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from embedstore.vectors import Indices, Vectors
+from embedstore.vectors import Indices, Vectors, byte_rows
 
 
 class SpooledVectors:
@@ -49,9 +49,7 @@ class SpooledExtras:
         values = column.drop_null()
         if len(values):
             self._value_bytes = len(values[0].as_py())
-            fixed = values.cast(pa.binary(self._value_bytes)).combine_chunks()
-            start = fixed.offset * self._value_bytes
-            self._file.write(fixed.buffers()[1].slice(start, len(fixed) * self._value_bytes))
+            self._file.write(byte_rows(values, self._value_bytes).data)
             self._file.flush()
             self._count += len(values)
         return numbers

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from embedstore.classification.prototype_scores import LayerColumn, LayerDirections
+from embedstore.classification.prototype_scores import LayerColumn, with_layer_features
 from embedstore.formats.layer_classifier import LayerTransform
 from embedstore.vectors import Vectors
 
@@ -24,12 +22,11 @@ class Correction:
 
 @dataclass(frozen=True)
 class LayerCorrection:
-    """A correction for the images that have a layer vector. It takes the vectors of `LayerTransform.joined`."""
+    """A correction for the images that have a layer vector. It takes the vectors of `with_layer_features`."""
 
     transform: LayerTransform
     correction: Correction
 
     def __call__(self, name_logits: Vectors, embeddings: Vectors, layers: LayerColumn) -> Vectors:
         """Returns the corrected logits [rows, classes]."""
-        features = LayerDirections(layers, self.transform)[:] @ self.transform.axes
-        return self.correction(name_logits, np.hstack([embeddings, features]))
+        return self.correction(name_logits, with_layer_features(embeddings, layers, self.transform))

@@ -19,6 +19,7 @@ from scipy.special import softmax
 
 from embedstore.learning.features import FeatureSettings, fit_features
 from embedstore.learning.linear import Linear, probabilities_of
+from embedstore.learning.ridge import held_out_answers, ridge_solution
 from embedstore.vectors import Indices, Vectors
 
 # The constants were chosen on the sets that `pipelines.public_sets.CHOSEN_ON` names.
@@ -60,7 +61,7 @@ def fit_prior(text: Linear, start: Linear, collection: Vectors, neighbours: Indi
     """Works out the prior from a sample of the collection, and its `nearest_neighbours`."""
     features = fit_features(collection, neighbours, FEATURES)
     logits = start(collection)
-    coefficients = probabilities_of(logits).T @ _ridge_solution(features(collection), COLLECTION_RIDGE)
+    coefficients = probabilities_of(logits).T @ ridge_solution(features(collection), COLLECTION_RIDGE)
     class_shares = np.bincount(logits.argmax(1), minlength=logits.shape[1]) / len(logits)
     return Prior(text, start, features, coefficients, class_shares.astype(np.float32))
 
@@ -76,14 +77,14 @@ def refine_labelled(prior: Prior, vectors: Vectors, classes: Indices, embeddings
     one_hot[np.arange(len(classes)), classes] = 1
     mistakes = one_hot - probabilities_of(np.divide(logits, RESIDUAL_TEMPERATURE))
 
-    solution = _ridge_solution(inputs, RIDGE)
+    solution = ridge_solution(inputs, RIDGE)
     leverage = (solution * inputs).sum(1, keepdims=True)
     models = [prior.text, prior.start]
     held_out = [prior.text(vectors), logits]
     for targets, initial in ((mistakes, np.zeros_like(prior.coefficients)), (one_hot, prior.coefficients)):
         coefficients = np.asarray(initial + (targets - inputs @ initial.T).T @ solution, np.float32)
         models.append(Linear(coefficients @ prior.features.weights, coefficients @ prior.features.bias))
-        held_out.append((inputs @ coefficients.T - leverage * targets) / (1 - leverage))
+        held_out.append(held_out_answers(inputs @ coefficients.T, targets, leverage))
 
     terms = np.stack(held_out, -1)  # [rows, classes, 4]
     weights = _blend_weights(terms, classes)
@@ -93,16 +94,6 @@ def refine_labelled(prior: Prior, vectors: Vectors, classes: Indices, embeddings
     for model, weight in zip(models, weights, strict=True):
         blend = blend + model * weight
     return blend, terms @ weights + kept(vectors)
-
-
-def _ridge_solution(inputs: Vectors, penalty: float) -> Vectors:
-    """Returns S [rows, features], such that `targets.T @ S` are the coefficients of a ridge regression."""
-    rows, features = inputs.shape
-    if rows < features:  # the same result, from the smaller of the two Gram matrices
-        gram = (inputs @ inputs.T).astype(np.float64) + penalty * np.eye(rows)
-        return np.asarray(np.linalg.inv(gram).astype(np.float32) @ inputs)
-    gram = (inputs.T @ inputs).astype(np.float64) + penalty * np.eye(features)
-    return np.asarray(inputs @ np.linalg.inv(gram).astype(np.float32))
 
 
 def _kept_weight(prior: Prior, vectors: Vectors, classes: Indices, embeddings: Vectors) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from embedstore.classification.prototype_scores import LayerDirections
+from embedstore.classification.prototype_scores import with_layer_features
 from embedstore.formats.layer_classifier import LayerClassifier, LayerTransform
 from embedstore.formats.store.extras import LAYERS
 from embedstore.formats.store.layers import layer_vectors
@@ -55,9 +55,8 @@ def transform_for(rows: pa.Table) -> LayerTransform:
 
 
 def joined_vectors(transform: LayerTransform, rows: pa.Table) -> Vectors:
-    """Returns each row's embedding followed by its layer features, which are zeros if it has no layer vector."""
-    directions = LayerDirections(rows[LAYERS.column], transform)[:]
-    return np.hstack([from_column(rows["embedding"]), directions @ transform.axes])
+    """Returns the embedding of each row of a sample, followed by its layer features."""
+    return with_layer_features(from_column(rows["embedding"]), rows[LAYERS.column], transform)
 
 
 def widened(model: Linear, transform: LayerTransform) -> Linear:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
+from embedstore.learning.ridge import held_out_answers, ridge_solution
 from embedstore.vectors import Vectors
 
 Mask = NDArray[np.bool_]
@@ -42,14 +43,11 @@ def ridge(features: Vectors, is_shown: Mask, is_known: Mask) -> tuple[Vectors, V
         cells = np.ix_(rows, pattern_numbers == number)
         targets = is_shown[cells] - is_shown[cells].mean(0)
         known = inputs[rows]
-        if len(known) < known.shape[1]:  # the same solution, from the smaller system
-            solved = np.linalg.solve(known @ known.T + RIDGE * np.eye(len(known)), known)
-        else:
-            solved = np.linalg.solve(known.T @ known + RIDGE * np.eye(known.shape[1]), known.T).T
+        solved = ridge_solution(known, RIDGE)
         leverage = (solved * known).sum(1, keepdims=True)
         solution = targets.T @ solved
         coefficients[pattern_numbers == number] = solution
-        held_out[cells] = (known @ solution.T - leverage * targets) / (1 - leverage)
+        held_out[cells] = held_out_answers(known @ solution.T, targets, leverage)
     return coefficients, held_out
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from embedstore.learning.linear import Linear
+from embedstore.learning.ridge import held_out_answers
 from embedstore.vectors import Vectors
 
 RIDGE = 0.004  # for each image, on components whose mean squared length is 1
@@ -51,7 +52,7 @@ class SelfTrainer:
         """Returns weights [classes, components], and each row's answers [rows, classes] from a fit without it."""
         targets = guesses - guesses.mean(0)
         weights = targets.T @ self._solved
-        return weights, (self._components @ weights.T - self._leverage * targets) / (1 - self._leverage)
+        return weights, held_out_answers(self._components @ weights.T, targets, self._leverage)
 
 
 def _discriminant(scores: Vectors, guesses: Vectors) -> tuple[Vectors, Vectors]:
