@@ -56,12 +56,10 @@ class RowReader:
         self._vector_cache = PartCache()
         self._column_cache = PartCache()
 
-    def columns(self, store: Snapshot, part: Part, rows: Indices | None, names: Sequence[str]) -> pa.Table:
-        """Returns the named columns for those rows of a part, or for all of them if `rows` is None."""
+    def columns(self, store: Snapshot, part: Part, rows: Indices, names: Sequence[str]) -> pa.Table:
+        """Returns the named columns for those rows of a part."""
         version = (store.version(part, names), *names)
         table = self._column_cache.get(part, version, partial(store.read_version, part, names))
-        if rows is None:
-            return table
         if len(rows) == 1:
             return table.slice(rows[0], 1)  # ten times as quick as `take`
         return table.take(rows)

@@ -67,8 +67,9 @@ class ReviewSession:
         with self._lock:
             while cards := self._pick_suggestions():
                 # The pool is older than the store, so another program may have labelled some of its rows.
-                labelled_since = self._collection.find("uri", [card.uri for card in cards if card.label])
-                self._skipped |= set(labelled_since["content_hash"].to_pylist())
+                if labelled_uris := [card.uri for card in cards if card.label]:
+                    labelled_since = self._collection.find("uri", labelled_uris)
+                    self._skipped |= set(labelled_since["content_hash"].to_pylist())
                 if unlabelled := [card for card in cards if not card.label]:
                     return unlabelled
             return []

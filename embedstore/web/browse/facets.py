@@ -65,12 +65,13 @@ def describe_facets(collection: Collection, store: Snapshot) -> list[dict[str, A
     open_count = 0
     for name in [*user_columns, *store.fragment_columns, *recorded, "width", "height", "path"]:
         kind = _kind_of(collection.part_column(store, store.files[0], name).type)
+        if not kind:
+            continue
         may_open = name in user_columns or name in OPEN_RECORDED_COLUMNS
-        is_open = may_open and open_count < MAX_OPEN_COLUMNS and _is_worth_opening(collection, store, name, kind)
+        is_open = may_open and open_count < MAX_OPEN_COLUMNS and _is_worth_opening(collection, store, name)
         open_count += is_open
         title = "file" if name == FILE_URI and name not in user_columns else name
-        if kind:
-            facets.append(_section(name, title, kind, is_open=is_open))
+        facets.append(_section(name, title, kind, is_open=is_open))
 
     for question in collection.questions:
         if question.index:
@@ -124,14 +125,14 @@ def _kind_of(column_type: pa.DataType) -> str | None:
     return None
 
 
-def _is_worth_opening(collection: Collection, store: Snapshot, name: str, kind: str | None) -> bool:
+def _is_worth_opening(collection: Collection, store: Snapshot, name: str) -> bool:
     """Says whether a column has values, and not merely ids, to judge by the first part that has any."""
     for part in store.files:
         cells = collection.part_column(store, part, name).drop_null()
         if len(cells) and cells.type == pa.string():
             return len(cells.unique()) <= max(MIN_DISTINCT_IDS, len(cells) // ROWS_PER_ID)
         if len(cells):
-            return kind is not None
+            return True
     return False
 
 

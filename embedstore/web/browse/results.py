@@ -47,7 +47,9 @@ class Results:
         passing_keys = collection.keys(store, collection.selection(filters, store))
         if ranking is None:
             return cls(passing_keys, filters, len(passing_keys), None, NOTHING)
-        ranks = np.flatnonzero(pc.is_in(pa.array(ranking.keys), pa.array(passing_keys)))
+        # Arrow hashes the second argument. A ranking is short, and the passing rows may be the whole store.
+        passing_ranks = pc.index_in(pa.array(passing_keys), pa.array(ranking.keys)).drop_null()
+        ranks = np.unique(np.asarray(passing_ranks, np.int64))
         return cls(ranking.keys[ranks], filters, len(passing_keys), ranking, ranks)
 
     @property

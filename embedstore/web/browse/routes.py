@@ -61,7 +61,6 @@ class BrowseRoutes:
         columns = visitor.visible_columns(self._site.store.now().metadata.names)
         return {
             "name": self._site.store.root.rpartition("/")[2],
-            "classes": questions[0]["classes"],
             "questions": questions,
             "read_only": not visitor.may_write(self._site),
             "position_columns": [column for column in columns if visitor.is_position(column)],

@@ -75,7 +75,7 @@ export const about = await requestJson("about").catch(error => {
   showError(error.message);
   throw error;
 });
-export const classNames = displayNames(about.classes);
+export const classNames = displayNames(about.questions[0].classes);
 
 export function nameOf(label, names = classNames) {
   if (label === NONE) return "none of these";
