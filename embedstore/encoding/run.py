@@ -29,6 +29,7 @@ from embedstore.formats.store.folding import fold, writing
 from embedstore.formats.store.restore import restore_work
 from embedstore.formats.store.rows import VectorRequirements
 from embedstore.formats.store.writer import Writer
+from embedstore.sources.attachments import warn_of_renamed_columns
 from embedstore.sources.boxes import BoxFile
 from embedstore.sources.items import is_unreadable_picture, option_hint
 from embedstore.sources.labels import FileLabels, FolderLabels, Labels
@@ -236,9 +237,7 @@ def _log_omissions(coordinator: Coordinator, pending: PendingWrites) -> None:
     if coordinator.skipped:
         kinds = [f"{kind} ({count:,})" for kind, count in coordinator.skipped.most_common(MAX_SKIPPED_KINDS)]
         log.info("Skipped: %s.%s", ", ".join(kinds), option_hint(coordinator.skipped))
-    renamed = [f"{old} is {new}" for old, new in pending.column_names.items() if old.lower() != new.lower()]
-    if renamed:
-        log.warning("Columns that are named like embedstore's own are renamed: %s.", ", ".join(renamed))
+    warn_of_renamed_columns(pending.column_names)
     if count := pending.counts["pages"]:
         message = "%d files have more than one page. Only the first page of each was encoded. For all, add --pages."
         log.warning(message, count)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedstore.formats.store.fragments import ENDING, VERSION_TAIL, are_fragments
-from embedstore.formats.store.hash_index import HashIndex, hashes
+from embedstore.formats.store.hash_index import NOTHING, HashIndex, hashes
 from embedstore.vectors import Indices
 
 
@@ -37,7 +37,7 @@ class StoredFragments:
     @property
     def rows(self) -> Indices:
         """The catalog's number of each row that is a fragment."""
-        return np.concatenate([np.empty(0, np.int64), *(table["row"].to_numpy() for table in self._tables)])
+        return np.concatenate([NOTHING, *(table["row"].to_numpy() for table in self._tables)])
 
     def add(self, part: pa.Table) -> None:
         """Takes in the `uri` and `version` of the catalog's next part."""

@@ -53,14 +53,15 @@ class HandingDown:
         tables = (_rows_with_files(store, part, since) for part in store.parts)
         rows = pa.concat_tables(tables)
         new_rows = rows.filter(pc.field("is_new"))
-        donors = rows.filter(~pc.field("is_new") & pc.field(FILE_URI).isin(new_rows[FILE_URI].unique()))
+        old_rows = rows.filter(~pc.field("is_new"))
+        donors = old_rows.filter(pc.field(FILE_URI).isin(new_rows[FILE_URI].unique()))
         self._heirs = new_rows.filter(pc.field(FILE_URI).isin(donors[FILE_URI].unique())).combine_chunks()
         self._offers: dict[str, Cells] = {}  # by column, a cell for each heir
         if not len(donors):
             return
 
         # Bytes that the store has seen elsewhere are another file that has taken this name, and bring their own work.
-        seen = [rows.filter(~pc.field("is_new")), *(store.read_work(file, []) for file in store.departed)]
+        seen = [old_rows, *(store.read_work(file, []) for file in store.departed)]
         seen_hashes = pa.concat_arrays([table["content_hash"].combine_chunks() for table in seen])
         is_other_file = np.asarray(pc.is_in(self._heirs["content_hash"], seen_hashes))
         is_other_file = is_other_file & np.asarray(self._heirs["is_fragment"])
@@ -73,7 +74,8 @@ class HandingDown:
             if len(usable):
                 best_first = usable[np.argsort(-rank(cells.origins[usable]), kind="stable")]
                 matches = pc.index_in(self._heirs[FILE_URI], donors[FILE_URI].take(best_first).combine_chunks())
-                donor = np.append(best_first, -1)[np.asarray(matches.fill_null(-1))]
+                padded = np.append(best_first, -1)  # an heir without a donor reads the padding, and gets no offer
+                donor = padded[np.asarray(matches.fill_null(-1))]
                 offer = cells.take(np.where(is_other_file & is_fragment[donor], -1, donor))
                 users_origin = np.where(self._heirs["is_fragment"], Origin.INHERITED, Origin.FILE).astype(np.int8)
                 origins = np.where(is_set_by_user(offer.origins), users_origin, offer.origins)

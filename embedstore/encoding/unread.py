@@ -29,7 +29,7 @@ from embedstore.sources.items import UNVERSIONED, Item
 from embedstore.sources.source import Source
 from embedstore.sources.stubs import MAX_POINTER_BYTES, pointer_error
 from embedstore.storage.disk import source_entry
-from embedstore.storage.locations import request_each, storage_for
+from embedstore.storage.locations import is_link, request_each, storage_for
 from embedstore.tables.reading import in_chunks
 from embedstore.vectors import with_columns
 
@@ -53,7 +53,7 @@ def read_file_columns(uris: Sequence[str], *, only_local: bool) -> pa.Table:
     def values_of(uri: str) -> FileValues:
         if "://" not in uri:
             return _read_local(uri) or _unread_values(uri)
-        if only_local or _is_link(uri):
+        if only_local or is_link(uri):
             return _unread_values(uri)
         return _read_remote(uri) or _unread_values(uri)
 
@@ -187,12 +187,8 @@ def _read_members(uris: list[str]) -> pa.Table:
 
 
 def _unread_values(uri: str) -> FileValues:
-    is_single_link = _is_link(uri) and not container_of(uri)
+    is_single_link = is_link(uri) and not container_of(uri)
     return None, UNVERSIONED if is_single_link else UNREAD, stand_in_hash(uri)
-
-
-def _is_link(uri: str) -> bool:
-    return uri[:8].lower().startswith(("http://", "https://"))
 
 
 def _as_table(rows: Sequence[FileValues]) -> pa.Table:

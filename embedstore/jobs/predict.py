@@ -69,13 +69,13 @@ def predict(
     classes = as_file(classes)
     prompts = Prompts.unless(index, classes, templates, template, background, allow_none)
     output = Output.claim(out, overwrite, RECORDS) if out else None
+    existing = Snapshot.find(store) if store else None
     cuts = CutOptions(video is not False, None, bool(pages))
-    if store and Snapshot.find(store):
+    if store and existing:
         cuts = cut_options(absolute(store), video, None, pages)
     image_sources = [replace(source, kinds=cuts.kinds) for source in find_sources(listed(sources))]
     if not any(source.has_files() for source in image_sources):
         raise no_image_error(image_sources)
-    existing = Snapshot.find(store) if store else None
     if prompts:
         checkpoint = choose_checkpoint(model, existing)
         indexes = [prompts.index(checkpoint.space, Ensemble(PromptEncoder(checkpoint, device=device)), fast=fast)]

@@ -78,13 +78,14 @@ def build_prototypes(
     claim_index(out, overwrite)
     if earlier := index_named_as(classes):
         question = earlier.question if question == LABEL else question
-        allow_none = allow_none or earlier.allow_none
     opened = Snapshot.open(store).asking(question) if store else None
     question = opened.question if opened else question_name(question)
     folders = listed(examples)
-    prompts = Prompts.gather(classes, templates, template, background, store=opened, examples=folders, tree=tree)
+    prompts = Prompts.gather(
+        classes, templates, template, background, store=opened, examples=folders, tree=tree, allow_none=allow_none
+    )
     example_count = sum(len(class_.examples) for class_ in prompts.classes)
-    contrast_each_other = len(prompts.classes) > 1 and not prompts.text_rows and not allow_none
+    contrast_each_other = len(prompts.classes) > 1 and not prompts.text_rows and not prompts.allow_none
     if example_count and not opened and not contrast_each_other:
         raise EmbedstoreError("The examples must be contrasted with other images. Name a store of them with --store.")
 
@@ -104,5 +105,5 @@ def build_prototypes(
     summary = PrototypeSummary(
         len(prompts.classes), len(prompts.templates), ensemble.used, encoder.encoded, examples=len(index.refined_on)
     )
-    write_index(with_vocabulary(index, encoder, allow_none=allow_none), out)
+    write_index(with_vocabulary(index, encoder, allow_none=prompts.allow_none), out)
     return summary

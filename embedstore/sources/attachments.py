@@ -197,6 +197,12 @@ def stored_names(headings: Sequence[str], taken: Sequence[str], derived: Sequenc
     return names
 
 
+def warn_of_renamed_columns(names: dict[str, str]) -> None:
+    """Logs the columns to which `stored_names` has given another name."""
+    if renamed := [f"{old} is {new}" for old, new in names.items() if old.lower() != new.lower()]:
+        log.warning("Columns that are named like embedstore's own are renamed: %s.", ", ".join(renamed))
+
+
 def read_text_columns(file: str, key: Column) -> tuple[list[str], list[pa.ChunkedArray], bool]:
     """Returns the headings and columns of a text table, with the key first, and whether it has semicolons.
 

@@ -98,11 +98,12 @@ class FileLabels:
 
     def cells(self, rows: pa.Table) -> Cells:
         """Returns the label of each row, with its origin."""
-        file_rows, inherited_rows = self._names.match_with_files(rows)
-        is_named = file_rows != ABSENT
-        labels = self._labels.take(pa.array(self._codes[file_rows], mask=~is_named))
+        table_rows, file_rows = self._names.match_with_files(rows)
+        is_named = table_rows != ABSENT
+        is_inherited = is_named & (table_rows == file_rows)  # the table names a fragment's file, and not the fragment
+        labels = self._labels.take(pa.array(self._codes[table_rows], mask=~is_named))
         cells = _label_cells(labels, is_named, self.origin)
-        cells.origins[is_named & (file_rows == inherited_rows)] = Origin.INHERITED
+        cells.origins[is_inherited] = Origin.INHERITED
         return cells
 
     def report(self) -> None:

@@ -31,6 +31,11 @@ def scheme_of(uri: str) -> str:
     return ""
 
 
+def is_link(uri: str) -> bool:
+    """Returns whether an address is one on the web."""
+    return scheme_of(uri) in ("http", "https")
+
+
 def storage_for(uri: str) -> Storage:
     """Returns the storage that serves a path or an address."""
     scheme = scheme_of(uri)

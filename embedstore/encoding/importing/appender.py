@@ -19,7 +19,7 @@ from embedstore.formats.store.metadata import ADDED, UPDATED
 from embedstore.formats.store.rows import IMPORTED, VectorRequirements, strip_column_credentials
 from embedstore.formats.store.value_types import conformed, stacked
 from embedstore.formats.store.writer import Writer
-from embedstore.sources.attachments import stored_names
+from embedstore.sources.attachments import stored_names, warn_of_renamed_columns
 from embedstore.vectors import to_column
 
 log = logging.getLogger(__name__)
@@ -69,9 +69,7 @@ class Appender:
         if self._first_repeat:
             message = "%d rows name the same image as an earlier row, such as %s. Its first row counts."
             log.warning(message, self.counts["repeated"], self._first_repeat)
-        renamed = [f"{old} is {new}" for old, new in self.column_names.items() if old.lower() != new.lower()]
-        if renamed:
-            log.warning("Columns that are named like embedstore's own are renamed: %s.", ", ".join(renamed))
+        warn_of_renamed_columns(self.column_names)
         if dropped := [name for name in self.column_names.values() if name not in self.columns]:
             log.warning("These columns are left out, because you have dropped them: %s.", a_few(dropped, 10))
 

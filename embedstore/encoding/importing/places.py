@@ -1,7 +1,6 @@
 """Turns the paths in a table of vectors into the addresses that encode-images would give the same images."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,11 +14,10 @@ from embedstore.formats.store.identity import common_folder, file_exists
 from embedstore.sources.fetch import container_of
 from embedstore.sources.names import spellings_of
 from embedstore.storage.credentials import ambiguous_uris, told_apart, without_credentials
-from embedstore.storage.locations import absolute
+from embedstore.storage.locations import absolute, is_link
 from embedstore.tables.reading import normalise_typed_path
 
 PROBED_NAMES = 16  # the paths that are looked for, to tell which folder they start from
-LINK = re.compile(r"(?i)https?://")
 
 
 class Address(NamedTuple):
@@ -40,7 +38,7 @@ class Place:
 
     def address(self, name: str, table: str) -> Address:
         """Returns the address of a `written_name`. An image outside the folder has its table as its source."""
-        if LINK.match(name):
+        if is_link(name):
             uri = without_credentials(told_apart(name, self.ambiguous))
             return Address(uri, table, uri)
         path = name.removeprefix(self.prefix)
@@ -84,7 +82,7 @@ class PlaceFinder:
         """Takes in some `written_names` of a shard."""
         files = []
         for name in names:
-            if not LINK.match(name):
+            if not is_link(name):
                 files.append(container_of(name) or name if "#" in name else name)
             elif without_credentials(name) != name:
                 self._secret_links.append(name)

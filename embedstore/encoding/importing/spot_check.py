@@ -15,14 +15,14 @@ from enum import Enum, auto
 import numpy as np
 from PIL import Image
 
-from embedstore.encoding.importing.places import LINK, Place
+from embedstore.encoding.importing.places import Place
 from embedstore.encoding.importing.shards import Batch, Shard
 from embedstore.errors import EmbedstoreError, a_few
 from embedstore.images.decode import FORMATS
 from embedstore.models.reference_encoder import ReferenceEncoder
 from embedstore.sources.fetch import fetch
 from embedstore.storage.credentials import told_apart
-from embedstore.storage.locations import absolute
+from embedstore.storage.locations import absolute, is_link
 from embedstore.vectors import Vectors
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ class SpotCheck:
         for sample in samples:
             place = places[sample.shard]
             sample.uri = place.address(sample.name, table="").uri
-            if LINK.match(sample.name):
+            if is_link(sample.name):
                 absolute(told_apart(sample.name, place.ambiguous))  # which remembers its credentials
 
         images = _encode_readable(samples, model)
